@@ -1,0 +1,1 @@
+"""The admin pages: thin, over ``operations``."""

@@ -1,0 +1,240 @@
+"""A policy as plain values, read from the fields that the file, the admin and the database share."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, TypeVar
+
+from ratelimits.core.errors import InvalidValue, quote
+from ratelimits.core.rates import AT_ONCE, UNLIMITED, Rate, check_together, is_unlimited
+from ratelimits.core.routes import Route
+
+ENFORCE, SHADOW, OFF = MODES = ("enforce", "shadow", "off")
+ANYONE, ANONYMOUS, SIGNED_IN, API_KEY = WHO = ("anyone", "anonymous", "signed_in", "api_key")
+REQUESTS, SUCCESSES, FAILURES, BAD_CREDENTIALS = COUNTS = (
+    "requests",
+    "successes",
+    "failures",
+    "bad_credentials",
+)
+LOCAL, ALLOW, REFUSE = ON_OUTAGE = ("local", "allow", "refuse")
+
+PLAIN_PARTS = ("ip", "user", "user_or_ip", "api_key", "route")
+NAMED_PARTS = ("url", "header", "query", "body")
+DEFAULT_CODE = "rate_limit_exceeded"
+
+MAX_NAME_LENGTH = 100
+MAX_TEXT_LENGTH = 1000
+MAX_ITEMS = 1000
+MAX_PARTS = 5
+
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]*")
+_PART_NAME = re.compile(r"[\w.\[\]-]+")
+
+T = TypeVar("T")
+
+
+class Fault(NamedTuple):
+    """One thing wrong with one policy. ``field`` is a field of the file, or ``tiers.NAME``."""
+
+    policy: str
+    field: str
+    value: object
+    message: str
+
+    def __str__(self) -> str:
+        value = "" if self.value is None else f" = {quote(self.value)}"
+        return f"Policy {quote(self.policy)}, {self.field}{value}: {self.message}"
+
+
+@dataclass(frozen=True)
+class PolicySpec:
+    name: str
+    description: str = ""
+    mode: str = ENFORCE
+    routes: tuple[Route, ...] = ()
+    exclude: tuple[Route, ...] = ()
+    replaced_by: tuple[str, ...] = ()
+    per: tuple[str, ...] = ("user_or_ip",)
+    who: str = ANYONE
+    counts: str = REQUESTS
+    count_refused: bool = False
+    cost: str = ""
+    capped_by: str = ""
+    limits: tuple[Rate, ...] = ()
+    tiers: Mapping[str, tuple[Rate, ...]] = field(default_factory=dict)  # No rates is `unlimited`.
+    code: str = DEFAULT_CODE
+    message: str = ""
+    show_in_headers: bool = True
+    on_outage: str = LOCAL
+
+    @property
+    def has_slots(self) -> bool:
+        return any(rate.window == AT_ONCE for rates in (self.limits, *self.tiers.values()) for rate in rates)
+
+    @property
+    def needs_identity(self) -> bool:
+        """Whether this policy, leaving ``replaced_by`` aside, must wait for authentication."""
+        return bool(self.who != ANYONE or self.tiers or self.cost) or any(
+            part not in ("ip", "route") and ":" not in part for part in self.per
+        )
+
+    def to_fields(self) -> dict[str, Any]:
+        """Every field as the policy file writes it. `parse_policy` reads this back unchanged."""
+        values = {name: getattr(self, name) for name in FIELDS}
+        for name in ("routes", "exclude", "replaced_by", "per", "limits"):
+            values[name] = [str(item) for item in values[name]]
+        values["tiers"] = {
+            tier: [str(rate) for rate in rates] or [UNLIMITED] for tier, rates in sorted(self.tiers.items())
+        }
+        return values
+
+
+FIELDS = tuple(each.name for each in fields(PolicySpec) if each.name != "name")
+
+
+def parse_text(value: object, longest: int = MAX_TEXT_LENGTH) -> str:
+    if not isinstance(value, str):
+        raise InvalidValue("This must be text, in quotes.")
+    if len(value) > longest:
+        raise InvalidValue(f"This can have at most {longest} characters.")
+    if re.search(r"[\x00\ud800-\udfff]", value):
+        raise InvalidValue("This holds a character that a database cannot keep.")
+    return value.replace("\r\n", "\n").strip()
+
+
+def parse_name(value: object) -> str:
+    """The name of a policy, tier, key or cost, or a refusal's code."""
+    name = parse_text(value, MAX_NAME_LENGTH)
+    if not _NAME.fullmatch(name):
+        raise InvalidValue("Use letters, digits and _ . : - only, with no spaces.")
+    return name
+
+
+def parse_key_part(value: object) -> str:
+    """One entry of ``per``. Whether any other name is in ``KEYS`` is for the site's settings to say."""
+    text = parse_text(value, MAX_NAME_LENGTH)
+    kind, colon, name = (piece.strip() for piece in text.partition(":"))
+    if kind.lower() in NAMED_PARTS and _PART_NAME.fullmatch(name):
+        if kind.lower() == "header":
+            name = name.lower().replace("_", "-")
+        return f"{kind.lower()}:{name}"
+    if colon or kind.lower() in NAMED_PARTS or not _NAME.fullmatch(text):
+        parts = ", ".join([*PLAIN_PARTS, *(f"{each}:NAME" for each in NAMED_PARTS)])
+        raise InvalidValue(f"This is not a key part. Use one of {parts}, or a name from KEYS.")
+    return text.lower() if text.lower() in PLAIN_PARTS else text
+
+
+def _optional_name(value: object) -> str:
+    return parse_text(value) and parse_name(value)
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidValue("This must be true or false, without quotes.")
+    return value
+
+
+def _choice(choices: tuple[str, ...]) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        choice = re.sub("[ -]", "_", parse_text(value).lower())
+        if choice not in choices:
+            raise InvalidValue(f"This must be one of: {', '.join(choices)}.")
+        return choice
+
+    return parse
+
+
+def _route(value: object) -> Route:
+    return Route.parse(parse_text(value))
+
+
+def _rate(value: object) -> Rate:
+    if is_unlimited(text := parse_text(value)):
+        raise InvalidValue("Only a tier or an override can be unlimited, and then it has no other rate.")
+    return Rate.parse(text)
+
+
+_SINGLE: dict[str, Callable[[object], object]] = {
+    "description": parse_text,
+    "mode": _choice(MODES),
+    "who": _choice(WHO),
+    "counts": _choice(COUNTS),
+    "count_refused": _flag,
+    "cost": _optional_name,
+    "capped_by": _optional_name,
+    "code": parse_name,
+    "message": parse_text,
+    "show_in_headers": _flag,
+    "on_outage": _choice(ON_OUTAGE),
+}
+_LISTS: dict[str, Callable[[object], object]] = {
+    "routes": _route,
+    "exclude": _route,
+    "replaced_by": parse_name,
+    "per": parse_key_part,
+}
+
+
+class _Reader:
+    """Reads one policy's fields, and keeps every fault instead of stopping at the first."""
+
+    def __init__(self, policy: str) -> None:
+        self.policy = policy
+        self.faults: list[Fault] = []
+
+    def fault(self, name: str, value: object, message: str) -> None:
+        self.faults.append(Fault(self.policy, name, value, message))
+
+    def one(self, name: str, value: Any, parse: Callable[[Any], T]) -> T | None:
+        try:
+            return parse(value)
+        except InvalidValue as error:
+            self.fault(name, value, str(error))
+            return None
+
+    def many(self, name: str, value: object, parse: Callable[[object], T]) -> tuple[T, ...]:
+        items = [value] if isinstance(value, str) else value
+        if not isinstance(items, list | tuple) or len(items) > MAX_ITEMS:
+            self.fault(name, value, f'This must be a list like ["a", "b"], of at most {MAX_ITEMS} items.')
+            return ()
+        return tuple(parsed for item in items if (parsed := self.one(name, item, parse)) is not None)
+
+    def rates(self, name: str, value: object) -> tuple[Rate, ...]:
+        if value in (None, [], ()):
+            self.fault(name, None, "Give at least one limit, such as 100/min.")
+            return ()
+        rates = self.many(name, value, _rate)
+        self.one(name, value, lambda _: check_together(rates))
+        return rates
+
+    def tiers(self, value: object) -> dict[str, tuple[Rate, ...]]:
+        if not isinstance(value, Mapping):
+            self.fault("tiers", value, 'This must be a table like { pro = ["1000/min"] }.')
+            return {}
+        tiers = {}
+        for tier, rates in value.items():
+            if name := self.one("tiers", tier, parse_name):
+                alone = rates[0] if isinstance(rates, list) and len(rates) == 1 else rates
+                unlimited = isinstance(alone, str) and is_unlimited(alone)
+                tiers[name] = () if unlimited else self.rates(f"tiers.{name}", rates)
+        return tiers
+
+
+def parse_policy(name: str, given: Mapping[str, object]) -> tuple[PolicySpec, list[Fault]]:
+    """Read a policy's fields. With faults, the spec holds what could be read and must not go live."""
+    reader = _Reader(name)
+    values: dict[str, Any] = {"limits": reader.rates("limits", given.get("limits"))}
+    for key, value in given.items():
+        if key in _SINGLE:
+            if (parsed := reader.one(key, value, _SINGLE[key])) is not None:
+                values[key] = parsed
+        elif key in _LISTS:
+            values[key] = tuple(dict.fromkeys(reader.many(key, value, _LISTS[key])))
+        elif key == "tiers":
+            values[key] = reader.tiers(value)
+        elif key != "limits":
+            reader.fault(key, value, f"There is no such field. The fields are: {', '.join(FIELDS)}.")
+    if len(values.get("per", ())) > MAX_PARTS:
+        reader.fault("per", given["per"], f"A policy can combine at most {MAX_PARTS} key parts.")
+    return PolicySpec(reader.one("name", name, parse_name) or name, **values), reader.faults

@@ -1,0 +1,170 @@
+"""Rates such as ``100/5min sliding``: reading, checking and writing them."""
+
+import re
+import unicodedata
+from dataclasses import dataclass, field
+from typing import Self
+
+from ratelimits.core.errors import InvalidValue, quote
+
+ROLLING, SLIDING, FIXED, CALENDAR, BUCKET = "rolling", "sliding", "fixed", "calendar", "bucket"
+AT_ONCE = "at once"
+WINDOWS = (ROLLING, SLIDING, FIXED, CALENDAR, BUCKET, AT_ONCE)
+UNLIMITED = "unlimited"
+
+DAY = 86_400
+MAX_AMOUNT = 10**12
+MAX_PERIOD = 366 * DAY
+MAX_LIMITS = 20
+
+# Seconds, the full name and the other spellings. A month is 30 days unless the window is `calendar`.
+_UNITS = (
+    (1, "second", ("s", "sec", "secs")),
+    (60, "minute", ("min", "m", "mins")),
+    (3600, "hour", ("hour", "h", "hr", "hrs")),
+    (DAY, "day", ("day", "d")),
+    (7 * DAY, "week", ("week", "w", "wk", "wks")),
+    (30 * DAY, "month", ("month", "mo")),
+    (365 * DAY, "year", ("year", "y", "yr", "yrs")),
+)
+_SPELLINGS = {
+    spelling: (seconds, name, short[0])
+    for seconds, name, short in _UNITS
+    for spelling in (name, f"{name}s", *short)
+}
+_NUMBER = r"-?[0-9][0-9_]{0,20}"
+_PERIOD = re.compile(r"([0-9]{1,12})? ?([a-z]+)?")
+_SLOTS = re.compile(rf"({_NUMBER}) ?at[ -]once")
+_RATE = re.compile(
+    rf"({_NUMBER}) ?(?:/|per) ?([0-9]* ?[a-z]*?)(?: ({'|'.join(WINDOWS[:-1])}))?(?: burst ({_NUMBER}))?"
+)
+
+
+def _tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).replace("\ufeff", "").lower().split())
+
+
+@dataclass(frozen=True, slots=True)
+class Period:
+    """A length of time that remembers its unit, so that ``60s`` is written back as ``60s``."""
+
+    seconds: int
+    count: int = field(compare=False)
+    unit: str = field(compare=False)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        found = _PERIOD.fullmatch(_tidy(text))
+        if not found or not found[0]:
+            raise InvalidValue(f"{quote(text)} is not a period. Write one like 60s, min, 15min or day.")
+        count, spelling = int(found[1] or 1), found[2] or "s"  # django-ratelimit's 100/300 is in seconds.
+        if spelling not in _SPELLINGS:
+            units = ", ".join(name for _, name, _ in _UNITS)
+            raise InvalidValue(f"{quote(spelling)} is not a unit of time. Use one of: {units}.")
+        seconds, unit, _ = _SPELLINGS[spelling]
+        if not 1 <= count * seconds <= MAX_PERIOD:
+            raise InvalidValue("The period must be between 1 second and 366 days.")
+        return cls(count * seconds, count, unit)
+
+    def __str__(self) -> str:
+        return f"{self.count if self.count > 1 else ''}{_SPELLINGS[self.unit][2]}"
+
+    def in_words(self) -> str:
+        return self.unit if self.count == 1 else f"{self.count} {self.unit}s"
+
+
+@dataclass(frozen=True, slots=True)
+class Rate:
+    """A valid limit. Slots (``at once``) have no period, and only a bucket has a burst."""
+
+    amount: int
+    period: Period | None
+    window: str
+    burst: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.amount <= MAX_AMOUNT:
+            raise InvalidValue(f"The amount must be between 1 and {MAX_AMOUNT:,}.")
+        if self.window not in WINDOWS:
+            raise InvalidValue(f"{quote(self.window)} is not a window. Use one of: {', '.join(WINDOWS)}.")
+        if (self.period is None) != (self.window == AT_ONCE):
+            raise InvalidValue("A limit needs a period, unless it is 'at once', which takes none.")
+        if self.window == CALENDAR and not self._is_calendar_period():
+            raise InvalidValue("A calendar window needs a period of one minute, hour, day, week or month.")
+        if self.burst is not None:
+            if self.window != BUCKET:
+                raise InvalidValue("Only a bucket has a burst. Write it like 60/min bucket burst 10.")
+            if not 1 <= self.burst <= min(MAX_AMOUNT, self.amount * MAX_PERIOD // self.seconds):
+                raise InvalidValue("The burst must be at least 1, and must refill within 366 days.")
+
+    def _is_calendar_period(self) -> bool:
+        return self.seconds in (60, 3600, DAY, 7 * DAY) or str(self.period) == "month"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        tidy = _tidy(text[:200])
+        if slots := _SLOTS.fullmatch(tidy):
+            return cls(_number(slots[1]), None, AT_ONCE)
+        found = _RATE.fullmatch(tidy)
+        if not found or len(text) > 200:
+            raise InvalidValue(
+                f"{quote(text)} is not a rate. Write AMOUNT/PERIOD [WINDOW] in whole numbers, like 100/min or "
+                f"300/5min fixed, or 5 at once. The windows are: {', '.join(WINDOWS[:-1])}."
+            )
+        period = Period.parse(found[2])
+        burst = _number(found[4]) if found[4] else None
+        return cls(_number(found[1]), period, found[3] or _default_window(period), burst)
+
+    @property
+    def seconds(self) -> int:
+        """The period's length; 0 for slots."""
+        return self.period.seconds if self.period else 0
+
+    @property
+    def capacity(self) -> int:
+        """The most that the budget can hold at one time."""
+        return self.burst or self.amount
+
+    def __str__(self) -> str:
+        if self.period is None:
+            return f"{self.amount} {AT_ONCE}"
+        window = "" if self.window == ROLLING == _default_window(self.period) else f" {self.window}"
+        return f"{self.amount}/{self.period}{window}{f' burst {self.burst}' if self.burst else ''}"
+
+    def in_words(self) -> str:
+        if self.period is None:
+            return f"{self.amount:,} {AT_ONCE}"
+        burst = f", in bursts of up to {self.burst:,}" if self.burst else ""
+        return f"{self.amount:,} per {self.period.in_words()}{burst}"
+
+
+def _number(text: str) -> int:
+    return int(text.replace("_", ""))
+
+
+def _default_window(period: Period) -> str:
+    return CALENDAR if str(period) == "month" else ROLLING
+
+
+def is_unlimited(text: str) -> bool:
+    return _tidy(text) == UNLIMITED
+
+
+def check_together(rates: tuple[Rate, ...]) -> None:
+    """Refuse rates that cannot be the limits of one caller under one policy."""
+    if len(rates) > MAX_LIMITS:
+        raise InvalidValue(f"There can be at most {MAX_LIMITS} limits.")
+    seen: dict[int, Rate] = {}
+    for rate in rates:
+        if rate.seconds in seen:
+            raise InvalidValue(f"{seen[rate.seconds]} and {rate} have the same period. Keep one of them.")
+        seen[rate.seconds] = rate
+
+
+def parse_rates(text: str) -> tuple[Rate, ...]:
+    """Read rates joined by commas or semicolons. ``unlimited`` is no rates at all."""
+    if is_unlimited(text):
+        return ()
+    rates = tuple(Rate.parse(part) for part in re.split(r";|(?<![0-9]),|,(?![0-9])", text))
+    check_together(rates)
+    return rates

@@ -1,0 +1,135 @@
+"""Routes such as ``GET,POST /vps/{id}/**``, and a table that finds all those matching a request."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Generic, Self, TypeVar
+from urllib.parse import unquote
+
+from ratelimits.core.errors import InvalidValue, quote
+
+METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT", "QUERY")
+MAX_ROUTE_LENGTH = 500
+REST = "**"
+
+_ROUTE = re.compile(r"([A-Za-z, ]*?) ?(?:(/.*)|view: ?(\S+))", re.IGNORECASE)
+_PLACEHOLDER = re.compile(r"\{[\w-]+\}")
+
+T = TypeVar("T")
+
+
+def split_path(path: str) -> list[str]:
+    """The segments of a path. A trailing slash makes no difference."""
+    return path.removesuffix("/").split("/")[1:]
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    methods: tuple[str, ...]  # Empty for every method.
+    path: str = ""
+    view: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if len(text) > MAX_ROUTE_LENGTH:
+            raise InvalidValue(f"A route can have at most {MAX_ROUTE_LENGTH} characters.")
+        tidy = " ".join(text.split())
+        found = _ROUTE.fullmatch(tidy)
+        if not found or not tidy.isprintable():
+            raise InvalidValue(
+                f"{quote(text)} is not a route. Write a path like /api/** or POST /login, or view:url-name."
+            )
+        methods = tuple(dict.fromkeys(found[1].upper().replace(",", " ").split()))
+        for method in methods:
+            if method not in METHODS:
+                raise InvalidValue(f"{quote(method)} is not an HTTP method, and a path starts with '/'.")
+        if found[2]:
+            _check_path(found[2])
+        return cls(methods, found[2] or "", found[3] or "")
+
+    def __str__(self) -> str:
+        return f"{','.join(self.methods)} {self.path or f'view:{self.view}'}".lstrip()
+
+    @property
+    def segments(self) -> list[str]:
+        return split_path(self.path)
+
+    def position(self, name: str) -> int | None:
+        """Which segment ``{name}`` stands for."""
+        segments, placeholder = self.segments, f"{{{name}}}"
+        return segments.index(placeholder) if placeholder in segments else None
+
+
+def _check_path(path: str) -> None:
+    segments = split_path(path)
+    for position, segment in enumerate(segments, 1):
+        if _PLACEHOLDER.fullmatch(segment) or (segment == REST and position == len(segments)):
+            continue
+        if not segment or re.search(r"[*{}<>?#\s]", segment):
+            raise InvalidValue(
+                f"{quote(segment)} cannot be a segment of a route. Write plain text, {{name}} for any one "
+                "segment, or ** at the end for the rest, with no spaces and no query string."
+            )
+
+
+class _Node(Generic[T]):
+    __slots__ = ("any", "children", "ending", "rest")
+
+    def __init__(self) -> None:
+        self.children: dict[str, _Node[T]] = {}
+        self.any: _Node[T] | None = None
+        self.ending: list[tuple[Route, T]] = []
+        self.rest: list[tuple[Route, T]] = []
+
+
+class RouteTable(Generic[T]):
+    """Routes in a tree of segments, so that a look-up costs the same however many there are."""
+
+    def __init__(self, entries: Iterable[tuple[Route, T]]) -> None:
+        self._root: _Node[T] = _Node()
+        self._views: dict[str, list[tuple[Route, T]]] = {}
+        for route, value in entries:
+            self._place(route).append((route, value))
+
+    def _place(self, route: Route) -> list[tuple[Route, T]]:
+        if route.view:
+            return self._views.setdefault(route.view, [])
+        node = self._root
+        for segment in route.segments:
+            if segment == REST:
+                return node.rest
+            if segment.startswith("{"):
+                node.any = node.any or _Node()
+                node = node.any
+            else:
+                node = node.children.setdefault(unquote(segment), _Node())
+        return node.ending
+
+    def find(
+        self, methods: Iterable[str], paths: Iterable[str], views: Iterable[str] = ()
+    ) -> Iterator[tuple[Route, T]]:
+        """Each route that matches one of the methods, and one of the paths or URL names."""
+        found = [entry for view in views for entry in self._views.get(view, ())]
+        for path in paths:
+            found += self._walk(path)
+        for entry in found:
+            wanted = entry[0].methods
+            if not wanted or any(method in wanted for method in methods):
+                yield entry
+
+    def _walk(self, path: str) -> list[tuple[Route, T]]:
+        found: list[tuple[Route, T]] = []
+        nodes = [self._root]
+        for segment in split_path(path):
+            deeper = []
+            for node in nodes:
+                found += node.rest
+                if segment in node.children:
+                    deeper.append(node.children[segment])
+                if node.any:
+                    deeper.append(node.any)
+            if not (nodes := deeper):
+                break
+        for node in nodes:
+            found += node.rest + node.ending
+        return found

@@ -1,0 +1,5 @@
+from ratelimits.models.overrides import Override
+from ratelimits.models.policies import Limit, Policy, Tier
+from ratelimits.models.revision import Revision
+
+__all__ = ["Limit", "Override", "Policy", "Revision", "Tier"]

@@ -1,0 +1,161 @@
+"""Exceptions for single callers."""
+
+from datetime import datetime
+from typing import Any
+
+from django.contrib.auth import get_user_model
+from django.core.exceptions import ValidationError
+from django.db import models
+from django.utils import timezone
+from django.utils.translation import gettext_lazy as _
+
+from ratelimits.conf import get_conf, has_middleware
+from ratelimits.core.errors import InvalidValue, quote
+from ratelimits.core.rates import AT_ONCE, UNLIMITED, parse_rates
+from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
+from ratelimits.models.policies import Policy, Tier
+from ratelimits.models.revision import Revision
+
+# A key's value that is longer than this, or holds an @, may be a secret or an e-mail address.
+_LONGEST_IN_CLEAR = 24
+
+
+def find_user(name: str) -> Any:
+    """The user that an operator means by a user name, an e-mail address or ``pk=KEY``."""
+    model: Any = get_user_model()
+    users = model._default_manager.all()
+    fields = {field.name for field in model._meta.fields}
+    lookups = [model.USERNAME_FIELD, f"{model.USERNAME_FIELD}__iexact"]
+    if model.get_email_field_name() in fields:
+        lookups.append(f"{model.get_email_field_name()}__iexact")
+    value = model.normalize_username(name)
+    if name.startswith("pk="):
+        lookups, value = ["pk"], name.removeprefix("pk=")
+    for lookup in lookups:
+        try:
+            found = list(users.filter(**{lookup: value})[:2])
+        except (ValueError, ValidationError):  # Not a value that this column can hold.
+            continue
+        if len(found) > 1:
+            raise InvalidValue(f"Several users match {quote(name)}. Give the exact user name.")
+        if found:
+            return found[0]
+    raise InvalidValue(f"No user has the name or e-mail address {quote(name)}.")
+
+
+def stored_subject(text: str) -> Subject:
+    """What an operator typed, as an override keeps it: a user as ``user:pk=KEY``, a secret as a fingerprint."""
+    subject = Subject.parse(text)
+    if subject.kind == "ip":
+        return subject
+    if subject.kind == "user":
+        return Subject("user", f"pk={find_user(subject.value).pk}")
+    keys = get_conf().keys
+    kind = (
+        subject.kind if subject.kind in keys else {key.lower(): key for key in keys}.get(subject.kind.lower())
+    )
+    if kind is None:
+        raise InvalidValue(f"{quote(subject.kind)} is not one of: {', '.join(['ip', 'user', *keys])}.")
+    subject = Subject(kind, subject.value)
+    if "@" in subject.value or len(subject.value) > _LONGEST_IN_CLEAR:
+        return Subject(kind, subject.mark(Revision.load().salt.encode()))
+    return subject
+
+
+class Override(models.Model):
+    class Action(models.TextChoices):
+        BLOCK = "block", _("Block (403)")
+        EXEMPT = "exempt", _("Exempt")
+        RATE = "rate", _("Give its own rate")
+        TIER = "tier", _("Put in a tier")
+
+    subject = models.CharField(
+        _("subject"),
+        max_length=MAX_SUBJECT_LENGTH,
+        db_index=True,
+        help_text=_(
+            "ip:203.0.113.5, ip:203.0.113.0/24, user:alice, or one of the site's keys, such as team:acme. "
+            "Policies that are checked before authentication see only ip: overrides."
+        ),
+    )
+    action = models.CharField(
+        _("action"),
+        max_length=20,
+        choices=Action.choices,
+        help_text=_("When several apply, a block comes first, then an exemption, an own rate and a tier."),
+    )
+    rate = models.CharField(
+        _("rate"),
+        max_length=200,
+        blank=True,
+        help_text=_("For an own rate: such as 1000/min, or several with commas, or unlimited."),
+    )
+    tier = models.ForeignKey(
+        Tier,
+        verbose_name=_("tier"),
+        null=True,
+        blank=True,
+        on_delete=models.PROTECT,
+        related_name="overrides",
+        help_text=_("The tier to put the subject in."),
+    )
+    policy = models.ForeignKey(
+        Policy,
+        verbose_name=_("policy"),
+        null=True,
+        blank=True,
+        on_delete=models.CASCADE,
+        related_name="overrides",
+        help_text=_("With none, the override holds for all policies, and a block covers the whole site."),
+    )
+    reason = models.CharField(
+        _("reason"), max_length=500, blank=True, help_text=_("For other operators. Callers never see it.")
+    )
+    expires_at = models.DateTimeField(
+        _("expires at"), null=True, blank=True, help_text=_("With none, it holds until it is deleted.")
+    )
+
+    class Meta:
+        ordering = ["-pk"]
+        verbose_name = _("override")
+        verbose_name_plural = _("overrides")
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {self.action}"
+
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        if not self.subject.startswith("user:pk="):
+            self.subject = str(stored_subject(self.subject))
+        super().save(*args, **kwargs)
+
+    def clean(self) -> None:
+        errors = {}
+        try:
+            self.subject = str(stored_subject(self.subject))
+        except InvalidValue as error:
+            errors["subject"] = str(error)
+        try:
+            self.rate = self._clean_rate()
+        except InvalidValue as error:
+            errors["rate"] = str(error)
+        if (self.action == self.Action.TIER) != (self.tier_id is not None):
+            errors["tier"] = "Choose a tier when the action is to put the subject in one, and only then."
+        if errors:
+            raise ValidationError(errors)
+
+    def _clean_rate(self) -> str:
+        if (self.action == self.Action.RATE) != bool(self.rate):
+            raise InvalidValue("Give a rate when the action is an own rate, and only then.")
+        if not self.rate:
+            return ""
+        rates = parse_rates(self.rate)
+        if any(rate.window == AT_ONCE for rate in rates) and not has_middleware():
+            raise InvalidValue("A slot acts after the view, so it needs RateLimitMiddleware.")
+        return ", ".join(map(str, rates)) or UNLIMITED
+
+
+def timestamp(moment: datetime) -> float:
+    """Unix seconds, also with ``USE_TZ = False``, where the database keeps the site's local time."""
+    if timezone.is_naive(moment):
+        moment = timezone.make_aware(moment, timezone.get_default_timezone())
+    return moment.timestamp()
