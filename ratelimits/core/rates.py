@@ -28,16 +28,12 @@ _UNITS = (
     (365 * DAY, "year", ("year", "y", "yr", "yrs")),
 )
 _SPELLINGS = {
-    spelling: (seconds, name, short[0])
-    for seconds, name, short in _UNITS
-    for spelling in (name, f"{name}s", *short)
+    spelling: (seconds, name, short[0]) for seconds, name, short in _UNITS for spelling in (name, f"{name}s", *short)
 }
 _NUMBER = r"-?[0-9][0-9_]{0,20}"
 _PERIOD = re.compile(r"([0-9]{1,12})? ?([a-z]+)?")
 _SLOTS = re.compile(rf"({_NUMBER}) ?at[ -]once")
-_RATE = re.compile(
-    rf"({_NUMBER}) ?(?:/|per) ?([0-9]* ?[a-z]*?)(?: ({'|'.join(WINDOWS[:-1])}))?(?: burst ({_NUMBER}))?"
-)
+_RATE = re.compile(rf"({_NUMBER}) ?(?:/|per) ?([0-9]* ?[a-z]*?)(?: ({'|'.join(WINDOWS[:-1])}))?(?: burst ({_NUMBER}))?")
 
 
 def _tidy(text: str) -> str:

@@ -88,6 +88,7 @@ class RouteTable(Generic[T]):
     def __init__(self, entries: Iterable[tuple[Route, T]]) -> None:
         self._root: _Node[T] = _Node()
         self._views: dict[str, list[tuple[Route, T]]] = {}
+        self.literals: set[str] = set()  # Every segment that a route spells out.
         for route, value in entries:
             self._place(route).append((route, value))
 
@@ -102,6 +103,7 @@ class RouteTable(Generic[T]):
                 node.any = node.any or _Node()
                 node = node.any
             else:
+                self.literals.add(unquote(segment))
                 node = node.children.setdefault(unquote(segment), _Node())
         return node.ending
 

@@ -11,7 +11,8 @@ from ratelimits.core.policies import parse_text
 
 MAX_SUBJECT_LENGTH = 255
 _FINGERPRINT = re.compile(r"#[A-Za-z0-9_-]{12}")
-_HARMLESS = re.compile(r"[A-Za-z0-9_-]{1,36}")
+# A user's primary key is written in clear if it is short and cannot be an e-mail address.
+is_harmless = re.compile(r"[A-Za-z0-9_-]{1,36}").fullmatch
 
 
 class Subject(NamedTuple):
@@ -50,7 +51,7 @@ class Subject(NamedTuple):
 
 def mark(kind: str, value: str, salt: bytes) -> str:
     """One key part in a store's keys: short, free of separators, and never a secret in clear."""
-    if kind == "ip" or (kind == "user" and _HARMLESS.fullmatch(value)):
+    if kind == "ip" or (kind == "user" and is_harmless(value)):
         return f"{kind}:{value}"
     digest = blake2b(f"{kind}\0{value}".encode(errors="surrogatepass"), digest_size=9, key=salt).digest()
     return f"#{urlsafe_b64encode(digest).decode()}"

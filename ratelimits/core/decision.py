@@ -1,0 +1,125 @@
+"""What the limiter answers: the budgets that counted a request and, perhaps, a refusal."""
+
+import random
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from operator import attrgetter
+from typing import NamedTuple
+
+from ratelimits.core.orders import NEVER, Order
+from ratelimits.core.policies import PolicySpec
+from ratelimits.core.rates import Rate
+
+_REMAINING = attrgetter("remaining")
+
+
+def whole_seconds(milliseconds: int) -> int:
+    return -(-milliseconds // 1000)
+
+
+def as_datetime(milliseconds: int) -> datetime:
+    return datetime.fromtimestamp(milliseconds / 1000, UTC)
+
+
+def new_request_id() -> str:
+    return f"{random.getrandbits(128):032x}"
+
+
+class Budget(NamedTuple):
+    """One limit for one caller, as the store left it."""
+
+    policy: PolicySpec
+    rate: Rate
+    key: str
+    order: Order
+    refused: int
+    remaining: int
+    wait_ms: int  # Until another request of this cost fits.
+    reset_ms: int  # When the budget is whole again, in Unix milliseconds.
+    receipt: int
+
+    @property
+    def limit(self) -> int:
+        return self.order.capacity
+
+
+@dataclass(slots=True)
+class Refusal:
+    status: int
+    code: str
+    message: str
+    wait_ms: int | None = None  # None where waiting will not help, or nobody knows how long.
+    policy: str | None = None
+    budget: Budget | None = None  # Of the budgets that refused, the one with the longest wait.
+    request_id: str = field(default_factory=new_request_id)
+
+    @classmethod
+    def over_budget(cls, worst: Budget, budgets: list[Budget], request_id: str) -> "Refusal":
+        policy = worst.policy
+        if worst.wait_ms == NEVER:
+            message = (
+                f"This request costs {worst.order.cost}, more than the limit of {worst.limit}, so it can never pass."
+            )
+            return cls(429, policy.code, message, None, policy.name, worst, request_id)
+        # A budget that admitted this request may have no room for its retry.
+        wait = max([budget.wait_ms for budget in budgets if budget.refused or not _comes_back(budget)])
+        seconds = whole_seconds(wait)
+        message = policy.message or f"Too many requests. Try again in {seconds} second{'s' * (seconds != 1)}."
+        return cls(429, policy.code, message, wait, policy.name, worst, request_id)
+
+
+def _comes_back(budget: Budget) -> bool:
+    return budget.order.unsettled and bool(budget.receipt)
+
+
+def longest_wait(budgets: list[Budget]) -> Budget:
+    refused = [budget for budget in budgets if budget.refused]
+    return refused[0] if len(refused) == 1 else max(refused, key=lambda b: (b.wait_ms == NEVER, b.wait_ms))
+
+
+def fewest_left(budgets: list[Budget]) -> Budget | None:
+    return min(budgets, key=_REMAINING) if budgets else None
+
+
+@dataclass(slots=True)
+class Decision:
+    """``limit``, ``remaining`` and ``reset_at`` are None where nothing was counted."""
+
+    now_ms: int
+    budgets: list[Budget]
+    refusal: Refusal | None = None
+
+    @property
+    def allowed(self) -> bool:
+        return self.refusal is None
+
+    @property
+    def budget(self) -> Budget | None:
+        """The budget that refused, or else the one with the fewest left."""
+        return (self.refusal and self.refusal.budget) or fewest_left(self.budgets)
+
+    @property
+    def limit(self) -> int | None:
+        return budget.limit if (budget := self.budget) else None
+
+    @property
+    def remaining(self) -> int | None:
+        return budget.remaining if (budget := self.budget) else None
+
+    @property
+    def retry_after(self) -> int | None:
+        """Whole seconds to wait: 0 when allowed, None when waiting will not help."""
+        if self.refusal is None:
+            return 0
+        return None if self.refusal.wait_ms is None else max(whole_seconds(self.refusal.wait_ms), 1)
+
+    @property
+    def reset_at(self) -> datetime | None:
+        """When the budget is whole again or, for a refusal, when to retry."""
+        return as_datetime(self.reset_ms(budget)) if (budget := self.budget) else None
+
+    def reset_ms(self, budget: Budget) -> int:
+        refusal = self.refusal
+        if refusal and refusal.budget is budget and refusal.wait_ms is not None:
+            return self.now_ms + refusal.wait_ms
+        return budget.reset_ms

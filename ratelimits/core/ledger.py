@@ -1,0 +1,286 @@
+"""The arithmetic of budgets. ``stores/ledger.lua`` is its twin: change both together."""
+
+import math
+import struct
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from itertools import groupby
+
+from ratelimits.core import orders as o
+from ratelimits.core.orders import Order, Verdict
+
+DAY = 86_400_000
+EXACT_CHARGES = 5000  # Past this many entries, expiries are rounded up so that charges share them.
+GROUPS = 2500
+MOST_USED = 2**47  # Refusals that count stop here, which keeps every sum exact in Lua's floats.
+SHORT_WAIT = 1000  # What we tell a caller who waits for requests in progress.
+
+# What to keep under a key, and until when. No bytes means that the key can go.
+Write = tuple[bytes, int]
+
+
+def calendar_end(period: int, now: int) -> int:
+    if period <= 7 * DAY:
+        return now - (now + 3 * DAY) % period + period  # 1970 began on a Thursday; weeks begin on Monday.
+    today = datetime.fromtimestamp(now // 1000, UTC)
+    return int(datetime(today.year + today.month // 12, today.month % 12 + 1, 1, tzinfo=UTC).timestamp()) * 1000
+
+
+def _width(number: int) -> int:
+    return (number.bit_length() + 7) // 8
+
+
+class Ledger:
+    """The charges of one budget, in the order that they expire.
+
+    The tape holds fixed-width entries of (time since the previous expiry, amount); those from ``first`` up
+    to ``stop`` are live. It has spare room at the end, so a long one mostly changes in place.
+    """
+
+    HEAD = struct.Struct("<qqqqqHHBB")
+    __slots__ = (
+        "amount_width",
+        "first",
+        "gap_width",
+        "newest",
+        "oldest",
+        "stop",
+        "tape",
+        "unsettled",
+        "unsettled_until",
+        "used",
+    )
+
+    def __init__(self, data: bytes | None, order: Order, now: int) -> None:
+        head = self.HEAD.unpack_from(data) if data else None
+        if head is None or head[2] <= now:
+            head, data = (0, now, now, 0, 0, 0, 0, 1, 1), b""
+        (
+            self.used,
+            self.oldest,
+            self.newest,
+            self.unsettled,
+            self.unsettled_until,
+            self.first,
+            self.stop,
+            self.gap_width,
+            self.amount_width,
+        ) = head
+        self.tape = bytearray((data or b"")[self.HEAD.size :])
+        while self.used and self.oldest <= now:
+            self.used -= self._entry(self.first)[1]
+            self.first += 1
+            self.oldest += self._entry(self.first)[0]
+
+    def dump(self) -> Write:
+        if not self.used:
+            return b"", 0
+        head = self.HEAD.pack(
+            self.used,
+            self.oldest,
+            self.newest,
+            self.unsettled,
+            self.unsettled_until,
+            self.first,
+            self.stop,
+            self.gap_width,
+            self.amount_width,
+        )
+        return head + self.tape, self.newest
+
+    def _entry(self, index: int) -> tuple[int, int]:
+        size = self.gap_width + self.amount_width
+        amounts: int = 1 << 8 * self.amount_width
+        return divmod(int.from_bytes(self.tape[index * size : index * size + size]), amounts)
+
+    def _put(self, index: int, gap: int, amount: int) -> None:
+        gap_width, amount_width = max(self.gap_width, _width(gap)), max(self.amount_width, _width(amount))
+        size = gap_width + amount_width
+        if size != self.gap_width + self.amount_width or index * size >= len(self.tape):
+            index -= self.first
+            self._repack(gap_width, amount_width)
+        self.tape[index * size : index * size + size] = (gap * 256**amount_width + amount).to_bytes(size)
+
+    def _repack(self, gap_width: int, amount_width: int) -> None:
+        """Drop expired entries, widen the fields if asked, and make room."""
+        size, count = gap_width + amount_width, self.stop - self.first
+        if size == self.gap_width + self.amount_width:
+            self.tape = self.tape[self.first * size : self.stop * size]
+        else:
+            entries = map(self._entry, range(self.first, self.stop))
+            self.tape = bytearray().join((g * 256**amount_width + a).to_bytes(size) for g, a in entries)
+        self.tape += bytes((1 + count // 64) * size)
+        self.first, self.stop, self.gap_width, self.amount_width = 0, count, gap_width, amount_width
+
+    def fits_at(self, order: Order) -> int:
+        """When enough will have expired for the cost, walking from whichever end is nearer."""
+        allowed = order.capacity - order.cost
+        if self.used - allowed <= allowed:
+            index, expiry = self.first, self.oldest
+            left = self.used - self._entry(index)[1]
+            while left > allowed:
+                index += 1
+                gap, amount = self._entry(index)
+                expiry, left = expiry + gap, left - amount
+            return int(expiry)
+        index, expiry = self.stop - 1, self.newest
+        gap, kept = self._entry(index)
+        while kept <= allowed:
+            index, expiry = index - 1, expiry - gap
+            gap, amount = self._entry(index)
+            kept += amount
+        return int(expiry)
+
+    def _expiry(self, order: Order, now: int) -> int:
+        period = order.period
+        if order.window == o.SLIDING:
+            return (now * 6 // period * period + 5) // 6 + period
+        if order.window == o.CALENDAR:
+            return calendar_end(period, now)
+        if order.window == o.FIXED and self.used:
+            return int(self.newest)
+        if self.stop - self.first >= EXACT_CHARGES:
+            return now + period + -(now + period) % math.ceil(period / GROUPS)
+        return now + period
+
+    def add(self, order: Order, now: int) -> int:
+        """Make the charge and return its receipt. One made on a slow clock expires with the newest."""
+        expiry = self._expiry(order, now)
+        if self.used and expiry <= self.newest:
+            gap, amount = self._entry(self.stop - 1)
+            self._put(self.stop - 1, gap, amount + order.cost)
+        else:
+            if not self.used:
+                self.oldest = self.newest = expiry
+            self._put(self.stop, expiry - self.newest, order.cost)
+            self.stop, self.newest = self.stop + 1, expiry
+        self.used += order.cost
+        return int(self.newest)
+
+    def remove(self, order: Order, now: int) -> None:
+        """Take back the charge with the order's receipt, unless it has expired or been cleared."""
+        index, expiry = self.stop - 1, self.newest
+        while index > self.first and expiry > order.receipt:
+            index, expiry = index - 1, expiry - self._entry(index)[0]
+        if not self.used or expiry != order.receipt:
+            return
+        gap, amount = self._entry(index)
+        self._put(index, gap, max(amount - order.cost, 0))
+        self.used -= min(amount, order.cost)
+        while self.stop > self.first and not (last := self._entry(self.stop - 1))[1]:
+            self.stop, self.newest = self.stop - 1, self.newest - last[0]
+        while self.used and not self._entry(self.first)[1]:
+            self.first += 1
+            self.oldest += self._entry(self.first)[0]
+
+
+class Bucket:
+    """A token bucket. Its level counts tokens times the period, so it drains by ``amount`` each millisecond."""
+
+    HEAD = struct.Struct("<dqqqq")
+    __slots__ = ("at", "level", "newest", "unsettled", "unsettled_until", "used")
+
+    def __init__(self, data: bytes | None, order: Order, now: int) -> None:
+        head = self.HEAD.unpack(data) if data else None
+        if head is None or head[2] <= now:
+            head = (0.0, now, now, 0, 0)
+        level, at, _, self.unsettled, self.unsettled_until = head
+        self.at: int = max(at, now)
+        self._fill(min(level, float(order.capacity) * order.period) - float(self.at - at) * order.amount, order)
+
+    def _fill(self, level: float, order: Order) -> None:
+        self.level = max(0.0, min(level, float(order.capacity) * order.period))
+        self.used = min(math.ceil(self.level / order.period), order.capacity)
+        self.newest = self.at + math.ceil(self.level / order.amount)
+
+    def dump(self) -> Write:
+        if not self.used:
+            return b"", 0
+        return self.HEAD.pack(self.level, self.at, self.newest, self.unsettled, self.unsettled_until), self.newest
+
+    def fits_at(self, order: Order) -> int:
+        excess = self.level - float(order.capacity - order.cost) * order.period
+        return self.at + max(math.ceil(excess / order.amount), 1)
+
+    def add(self, order: Order, now: int) -> int:
+        self._fill(self.level + float(order.cost) * order.period, order)
+        return self.newest
+
+    def remove(self, order: Order, now: int) -> None:
+        """Take back as much of the charge as has not drained yet."""
+        undrained = float(max(order.receipt - self.at, 0)) * order.amount
+        self._fill(self.level - min(float(order.cost) * order.period, undrained), order)
+
+
+def _open(data: bytes | None, order: Order, now: int) -> Ledger | Bucket:
+    book = (Bucket if order.window == o.BUCKET else Ledger)(data, order, now)
+    # A charge that nobody settled within a lease was made by a worker that died, and stays.
+    book.unsettled = min(book.unsettled, book.used) if now < book.unsettled_until else 0
+    return book
+
+
+def _wait(book: Ledger | Bucket, order: Order, now: int) -> int:
+    if not order.cost or book.used + order.cost <= order.capacity:
+        return 0
+    if order.cost > order.capacity:
+        return o.NEVER
+    if order.window == o.AT_ONCE:
+        return SHORT_WAIT
+    wait = book.fits_at(order) - now
+    return min(wait, SHORT_WAIT) if book.used - book.unsettled + order.cost <= order.capacity else wait
+
+
+def _verdict(book: Ledger | Bucket, order: Order, now: int, refused: bool, receipt: int) -> Verdict:
+    whole_at = now if not book.used else now + SHORT_WAIT if order.window == o.AT_ONCE else book.newest
+    return int(refused), max(order.capacity - book.used, 0), _wait(book, order, now), whole_at, receipt
+
+
+def run(orders: Sequence[Order], stored: Sequence[bytes | None], now: int) -> tuple[list[Verdict], dict[int, Write]]:
+    """Carry out the orders on what their keys hold. Returns the verdicts, and the writes by position."""
+    verdicts: list[Verdict] = []
+    writes: dict[int, Write] = {}
+    books = [(order, _open(data, order, now)) for order, data in zip(orders, stored, strict=True)]
+    if orders[0].action > o.PEEK:
+        for order, book in books:
+            _settle(book, order, now, verdicts, writes)
+    else:
+        for _, stage in groupby(books, lambda pair: pair[0].stage):
+            if not _decide(list(stage), now, verdicts, writes):
+                break
+    return verdicts, writes
+
+
+def _decide(
+    stage: list[tuple[Order, Ledger | Bucket]], now: int, verdicts: list[Verdict], writes: dict[int, Write]
+) -> bool:
+    """Charge all of a stage, or none of it but the policies whose own refusals count."""
+    full = [order for order, book in stage if order.cost and book.used + order.cost > order.capacity]
+    admitted = all(order.shadow for order in full)
+    for order, book in stage:
+        refused = bool(order.cost) and book.used + order.cost > order.capacity
+        own = [other for other in full if other.policy == order.policy]
+        if own:
+            can_fit = all(other.cost <= other.capacity for other in own)
+            charged = order.count_refused and can_fit and order.window != o.AT_ONCE and book.used < MOST_USED
+        else:
+            charged = admitted
+        receipt = 0
+        if charged and order.cost and order.action == o.CHARGE:
+            receipt = book.add(order, now)
+            if order.unsettled and not own:
+                book.unsettled, book.unsettled_until = book.unsettled + order.cost, now + o.LEASE
+            writes[len(verdicts)] = book.dump()
+        verdicts.append(_verdict(book, order, now, refused, 0 if own else receipt))
+    return admitted
+
+
+def _settle(book: Ledger | Bucket, order: Order, now: int, verdicts: list[Verdict], writes: dict[int, Write]) -> None:
+    if order.action == o.CLEAR:
+        book = _open(None, order, now)
+    if order.action in (o.GIVE_BACK, o.RENEW):
+        book.remove(order, now)
+    if order.unsettled:
+        book.unsettled = max(book.unsettled - order.cost, 0)
+    receipt = book.add(order, now) if order.action == o.RENEW else 0
+    writes[len(verdicts)] = book.dump()
+    verdicts.append(_verdict(book, order, now, False, receipt))

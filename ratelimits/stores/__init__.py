@@ -1,0 +1,78 @@
+"""Where the counts are kept. `get_store` gives this process's store."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from django.apps import apps
+from django.core.signals import setting_changed
+from django.db import router
+from django.dispatch import receiver
+
+from ratelimits.background import Job
+from ratelimits.conf import get_conf
+from ratelimits.isolation import under_test
+from ratelimits.stores.base import Store
+from ratelimits.stores.choice import local_store, shared_store
+from ratelimits.stores.failover import Guarded
+from ratelimits.stores.local import LocalStore
+
+_opened: dict[None, Guarded] = {}
+_inherited: list[Guarded] = []
+
+
+def get_store() -> Guarded:
+    return _opened.get(None) or _opened.setdefault(None, _open())
+
+
+def _open() -> Guarded:
+    memory = guard(LocalStore(None))
+    if under_test():
+        return memory
+    conf = get_conf()
+    database = router.db_for_write(apps.get_model("ratelimits.Revision"))
+    local = guard(local_store(conf, database), memory)
+    shared = shared_store(conf)
+    return guard(shared, local) if shared else local
+
+
+def guard(store: Store, fallback: Guarded | None = None) -> Guarded:
+    return Guarded(store, fallback, _probing.ask)
+
+
+def all_stores() -> Iterator[Guarded]:
+    """The store, and then each that stands in for the one before."""
+    guarded: Guarded | None = get_store()
+    while guarded:
+        yield guarded
+        guarded = guarded.fallback
+
+
+def use_store(guarded: Guarded | None) -> None:
+    """Count in this store from now on. None opens the configured one anew, which under test is empty."""
+    _opened.clear()
+    if guarded:
+        _opened[None] = guarded
+
+
+def _probe() -> bool:
+    for guarded in all_stores():
+        guarded.probe()
+    return any(guarded.down_since for guarded in all_stores())
+
+
+_probing = Job("probe", 1.0, _probe)
+
+
+@receiver(setting_changed)
+def _forget(setting: str, **kwargs: Any) -> None:
+    if setting in ("RATELIMITS", "CACHES") and not under_test():
+        use_store(None)
+
+
+def _after_fork() -> None:
+    _inherited.extend(_opened.values())  # SQLite forbids even closing a parent's connection.
+    use_store(None)
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,87 @@
+"""Which store the site's settings ask for."""
+
+from pathlib import Path
+from typing import Any
+
+import redis
+from django.conf import settings
+from django.core.cache import caches
+from django.core.cache.backends.memcached import BaseMemcachedCache
+from django.core.cache.backends.redis import RedisCache
+from django.db import connections
+from django.utils.module_loading import import_string
+from django_redis.cache import RedisCache as DjangoRedisCache
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+from redis.sentinel import SentinelConnectionPool
+
+from ratelimits.conf import Conf
+from ratelimits.stores.base import Store
+from ratelimits.stores.cache import CacheStore
+from ratelimits.stores.cluster import ClusterStore
+from ratelimits.stores.links import Links
+from ratelimits.stores.local import LocalStore, default_path
+from ratelimits.stores.redis import RedisStore
+
+# Of the cache's options we take only those that say where the server is and how to get in.
+_WAY_IN = ("host", "port", "path", "db", "username", "password", "credential_provider", "client_name", "ssl_")
+
+
+def shared_store(conf: Conf) -> Store | None:
+    """The store that the settings name, or None where only the local file will do. It does not connect."""
+    alias = conf.cache or "default"
+    params = settings.CACHES[alias]
+    prefix = f"{params['KEY_PREFIX']}:" if params.get("KEY_PREFIX") else ""
+    if conf.cluster:
+        return ClusterStore(conf.cluster, prefix, conf.timeout)
+    backend = import_string(params["BACKEND"])
+    if issubclass(backend, RedisCache | DjangoRedisCache):
+        cache: Any = caches.create_connection(alias)
+        client = cache._cache if isinstance(cache, RedisCache) else cache.client
+        return _redis_store(client.get_client(write=True).connection_pool, prefix, conf.timeout)
+    if conf.cache or issubclass(backend, BaseMemcachedCache):
+        return CacheStore(alias, conf.timeout)
+    return None
+
+
+def _redis_store(pool: Any, prefix: str, timeout: float) -> RedisStore:
+    patience: dict[str, Any] = {
+        "socket_timeout": timeout,
+        "socket_connect_timeout": timeout,
+        "retry": Retry(NoBackoff(), 0),
+        "protocol": 2,
+    }
+
+    def ours(options: Any) -> dict[str, Any]:
+        return {key: value for key, value in options.items() if key.startswith(_WAY_IN)} | patience
+
+    options = ours(pool.connection_kwargs)
+    if not isinstance(pool, SentinelConnectionPool):
+        where = options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
+        links = Links(lambda: pool.connection_class(**options), timeout)
+        return RedisStore(links, prefix, f"Redis at {where}")
+
+    known = [client.connection_pool.connection_kwargs for client in pool.sentinel_manager.sentinels]
+    theirs = pool.sentinel_manager.sentinel_kwargs
+    sentinel: Any = redis.Sentinel(
+        [(each["host"], each["port"]) for each in known],
+        min_other_sentinels=pool.sentinel_manager.min_other_sentinels,
+        sentinel_kwargs=ours(theirs) | {"ssl": theirs.get("ssl", False)},
+    )
+    plain = redis.SSLConnection if issubclass(pool.connection_class, redis.SSLConnection) else redis.Connection
+
+    def to_primary() -> redis.Connection:
+        host, port = sentinel.discover_master(pool.service_name)
+        return plain(**options | {"host": host, "port": port})
+
+    return RedisStore(Links(to_primary, timeout), prefix, f"Redis {pool.service_name!r}, through Sentinel")
+
+
+def local_store(conf: Conf, database: str) -> LocalStore:
+    if conf.local_path:
+        return LocalStore(Path(conf.local_path))
+    connection = connections[database]
+    where = [str(connection.settings_dict[key]) for key in ("HOST", "PORT", "NAME")]
+    if connection.vendor == "sqlite":
+        where = [str(Path(where[-1]).resolve())]
+    return LocalStore(default_path("\n".join([connection.vendor, *where])))

@@ -1,0 +1,75 @@
+"""Not calling a store that has failed, until a probe finds it back."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from ratelimits.core.orders import CHARGE, FIXED, Entry, Order
+from ratelimits.logs import logger
+from ratelimits.stores.base import Answer, Store, StoreDown, StoreError
+from ratelimits.waiting import finish
+
+# A charge and not a ping: a full or read-only server answers pings.
+PROBE: Entry = ("probe{all}", Order(CHARGE, FIXED, 10**12, 10**12, 1000))
+
+# Called with the seconds that each store call took. Optional integrations add to this.
+latency_observers: list[Callable[[float], None]] = []
+
+
+class Guarded:
+    """A store, whether it is up, and the store that counts while it is not."""
+
+    def __init__(self, store: Store, fallback: "Guarded | None", on_failure: Callable[[], None]) -> None:
+        self.store, self.fallback = store, fallback
+        self._on_failure = on_failure
+        self._outage: dict[str, float] = {}
+        self._owed: deque[Sequence[Entry]] = deque(maxlen=10_000)
+        self.error = ""  # That of the current or the last outage.
+        self.recovered_at: float | None = None
+
+    @property
+    def down_since(self) -> float | None:
+        return self._outage.get("since")
+
+    async def run(self, entries: Sequence[Entry], aio: bool) -> Answer:
+        if self._outage:
+            raise StoreDown(self.error)
+        started = time.perf_counter()
+        try:
+            answer = await self.store.run(entries, aio)
+        except StoreError as error:
+            self._fail(error)
+            raise
+        for observe in latency_observers:
+            observe(time.perf_counter() - started)
+        return answer
+
+    async def settle(self, entries: Sequence[Entry], aio: bool) -> Answer | None:
+        """Run orders that only this store can carry out. Those that were never sent wait for its return."""
+        try:
+            return await self.run(entries, aio)
+        except StoreDown:
+            self._owed.append(entries)
+        except StoreError:
+            pass  # They may have run. If not, the charges expire by themselves.
+        return None
+
+    def _fail(self, error: StoreError) -> None:
+        since = time.time()
+        if self._outage.setdefault("since", since) is since:  # Atomic, so that only one thread logs.
+            self.error = str(error)
+            meanwhile = f" Counting in {self.fallback.store.description} meanwhile." if self.fallback else ""
+            logger.error("The store (%s) has failed: %s%s", self.store.description, self.error, meanwhile)
+            self._on_failure()
+
+    def probe(self) -> None:
+        if (since := self.down_since) is None:
+            return
+        with suppress(StoreError):
+            finish(self.store.run([PROBE], False))
+            while self._owed:
+                finish(self.store.run(self._owed.popleft(), False))
+            self.recovered_at = time.time()
+            self._outage.clear()
+            logger.warning("The store (%s) is back after %.0f s.", self.store.description, time.time() - since)

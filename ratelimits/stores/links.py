@@ -1,0 +1,161 @@
+"""Held connections to one Redis server, for threads, greenlets and event loops alike.
+
+redis-py opens a connection (TLS, credentials, database). After that we only write a command and read its
+reply, which costs a fraction of redis-py's own path, can wait on an event loop, and never sends twice.
+"""
+
+import asyncio
+import queue
+import select
+import socket
+import ssl
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, cast
+
+import hiredis
+import redis
+
+MAX_LINKS = 32
+_FITS_BUFFER = 8192
+_NOT_READY = (BlockingIOError, ssl.SSLWantReadError)
+
+
+class Link:
+    def __init__(
+        self, connection: redis.connection.AbstractConnection, timeout: float, on_close: Callable[[], None]
+    ) -> None:
+        connection.connect()  # type: ignore[no-untyped-call]
+        self._connection = connection  # It closes the socket when it is dropped, and knows about forks.
+        self._socket = cast(socket.socket, connection._sock)
+        self._socket.setblocking(False)
+        self._timeout = timeout
+        self._reader = hiredis.Reader(notEnoughData=_NOT_READY)
+        self._poll = select.poll()
+        self._poll.register(self._socket, select.POLLIN)
+        self._on_close = weakref.finalize(self, on_close)  # Also if a cancelled task drops the link.
+
+    def close(self) -> None:
+        self._connection.disconnect()  # type: ignore[no-untyped-call]
+        self._on_close()
+
+    def is_quiet(self) -> bool:
+        """False if the server hung up while the link was idle. Once a command is sent it is too late to ask."""
+        try:
+            self._socket.recv(1)
+        except _NOT_READY:
+            return True
+        except OSError:
+            pass
+        return False
+
+    async def call(self, command: bytes, aio: bool) -> Any:
+        if len(command) <= _FITS_BUFFER:
+            self._socket.sendall(command)
+        else:
+            self._socket.settimeout(self._timeout)
+            self._socket.sendall(command)
+            self._socket.setblocking(False)
+        left = self._timeout
+        deadline = time.monotonic() + left
+        while True:
+            ready = await self._readable(left) if aio else self._poll.poll(left * 1000)
+            # Even after a timeout: it may be this process that was slow, and not the server.
+            if (reply := self._receive()) is not _NOT_READY:
+                return reply
+            if not ready or (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"Redis did not answer within {self._timeout} s.")
+
+    def _receive(self) -> Any:
+        reply = _NOT_READY
+        while reply is _NOT_READY:
+            try:
+                data = self._socket.recv(16384)
+            except _NOT_READY:
+                break
+            if not data:
+                raise ConnectionResetError("Redis closed the connection.")
+            self._reader.feed(data)
+            reply = self._reader.gets()
+        return reply
+
+    async def _readable(self, seconds: float) -> bool:
+        loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
+        ready: asyncio.Future[bool] = loop.create_future()
+
+        def wake(result: bool) -> None:
+            if not ready.done():
+                ready.set_result(result)
+
+        loop.add_reader(descriptor, wake, True)
+        timer = loop.call_later(seconds, wake, False)
+        try:
+            return await ready
+        finally:
+            timer.cancel()
+            loop.remove_reader(descriptor)
+
+
+class Links:
+    """At most `MAX_LINKS` links, each serving one command at a time."""
+
+    def __init__(self, connection: Callable[[], redis.connection.AbstractConnection], timeout: float) -> None:
+        self._connection, self._timeout = connection, timeout
+        self._idle: queue.SimpleQueue[Link] = queue.SimpleQueue()
+        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._failures = 0
+        for _ in range(MAX_LINKS):
+            self._permits.put(None)
+
+    async def call(self, arguments: tuple[Any, ...], aio: bool) -> Any:
+        """Send one command. An error reply is returned, as a ``hiredis.ReplyError``."""
+        link = self._take_idle()
+        try:
+            if link is None:
+                failures = self._failures
+                link = await asyncio.to_thread(self._obtain, failures) if aio else self._obtain(failures)
+            reply = await link.call(hiredis.pack_command(arguments), aio)
+        except BaseException as error:
+            if link:
+                link.close()  # Its reply may yet come, and must not answer another request.
+            if isinstance(error, Exception):
+                self.drop()
+            raise
+        self._idle.put(link)
+        return reply
+
+    def drop(self) -> None:
+        """Close the idle links and turn away whoever waits for one: the next call connects afresh."""
+        self._failures += 1
+        while link := self._take_idle():
+            link.close()
+
+    def _take_idle(self) -> Link | None:
+        while True:
+            try:
+                link = self._idle.get_nowait()
+            except queue.Empty:
+                return None
+            if link.is_quiet():
+                return link
+            link.close()
+
+    def _obtain(self, failures: int) -> Link:
+        """Open a link, or wait for one. Those who hold them time out if Redis is away, and that ends the wait."""
+        while failures == self._failures:
+            try:
+                self._permits.get_nowait()
+            except queue.Empty:
+                with suppress(queue.Empty):
+                    if (link := self._idle.get(timeout=0.01)).is_quiet():
+                        return link
+                    link.close()
+                continue
+            try:
+                return Link(self._connection(), self._timeout, lambda: self._permits.put(None))
+            except BaseException:
+                self._permits.put(None)
+                raise
+        raise ConnectionError("Redis failed while this call waited for a connection.")

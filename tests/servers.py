@@ -1,0 +1,120 @@
+"""Real servers for the tests, each on a free loopback port."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from glob import glob
+
+import pytest
+import redis
+
+INSTALL = {
+    "redis-server": "apt-get install redis-server",
+    "memcached": "apt-get install memcached",
+    "initdb": "apt-get install postgresql",
+    "mariadbd": "apt-get install mariadb-server",
+    "nginx": "apt-get install nginx-light",
+    "chromium": "apt-get install chromium",
+    "valkey-server": "micromamba install -c conda-forge valkey-server",
+}
+AS_ROOT = os.geteuid() == 0
+
+
+def program(name):
+    """The program's path. Without it the test is skipped or, under CI, fails."""
+    folders = [*sorted(glob("/usr/lib/postgresql/*/bin"), reverse=True), os.environ["PATH"], "/usr/sbin"]
+    if found := shutil.which(name, path=os.pathsep.join(folders)):
+        return found
+    message = f"{name} is not installed. Install it with: {INSTALL.get(name, f'apt-get install {name}')}"
+    return (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(message)
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=30):
+    """Poll until the condition is true, and return its value. The time is a guard against hangs, not a measure."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "Gave up waiting."
+        time.sleep(0.02)
+    return value
+
+
+class Server:
+    """A process group that listens on a port. Use it in a ``with`` block."""
+
+    def __init__(self, command, port, folder, **popen):
+        self.command, self.port, self.popen = [str(part) for part in command], port, popen
+        self.log_path = folder / f"server-{port}.log"
+
+    def start(self):
+        with self.log_path.open("ab") as log:
+            self.process = subprocess.Popen(self.command, stdout=log, stderr=log, start_new_session=True, **self.popen)
+        try:
+            wait_until(self._is_up, 60)
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def _is_up(self):
+        assert self.process.poll() is None, self.log()
+        return self.is_ready()
+
+    def is_ready(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def send(self, number):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    def freeze(self):
+        self.send(signal.SIGSTOP)
+
+    def thaw(self):
+        self.send(signal.SIGCONT)
+
+    def stop(self):
+        self.send(signal.SIGKILL)
+        self.process.wait()
+
+    __enter__ = start
+
+    def __exit__(self, *exc_info):
+        self.stop()
+
+
+class Redis(Server):
+    """``TEST_REDIS_SERVER=valkey-server`` runs the tests on Valkey."""
+
+    def __init__(self, folder, *options):
+        port = free_port()
+        server = program(os.environ.get("TEST_REDIS_SERVER", "redis-server"))
+        command = [server, "--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", folder, *options]
+        super().__init__(command, port, folder)
+        self.url = f"redis://127.0.0.1:{port}/0"
+        self.client = redis.Redis("127.0.0.1", port)
+        self.cache = {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": self.url}
+
+
+class Memcached(Server):
+    def __init__(self, folder):
+        port = free_port()
+        user = ["-u", "nobody"] if AS_ROOT else []
+        super().__init__([program("memcached"), "-l", "127.0.0.1", "-p", port, *user], port, folder)
+        self.cache = {
+            "BACKEND": "django.core.cache.backends.memcached.PyMemcacheCache",
+            "LOCATION": f"127.0.0.1:{port}",
+        }

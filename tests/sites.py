@@ -1,0 +1,72 @@
+"""A Django site in processes of its own: there the real store, snapshot thread and web server are in play."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import urllib3
+
+from tests.servers import Server, free_port
+
+ROOT = Path(__file__).parent.parent
+
+
+class Site:
+    """``settings`` are laid over the module ``base``. The database and the local store live in ``folder``."""
+
+    def __init__(self, folder, base="tests.settings", **settings):
+        self.folder = folder
+        folder.mkdir(exist_ok=True)
+        database = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(folder / "db.sqlite3")}
+        settings.setdefault("DATABASES", {"default": database})
+        limits = {"LOCAL_PATH": str(folder / "counts.sqlite3"), **settings.pop("RATELIMITS", {})}
+        lines = [f"from {base} import *", *(f"{name} = {value!r}" for name, value in settings.items())]
+        lines.append(f"RATELIMITS = globals().get('RATELIMITS', {{}}) | {limits!r}")
+        (folder / "site_settings.py").write_text("\n".join(lines))
+        paths = os.pathsep.join([str(folder), str(ROOT)])
+        self.env = os.environ | {"DJANGO_SETTINGS_MODULE": "site_settings", "PYTHONPATH": paths}
+
+    def manage(self, *arguments, check=True):
+        command = [sys.executable, "-m", "django", *map(str, arguments)]
+        done = subprocess.run(command, env=self.env, cwd=self.folder, capture_output=True, text=True, timeout=300)
+        assert not check or done.returncode == 0, done.stdout + done.stderr
+        return done
+
+    def python(self, code):
+        """Run code in the site, with ``make_policy`` at hand, and return what it prints."""
+        return self.manage("shell", "-v0", "-c", f"from tests.helpers import make_policy\n{code}").stdout.strip()
+
+    def migrate(self):
+        self.manage("migrate")
+        return self
+
+    def gunicorn(self, *options, workers=4):
+        port = free_port()
+        command = ["gunicorn", "-b", f"127.0.0.1:{port}", "-w", workers, *options]
+        return WebServer([*command, "django.core.wsgi:get_wsgi_application()"], port, self)
+
+    def uvicorn(self, *options):
+        port = free_port()
+        command = ["uvicorn", "--port", port, "--lifespan", "off", "--no-access-log", *options]
+        return WebServer([*command, "--factory", "django.core.asgi:get_asgi_application"], port, self)
+
+
+class WebServer(Server):
+    def __init__(self, command, port, site):
+        super().__init__([sys.executable, "-m", *command], port, site.folder, env=site.env, cwd=site.folder)
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = urllib3.PoolManager(maxsize=64, retries=False, timeout=60)
+
+    def request(self, method, path, **options):
+        return self.http.request(method, self.url + path, **options)
+
+    def get(self, path, **options):
+        return self.request("GET", path, **options)
+
+    def flood(self, path, requests, clients=32, method="GET", **options):
+        """How many of each status came back."""
+        with ThreadPoolExecutor(clients) as pool:
+            return Counter(pool.map(lambda _: self.request(method, path, **options).status, range(requests)))

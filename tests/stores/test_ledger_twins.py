@@ -1,0 +1,185 @@
+"""The Lua ledger, the Python ledger and a naive model agree on random timelines."""
+
+import random
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from django.test import override_settings
+
+from ratelimits.conf import get_conf
+from ratelimits.core import orders as o
+from ratelimits.core.orders import Order
+from ratelimits.core.rates import Rate
+from ratelimits.stores.choice import shared_store
+from ratelimits.stores.local import LocalStore
+from ratelimits.waiting import finish
+
+START = 1_800_000_000_000
+
+
+class Twins:
+    def __init__(self, server):
+        with override_settings(CACHES={"default": server.cache}):
+            self.lua, self.python = shared_store(get_conf()), LocalStore(None)
+
+    def run(self, now, *entries):
+        answer = finish(self.python.run(entries, False, now))
+        assert finish(self.lua.run(entries, False, now)) == answer
+        return answer[1]
+
+
+@pytest.fixture
+def twins(redis_server):
+    return Twins(redis_server)
+
+
+def next_calendar(rate, now):
+    moment = datetime.fromtimestamp(now // 1000, UTC).replace(second=0)
+    unit = str(rate.period)
+    moment = moment if unit == "min" else moment.replace(minute=0, hour=moment.hour if unit == "hour" else 0)
+    while True:
+        moment += timedelta(seconds=min(rate.seconds, 86_400))
+        if {"week": moment.weekday() == 0, "month": moment.day == 1}.get(unit, True):
+            return int(moment.timestamp()) * 1000
+
+
+class Model:
+    """A plain list of [expiry, amount], straight from the definitions of the windows."""
+
+    def __init__(self, rate):
+        self.rate, self.charges = rate, []
+
+    def used(self, now):
+        return sum(amount for expiry, amount in self.charges if expiry > now)
+
+    def charge(self, now, cost):
+        period, live = self.rate.seconds * 1000, [expiry for expiry, _ in self.charges if expiry > now]
+        expiry = {
+            "rolling": lambda: now + period,
+            "sliding": lambda: now - now % (period // 6) + period,
+            "fixed": lambda: live[0] if live else now + period,
+            "calendar": lambda: next_calendar(self.rate, now),
+            "at once": lambda: now + 60_000,
+        }[self.rate.window]()
+        self.charges.append([expiry, cost])
+        return self.charges[-1]
+
+
+RATES = ["7/min", "300/hour", "9/min sliding", "8/30s fixed", "3 at once", "1000000000000/366d"]
+RATES += [f"6/{unit} calendar" for unit in ("min", "hour", "day", "week", "month")]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("text", RATES)
+def test_ledgers_follow_the_model_through_costs_and_refunds(twins, text, seed):
+    rate, dice = Rate.parse(text), random.Random(seed)
+    model, base, now, held = Model(rate), Order.of(rate), START + dice.randrange(10**11), []
+    for _ in range(600):
+        now += dice.choice([0, 1, dice.randrange(base.period // min(rate.amount, 300))])
+        now += dice.randrange(2 * base.period) if dice.random() < 0.005 else 0
+        if held and dice.random() < 0.2:
+            order, charge = held.pop(dice.randrange(len(held)))
+            twins.run(now, ("k", order))
+            model.charges = [each for each in model.charges if each is not charge]
+            continue
+        cost = dice.choice([1, 1, 1, 1, 0, 2, dice.randrange(1, rate.amount // 20 + 3)])
+        order = base._replace(cost=cost)
+        [(refused, remaining, wait, whole_at, receipt)] = twins.run(now, ("k", order))
+        assert refused == (model.used(now) + cost > rate.amount)
+        if not refused and cost:
+            held.append((order._replace(action=o.GIVE_BACK, receipt=receipt), model.charge(now, cost)))
+        assert remaining == rate.amount - model.used(now)
+        if rate.window != "at once":
+            assert whole_at == max([now] + [expiry for expiry, _ in model.charges])
+            if wait > 0:
+                assert model.used(now + wait - 1) + cost > rate.amount >= model.used(now + wait) + cost
+
+
+@pytest.mark.parametrize(
+    "text", [*RATES[:4], *RATES[6:], "7/min bucket", "1000/s bucket burst 3", "3/day bucket burst 9"]
+)
+def test_a_request_is_refused_just_before_its_wait_ends_and_admitted_when_it_has(twins, text):
+    dice, now, base, waits = random.Random(text), START, Order.of(Rate.parse(text)), 0
+    while waits < 25:
+        now += dice.randrange(base.period // base.amount // 3 + 1)
+        order = base._replace(cost=dice.randrange(1, 4))
+        [(refused, _, wait, _, _)] = twins.run(now, ("k", order))
+        if refused:
+            assert twins.run(now + wait - 1, ("k", order))[0][0]
+            assert not twins.run(now + wait, ("k", order))[0][0]
+            now, waits = now + wait, waits + 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_bucket_admits_what_the_textbook_bucket_does(twins, seed):
+    dice, now, tokens = random.Random(seed), START, 10 * 60_000
+    order = Order.of(Rate.parse("70/min bucket burst 10"))
+    for _ in range(500):
+        step, cost = dice.randrange(2500), dice.randrange(4)
+        now, tokens = now + step, min(tokens + step * 70, 10 * 60_000)
+        [(refused, remaining, *_)] = twins.run(now, ("k", order._replace(cost=cost)))
+        assert refused == (tokens < cost * 60_000)
+        tokens -= 0 if refused else cost * 60_000
+        assert remaining == tokens // 60_000
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_twins_agree_on_any_mix_of_orders_edits_and_clocks(twins, seed):
+    dice, now, held = random.Random(seed), START, []
+    for _ in range(500):
+        now += dice.choice([0, 3, 200, 4000, -50])
+        if held and dice.random() < 0.3:
+            key, order = held.pop(dice.randrange(len(held)))
+            action = dice.choice([o.GIVE_BACK] * 9 + [o.KEEP] * 4 + [o.RENEW, o.CLEAR])
+            twins.run(now, (key, order._replace(action=action)))
+            continue
+        entries, action = [], dice.choice([o.CHARGE] * 5 + [o.PEEK])
+        for policy in sorted(dice.sample(range(4), dice.randrange(1, 4))):
+            flags = [dice.random() < 0.3 for _ in range(3)]
+            for period in (60_000, 3_600_000):
+                window, amount = dice.randrange(6), dice.choice([5, 40, 300, 70_000])
+                cost = dice.choice([0, 1, 1, 1, 7, 300])
+                order = Order(action, window, amount, amount, period, cost, 0, policy, policy // 2, *flags)
+                entries.append((f"{policy}:{period}:{window == o.BUCKET}", order))
+        for (key, order), verdict in zip(entries, twins.run(now, *entries), strict=False):
+            if verdict[4]:
+                held.append((key, order._replace(receipt=verdict[4])))
+
+
+def test_a_rolling_ledger_is_exact_to_5000_charges_and_never_generous_past_them(twins):
+    order = Order.of(Rate.parse("9000/hour"))
+    times = [START + 97 * step for step in range(9000)]
+    for now in times:
+        assert not twins.run(now, ("k", order))[0][0]
+    assert twins.run(times[-1], ("k", order))[0][0]
+    peek = order._replace(action=o.PEEK)
+    for expired in (1, 2500, 5000):
+        assert twins.run(times[expired - 1] + 3_600_000, ("k", peek))[0][1] == expired
+    assert 6980 <= twins.run(times[6999] + 3_600_000, ("k", peek))[0][1] <= 7000
+
+
+def test_months_end_where_the_calendar_says(twins):
+    rate = Rate.parse("1/month")
+    for year in (2027, 2028, 2100, 2399, 2400):
+        for month in range(1, 13):
+            first = int(datetime(year, month, 1, tzinfo=UTC).timestamp()) * 1000
+            for now in (first - 1, first):
+                assert twins.run(now, (str(now), Order.of(rate)))[0][3] == next_calendar(rate, now)
+
+
+@pytest.mark.parametrize(
+    ("text", "charges", "most"),
+    [
+        ("1200/min fixed", 1200, 200),
+        ("1200/min sliding", 1200, 200),
+        ("100000/month", 500, 200),
+        ("600/min bucket", 600, 200),
+        ("2500/15min", 2500, 12_000),
+    ],
+)
+def test_a_budget_is_small_and_expires(twins, redis_server, text, charges, most):
+    order, key = Order.of(Rate.parse(text)), "0123456789:2592000{ip:2001:db8:1234:5678::/64}"
+    for step in range(charges):
+        twins.run(START + step * order.period // charges, (key, order))
+    assert redis_server.client.memory_usage(f"rl1:{key}") <= most
+    assert redis_server.client.pttl(f"rl1:{key}") > 0
