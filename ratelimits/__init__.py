@@ -1,0 +1,39 @@
+"""Rate limits and sign-in lockout for Django."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ratelimits.api import acharge, ahold, apeek, areset, charge, hold, peek, reset
+    from ratelimits.core.decision import Decision
+    from ratelimits.decorators import ratelimit
+    from ratelimits.exceptions import PolicyMissing, RateLimited
+
+__all__ = [
+    "Decision",
+    "PolicyMissing",
+    "RateLimited",
+    "acharge",
+    "ahold",
+    "apeek",
+    "areset",
+    "charge",
+    "hold",
+    "peek",
+    "ratelimit",
+    "reset",
+]
+_HOMES = {
+    "Decision": "core.decision",
+    "PolicyMissing": "exceptions",
+    "RateLimited": "exceptions",
+    "ratelimit": "decorators",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Django imports this package before models can be, so the names are loaded on first use.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"ratelimits.{_HOMES.get(name, 'api')}"), name)
+    return value

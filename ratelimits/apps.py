@@ -1,4 +1,7 @@
+from typing import Any
+
 from django.apps import AppConfig
+from django.db.models.signals import m2m_changed, post_delete, post_migrate, post_save
 from django.utils.translation import gettext_lazy as _
 
 
@@ -6,3 +9,21 @@ class RateLimitsConfig(AppConfig):
     name = "ratelimits"
     verbose_name = _("Rate limits")
     default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        from ratelimits import checks  # noqa: F401
+        from ratelimits.models import Limit, Override, Policy, Tier
+        from ratelimits.operations.defaults import create_defaults
+
+        for model in (Policy, Limit, Tier, Override):
+            post_save.connect(_changed, model)
+            post_delete.connect(_changed, model)
+        m2m_changed.connect(_changed, Policy.replaced_by.through)
+        post_migrate.connect(create_defaults, self)
+
+
+def _changed(sender: Any, using: str, action: str = "post", **kwargs: Any) -> None:
+    from ratelimits.models.revision import announce
+
+    if action.startswith("post"):
+        announce(sender, using)

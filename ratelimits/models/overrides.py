@@ -14,7 +14,7 @@ from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.rates import AT_ONCE, UNLIMITED, parse_rates
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
 from ratelimits.models.policies import Policy, Tier
-from ratelimits.models.revision import Revision
+from ratelimits.models.revision import AnnouncingQuerySet, Revision
 
 # A key's value that is longer than this, or holds an @, may be a secret or an e-mail address.
 _LONGEST_IN_CLEAR = 24
@@ -51,9 +51,7 @@ def stored_subject(text: str) -> Subject:
     if subject.kind == "user":
         return Subject("user", f"pk={find_user(subject.value).pk}")
     keys = get_conf().keys
-    kind = (
-        subject.kind if subject.kind in keys else {key.lower(): key for key in keys}.get(subject.kind.lower())
-    )
+    kind = subject.kind if subject.kind in keys else {key.lower(): key for key in keys}.get(subject.kind.lower())
     if kind is None:
         raise InvalidValue(f"{quote(subject.kind)} is not one of: {', '.join(['ip', 'user', *keys])}.")
     subject = Subject(kind, subject.value)
@@ -114,6 +112,8 @@ class Override(models.Model):
     expires_at = models.DateTimeField(
         _("expires at"), null=True, blank=True, help_text=_("With none, it holds until it is deleted.")
     )
+
+    objects = AnnouncingQuerySet.as_manager()
 
     class Meta:
         ordering = ["-pk"]

@@ -3,14 +3,14 @@
 import secrets
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from ratelimits.core import policies as spec
 from ratelimits.core import rates
-from ratelimits.models.revision import primary_database
+from ratelimits.models.revision import AnnouncingQuerySet, primary_database
 
 
 def new_uid() -> str:
@@ -32,15 +32,15 @@ class Tier(models.Model):
         _("groups"),
         default=list,
         blank=True,
-        help_text=_(
-            "Members of these groups are in the tier, unless an override or the site's code says otherwise."
-        ),
+        help_text=_("Members of these groups are in the tier, unless an override or the site's code says otherwise."),
     )
     priority = models.IntegerField(
         _("priority"),
         default=0,
         help_text=_("A user whose groups reach several tiers gets the one with the highest priority."),
     )
+
+    objects = AnnouncingQuerySet.as_manager()
 
     class Meta:
         ordering = ["-priority", "name"]
@@ -173,6 +173,8 @@ class Policy(models.Model):
         help_text=_("What to do while the store that holds the counts cannot be reached."),
     )
 
+    objects = AnnouncingQuerySet.as_manager()
+
     class Meta:
         ordering = ["name"]
         verbose_name = _("policy")
@@ -229,6 +231,8 @@ class Limit(models.Model):
         help_text=_("With a tier, its callers get that tier's limits instead of the ordinary ones."),
     )
 
+    objects = AnnouncingQuerySet.as_manager()
+
     class Meta:
         ordering = ["pk"]
         verbose_name = _("limit")
@@ -236,6 +240,14 @@ class Limit(models.Model):
 
     def __str__(self) -> str:
         return rate_text(self.amount, self.period, self.window, self.burst)
+
+    @classmethod
+    def of(cls, rate: rates.Rate | None, policy: Policy, tier: Tier | None = None) -> Self:
+        """An unsaved row for the rate. None is ``unlimited``."""
+        if rate is None:
+            return cls(policy=policy, tier=tier, window=rates.UNLIMITED)
+        period = str(rate.period or "")
+        return cls(policy=policy, tier=tier, amount=rate.amount, period=period, window=rate.window, burst=rate.burst)
 
 
 def rate_text(amount: int | None, period: str, window: str, burst: int | None) -> str:
@@ -268,10 +280,10 @@ def stored_policies(using: str | None = None) -> dict[str, StoredPolicy]:
     using = using or primary_database()
     rows = list(Policy.objects.using(using).values("pk", "uid", "name", "capped_by__name", *COLUMNS))
     limits, replacements = defaultdict(list), defaultdict(list)
-    for pk, tier, *columns in Limit.objects.using(using).values_list(
+    for pk, tier, amount, period, window, burst in Limit.objects.using(using).values_list(
         "policy", "tier__name", "amount", "period", "window", "burst"
     ):
-        limits[pk].append((tier, rate_text(*columns)))
+        limits[pk].append((tier, rate_text(amount, period, window, burst)))
     links = Policy.replaced_by.through.objects.using(using).order_by("pk")
     for pk, name in links.values_list("from_policy", "to_policy__name"):
         replacements[pk].append(name)

@@ -1,9 +1,13 @@
 """The row that tells every process when to read the policies again."""
 
 import secrets
-from typing import Self
+from typing import Any
 
-from django.db import models, router
+from django.db import models, router, transaction
+from django.dispatch import Signal
+
+# Sent in the process that made a change, once it is committed.
+revised = Signal()
 
 
 def new_token() -> str:
@@ -30,10 +34,27 @@ class Revision(models.Model):
         return self.policies
 
     @classmethod
-    def load(cls, using: str | None = None) -> Self:
+    def load(cls, using: str | None = None) -> "Revision":
         return cls._default_manager.using(using or primary_database()).get_or_create(pk=1)[0]
 
-    @classmethod
-    def renew(cls, token: str, using: str) -> None:
-        if not cls._default_manager.using(using).filter(pk=1).update(**{token: new_token()}):
-            cls.load(using)
+
+def announce(model: Any, using: str) -> None:
+    """Note a change to one of our models."""
+    token = "overrides" if model._meta.model_name == "override" else "policies"
+    if not Revision.objects.using(using).filter(pk=1).update(**{token: new_token()}):
+        Revision.load(using)
+    transaction.on_commit(lambda: revised.send(Revision), using)
+
+
+class AnnouncingQuerySet(models.QuerySet[Any]):
+    """Announces the changes for which Django sends no signal."""
+
+    def update(self, **kwargs: Any) -> int:
+        count = super().update(**kwargs)
+        announce(self.model, self.db)
+        return count
+
+    def bulk_create(self, *args: Any, **kwargs: Any) -> list[Any]:
+        created = super().bulk_create(*args, **kwargs)
+        announce(self.model, self.db)
+        return created

@@ -1,0 +1,173 @@
+"""Limits in code: tasks, commands, consumers and the middle of a view."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+
+from ratelimits.callers import Caller
+from ratelimits.core.decision import Decision
+from ratelimits.core.orders import AT_ONCE, CHARGE, PEEK
+from ratelimits.core.policies import FAILURES, OFF, SUCCESSES
+from ratelimits.core.rates import MAX_AMOUNT
+from ratelimits.exceptions import PolicyMissing, RateLimited
+from ratelimits.holding import Holding
+from ratelimits.limiter import Bill, applicable, clear, rule, terms
+from ratelimits.reporting import conclude
+from ratelimits.snapshot.live import live
+from ratelimits.snapshot.loading import Snapshot
+from ratelimits.snapshot.policies import LivePolicy
+from ratelimits.stores.base import now_ms
+from ratelimits.visits import OUTCOMES, Visit, announce, current_request, unwrap
+from ratelimits.waiting import finish, off_loop
+
+
+def charge(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Decision:
+    """Spend from a budget, or raise `RateLimited`.
+
+    ``key`` is the value of the policy's ``per``, or a tuple for several parts; ``request`` works them out.
+    The cost is 1 unless it is given, or the policy has a cost function and there is a request.
+    """
+    return finish(_decide(policy, key, request, cost, CHARGE, False))
+
+
+async def acharge(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Decision:
+    return await _decide(policy, key, request, cost, CHARGE, True)
+
+
+def peek(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Decision:
+    """Whether a charge would pass now. It spends nothing, and a refusal is returned, not raised."""
+    return finish(_decide(policy, key, request, cost, PEEK, False))
+
+
+async def apeek(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Decision:
+    return await _decide(policy, key, request, cost, PEEK, True)
+
+
+@contextmanager
+def hold(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Iterator[Decision]:
+    """Charge the policy and keep its slots until the block ends. An exception is a failure; none, a success."""
+    holding, outcome = Holding(), FAILURES
+    try:
+        yield finish(_decide(policy, key, request, cost, CHARGE, False, holding))
+        outcome = SUCCESSES
+    finally:
+        finish(_let_go(holding, outcome, False))
+
+
+@asynccontextmanager
+async def ahold(
+    policy: str, *, key: Any = None, request: Any = None, cost: int | None = None
+) -> AsyncIterator[Decision]:
+    holding, outcome = Holding(), FAILURES
+    try:
+        yield await _decide(policy, key, request, cost, CHARGE, True, holding)
+        outcome = SUCCESSES
+    finally:
+        await _let_go(holding, outcome, True)
+
+
+def reset(policy: str, *, key: Any = None, request: Any = None) -> None:
+    """Make a caller's budgets under the policy whole."""
+    finish(_reset(policy, key, request, False))
+
+
+async def areset(policy: str, *, key: Any = None, request: Any = None) -> None:
+    await _reset(policy, key, request, True)
+
+
+async def _let_go(holding: Holding, outcome: str, aio: bool) -> None:
+    await holding.release(aio)
+    await holding.settle((outcome,), OUTCOMES, aio)
+
+
+def _note_raised(request: Any, decision: Decision) -> None:
+    """Let the door answer in the responder's words, even if DRF handles the exception first."""
+    if request := request or current_request.get():
+        Visit.of(request).raised = decision
+
+
+def _find(snapshot: Snapshot, name: str, request: Any) -> LivePolicy | None:
+    if not snapshot.enabled:
+        return None
+    if name not in snapshot.policies:
+        error = PolicyMissing(name)
+        _note_raised(request, error.decision)
+        raise error
+    return snapshot.policies[name]
+
+
+def _caller(snapshot: Snapshot, policy: LivePolicy, key: Any, request: Any) -> Caller:
+    caller = Caller(snapshot, request, request and snapshot.planner.plan(unwrap(request)))
+    if request is not None:
+        caller.identify()
+    per = policy.spec.per
+    if per and (key is not None or request is None):
+        values = key if isinstance(key, tuple) else (key,)
+        if len(values) != len(per) or None in values:
+            raise ValueError(
+                f"The policy {policy.name!r} counts per {', '.join(per)}: give request=, or key= with a value for each."
+            )
+        for part, value in zip(per, values, strict=True):
+            caller.supply(part, value)
+    return caller
+
+
+async def _decide(
+    name: str,
+    key: Any,
+    request: Any,
+    cost: int | None,
+    action: int,
+    aio: bool,
+    holding: Holding | None = None,
+) -> Decision:
+    if cost is not None:
+        if not isinstance(cost, int) or cost < 0:
+            raise ValueError(f"A cost is a whole number of 0 or more, not {cost!r}.")
+        cost = min(cost, MAX_AMOUNT + 1)
+    snapshot = live.fresh() or await live.refresh(aio)
+    policy = _find(snapshot, name, request)
+    if policy is None or policy.spec.mode == OFF:
+        return Decision(now_ms(), [])
+
+    def prepare() -> tuple[Caller, Bill]:
+        caller = _caller(snapshot, policy, key, request)
+        return caller, Bill(caller, applicable(caller, (policy,), set()), cost, action)
+
+    caller, bill = await off_loop(aio, prepare) if aio and (request or policy.tiers) else prepare()
+    if action == CHARGE and holding is None and any(o.unsettled or o.window == AT_ONCE for _, o in bill.entries):
+        _make_final(bill, name)
+    ruling = await rule(bill, aio)
+    if holding:
+        holding.add(ruling)
+    decision = conclude(caller, bill, ruling, [], record=action == CHARGE)
+    if action == CHARGE and decision.refusal:
+        _note_raised(request, decision)
+        await announce(request, decision, aio)
+        raise RateLimited(decision)
+    if action == CHARGE and request is not None:
+        Visit.of(request).take_over(decision)
+    return decision
+
+
+def _make_final(bill: Bill, name: str) -> None:
+    """Nothing will settle a plain charge: it stays whatever the policy counts, and takes no slot."""
+    bill.keep([order.window != AT_ONCE for _, order in bill.entries])
+    if not bill.entries:
+        raise ValueError(f"The policy {name!r} has only slots. Use hold(), which gives them back.")
+    bill.entries = [(key, order._replace(unsettled=False)) for key, order in bill.entries]
+
+
+async def _reset(name: str, key: Any, request: Any, aio: bool) -> None:
+    snapshot = live.fresh() or await live.refresh(aio)
+    if (policy := _find(snapshot, name, request)) is None:
+        return
+
+    def entries() -> dict[str, Any]:
+        caller = _caller(snapshot, policy, key, request)
+        marks = caller.key(policy)
+        every = (policy.limits, *policy.tiers.values(), terms(policy, caller).limits)
+        return {limit.key(marks): limit.order for limits in every for limit in limits} if marks else {}
+
+    if found := await off_loop(aio, entries):
+        await clear(list(found.items()), aio)

@@ -1,0 +1,215 @@
+"""Who is calling: the address, the user, and the key parts that pick a budget."""
+
+import re
+from typing import Any
+from uuid import UUID
+
+from django.db.models import Model
+from django.http import HttpRequest
+from django.utils.functional import SimpleLazyObject
+
+from ratelimits.conf import Conf, get_conf
+from ratelimits.core.addresses import Address, parse_address
+from ratelimits.core.errors import quote
+from ratelimits.core.policies import ANONYMOUS, ANYONE, SIGNED_IN
+from ratelimits.core.rates import MAX_AMOUNT
+from ratelimits.core.routes import split_path
+from ratelimits.core.subjects import mark
+from ratelimits.endpoints import plain_argument
+from ratelimits.fields import fold, read_field
+from ratelimits.logs import logger, report
+from ratelimits.snapshot.loading import Snapshot
+from ratelimits.snapshot.overrides import LiveOverride
+from ratelimits.snapshot.plans import Plan
+from ratelimits.snapshot.policies import LivePolicy
+from ratelimits.tiers import tier_by_groups
+
+EVERYONE = "all"
+_JWT = re.compile(r"eyJ[\w-]*\.[\w-]*\.[\w.-]*")
+_warned: set[str] = set()
+
+
+def client_address(request: HttpRequest, conf: Conf | None = None) -> Address:
+    conf = conf or get_conf()
+    forwarded = request.META.get("HTTP_X_FORWARDED_FOR", "")
+    if forwarded and not conf.trusted_proxy_count and not _warned:
+        _warned.add("forwarded")
+        logger.warning(
+            "Requests arrive with X-Forwarded-For, which is not believed while RATELIMITS['TRUSTED_PROXY_COUNT'] "
+            "is 0. If the site is behind a proxy, set it: until then all callers share the proxy's address."
+        )
+    return conf.proxies.caller(request.META.get("REMOTE_ADDR") or "", forwarded)
+
+
+def is_plainly_anonymous(request: Any) -> bool:
+    """True where there is no user to load. Asking ``request.user`` costs more, and marks the session as used."""
+    user = request.__dict__.get("user")
+    if user is None:
+        return not hasattr(request, "user")
+    if type(user) is not SimpleLazyObject:
+        return False
+    load = object.__getattribute__(user, "_setupfunc")
+    return bool(getattr(load, "__module__", "") == "django.contrib.auth.middleware" and request.session.is_empty())
+
+
+def _user_pk(request: Any) -> str | None:
+    try:
+        if is_plainly_anonymous(request):
+            return None
+        user = request.user
+        return str(getattr(user, "pk", None) or user) if user is not None and user.is_authenticated else None
+    except Exception:  # Sessions or the database are down. A view that needs the user will say so itself.
+        report("The request's user cannot be loaded, so it is counted as anonymous.", exc_info=True)
+        return None
+
+
+def _credential(auth: object) -> str | None:
+    """What tells one stored credential from another. None for a self-contained one, which costs nothing to renew."""
+    if isinstance(auth, Model):
+        return f"{auth._meta.label} {auth.pk}" if isinstance(auth.pk, int) else str(auth.pk)
+    if isinstance(auth, bytes):
+        auth = auth.decode("latin-1")
+    if isinstance(auth, str | int | UUID) and not _JWT.fullmatch(str(auth)):
+        return str(auth)
+    return None
+
+
+class Caller:
+    """The caller of one request. Until `identify`, only what can be read off the request is known."""
+
+    identified = False
+    user_pk: str | None = None
+    auth: object = None
+    _overrides: list[LiveOverride] | None = None
+
+    def __init__(self, snapshot: Snapshot, request: Any = None, plan: Plan | None = None) -> None:
+        self.snapshot, self.request, self.plan = snapshot, request, plan
+        self.http: Any = request and request.__dict__.get("_request", request)  # Under DRF's wrapper.
+        self.address = client_address(self.http, snapshot.conf) if request else None
+        self.marks: dict[str, str | None] = {}
+
+    def identify(self) -> None:
+        self.identified, self._overrides = True, None
+        self.user_pk = _user_pk(self.request)
+        self.auth = self.http.__dict__.get("auth")
+
+    def supply(self, part: str, value: object) -> None:
+        """Take a key part's value from code, as the same mark that a request would give."""
+        self.identified, salt = True, self.snapshot.salt
+        address = parse_address(value.removesuffix("/64")) if isinstance(value, str) else None
+        if part == "ip" or (part == "user_or_ip" and address):
+            if address is None:
+                raise ValueError(f"{quote(value)} is not an address.")
+            self.address = address
+            self.marks[part] = self._by_address()
+        elif part in ("user", "user_or_ip") or (part == "api_key" and hasattr(value, "is_authenticated")):
+            self.user_pk = str(getattr(value, "pk", value))
+            self.marks[part] = self.marks["user"] = mark("user", self.user_pk, salt)
+        elif part == "api_key":
+            if (credential := _credential(value)) is None:
+                raise ValueError("Give a stored token or its key; for a self-contained token, give its user.")
+            self.marks[part] = mark(part, credential, salt)
+        elif part.startswith("url:"):
+            self.marks[part] = mark(part, plain_argument(value), salt)
+        else:
+            text = str(getattr(value, "pk", value))
+            self.marks[part] = mark(part, (fold(text) or text) if ":" in part else text, salt)
+
+    def is_among(self, who: str) -> bool:
+        if who == ANYONE or self.request is None:
+            return True
+        if who == ANONYMOUS:
+            return self.user_pk is None and self.auth is None
+        return (self.user_pk if who == SIGNED_IN else self.auth) is not None
+
+    def key(self, policy: LivePolicy) -> str | None:
+        """The marks that pick this caller's budget, or None if the policy needs a part that it has not got."""
+        if len(policy.parts) == 1:
+            return self.mark(policy.parts[0], policy)
+        marks = [found for part in policy.parts if (found := self.mark(part, policy))]
+        return ",".join(marks) or EVERYONE if len(marks) == len(policy.parts) else None
+
+    def mark(self, part: str, policy: LivePolicy | None = None) -> str | None:
+        if part in self.marks or self.request is None:
+            return self.marks.get(part)
+        if part == "ip":
+            return self._by_address()
+        if part in ("user", "user_or_ip"):
+            if self.user_pk is not None:
+                return mark("user", self.user_pk, self.snapshot.salt)
+            return None if part == "user" else self._by_address()
+        if part.startswith("url:"):  # Not remembered: each policy's route may place the name elsewhere.
+            return self._or_address(part, self._url_argument(part[4:], policy))
+        found = self.marks[part] = self._read(part)
+        return found
+
+    def _by_address(self) -> str:
+        return f"ip:{self.address and self.address.caller}"
+
+    def _or_address(self, part: str, value: str | None) -> str:
+        return self._by_address() if value is None else mark(part, value, self.snapshot.salt)
+
+    def _read(self, part: str) -> str | None:
+        source, colon, name = part.partition(":")
+        if colon:
+            return self._or_address(
+                part, read_field(self.http, source, name, self.plan.endpoint if self.plan else None)
+            )
+        if part == "route":
+            return self._or_address(part, self.plan.route if self.plan else None)
+        if part == "api_key":
+            if self.auth is None:
+                return None
+            credential = _credential(self.auth)
+            return self.mark("user_or_ip") if credential is None else mark(part, credential, self.snapshot.salt)
+        try:
+            value = self.snapshot.conf.keys[part](self.request)
+            return None if value is None else mark(part, str(getattr(value, "pk", value)), self.snapshot.salt)
+        except Exception:  # The site's code: whatever it raises must give no free ride.
+            report(
+                "The key %r failed or is not in KEYS, so the request is counted by address.",
+                part,
+                exc_info=True,
+            )
+            return self._by_address()
+
+    def _url_argument(self, name: str, policy: LivePolicy | None) -> str | None:
+        match = self.http.resolver_match
+        if match and match.kwargs.get(name) is not None:
+            return plain_argument(match.kwargs[name])
+        if self.plan and policy and policy.name in self.plan.matched:
+            route, index = self.plan.matched[policy.name]
+            if (position := route.position(name)) is not None:
+                paths = self.plan.paths(self.http)
+                return plain_argument(split_path(paths[min(index, len(paths) - 1)])[position])
+        return None
+
+    def cost(self, name: str) -> int:
+        try:
+            cost = self.snapshot.conf.costs[name](self.request)
+            if not isinstance(cost, int) or cost < 0:
+                raise ValueError(f"{quote(cost)} is not a whole number of 0 or more.")
+        except Exception:  # The site's code: whatever it raises must give no free ride.
+            report("The cost %r failed or is not in COSTS, so the request costs 1.", name, exc_info=True)
+            return 1
+        return min(int(cost), MAX_AMOUNT + 1)
+
+    def overrides(self, late: bool = True) -> list[LiveOverride]:
+        """Those in force, the user's first. Policies of the early moment see only the address's."""
+        index = self.snapshot.overrides
+        if not (late and self.identified and index.identity_kinds):
+            return index.find(self.address, ())
+        if self._overrides is None:
+            self._overrides = index.find(self.address, map(self.mark, index.identity_kinds))
+        return self._overrides
+
+    def plan_tier(self) -> tuple[str | None, str]:
+        """The tier that no override chose, and what chose it: ``TIER`` or ``group NAME``."""
+        if self.request is not None and (choose := self.snapshot.conf.tier):
+            try:
+                if (tier := choose(self.request)) is not None:
+                    return str(tier), "TIER"
+            except Exception:  # The site's code.
+                report("The TIER function failed, so the ordinary limits apply.", exc_info=True)
+                return None, ""
+        return tier_by_groups(self.user_pk, self.snapshot.group_tiers)

@@ -1,0 +1,1 @@
+"""System checks. Importing a module here registers its checks."""

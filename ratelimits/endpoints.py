@@ -1,0 +1,225 @@
+"""The site's URLs as the limiter sees them: one plain path for each view, and the policies that it names."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from django.conf import settings
+from django.http import HttpRequest
+from django.urls import LocalePrefixPattern, ResolverMatch, URLResolver, get_resolver
+from django.utils import translation
+from django.utils.regex_helper import normalize
+from django.views.generic.edit import ProcessFormView
+
+from ratelimits.core.routes import METHODS
+
+# Each policy that a decorator has named, with its default rates or "". Complete once the URLs are imported.
+decorated: dict[str, str] = {}
+
+_ARGUMENT = re.compile(r"\{(\w+)\}")
+_SUFFIX = re.compile(r"/?(\.\w+|\.\{\w+\}|\{format\})/?$")
+_CONSOLE = ("ratelimits_", "index", "app_list", "jsi18n", "autocomplete", "login", "logout")
+
+
+def plain_argument(value: object) -> str:
+    """One spelling for URL arguments that reach the same object, such as ``007`` and ``7``."""
+    text = str(getattr(value, "pk", value))
+    if isinstance(value, str) and len(text) < 50 and not text.isalpha():
+        with suppress(ValueError):
+            return str(UUID(text) if len(text) >= 32 else int(text))
+    return text
+
+
+def as_names(scope: object) -> tuple[str, ...]:
+    """The policies in a ``throttle_scope``."""
+    if isinstance(scope, str):
+        return (scope,) if scope else ()
+    return tuple(name for name in scope if isinstance(name, str)) if isinstance(scope, list | tuple | set) else ()
+
+
+class Naming(NamedTuple):
+    """What a view says about limits, for one method."""
+
+    required: tuple[str, ...] = ()  # From `@ratelimit`.
+    scopes: tuple[str, ...] = ()  # From `throttle_scope`; each may belong to another throttle class.
+    late_in_view: bool = False  # A door inside the view runs once DRF has authenticated.
+    dynamic: bool = False  # The view picks its scope at run time, so only that door can be sure of it.
+
+
+class Endpoint:
+    """One URL pattern, with the includes that lead to it."""
+
+    def __init__(self, chain: tuple[Any, ...]) -> None:
+        self.chain = chain
+        self.view: Any = chain[-1].callback
+        self.view_class: Any = getattr(self.view, "cls", None) or getattr(self.view, "view_class", None)
+        self.is_drf = hasattr(self.view_class, "get_throttles")
+        self._options: dict[str, Any] = getattr(self.view, "initkwargs", None) or {}
+
+    @cached_property
+    def url_names(self) -> tuple[str, ...]:
+        """What ``view:`` may call it: its name, under the instance's or the application's namespaces."""
+        if not (name := self.chain[-1].name):
+            return ()
+        spaces = [[getattr(each, kind) for each in self.chain[:-1]] for kind in ("namespace", "app_name")]
+        return tuple(dict.fromkeys(":".join([*filter(None, space), name]) for space in spaces))
+
+    @cached_property
+    def _templates(self) -> list[str]:
+        """The paths that the pattern can be, longest first, in the default language."""
+        templates = ["/"]
+        with translation.override(settings.LANGUAGE_CODE):
+            for each in self.chain:
+                if isinstance(each.pattern, LocalePrefixPattern):
+                    continue
+                pattern = each.pattern.regex.pattern
+                try:
+                    forms = [re.sub(r"%\((\w+)\)s", r"{\1}", form) for form, _ in normalize(pattern)]
+                except ValueError:
+                    return []
+                if forms == [""] and "|" in pattern:  # Django cannot reverse alternatives.
+                    return []
+                templates = [start + form for start in templates for form in forms]
+        return sorted(templates, key=len, reverse=True)
+
+    def _without_suffix(self, template: str) -> str:
+        """``/login.json`` is ``/login`` if the suffix is DRF's, or if ``/login`` runs the same view."""
+        if not (suffix := _SUFFIX.search(template)):
+            return template
+        bare = template[: suffix.start()]
+        if "{format}" in suffix[1] and self.is_drf:
+            return bare or "/"
+        siblings = self.chain[-2].url_patterns if len(self.chain) > 1 else get_resolver().url_patterns
+        for sibling in siblings:
+            if not isinstance(sibling, URLResolver):
+                other = endpoint_at((*self.chain[:-1], sibling))
+                same = other.view is self.view or (self.view_class and other.view_class is self.view_class)
+                if same and (bare in other._templates or f"{bare}/" in other._templates):
+                    return bare
+        return template
+
+    @cached_property
+    def _plain_templates(self) -> list[str]:
+        return [self._without_suffix(template) for template in self._templates]
+
+    @cached_property
+    def path(self) -> str:
+        """Such as ``/vps/{id}/console``: no language prefix, format suffix or trailing slash."""
+        if self._templates:
+            return self._plain_templates[0].removesuffix("/") or "/"
+        return "/" + "".join(str(each.pattern) for each in self.chain if not _is_locale(each))
+
+    def paths(self, path: str, match: ResolverMatch) -> list[str]:
+        """The forms of a request's path that a route may be written in, the plainest first."""
+        bare = path
+        if any(map(_is_locale, self.chain)) and translation.get_language_from_path(path):
+            bare = "/" + path[1:].partition("/")[2]
+        if self.is_drf and "format" in match.kwargs:
+            bare = _SUFFIX.sub("", bare) or "/"
+        given = {**{f"_{index}": value for index, value in enumerate(match.args)}, **match.kwargs}
+        values = {name: plain_argument(value) for name, value in given.items() if isinstance(value, str | int | UUID)}
+        for template in self._plain_templates:
+            if all(name in values for name in _ARGUMENT.findall(template)):
+                return list(dict.fromkeys([_ARGUMENT.sub(lambda name: values[name[1]], template), bare, path]))
+        return list(dict.fromkeys([bare, path]))
+
+    def runs_as(self, method: str) -> str:
+        """The method whose code a request runs: Django answers HEAD with ``get``, and a form's PUT with ``post``."""
+        if method == "PUT" and getattr(self.view_class, "put", None) is ProcessFormView.put:
+            return "POST"
+        return plain_method(method)
+
+    def _handler(self, method: str) -> Any:
+        method = method.lower()
+        actions = getattr(self.view, "actions", None) or {}
+        return getattr(self.view_class, actions.get(method, method), None)
+
+    @cached_property
+    def methods(self) -> tuple[str, ...]:
+        """The methods that the view has code for. Empty for a function, which may take any."""
+        allowed = getattr(self.view_class, "http_method_names", ())
+        own = [method for method in METHODS if method != "OPTIONS" and self.runs_as(method) == method]
+        return tuple(method for method in own if method.lower() in allowed and self._handler(method))
+
+    @cached_property
+    def is_console(self) -> bool:
+        """Whether an operator needs this admin page to undo a policy or a block."""
+        in_admin = any(getattr(each, "app_name", None) == "admin" for each in self.chain)
+        return in_admin and (self.chain[-1].name or "").startswith(_CONSOLE)
+
+    def option(self, name: str) -> Any:
+        return self._options.get(name, getattr(self.view_class, name, None))
+
+    def naming(self, method: str) -> Naming:
+        handler = self._handler(method) or self._handler(self.runs_as(method))
+        if self.is_drf and inspect.isfunction(handler):
+            handler = inspect.getclosurevars(handler).nonlocals.get("func", handler)  # Under `@api_view`.
+        inner: tuple[str, ...] = getattr(handler, "ratelimit_policies", ())
+        required = (*getattr(self.view, "ratelimit_policies", ()), *inner)
+        if not self.is_drf:
+            return Naming(required)
+        throttles, scope = self.option("throttle_classes"), self.option("throttle_scope")
+        dynamic = isinstance(scope, property) or any(
+            not getattr(self.view_class, name).__module__.startswith("rest_framework.")
+            for name in ("get_throttles", "check_throttles", "initial")
+        )
+        if dynamic:
+            with suppress(Exception):  # The site's code may need a real request; then its attributes must do.
+                view = self._rehearsal(method)
+                throttles, scope = view.get_throttles(), getattr(view, "throttle_scope", None)
+        throttled = any(getattr(throttle, "enforces_policies", False) for throttle in throttles or ())
+        return Naming(required, as_names(scope), throttled or bool(inner), dynamic and throttled)
+
+    def _rehearsal(self, method: str) -> Any:
+        """The view as it stands for an anonymous request, to ask which throttles it would pick."""
+        request = HttpRequest()
+        request.method = method
+        view = self.view_class(**self._options)
+        view.action_map = getattr(self.view, "actions", {})
+        view.setup(request)
+        view.request = view.initialize_request(request)
+        view.request.authenticators = ()
+        return view
+
+
+def plain_method(method: str) -> str:
+    """Invented methods are all one, so that they cannot each have a budget."""
+    return "GET" if method == "HEAD" else method if method in METHODS else "OTHER"
+
+
+def _is_locale(link: Any) -> bool:
+    return isinstance(link.pattern, LocalePrefixPattern)
+
+
+@lru_cache(maxsize=20_000)
+def endpoint_at(chain: tuple[Any, ...]) -> Endpoint:
+    return Endpoint(chain)
+
+
+def endpoint_of(match: ResolverMatch | None) -> Endpoint | None:
+    return endpoint_at(tuple(match.tried[-1])) if match and match.tried else None
+
+
+def all_endpoints(chain: tuple[Any, ...] = ()) -> Iterator[Endpoint]:
+    """Every pattern of the root URLconf, in the order that Django tries them."""
+    if not getattr(settings, "ROOT_URLCONF", None):
+        return
+    for pattern in (chain[-1] if chain else get_resolver()).url_patterns:
+        if isinstance(pattern, URLResolver):
+            yield from all_endpoints((*chain, pattern))
+        else:
+            yield endpoint_at((*chain, pattern))
+
+
+def named_policies() -> dict[str, list[Endpoint]]:
+    """Each policy that a decorator or a ``throttle_scope`` names, with the endpoints that name it."""
+    named: dict[str, list[Endpoint]] = {}
+    for endpoint in all_endpoints():
+        namings = [endpoint.naming(method) for method in endpoint.methods or ("GET",)]
+        for name in {name for naming in namings for name in (*naming.required, *naming.scopes)}:
+            named.setdefault(name, []).append(endpoint)
+    return {name: [] for name in decorated} | named

@@ -1,0 +1,122 @@
+"""What a request or a ``hold`` block has yet to settle: charges that await an outcome, and slots."""
+
+import os
+import time
+import weakref
+from collections import deque
+from collections.abc import Collection
+from contextlib import suppress
+from itertools import groupby, zip_longest
+
+from ratelimits.background import Job
+from ratelimits.core.decision import Budget
+from ratelimits.core.orders import AT_ONCE, CHARGE, GIVE_BACK, KEEP, LEASE, RENEW
+from ratelimits.core.policies import BAD_CREDENTIALS
+from ratelimits.limiter import Ruling
+from ratelimits.stores.base import StoreError
+from ratelimits.stores.failover import Guarded
+from ratelimits.waiting import finish
+
+RENEW_AFTER = LEASE / 3000  # Seconds.
+
+Held = tuple[Guarded, Budget]  # A charge settles in the store that took it.
+_leases: set["Holding"] = set()
+
+
+def needs_settling(budget: Budget) -> bool:
+    return bool(budget.receipt) and (budget.order.unsettled or budget.order.window == AT_ONCE)
+
+
+async def _send(held: list[Held], actions: list[int], aio: bool) -> list[Held]:
+    """Returns the budgets as they then stand."""
+    after = []
+    for store, group in groupby(zip(held, actions, strict=True), lambda each: each[0][0]):
+        pairs = [(budget, action) for (_, budget), action in group]
+        entries = [(b.key, b.order._replace(action=action, receipt=b.receipt)) for b, action in pairs]
+        if RENEW not in actions:
+            answer = await store.settle(entries, aio)
+        else:  # A renewal that is owed would take a slot that nobody holds any more.
+            answer = None
+            with suppress(StoreError):
+                answer = await store.run(entries, aio)
+        for (budget, _), verdict in zip_longest(pairs, answer[1] if answer else ()):
+            after.append((store, Budget(*budget[:4], *verdict) if verdict else budget))
+    return after
+
+
+class Holding:
+    def __init__(self) -> None:
+        self._charges: list[Held] = []
+        self._excused: list[Held] = []
+        self._slots: deque[Held] = deque()
+        self._released = False
+        self._renewed_at = time.monotonic()
+        # If this is set and dies, nobody is left who could release the slots.
+        self.owner: weakref.ref[object] | None = None
+
+    def add(self, ruling: Ruling) -> None:
+        for budget in filter(needs_settling, ruling.budgets):
+            if ruling.store and budget.order.unsettled:
+                self._charges.append((ruling.store, budget))
+            elif ruling.store:
+                self._slots.append((ruling.store, budget))
+                _leases.add(self)
+                if not _renewing.due:
+                    _renewing.ask()
+
+    @property
+    def has_slots(self) -> bool:
+        return self in _leases
+
+    async def settle(self, keep: Collection[str], give_back: Collection[str], aio: bool) -> list[Budget]:
+        """Settle the charges of policies that count one of these outcomes. Returns their budgets."""
+        due = [held for held in self._charges if held[1].policy.counts in (*keep, *give_back)]
+        self._charges = [held for held in self._charges if held not in due]
+        actions = [KEEP if budget.policy.counts in keep else GIVE_BACK for _, budget in due]
+        return [budget for _, budget in await _send(due, actions, aio)]
+
+    async def excuse(self, aio: bool) -> list[Budget]:
+        """Give back the ``bad_credentials`` charges now that a credential has been accepted."""
+        self._excused += [held for held in self._charges if held[1].policy.counts == BAD_CREDENTIALS]
+        return await self.settle((), (BAD_CREDENTIALS,), aio)
+
+    async def charge_again(self, aio: bool) -> list[Budget]:
+        """A caller with one good credential went on to try a bad one, which counts even past the limit."""
+        excused, self._excused = self._excused, []
+        forced = [
+            (store, b._replace(order=b.order._replace(unsettled=False, count_refused=True))) for store, b in excused
+        ]
+        return [budget._replace(refused=0) for _, budget in await _send(forced, [CHARGE] * len(forced), aio)]
+
+    def _take_slots(self) -> list[Held]:
+        """Whoever pops a slot owns it, so a release and a renewal need no lock between them."""
+        slots = []
+        with suppress(IndexError):
+            while True:
+                slots.append(self._slots.popleft())
+        return slots
+
+    async def release(self, aio: bool) -> None:
+        self._released = True
+        _leases.discard(self)
+        slots = self._take_slots()
+        await _send(slots, [GIVE_BACK] * len(slots), aio)
+
+    def tend(self) -> None:
+        abandoned = self.owner is not None and self.owner() is None
+        if not abandoned and not 0 <= time.monotonic() - self._renewed_at < RENEW_AFTER:
+            self._renewed_at = time.monotonic()
+            slots = self._take_slots()
+            self._slots.extend(finish(_send(slots, [RENEW] * len(slots), False)))
+        if abandoned or self._released:
+            finish(self.release(False))
+
+
+def _tend_leases() -> bool:
+    for holding in _leases.copy():
+        holding.tend()
+    return bool(_leases)
+
+
+_renewing = Job("leases", 1.0, _tend_leases)
+os.register_at_fork(after_in_child=_leases.clear)

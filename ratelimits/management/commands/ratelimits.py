@@ -1,0 +1,36 @@
+from importlib import import_module
+from pkgutil import iter_modules
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.db import Error
+
+from ratelimits.core.errors import InvalidValue
+from ratelimits.management import subcommands
+from ratelimits.stores.base import StoreError
+
+
+class Command(BaseCommand):
+    help = "Import, export, check and operate the site's rate limits."
+    # These commands mend what the checks find, so the checks must not stand in their way.
+    requires_system_checks = []
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parsers = parser.add_subparsers(dest="subcommand", required=True, metavar="SUBCOMMAND")
+        for found in iter_modules(subcommands.__path__):
+            module = import_module(f"{subcommands.__name__}.{found.name}")
+            own = parsers.add_parser(found.name.rstrip("_"), help=module.__doc__, description=module.__doc__)
+            own.set_defaults(run=module.run)
+            if hasattr(module, "add_arguments"):
+                module.add_arguments(own)
+
+    def handle(self, *args: Any, run: Any, **options: Any) -> None:
+        try:
+            run(self, **options)
+        except (InvalidValue, ImproperlyConfigured) as error:
+            raise CommandError(str(error)) from error
+        except StoreError as error:
+            raise CommandError(f"The store cannot be reached: {error}") from error
+        except Error as error:
+            raise CommandError(f"The database cannot be used (has `migrate` run?): {error}") from error

@@ -1,0 +1,47 @@
+"""The door for a whole site."""
+
+from collections.abc import Callable
+from typing import Any
+
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from django.http import HttpRequest, HttpResponseBase
+
+from ratelimits import credentials
+from ratelimits.exceptions import REFUSALS
+from ratelimits.visits import Visit, serve
+from ratelimits.waiting import finish
+
+
+class RateLimitMiddleware:
+    """List it after ``AuthenticationMiddleware``."""
+
+    sync_capable = async_capable = True
+
+    def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
+        self.get_response = get_response
+        self._aio = iscoroutinefunction(get_response)
+        if self._aio:
+            markcoroutinefunction(self)
+            self.process_view = self._before_view  # type: ignore[assignment]
+
+    def __call__(self, request: HttpRequest) -> Any:
+        work = serve(request, self._aio, self.get_response, request)
+        return work if self._aio else finish(work)
+
+    def process_view(self, request: HttpRequest, *view: Any) -> HttpResponseBase | None:
+        return finish(self._before_view(request))
+
+    async def _before_view(self, request: HttpRequest, *view: Any) -> HttpResponseBase | None:
+        visit = Visit.of(request)
+        if not await visit.admit(request, self._aio):
+            return await visit.answer(request, self._aio)
+        if (plan := visit.plan) and plan.counts_credentials and plan.endpoint and plan.endpoint.is_drf:
+            credentials.watch(plan.endpoint.view_class)
+        return None
+
+    def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponseBase | None:
+        if not isinstance(exception, REFUSALS):
+            return None
+        visit = Visit.of(request)
+        visit.take_over(exception.decision)
+        return finish(visit.answer(request, False))

@@ -1,0 +1,161 @@
+"""Responders: what a decision looks like over HTTP."""
+
+import json
+import math
+from contextlib import suppress
+from datetime import timedelta
+from http.client import responses as reasons
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from django.core.serializers.json import DjangoJSONEncoder
+from django.http import HttpRequest, HttpResponse
+from django.template import Context, Engine, TemplateDoesNotExist, loader
+from django.utils import timezone
+from django.utils.encoding import escape_uri_path
+
+from ratelimits.core.decision import Budget, Decision, Refusal, as_datetime, fewest_left, whole_seconds
+
+__all__ = ["IetfResponder", "JsonRpcResponder", "LaravelResponder", "Responder", "iso_time"]
+
+_to_json = DjangoJSONEncoder().encode
+
+
+def iso_time(milliseconds: int) -> str:
+    """ISO 8601 in UTC, with milliseconds."""
+    return f"{as_datetime(milliseconds).isoformat(timespec='milliseconds')[:-6]}Z"
+
+
+class Responder:
+    """``X-RateLimit-*`` headers, and RFC 9457 problem JSON or a page for refusals.
+
+    One instance serves many requests, and under ASGI it may run on the event loop: keep no state in it, and
+    make no queries.
+    """
+
+    reset_format: ClassVar[Literal["unix", "iso", "seconds"]] = "unix"
+    content_type: ClassVar[str] = "application/problem+json"
+    template_name: ClassVar[str | None] = "ratelimits/refused.html"  # None sends browsers the JSON too.
+
+    def shown(self, decision: Decision) -> Budget | None:
+        """The budget that the headers describe."""
+        if decision.refusal and decision.refusal.budget:
+            return decision.refusal.budget
+        return fewest_left([budget for budget in decision.budgets if budget.policy.show_in_headers])
+
+    def reset(self, decision: Decision, budget: Budget) -> str:
+        moment = decision.reset_ms(budget)
+        if self.reset_format == "iso":
+            return iso_time(moment)
+        return str(whole_seconds(moment if self.reset_format == "unix" else max(moment - decision.now_ms, 0)))
+
+    def headers(self, request: HttpRequest, decision: Decision) -> dict[str, str]:
+        """For each counted response, refusals too. Those get ``Retry-After`` and ``Cache-Control`` besides."""
+        if (budget := self.shown(decision)) is None:
+            return {}
+        return {
+            "X-RateLimit-Limit": str(budget.order.capacity),
+            "X-RateLimit-Remaining": "0" if budget.refused else str(budget.remaining),
+            "X-RateLimit-Reset": self.reset(decision, budget),
+        }
+
+    def body(self, request: HttpRequest, decision: Decision, refusal: Refusal) -> Any:
+        """What a refusal says, as values for JSON."""
+        return {
+            "type": "about:blank",
+            "title": reasons[refusal.status],
+            "status": refusal.status,
+            "detail": refusal.message,
+            "instance": escape_uri_path(request.path),
+            "code": refusal.code,
+            "policy": refusal.policy,
+            "requestId": refusal.request_id,
+            "timestamp": iso_time(decision.now_ms),
+        }
+
+    def wants_page(self, request: HttpRequest) -> bool:
+        if self.template_name and "text/html" in request.META.get("HTTP_ACCEPT", "")[:500]:
+            with suppress(ValueError, LookupError):  # Django's parser raises on some junk.
+                return request.get_preferred_type(["application/json", "text/html"]) == "text/html"
+        return False
+
+    def page(self, request: HttpRequest, decision: Decision, refusal: Refusal) -> str:
+        context = {
+            "request": request,
+            "decision": decision,
+            "refusal": refusal,
+            "title": reasons[refusal.status],
+        }
+        if refusal.wait_ms and refusal.wait_ms >= 60_000:  # The page shows no seconds, so round up.
+            moment = as_datetime(decision.now_ms + refusal.wait_ms) + timedelta(seconds=59.999)
+            context["retry_at"] = timezone.localtime(moment)
+        try:
+            return loader.render_to_string(self.template_name or "", context)
+        except TemplateDoesNotExist:  # A site that is all API may have no template engine.
+            folder = str(Path(__file__).parent / "templates")
+            engine = Engine(dirs=[folder], libraries={"i18n": "django.templatetags.i18n"})
+            return engine.get_template(self.template_name or "").render(Context(context))
+
+    def refuse(self, request: HttpRequest, decision: Decision, refusal: Refusal) -> HttpResponse:
+        if self.wants_page(request):
+            return HttpResponse(self.page(request, decision, refusal), status=refusal.status)
+        content = _to_json(self.body(request, decision, refusal))
+        return HttpResponse(content.encode(), self.content_type, refusal.status)
+
+
+class LaravelResponder(Responder):
+    """The headers and body of Laravel's ``ThrottleRequests``."""
+
+    content_type = "application/json"
+
+    def headers(self, request: HttpRequest, decision: Decision) -> dict[str, str]:
+        headers = super().headers(request, decision)
+        if not (decision.refusal and decision.refusal.budget):
+            headers.pop("X-RateLimit-Reset", None)
+        return headers
+
+    def body(self, request: HttpRequest, decision: Decision, refusal: Refusal) -> Any:
+        return {"message": "Too Many Attempts." if refusal.status == 429 else refusal.message}
+
+
+class JsonRpcResponder(Responder):
+    """A JSON-RPC 2.0 error that echoes the call's id; for a batch, one for each call that has an id."""
+
+    content_type = "application/json"
+    template_name = None
+    error_code: ClassVar[int] = -32000
+    most_calls: ClassVar[int] = 100
+
+    def body(self, request: HttpRequest, decision: Decision, refusal: Refusal) -> Any:
+        data = {"code": refusal.code, "retryAfter": decision.retry_after, "requestId": refusal.request_id}
+        error = {"code": self.error_code, "message": refusal.message, "data": data}
+
+        def answer(call: object) -> dict[str, Any]:
+            found = call.get("id") if isinstance(call, dict) else None
+            usable = type(found) in (str, int) or (type(found) is float and math.isfinite(found))
+            return {"jsonrpc": "2.0", "id": found if usable else None, "error": error}
+
+        sent = None
+        with suppress(Exception):  # Too large, already streamed, or not JSON: the id is then null.
+            sent = json.loads(request.body)
+        if isinstance(sent, list) and len(sent) <= self.most_calls:
+            return [answer(call) for call in sent if isinstance(call, dict) and "id" in call] or answer(None)
+        return answer(sent)
+
+
+class IetfResponder(Responder):
+    """``RateLimit-Policy`` and ``RateLimit``, as in draft-ietf-httpapi-ratelimit-headers-11."""
+
+    def headers(self, request: HttpRequest, decision: Decision) -> dict[str, str]:
+        budgets = [budget for budget in decision.budgets if budget.policy.show_in_headers or budget.refused]
+        names = [budget.policy.name for budget in budgets]
+        policies, states = [], []
+        for budget in budgets:
+            name, rate = budget.policy.name, budget.rate
+            if names.count(name) > 1:
+                name = f"{name}/{rate.period or 'at-once'}"
+            measure = f"w={rate.seconds}" if rate.period else 'qu="concurrent-requests"'
+            wait = budget.wait_ms if budget.refused and budget.wait_ms > 0 else budget.reset_ms - decision.now_ms
+            policies.append(f'"{name}";q={rate.amount};{measure}')
+            states.append(f'"{name}";r={0 if budget.refused else budget.remaining};t={whole_seconds(max(wait, 0))}')
+        return {"RateLimit-Policy": ", ".join(policies), "RateLimit": ", ".join(states)} if budgets else {}

@@ -1,0 +1,1 @@
+"""The policies, tiers and overrides as each process holds them: compiled, immutable and kept fresh."""

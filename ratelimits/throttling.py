@@ -1,0 +1,64 @@
+"""The door for Django REST framework's views."""
+
+from typing import Any
+
+from django.http import HttpResponseBase
+from rest_framework.throttling import BaseThrottle
+
+from ratelimits.endpoints import as_names
+from ratelimits.exceptions import REFUSALS, RateLimited
+from ratelimits.visits import Visit, unwrap
+from ratelimits.waiting import finish
+
+
+class PolicyThrottle(BaseThrottle):
+    """Enforces the policies that cover the request's route, and those in the view's ``throttle_scope``."""
+
+    enforces_policies = True
+
+    def allow_request(self, request: Any, view: Any) -> bool:
+        admit_to_api(request, view, as_names(getattr(view, "throttle_scope", None)))
+        return True
+
+
+def admit_to_api(request: Any, view: Any, names: tuple[str, ...], required: bool = False) -> None:
+    """Raise `RateLimited` unless the request, which DRF has authenticated, may go on."""
+    visit = Visit.of(request)
+    allowed = finish(visit.admit(request, False, names, required, identified=True))
+    if not (allowed and visit.owned):
+        _Exit(visit, view)
+    if not allowed and visit.decision:
+        raise RateLimited(visit.decision)
+
+
+def roll_back_request() -> None:
+    """Do to ``ATOMIC_REQUESTS`` what an exception that we answer would have done, had it left the view."""
+    from rest_framework.views import set_rollback  # That module imports this one, through DRF's settings.
+
+    set_rollback()
+
+
+class _Exit:
+    """Stands in for two methods of one view instance, since DRF lets a throttle say only yes or no."""
+
+    __slots__ = ("_finalize", "_handle", "_request", "_visit")
+
+    def __init__(self, visit: Visit, view: Any) -> None:
+        self._visit, self._request, self._handle = visit, unwrap(view.request), view.handle_exception
+        view.handle_exception = self.handle_exception
+        if not visit.owned:
+            visit.owned = True
+            self._finalize, view.finalize_response = view.finalize_response, self.finalize_response
+            if visit.holding:  # An exception would get past us, so only the middleware can hold anything.
+                visit.abandon()
+
+    def handle_exception(self, exc: Exception) -> Any:
+        if not isinstance(exc, REFUSALS):
+            return self._handle(exc)
+        if exc.decision is not self._visit.decision:
+            roll_back_request()
+            self._visit.take_over(exc.decision)
+        return finish(self._visit.answer(self._request, False))
+
+    def finalize_response(self, *args: Any, **kwargs: Any) -> HttpResponseBase:
+        return finish(self._visit.leave(self._request, self._finalize(*args, **kwargs), False))

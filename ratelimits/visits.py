@@ -1,0 +1,280 @@
+"""One request's way through the limiter. Every door works on the same visit, so nothing is charged twice."""
+
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Self
+
+from django.core.handlers.asgi import ASGIRequest
+from django.http import HttpRequest, HttpResponseBase
+
+from ratelimits.answers import add_headers, copy_cors_headers, refusal_response
+from ratelimits.callers import Caller, is_plainly_anonymous
+from ratelimits.core.decision import Budget, Decision, Refusal
+from ratelimits.core.policies import BAD_CREDENTIALS, FAILURES, SUCCESSES
+from ratelimits.exceptions import missing_policy
+from ratelimits.holding import Holding, needs_settling
+from ratelimits.limiter import Bill, applicable, rule
+from ratelimits.reporting import conclude
+from ratelimits.responses import Responder
+from ratelimits.signals import request_refused
+from ratelimits.snapshot.live import live
+from ratelimits.snapshot.loading import Snapshot
+from ratelimits.snapshot.plans import Plan
+from ratelimits.snapshot.policies import LivePolicy
+from ratelimits.stores.base import now_ms
+from ratelimits.waiting import finish, off_loop
+
+OUTCOMES = (SUCCESSES, FAILURES, BAD_CREDENTIALS)
+_FITS_SOCKET = 65_536
+
+# The request that the middleware or a decorator is serving, for code that is not handed it.
+current_request: ContextVar[HttpRequest | None] = ContextVar("ratelimits_request", default=None)
+
+
+def unwrap(request: Any) -> HttpRequest:
+    """Django's request, from under DRF's if need be."""
+    found: HttpRequest = request.__dict__.get("_request", request)
+    return found
+
+
+class Visit:
+    owned = False  # A door around the view will call `leave`.
+    snapshot: Snapshot | None = None
+    plan: Plan | None = None
+    decision: Decision | None = None
+    holding: Holding | None = None
+    # A refusal that code in the view raised. DRF may have answered it in its own words.
+    raised: Decision | None = None
+    # Each is called with the final response, or None if there is none, outside the view's transaction.
+    after_view: tuple[Callable[[HttpResponseBase | None], None], ...] = ()
+    bad_credentials = False
+
+    _names: tuple[str, ...] = ()
+    _decided: tuple[LivePolicy, ...] = ()
+    _applied: set[str] | None = None
+    _admitted = False  # A door before the view has been passed.
+    _complete = False  # The late moment has come.
+    _answered = False  # The refusal has been rendered.
+
+    @classmethod
+    def of(cls, request: Any) -> Self:
+        state = unwrap(request).__dict__
+        if (visit := state.get("_ratelimits")) is None:
+            visit = state["_ratelimits"] = cls()
+        return visit
+
+    @property
+    def refusal(self) -> Refusal | None:
+        return self.decision.refusal if self.decision else None
+
+    @property
+    def responder(self) -> Responder:
+        return self.plan.responder if self.plan else Responder()
+
+    @property
+    def budgets(self) -> list[Budget]:
+        return self.decision.budgets if self.decision else []
+
+    def refuse(self, refusal: Refusal) -> None:
+        """Answer with this, whatever the view returns."""
+        self.decision, self._answered = Decision(now_ms(), self.budgets, refusal), False
+
+    def take_over(self, decision: Decision) -> None:
+        """Show the budgets that code in the view has charged, and answer with its refusal if it raised one."""
+        budgets = {budget.key: budget for budget in (*self.budgets, *decision.budgets)}
+        self.decision = Decision(decision.now_ms, list(budgets.values()), decision.refusal or self.refusal)
+        self._answered = False
+
+    async def admit(
+        self,
+        request: Any,
+        aio: bool,
+        names: tuple[str, ...] = (),
+        required: bool = False,
+        identified: bool = False,
+    ) -> bool:
+        """Decide whatever can be decided at this door and has not been. False means refused.
+
+        ``names`` are the policies that the door's view names, which must exist if they are ``required``.
+        ``identified`` says that authentication is over.
+        """
+        snapshot = self.snapshot = self.snapshot or live.fresh() or await live.refresh(aio)
+        self._admitted = True
+        if not snapshot.enabled:
+            self._complete = True
+            return True
+        planner, plan = snapshot.planner, self.plan
+        if plan is None or not plan.names.issuperset(names):
+            self._names += names
+            plan = self.plan = planner.plan(unwrap(request), self._names)
+        missing = plan.missing or (required and planner.missing(names))
+        if not (plan.policies or missing or snapshot.overrides.blocks) or (
+            plan.is_console and await off_loop(aio, _is_superuser, request)
+        ):
+            self._complete = True
+            return True
+        if self.refusal:
+            return False
+        if missing:
+            self.refuse(missing_policy(missing))
+            return False
+
+        late = identified or not plan.late_in_view
+        # With no user to load, the two moments can share one call to the store.
+        unknown = late and (aio or not identified) and not is_plainly_anonymous(request)
+        if (unknown or not late) and not await self._decide(request, snapshot, plan, False, False, aio):
+            return False
+        return not late or await self._decide(request, snapshot, plan, True, unknown, aio)
+
+    async def _decide(self, request: Any, snapshot: Snapshot, plan: Plan, late: bool, unknown: bool, aio: bool) -> bool:
+        policies = plan.policies if late else plan.early
+        if self._decided:
+            policies = tuple([policy for policy in policies if policy not in self._decided])
+        self._decided += policies
+        self._complete = self._complete or late
+        overrides = snapshot.overrides
+        identify = late and (
+            bool(policies and policies[-1].late) or overrides.blocks_by_identity or plan.counts_credentials
+        )
+        if not (policies or overrides.blocks or identify):
+            return True
+
+        caller = Caller(snapshot, request, plan)
+        if aio and ((identify and (unknown or overrides.identity_kinds)) or any(p.may_block for p in policies)):
+            bill = await off_loop(aio, self._bill, caller, policies, identify)
+        else:
+            bill = self._bill(caller, policies, identify)
+        ruling = await rule(bill, aio)
+        for budget in ruling.budgets:
+            if needs_settling(budget):
+                self.holding = self.holding or Holding()
+                self.holding.add(ruling)
+                break
+        decision = self.decision = conclude(caller, bill, ruling, self.budgets)
+        if decision.refusal is None:
+            if plan.counts_credentials and caller.user_pk is not None:
+                await self.credentials_accepted(aio)
+            return True
+        await announce(request, decision, aio)
+        return False
+
+    def _bill(self, caller: Caller, policies: tuple[LivePolicy, ...], identify: bool) -> Bill:
+        if identify:
+            caller.identify()
+        if self._applied is None:
+            self._applied = set()
+        return Bill(caller, applicable(caller, policies, self._applied))
+
+    async def credentials_accepted(self, aio: bool) -> None:
+        if self.holding and not self.bad_credentials:
+            self._update(await self.holding.excuse(aio))
+
+    def _update(self, settled: list[Budget]) -> None:
+        if self.decision and settled:
+            by_key = {budget.key: budget for budget in settled}
+            self.decision.budgets = [b if b.refused else by_key.get(b.key, b) for b in self.decision.budgets]
+
+    async def answer(self, request: HttpRequest, aio: bool) -> HttpResponseBase:
+        """Render the refusal. Its limit headers are added on the way out."""
+        assert self.decision
+        assert self.decision.refusal
+        self._answered = True
+        responder = self.responder
+        arguments = responder, request, self.decision, self.decision.refusal
+        if aio and responder.wants_page(request):  # A site's template may read the database.
+            return await off_loop(aio, refusal_response, *arguments)
+        return refusal_response(*arguments)
+
+    async def leave(self, request: HttpRequest, response: HttpResponseBase, aio: bool) -> HttpResponseBase:
+        """Charge what the request never reached, settle, and finish the response."""
+        if not self._complete and not self.refusal and (self._admitted or not _is_preflight(request)):
+            view_ran = self._admitted and response.status_code < 400
+            if not await self.admit(_best_known(request, response), aio, identified=True) and view_ran:
+                self.decision = Decision(now_ms(), self.budgets)  # Too late: a 429 would say that nothing was done.
+        raised = self.raised
+        if (
+            raised
+            and raised.refusal
+            and raised.refusal.status == response.status_code
+            and getattr(response, "exception", False)
+        ):
+            self.take_over(raised)
+        if self.decision and self.decision.refusal and not self._answered:
+            replaced, response = response, await self.answer(request, aio)
+            copy_cors_headers(replaced, response)
+        if self.holding:
+            await self._settle(self.holding, request, response, aio)
+        for callback in self.after_view:
+            await off_loop(aio, callback, response)
+        if self.decision:
+            add_headers(self.responder, request, self.decision, response)
+        return response
+
+    async def _settle(self, holding: Holding, request: HttpRequest, response: HttpResponseBase, aio: bool) -> None:
+        happened: list[str] = []
+        if not self.refusal:
+            happened.append(SUCCESSES if response.status_code < 400 else FAILURES)
+            if self.bad_credentials:
+                happened.append(BAD_CREDENTIALS)
+                self._update(await holding.charge_again(aio))
+        self._update(await holding.settle(happened, OUTCOMES, aio))
+        if not holding.has_slots:
+            return
+        # A small body is as good as sent. Freeing its slot first lets the client's next request find it free.
+        if not response.streaming and sum(map(len, getattr(response, "_container", ()))) <= _FITS_SOCKET:
+            await holding.release(aio)
+            return
+        close = request.close  # Django calls this when the response closes, even if middleware has replaced it.
+
+        def release_and_close() -> None:
+            finish(holding.release(False))
+            close()
+
+        request.close = release_and_close  # type: ignore[method-assign]
+        if isinstance(request, ASGIRequest):  # Django drops the response unclosed if the client has gone.
+            holding.owner = weakref.ref(response)
+
+    def abandon(self) -> None:
+        """The request ends with no response. Its outcome is unknown, so its charges stay."""
+        if self.holding:
+            finish(self.holding.settle(OUTCOMES, (), False))
+            finish(self.holding.release(False))
+        for callback in self.after_view:
+            callback(None)
+
+
+async def serve(request: HttpRequest, aio: bool, respond: Callable[..., Any], *args: Any) -> HttpResponseBase:
+    """Be the door around ``respond``: the one that sees the request out."""
+    visit = Visit.of(request)
+    visit.owned = True
+    token = current_request.set(request)
+    try:
+        return await visit.leave(request, await respond(*args) if aio else respond(*args), aio)
+    except BaseException:
+        if visit.holding or visit.after_view:
+            # When an ASGI client leaves, a sync view runs on. This waits behind it, on its thread.
+            await off_loop(aio, visit.abandon)
+        raise
+    finally:
+        current_request.reset(token)
+
+
+async def announce(request: Any, decision: Decision, aio: bool) -> None:
+    if request_refused.receivers:
+        arguments = {"request": request and unwrap(request), "decision": decision}
+        await off_loop(aio, lambda: request_refused.send_robust(Decision, **arguments))
+
+
+def _is_superuser(request: Any) -> bool:
+    return bool(getattr(getattr(request, "user", None), "is_superuser", False))
+
+
+def _is_preflight(request: HttpRequest) -> bool:
+    return request.method == "OPTIONS" and "HTTP_ACCESS_CONTROL_REQUEST_METHOD" in request.META
+
+
+def _best_known(request: HttpRequest, response: HttpResponseBase) -> Any:
+    """DRF's request if it got as far as authenticating, since the site's functions expect that one."""
+    wrapper = (getattr(response, "renderer_context", None) or {}).get("request")
+    return wrapper if wrapper is not None and "_user" in wrapper.__dict__ else request
