@@ -1,0 +1,147 @@
+"""Time added to a whole request, by door, store, window, caller and size, beside the Django peers."""
+
+import sys
+from functools import partial
+
+from tests.benchmarks.harness import ROUNDS, print_table, race, site_on_redis, times_less
+from tests.servers import Memcached
+
+DOORS = ("middleware", "throttle", "decorator", "middleware and throttle")
+HEAD = ("Work", "Limiter", "Added, median µs", "Added, p99 µs", "Times less than the fastest peer")
+PEER_RATES = ("100000/m", "200000/h", "300000/d")
+
+
+def one(rate="100000/min", **fields):
+    return [{"limits": [rate], **fields}]
+
+
+def several(count):
+    """Policies of both moments, as a site has them: some by address, some by user or address."""
+    return [one(PEER_RATES[n % 3], per=["ip" if n % 2 else "user_or_ip"])[0] for n in range(count)]
+
+
+def compare(work, peers, ours, extra=(), rounds=ROUNDS):
+    race([*peers, *ours, *extra], rounds)
+    fastest = min(peers, key=lambda peer: peer.added)
+    for each in (*extra, *peers, *ours):
+        yield work, each.name, each.added, each.p99, times_less(fastest, each) if each in ours else ""
+
+
+def headline(server, folder):
+    from tests.benchmarks.contenders import Traffic, floor
+
+    traffic = Traffic()
+    ours = [traffic.ours(door, one()) for door in DOORS]
+    ours.append(traffic.ours("middleware", [], "ours, a request that no policy covers"))
+    yield from compare("One limit", traffic.peers(PEER_RATES[:1]), ours, [floor(server)])
+    ours = [traffic.ours(door, several(3)) for door in DOORS]
+    yield from compare("Three policies", traffic.peers(PEER_RATES), ours)
+    flood = Traffic(callers=1, status=429)
+    yield from compare("A flood", flood.peers(["60/h"]), [flood.ours(door, one("60/hour")) for door in DOORS])
+
+
+def asgi(server, folder):
+    from tests.benchmarks.contenders import Traffic
+
+    traffic = Traffic(asgi=True)
+    yield from compare("One limit, ASGI", traffic.peers(PEER_RATES[:1]), [traffic.ours(d, one()) for d in DOORS[:3]])
+
+
+def stores(server, folder):
+    from django.conf import settings
+
+    from ratelimits.stores import get_store, guard, use_store
+    from ratelimits.stores.cache import CacheStore
+    from tests.benchmarks.contenders import Traffic
+
+    traffic, redis, ours = Traffic(), get_store(), []
+    with Memcached(folder) as memcached:
+        settings.CACHES["memcached"] = memcached.cache
+        for name, store in {
+            "Redis": redis,
+            "local": redis.fallback,
+            "memcached": guard(CacheStore("memcached", 1)),
+        }.items():
+            ours.append(traffic.ours("middleware", one(), f"ours, {name}"))
+            ours[-1].before = partial(use_store, store)
+        yield from compare("Stores", traffic.peers(PEER_RATES[:1]), ours)
+        use_store(redis)
+
+
+def windows(server, folder):
+    from tests.benchmarks.contenders import Traffic
+
+    traffic = Traffic()
+    rates = {window: f"100000/min {window}" for window in ("rolling", "sliding", "fixed", "calendar", "bucket")}
+    rates["at once (two calls)"] = "5 at once"
+    ours = [traffic.ours("middleware", one(rate), f"ours, {name}") for name, rate in rates.items()]
+    yield from compare("Windows", traffic.peers(PEER_RATES[:1]), ours)
+
+
+def users(server, folder):
+    from django.contrib.auth.models import Group, User
+    from rest_framework.authtoken.models import Token
+
+    from ratelimits.models import Tier
+    from tests.benchmarks.contenders import Traffic
+
+    people = User.objects.bulk_create(User(username=f"user{number}") for number in range(200))
+    Group.objects.create(name="paying").user_set.set(people)
+    Tier.objects.create(name="pro", groups=["paying"])
+    traffic = Traffic(token=[Token.objects.create(user=user).key for user in people])
+    ours = [
+        traffic.ours("throttle", one(), "ours, throttle, per user"),
+        traffic.ours("throttle", one(per=["api_key"]), "ours, throttle, per API key"),
+        traffic.ours("throttle", one("1/min", tiers={"pro": ["100000/min"]}), "ours, throttle, tier by group"),
+    ]
+    yield from compare("Token users", traffic.peers(PEER_RATES[:1]), ours)
+
+
+def sizes(server, folder):
+    from django.db import transaction
+
+    from ratelimits.models import Policy
+    from ratelimits.snapshot.live import get_snapshot
+    from ratelimits.stores import get_store
+    from ratelimits.stores.base import now_ms
+    from ratelimits.waiting import finish
+    from tests.benchmarks.contenders import Traffic
+    from tests.helpers import make_policy
+
+    traffic = Traffic()
+    ours = [traffic.ours(door, several(10)) for door in DOORS[:2]]
+    yield from compare("Ten policies", traffic.peers([PEER_RATES[n % 3] for n in range(10)]), ours, rounds=ROUNDS // 2)
+    for work, traffic in {"100,000 callers": Traffic(callers=100_000), "An id in each path": Traffic(ids=True)}.items():
+        yield from compare(work, traffic.peers(PEER_RATES[:1]), [traffic.ours(door, one()) for door in DOORS[:2]])
+
+    traffic = Traffic(callers=1)
+    busy = traffic.ours("middleware", one("1000000/hour"))
+    busy.block(1)
+    policy, store = get_snapshot().policies[busy.policies[0]], get_store().store
+    [key] = store.find(policy.uid, 1)
+    server.client.delete(store.prefix + key)
+    start = now_ms() - 3_000_000
+    for number in range(100_000):
+        finish(store.run([(key, policy.limits[0].order)], False, start + number * 30))
+    yield from compare("One caller, 100,000 live charges", traffic.peers(["1000000/h"])[1:], [busy])
+
+    for count in (10, 1000):
+        Policy.objects.all().delete()
+        with transaction.atomic():
+            for number in range(count - 2):
+                make_policy(f"other{number}", "10/min", routes=[f"/api/v1/other{number}/{{id}}"])
+        traffic = Traffic()
+        ours = [traffic.ours(door, one()) for door in DOORS[:2]]
+        yield from compare(f"One limit of {count:,} policies", traffic.peers(PEER_RATES[:1]), ours)
+
+
+PARTS = {part.__name__: part for part in (headline, asgi, stores, windows, users, sizes)}
+
+
+def main():
+    with site_on_redis() as (server, folder):
+        print_table(HEAD, (row for name in sys.argv[1:] or PARTS for row in PARTS[name](server, folder)))
+
+
+if __name__ == "__main__":
+    main()
