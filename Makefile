@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+DEMO_VENV ?= .venv-demo
+SITE ?= controlpanel
+PORT ?= 8000
+
+.PHONY: demo test lint docs bench
+
+demo: $(DEMO_VENV)/.installed
+	$(DEMO_VENV)/bin/python manage.py demo --settings testproject.$(SITE).settings --port $(PORT)
+
+test: $(VENV)/.installed-test
+	$(VENV)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.installed-test $(VENV)/.installed-lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+	$(VENV)/bin/python -m django makemigrations ratelimits --check --dry-run --settings tests.settings
+
+docs: $(VENV)/.installed-lint
+	$(VENV)/bin/mkdocs build --strict
+
+bench: $(VENV)/.installed-test $(VENV)/.installed-bench
+	$(VENV)/bin/python -m tests.benchmarks $(ARGS)
+
+$(DEMO_VENV)/.installed: pyproject.toml | $(DEMO_VENV)/bin/pip
+	$(DEMO_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+# One stamp for each extra, so that a target installs only what it needs.
+$(VENV)/.installed-%: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@
+
+$(sort $(VENV)/bin/pip $(DEMO_VENV)/bin/pip):
+	$(PYTHON) -m venv $(@:/bin/pip=)
