@@ -1,39 +1,60 @@
 """The one validation of policies, shared by the admin, the policy file and the system checks."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from ratelimits.conf import has_middleware, read_settings
+from ratelimits.core.errors import quote
 from ratelimits.core.policies import PLAIN_PARTS, REQUESTS, Fault, PolicySpec, parse_policy
 from ratelimits.core.rates import UNLIMITED
 
 MAX_POLICIES = 10_000
 _NEEDS_MIDDLEWARE = "acts after the view, so add ratelimits.middleware.RateLimitMiddleware to MIDDLEWARE."
 
+Policies = Mapping[str, Mapping[str, object]]  # The file's fields, by name.
 
-def validate(
-    policies: Mapping[str, Mapping[str, object]], tiers: Collection[str]
-) -> tuple[dict[str, PolicySpec], list[Fault]]:
-    """Check the site's whole set of policies, given as the file's fields by name, as it would be if saved."""
+
+def validate(policies: Policies, tiers: Collection[str]) -> tuple[dict[str, PolicySpec], list[Fault]]:
+    """Check the site's whole set of policies, as it would be if saved."""
+    if len(policies) > MAX_POLICIES:
+        return {}, [Fault([*policies][-1], "name", None, f"A site can have at most {MAX_POLICIES:,} policies.")]
     specs: dict[str, PolicySpec] = {}
     faults: list[Fault] = []
-    spellings: dict[str, str] = {}
     for name, fields in policies.items():
-        spec, found = parse_policy(name, fields)
+        specs[name], found = parse_policy(name, fields)
         faults += found
-        # Some databases take the two for one name, and so do people.
-        if (first := spellings.setdefault(spec.name.lower(), name)) != name:
-            faults.append(Fault(name, "name", name, f"This differs from {first!r} only in case or spaces."))
-        specs[spec.name] = spec
-    if len(specs) > MAX_POLICIES:
-        return specs, [Fault(name, "name", None, f"A site can have at most {MAX_POLICIES:,} policies.")]
+    faults += check_names(policies, "Policy")
     faults += _check_wiring(specs, tiers)
+    faults += _check_links("replaced_by", {name: spec.replaced_by for name, spec in specs.items()})
+    faults += _check_links("capped_by", {name: [*filter(None, [spec.capped_by])] for name, spec in specs.items()})
     for spec in specs.values():
-        faults += _check_links(spec, specs)
+        if spec.capped_by in specs:
+            faults += _check_cap(spec, specs[spec.capped_by])
     return specs, faults
 
 
+def validate_change(
+    stored: Policies, given: Policies, removed: Iterable[str], tiers: Collection[str]
+) -> tuple[dict[str, PolicySpec], list[Fault]]:
+    """The faults of the given policies, and those that they cause in others. Others' old faults do not count."""
+    replaced = {*given, *removed}
+    specs, faults = validate({name: stored[name] for name in stored if name not in replaced} | dict(given), tiers)
+    if any(fault.policy not in given for fault in faults):
+        old = {repr(fault[:3]) for fault in validate(stored, tiers)[1]}
+        faults = [fault for fault in faults if fault.policy in given or repr(fault[:3]) not in old]
+    return specs, faults
+
+
+def check_names(names: Iterable[str], kind: str) -> Iterator[Fault]:
+    """Some databases take two names that differ in case for one, and so do people."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        if (first := spellings.setdefault(name.strip().lower(), name)) != name:
+            yield Fault(name, "name", name, f"This differs from {quote(first)} only in case or spaces.", kind)
+
+
 def _one_of(names: Collection[str]) -> str:
-    return f" Choose from: {', '.join(sorted(names))}." if 0 < len(names) <= 20 else ""
+    return f" Choose from: {', '.join(quote(name)[1:-1] for name in sorted(names))}." if 0 < len(names) <= 20 else ""
 
 
 def _check_wiring(specs: Mapping[str, PolicySpec], tiers: Collection[str]) -> Iterator[Fault]:
@@ -55,30 +76,39 @@ def _check_wiring(specs: Mapping[str, PolicySpec], tiers: Collection[str]) -> It
             yield Fault(name, "limits", "at once", f"A slot {_NEEDS_MIDDLEWARE}")
 
 
-def _check_links(spec: PolicySpec, specs: Mapping[str, PolicySpec]) -> Iterator[Fault]:
-    for field in ("replaced_by", "capped_by"):
-        for other in _links(spec, field):
-            if other not in specs:
-                yield Fault(spec.name, field, other, f"There is no such policy.{_one_of(specs)}")
-            elif _leads_to(other, spec.name, field, specs):
-                yield Fault(spec.name, field, other, "This leads back to the policy itself.")
-    if spec.capped_by in specs:
-        yield from _check_cap(spec, specs[spec.capped_by])
+def _check_links(field: str, links: Mapping[str, Collection[str]]) -> Iterator[Fault]:
+    circles = _circles(links)
+    for name, others in links.items():
+        for other in others:
+            if other not in links:
+                yield Fault(name, field, other, f"There is no such policy.{_one_of(links)}")
+            elif circles[other] == circles[name]:
+                yield Fault(name, field, other, "This leads back to the policy itself.")
 
 
-def _links(spec: PolicySpec, field: str) -> tuple[str, ...]:
-    return spec.replaced_by if field == "replaced_by" else tuple(filter(None, [spec.capped_by]))
-
-
-def _leads_to(start: str, goal: str, field: str, specs: Mapping[str, PolicySpec]) -> bool:
-    seen, waiting = set(), [start]
-    while waiting:
-        if (name := waiting.pop()) == goal:
-            return True
-        if name in specs and name not in seen:
+def _circles(links: Mapping[str, Collection[str]]) -> dict[str, str]:
+    """A label for each name, shared by the names that lead to each other (Kosaraju's algorithm: linear time)."""
+    backwards: dict[str, list[str]] = defaultdict(list)
+    seen, finished = set(), []
+    stack = [(name, False) for name in links]
+    while stack:
+        name, done = stack.pop()
+        if done:
+            finished.append(name)
+        elif name not in seen:
             seen.add(name)
-            waiting += _links(specs[name], field)
-    return False
+            stack.append((name, True))
+            for other in links.get(name, ()):
+                backwards[other].append(name)
+                stack.append((other, False))
+    labels: dict[str, str] = {}
+    for label in reversed(finished):
+        waiting = [label]
+        while waiting:
+            if (name := waiting.pop()) not in labels:
+                labels[name] = label
+                waiting += backwards[name]
+    return labels
 
 
 def _check_cap(spec: PolicySpec, wider: PolicySpec) -> Iterator[Fault]:

@@ -7,5 +7,8 @@ class InvalidValue(ValueError):
 
 def quote(value: object) -> str:
     """Show a value in a message: escaped, and short whatever its size."""
-    text = repr(value)
+    try:
+        text = repr(value)
+    except (ValueError, RecursionError):  # Python will not write out an endless number or nesting.
+        return "..."
     return text if len(text) <= 80 else f"{text[:77]}..."

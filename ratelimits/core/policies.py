@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
 from typing import Any, NamedTuple, TypeVar
 
 from ratelimits.core.errors import InvalidValue, quote
@@ -27,6 +28,7 @@ MAX_NAME_LENGTH = 100
 MAX_TEXT_LENGTH = 1000
 MAX_ITEMS = 1000
 MAX_PARTS = 5
+MAX_PRIORITY = 1_000_000
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]*")
 _PART_NAME = re.compile(r"[\w.\[\]-]+")
@@ -35,16 +37,17 @@ T = TypeVar("T")
 
 
 class Fault(NamedTuple):
-    """One thing wrong with one policy. ``field`` is a field of the file, or ``tiers.NAME``."""
+    """One thing wrong with one policy or tier. ``field`` is a field of the file, or ``tiers.NAME``."""
 
     policy: str
     field: str
     value: object
     message: str
+    kind: str = "Policy"
 
     def __str__(self) -> str:
         value = "" if self.value is None else f" = {quote(self.value)}"
-        return f"Policy {quote(self.policy)}, {self.field}{value}: {self.message}"
+        return f"{self.kind} {quote(self.policy)}, {quote(self.field)[1:-1]}{value}: {self.message}"
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ def parse_text(value: object, longest: int = MAX_TEXT_LENGTH) -> str:
         raise InvalidValue(f"This can have at most {longest} characters.")
     if re.search(r"[\x00\ud800-\udfff]", value):
         raise InvalidValue("This holds a character that a database cannot keep.")
-    return value.replace("\r\n", "\n").strip()
+    return re.sub(r"\r\n?", "\n", value).strip()
 
 
 def parse_name(value: object) -> str:
@@ -179,12 +182,20 @@ _LISTS: dict[str, Callable[[object], object]] = {
 class _Reader:
     """Reads one policy's fields, and keeps every fault instead of stopping at the first."""
 
-    def __init__(self, policy: str) -> None:
-        self.policy = policy
+    def __init__(self, policy: str, kind: str = "Policy") -> None:
+        self.policy, self.kind = policy, kind
         self.faults: list[Fault] = []
 
     def fault(self, name: str, value: object, message: str) -> None:
-        self.faults.append(Fault(self.policy, name, value, message))
+        self.faults.append(Fault(self.policy, name, value, message, self.kind))
+
+    def unknown(self, name: str, value: object, known: tuple[str, ...]) -> None:
+        advice = f"The fields are: {', '.join(known)}."
+        if near := get_close_matches(name[:MAX_NAME_LENGTH].lower(), known, 1, 0.75):
+            advice = f"Did you mean {near[0]}?"
+        elif isinstance(value, Mapping):
+            advice = f"If the name is {quote(f'{self.policy}.{name}')}, put it in quotes."
+        self.fault(name, value, f"There is no such field. {advice}")
 
     def one(self, name: str, value: Any, parse: Callable[[Any], T]) -> T | None:
         try:
@@ -212,9 +223,11 @@ class _Reader:
         if not isinstance(value, Mapping):
             self.fault("tiers", value, 'This must be a table like { pro = ["1000/min"] }.')
             return {}
-        tiers = {}
+        tiers: dict[str, tuple[Rate, ...]] = {}
         for tier, rates in value.items():
-            if name := self.one("tiers", tier, parse_name):
+            if (name := self.one("tiers", tier, parse_name)) in tiers:
+                self.fault("tiers", tier, "This tier is given twice.")
+            elif name:
                 alone = rates[0] if isinstance(rates, list) and len(rates) == 1 else rates
                 unlimited = isinstance(alone, str) and is_unlimited(alone)
                 tiers[name] = () if unlimited else self.rates(f"tiers.{name}", rates)
@@ -234,7 +247,27 @@ def parse_policy(name: str, given: Mapping[str, object]) -> tuple[PolicySpec, li
         elif key == "tiers":
             values[key] = reader.tiers(value)
         elif key != "limits":
-            reader.fault(key, value, f"There is no such field. The fields are: {', '.join(FIELDS)}.")
+            reader.unknown(key, value, FIELDS)
     if len(values.get("per", ())) > MAX_PARTS:
         reader.fault("per", given["per"], f"A policy can combine at most {MAX_PARTS} key parts.")
     return PolicySpec(reader.one("name", name, parse_name) or name, **values), reader.faults
+
+
+def _group(value: object) -> str:
+    if not (name := parse_text(value)):
+        raise InvalidValue("A group's name cannot be empty.")
+    return name
+
+
+def parse_tier(name: str, given: Mapping[str, object]) -> tuple[dict[str, Any], list[Fault]]:
+    """Read a tier's fields, as `parse_policy` reads a policy's."""
+    reader = _Reader(name, "Tier")
+    reader.one("name", name, parse_name)
+    groups, priority = reader.many("groups", given.get("groups", []), _group), given.get("priority", 0)
+    if type(priority) is not int or abs(priority) > MAX_PRIORITY:
+        reader.fault("priority", priority, f"This must be a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}.")
+    values = {"groups": sorted(set(groups)), "priority": priority}
+    for key, value in given.items():
+        if key not in values:
+            reader.unknown(key, value, tuple(values))
+    return values, reader.faults

@@ -235,6 +235,7 @@ class Limit(models.Model):
 
     class Meta:
         ordering = ["pk"]
+        default_permissions = ()  # A limit is a part of its policy.
         verbose_name = _("limit")
         verbose_name_plural = _("limits")
 
@@ -297,3 +298,9 @@ def stored_policies(using: str | None = None) -> dict[str, StoredPolicy]:
         )
         for row in rows
     }
+
+
+def stored_tiers() -> dict[str, dict[str, Any]]:
+    """Every tier's fields by name, not validated."""
+    rows = Tier.objects.using(primary_database()).values_list("name", "groups", "priority")
+    return {name: {"groups": groups, "priority": priority} for name, groups, priority in rows}

@@ -1,6 +1,9 @@
 """The row that tells every process when to read the policies again."""
 
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from django.db import models, router, transaction
@@ -8,6 +11,8 @@ from django.dispatch import Signal
 
 # Sent in the process that made a change, once it is committed.
 revised = Signal()
+# Inside `one_change`, the tokens that it has replaced already.
+_announced: ContextVar[set[str] | None] = ContextVar("announced", default=None)
 
 
 def new_token() -> str:
@@ -41,9 +46,28 @@ class Revision(models.Model):
 def announce(model: Any, using: str) -> None:
     """Note a change to one of our models."""
     token = "overrides" if model._meta.model_name == "override" else "policies"
+    if (announced := _announced.get()) is not None:
+        if token in announced:
+            return
+        announced.add(token)
     if not Revision.objects.using(using).filter(pk=1).update(**{token: new_token()}):
         Revision.load(using)
     transaction.on_commit(lambda: revised.send(Revision), using)
+
+
+@contextmanager
+def one_change() -> Iterator[None]:
+    """A transaction in which nobody else changes our rows, so that what was validated is what gets saved."""
+    using = primary_database()
+    with transaction.atomic(using):
+        # A write takes the lock on every database; SQLite has no SELECT FOR UPDATE.
+        if not Revision.objects.using(using).filter(pk=1).update(salt=models.F("salt")):
+            Revision.load(using)
+        outer = _announced.set(set())
+        try:
+            yield
+        finally:
+            _announced.reset(outer)
 
 
 class AnnouncingQuerySet(models.QuerySet[Any]):

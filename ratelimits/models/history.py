@@ -1,0 +1,32 @@
+"""Who changed which value. The admin's own log cannot say: it needs a user, and a command has none."""
+
+from django.db import models
+from django.utils import timezone
+from django.utils.translation import gettext_lazy as _
+
+
+class Change(models.Model):
+    class Action(models.TextChoices):
+        ADD = "add", _("Added")
+        CHANGE = "change", _("Changed")
+        DELETE = "delete", _("Deleted")
+
+    made_at = models.DateTimeField(_("time"), default=timezone.now)
+    # No foreign key: the record outlives its user, who may live in another database. Empty for a command.
+    user_pk = models.CharField(max_length=255, blank=True)
+    imported = models.BooleanField(_("by import"), default=False)
+    action = models.CharField(_("action"), max_length=10, choices=Action.choices)
+    kind = models.CharField(_("kind"), max_length=100)
+    object_pk = models.CharField(max_length=255)
+    name = models.CharField(_("name"), max_length=300)
+    values = models.TextField(_("values"), blank=True)
+
+    class Meta:
+        ordering = ["-pk"]
+        indexes = [models.Index(fields=["kind", "object_pk"])]
+        default_permissions = ("view",)
+        verbose_name = _("change")
+        verbose_name_plural = _("history")
+
+    def __str__(self) -> str:
+        return f"{self.action} {self.kind} {self.name}"

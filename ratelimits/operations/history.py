@@ -1,0 +1,75 @@
+"""Differences between two versions of a row, and the history that keeps them."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from django.db.models import Model
+
+from ratelimits.models import Change
+
+Values = Mapping[str, Any]
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal or break a line."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _show(value: object) -> str:
+    return "none" if value is None else printable(json.dumps(value, ensure_ascii=False, default=str))
+
+
+class Difference(NamedTuple):
+    """One row before and after a change. A row that does not exist has no values."""
+
+    model: type[Model]
+    name: str
+    before: Values
+    after: Values
+
+    @property
+    def action(self) -> str:
+        return Change.Action.ADD if not self.before else Change.Action.CHANGE if self.after else Change.Action.DELETE
+
+    @property
+    def kind(self) -> str:
+        return str(self.model._meta.verbose_name)
+
+    @property
+    def lines(self) -> list[str]:
+        before, after = self.before, self.after
+        if not (before and after):
+            values = before or after
+            return [f"{key}: {_show(value)}" for key, value in values.items() if value not in (None, "", [], {})]
+        keys = [key for key in {**before, **after} if before.get(key) != after.get(key)]
+        return [f"{key}: {_show(before.get(key))} -> {_show(after.get(key))}" for key in keys]
+
+    def __str__(self) -> str:
+        title = f"{self.action.capitalize()} {self.kind} {printable(self.name)}".rstrip()
+        return "\n    ".join([title, *self.lines])
+
+
+def record_changes(user: Any, differences: Iterable[tuple[Any, Difference]], imported: bool = False) -> None:
+    """Keep each difference, which comes with its row's primary key."""
+    Change.objects.bulk_create(
+        (
+            Change(
+                user_pk="" if user is None else str(user.pk),
+                imported=imported,
+                action=each.action,
+                kind=str(each.model._meta.model_name),
+                object_pk=str(pk),
+                name=each.name[:300],
+                values="\n".join(each.lines),
+            )
+            for pk, each in differences
+            if each.before != each.after
+        ),
+        batch_size=500,
+    )
+
+
+def record_change(user: Any, obj: Model, before: Values, after: Values) -> None:
+    """``user`` is None for a command. ``before`` is empty for a new row, and ``after`` for one about to be deleted."""
+    record_changes(user, [(obj.pk, Difference(type(obj), str(obj), before, after))])
