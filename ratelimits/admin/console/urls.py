@@ -1,0 +1,5 @@
+"""The console's URLs."""
+
+
+class ConsoleMixin:
+    """For the ModelAdmin of policies."""
