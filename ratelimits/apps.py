@@ -12,6 +12,7 @@ class RateLimitsConfig(AppConfig):
 
     def ready(self) -> None:
         from ratelimits import checks  # noqa: F401
+        from ratelimits.isolation import test_changed
         from ratelimits.models import Limit, Override, Policy, Tier
         from ratelimits.operations.defaults import create_defaults
 
@@ -20,6 +21,11 @@ class RateLimitsConfig(AppConfig):
             post_delete.connect(_changed, model)
         m2m_changed.connect(_changed, Policy.replaced_by.through)
         post_migrate.connect(create_defaults, self)
+        test_changed.connect(_clear_counts)
+        if self.apps.is_installed("drf_spectacular"):
+            from ratelimits.contrib import spectacular
+
+            spectacular.install()
 
 
 def _changed(sender: Any, using: str, action: str = "post", **kwargs: Any) -> None:
@@ -27,3 +33,9 @@ def _changed(sender: Any, using: str, action: str = "post", **kwargs: Any) -> No
 
     if action.startswith("post"):
         announce(sender, using)
+
+
+def _clear_counts(**kwargs: Any) -> None:
+    from ratelimits.testing import reset
+
+    reset()

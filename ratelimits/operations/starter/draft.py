@@ -8,6 +8,8 @@ import tomli_w
 
 from ratelimits.core.policies import parse_policy
 
+_SHORT_LIST = re.compile(r"\[\n +(.*),\n(?: +(.*),\n)?\]")  # tomli-w gives each item a line.
+
 
 def comment(text: str, bullet: str = "") -> str:
     plain = "".join(char if char.isprintable() else " " for char in text)
@@ -38,7 +40,10 @@ class Draft:
         if faults := parse_policy(name, fields)[1]:
             self.left.append(str(faults[0]))
             return False
-        self.tables.append(comment(why) + tomli_w.dumps({"policies": {name: fields}}))
+        table = tomli_w.dumps({"policies": {name: fields}})
+        self.tables.append(
+            comment(why) + _SHORT_LIST.sub(lambda found: f"[{', '.join(filter(None, found.groups()))}]", table)
+        )
         return True
 
     def __str__(self) -> str:

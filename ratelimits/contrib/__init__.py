@@ -1,0 +1,1 @@
+"""Integrations with other packages. None is imported unless the site uses that package."""

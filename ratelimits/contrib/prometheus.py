@@ -1,0 +1,65 @@
+"""Prometheus metrics. Importing this module starts them."""
+
+import os
+from typing import Any
+
+from django.core.signals import request_finished
+from django.http import HttpRequest, HttpResponse
+from django.views.decorators.cache import never_cache
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.exposition import choose_encoder
+from prometheus_client.multiprocess import MultiProcessCollector
+
+from ratelimits.background import Job
+from ratelimits.recorder import ALLOWED, REFUSED, WOULD_REFUSE, Counts, count_observers
+from ratelimits.stores import get_store
+from ratelimits.stores.failover import latency_observers
+
+_OUTCOMES = {ALLOWED: "allowed", REFUSED: "refused", WOULD_REFUSE: "would_refuse"}
+_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
+
+decisions = Counter("ratelimits_decisions", "Decisions, by policy and outcome.", ["policy", "outcome"])
+latency = Histogram("ratelimits_store_seconds", "How long the store took to answer a call.", buckets=_BUCKETS)
+# The latest report wins, so a worker that dies during an outage cannot leave this at 1.
+down = Gauge("ratelimits_store_down", "1 while the store cannot be reached.", multiprocess_mode="mostrecent")
+
+
+def _report_state() -> bool:
+    is_down = get_store().down_since is not None
+    down.set(is_down)
+    return is_down
+
+
+# Only a worker that has just used the store reports: an idle one has not heard of an outage.
+_reporting = Job("metrics", 0.5, _report_state)
+
+
+def _count(counts: Counts) -> None:
+    for (_, policy, _, outcome), count in counts.items():
+        decisions.labels(policy, _OUTCOMES[outcome]).inc(count)
+    if counts:
+        _reporting.ask()
+
+
+def _after_request(**kwargs: Any) -> None:
+    if not _reporting.due and get_store().down_since:  # Under `on_outage = "allow"` nothing is counted.
+        _reporting.ask()
+
+
+count_observers.append(_count)
+latency_observers.append(latency.observe)
+request_finished.connect(_after_request)
+
+
+@never_cache
+def metrics(request: HttpRequest) -> HttpResponse:
+    """The metrics of all this machine's workers, the site's own included."""
+    registry = REGISTRY
+    if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+        registry = CollectorRegistry()
+        MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+    elif request.META.get("wsgi.multiprocess"):
+        problem = "The site has several workers, and these figures would be those of one. Set PROMETHEUS_MULTIPROC_DIR."
+        return HttpResponse(problem, "text/plain", 503)
+    encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+    return HttpResponse(encode(registry), content_type)
