@@ -32,7 +32,7 @@ def _changed(sender: Any, using: str, action: str = "post", **kwargs: Any) -> No
     from ratelimits.models.revision import announce
 
     if action.startswith("post"):
-        announce(sender, using)
+        announce(sender, using, kwargs["instance"].pk)
 
 
 def _clear_counts(**kwargs: Any) -> None:

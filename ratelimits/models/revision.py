@@ -7,10 +7,12 @@ from contextvars import ContextVar
 from typing import Any
 
 from django.db import models, router, transaction
+from django.db.models.functions import Concat, Left
 from django.dispatch import Signal
 
 # Sent in the process that made a change, once it is committed.
 revised = Signal()
+_JOURNAL_LENGTH = 8000
 # Inside `one_change`, the tokens that it has replaced already.
 _announced: ContextVar[set[str] | None] = ContextVar("announced", default=None)
 
@@ -29,6 +31,8 @@ class Revision(models.Model):
 
     policies = models.CharField(max_length=32, default=new_token)
     overrides = models.CharField(max_length=32, default=new_token)
+    # The latest changes to overrides, newest first, as "token:pk ". It spares reading them all after each.
+    journal = models.TextField(default="")
     # Keys the fingerprints of callers. It is not SECRET_KEY, so that rotating that keeps the counts.
     salt = models.CharField(max_length=32, default=new_token)
 
@@ -43,14 +47,19 @@ class Revision(models.Model):
         return cls._default_manager.using(using or primary_database()).get_or_create(pk=1)[0]
 
 
-def announce(model: Any, using: str) -> None:
-    """Note a change to one of our models."""
-    token = "overrides" if model._meta.model_name == "override" else "policies"
+def announce(model: Any, using: str, pk: int | None = None) -> None:
+    """Note a change to one of our models: to one row, or with no ``pk`` to any."""
+    token, what = new_token(), "policies"
+    changes: dict[str, Any] = {"policies": token}
+    if model._meta.model_name == "override":
+        what = str(pk or "")
+        journal = Concat(models.Value(f"{token}:{what} "), "journal", output_field=models.TextField())
+        changes = {"overrides": token, "journal": Left(journal, _JOURNAL_LENGTH)}
     if (announced := _announced.get()) is not None:
-        if token in announced:
+        if what in announced:
             return
-        announced.add(token)
-    if not Revision.objects.using(using).filter(pk=1).update(**{token: new_token()}):
+        announced.add(what)
+    if not Revision.objects.using(using).filter(pk=1).update(**changes):
         Revision.load(using)
     transaction.on_commit(lambda: revised.send(Revision), using)
 
@@ -68,6 +77,14 @@ def one_change() -> Iterator[None]:
             yield
         finally:
             _announced.reset(outer)
+
+
+def overrides_changed_since(token: str, using: str) -> list[int] | None:
+    """Their primary keys, or None if the journal cannot tell."""
+    journal = Revision.objects.using(using).filter(pk=1).values_list("journal", flat=True).first() or ""
+    newer, found, _ = f" {journal}".partition(f" {token}:")
+    pks = [entry.partition(":")[2] for entry in newer.split()]
+    return [*map(int, pks)] if found and all(map(str.isdecimal, pks)) else None
 
 
 class AnnouncingQuerySet(models.QuerySet[Any]):

@@ -10,6 +10,7 @@ import os
 import time
 from collections import deque
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any
 
 from django.core.signals import setting_changed
@@ -18,18 +19,20 @@ from django.dispatch import receiver
 
 from ratelimits.background import Job
 from ratelimits.conf import get_conf
-from ratelimits.isolation import under_test, unseen_queries
-from ratelimits.logs import logger
+from ratelimits.isolation import notice_test, under_test, unseen_queries
+from ratelimits.logs import logger, report
 from ratelimits.models.revision import primary_database, revised
-from ratelimits.snapshot.loading import Snapshot, load
+from ratelimits.snapshot.loading import Snapshot, load, unannounced
 from ratelimits.waiting import finish, off_loop
 
 CHECK_EVERY = 1.0
 OVERDUE = 1.9
 THOROUGH_EVERY = 45.0
+SWEEP_EVERY = 30.0
 # The longest that requests wait for one check, with and without a snapshot to fall back on.
 PATIENCE, FIRST_PATIENCE = 0.75, 5.0
 _NEVER = float("-inf")
+_UNREADABLE = (Error, ValueError, TypeError, AttributeError)  # Raw SQL can leave a value that Django cannot convert.
 
 
 def _within(seconds: float, moment: float) -> bool:
@@ -39,12 +42,14 @@ def _within(seconds: float, moment: float) -> bool:
 class Live:
     def __init__(self) -> None:
         self._job = Job("snapshot", 0, self._answer)
+        self._sweeping = Job("sweep", SWEEP_EVERY, self._sweep)
         self.forget()
 
     def forget(self) -> None:
         self._snapshot: Snapshot | None = None
         self._thorough_at = _NEVER
         self._waiting: deque[Future[None]] = deque()
+        self._suspects: list[int] = []
         self.error = ""  # Why the last check failed.
         self.expire()
 
@@ -74,6 +79,8 @@ class Live:
             asked = self._asked = Future()
             self._waiting.append(asked)
             self._job.ask()
+        elif not _within(2 * FIRST_PATIENCE, self._asked_at):
+            report("The database is slow to answer, so changes to the policies may not have arrived.")
         if not _within(OVERDUE, self.checked_at) and not (self.error and snapshot.tokens):
             patience = PATIENCE if snapshot.tokens or self.error else FIRST_PATIENCE
             if (left := min(self._asked_at + patience - time.monotonic(), patience)) > 0:
@@ -91,20 +98,31 @@ class Live:
                 if connection.connection and not connection.is_usable():
                     connection.close()  # A persistent connection may be cut during a quiet spell.
                 self._check()
+                if self._snapshot and self._snapshot.has_many_overrides and not self._sweeping.due:
+                    self._sweeping.ask()
         finally:
             for future in waiting:
                 if future.set_running_or_notify_cancel():
                     future.set_result(None)
             close_old_connections()
 
+    def _sweep(self) -> bool:
+        """Look through many overrides on a thread of their own, where it holds up neither a check nor a request."""
+        if not (snapshot := self._snapshot) or not snapshot.has_many_overrides:
+            return False
+        with suppress(*_UNREADABLE):  # The checks report an outage.
+            self._suspects = unannounced(snapshot, primary_database())
+        close_old_connections()
+        return True
+
     def _check(self) -> None:
-        started, asked, old = time.monotonic(), self._asked, self._snapshot
+        started, asked, old, suspects = time.monotonic(), self._asked, self._snapshot, self._suspects
         if old is None:
             return
         thorough = not _within(THOROUGH_EVERY, self._thorough_at)
         try:
-            new = load(old, primary_database(), thorough)
-        except Error as error:
+            new = load(old, primary_database(), thorough, suspects)
+        except _UNREADABLE as error:
             if not self.error:
                 serves = "The last snapshot serves." if old.tokens else "Views that name one answer 503."
                 logger.error("The policies cannot be read from the database: %s. %s", error, serves)
@@ -114,12 +132,14 @@ class Live:
             logger.warning("The policies can be read from the database again.")
         if self._snapshot is old:
             self._snapshot, self.error = new, ""
+            suspects.clear()
             self._thorough_at = started if thorough else self._thorough_at
             if self._asked is asked:  # Else a change was committed meanwhile.
                 self.checked_at = self._tried_at = started
 
     def _check_under_test(self) -> Snapshot:
         """Look at each request and on the test's own connection, so that its uncommitted rows count."""
+        notice_test()
         conf = get_conf()
         try:
             with unseen_queries(primary_database()):

@@ -5,12 +5,16 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
+from zlib import crc32
 
 from ratelimits.core import ledger
-from ratelimits.core.orders import Entry, Verdict
+from ratelimits.core.orders import CHARGE, FIXED, Entry, Order, Verdict
+from ratelimits.waiting import finish
 
 # In every key, so that releases whose formats differ can share a store during a deploy.
 FORMAT = "rl1:"
+# A charge and not a ping: a full or read-only server answers pings.
+PROBE = Order(CHARGE, FIXED, 10**12, 10**12, 1000)
 
 T = TypeVar("T")
 Answer = tuple[int, list[Verdict]]
@@ -52,9 +56,50 @@ class Store(ABC):
     def edit(self, name: str, change: Callable[[bytes | None], bytes], seconds: int) -> None:
         """Replace a document atomically, and keep it for so long. ``change`` may be called more than once."""
 
+    def probe(self) -> None:
+        """Raise unless all of the store can count."""
+        finish(self.run([("probe{all}", PROBE)], False))
+
+
+class Unusable(Store):
+    """Stands for a store whose settings cannot be used, so that this shows as an outage and not as a 500."""
+
+    reach = "nothing"
+
+    def __init__(self, description: str, reason: str) -> None:
+        self.description, self._reason = description, reason
+
+    async def run(self, entries: Sequence[Entry], aio: bool, now: int = 0) -> Answer:
+        raise StoreDown(self._reason)
+
+    def find(self, text: str, most: int) -> None:
+        raise StoreDown(self._reason)
+
+    def read(self, names: Sequence[str]) -> list[bytes | None]:
+        raise StoreDown(self._reason)
+
+    def edit(self, name: str, change: Callable[[bytes | None], bytes], seconds: int) -> None:
+        raise StoreDown(self._reason)
+
+
+def _sealed(value: bytes) -> bytes:
+    return value and value + crc32(value).to_bytes(4)
+
+
+def _unsealed(stored: bytes | None) -> bytes | None:
+    """The ledger trusts what it is given, so a value that it did not write reads as empty."""
+    return value if stored and crc32(value := stored[:-4]).to_bytes(4) == stored[-4:] else None
+
 
 class LockingStore(Store):
     """A store that can only hold keys still while Python changes them."""
+
+    _failures = 0
+
+    def _give_up_if_failed(self, failures: int) -> None:
+        """Calls that queued behind one that failed must not each wait as long again."""
+        if failures != self._failures:
+            raise StoreDown("The store failed while this call waited its turn.")
 
     @abstractmethod
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
@@ -64,10 +109,14 @@ class LockingStore(Store):
         keys, orders = zip(*entries, strict=True)
 
         def change(values: list[bytes | None], now: int) -> tuple[Answer, Mapping[int, ledger.Write]]:
-            verdicts, writes = ledger.run(orders, values, now)
-            return (now, verdicts), writes
+            verdicts, writes = ledger.run(orders, [*map(_unsealed, values)], now)
+            return (now, verdicts), {at: (_sealed(value), expiry) for at, (value, expiry) in writes.items()}
 
-        return await asyncio.to_thread(self.update, keys, change, now) if aio else self.update(keys, change, now)
+        def in_turn(failures: int) -> Answer:
+            self._give_up_if_failed(failures)
+            return self.update(keys, change, now)
+
+        return await asyncio.to_thread(in_turn, self._failures) if aio else self.update(keys, change, now)
 
     def edit(self, name: str, change: Callable[[bytes | None], bytes], seconds: int) -> None:
         self.update([name], lambda values, now: (None, {0: (change(values[0]), now + seconds * 1000)}))

@@ -5,10 +5,15 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from functools import partial
+from secrets import token_hex
+from typing import Any, NamedTuple, TypeVar
+from zlib import crc32
 
 from django.conf import settings
 from django.core.cache.backends.base import BaseCache
+from django.core.cache.backends.db import DatabaseCache
+from django.core.cache.backends.locmem import LocMemCache
 from django.core.cache.backends.memcached import PyMemcacheCache
 from django.db import close_old_connections
 from django.utils.module_loading import import_string
@@ -17,51 +22,73 @@ from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreError, now
 
 T = TypeVar("T")
 
-_LOCK_SECONDS = 3  # memcached counts whole seconds, so a lock lasts more than 2.
+_LOCK_SECONDS = 600  # Only to tidy up: whoever waits for an abandoned lock breaks it long before.
+_LONGEST_QUEUE = 3.0
 _MOST_LAG = 60_000
 _CLOCK = f"{FORMAT}clock"
 
 
+class _Busy(NamedTuple):
+    lock: str
+    holder: Any  # None if it was released at once, or if the cache takes no writes.
+
+
+def _bytes(value: Any) -> bytes | None:
+    return value if isinstance(value, bytes) else None
+
+
 class CacheStore(LockingStore):
     """Calls run on threads of their own: that bounds the wait on any backend, and keeps a database
-    cache out of the request's transaction."""
+    cache out of the request's transaction.
+
+    The holder of a lock starts no write after one timeout, so after two the lock can be broken.
+    """
 
     reach = "whatever shares that cache"
 
     def __init__(self, alias: str, timeout: float) -> None:
-        self._params: dict[str, Any] = dict(settings.CACHES[alias])
-        self._backend = import_string(self._params.pop("BACKEND"))
-        self.description = f"cache {alias!r} ({self._backend.__name__})"
-        if issubclass(self._backend, PyMemcacheCache):
+        params: dict[str, Any] = dict(settings.CACHES[alias])
+        backend, options = import_string(params.pop("BACKEND")), params.get("OPTIONS", {})
+        self.description = f"cache {alias!r} ({backend.__name__})"
+        if issubclass(backend, PyMemcacheCache):
             # By default pymemcache waits for ever, and then passes over a failed server in silence.
-            ours = {"timeout": timeout, "connect_timeout": timeout, "retry_attempts": 0, "dead_timeout": 0.5}
-            self._params["OPTIONS"] = {**self._params.get("OPTIONS", {}), **ours, "ignore_exc": False}
+            ours = {"timeout": timeout, "connect_timeout": timeout, "retry_attempts": 0}
+            params["OPTIONS"] = {**options, **ours, "ignore_exc": False, "default_noreply": False}
+        elif issubclass(backend, DatabaseCache | LocMemCache):
+            params["OPTIONS"] = {"MAX_ENTRIES": 100_000, **options}  # Django drops live entries past 300.
+        if issubclass(backend, LocMemCache):
+            self.shared, self.reach = False, "this process"
+        self._open = partial(backend, params.get("LOCATION", ""), params)
+        self._open()  # It imports its library, which should not count towards a timeout.
         self._timeout = timeout
         self._threads = ThreadPoolExecutor(8, "ratelimits-cache")
         self._local = threading.local()
         self._lag = 0
 
     def _call(self, work: Callable[[BaseCache], T]) -> T:
-        def on_thread() -> T:
-            if not hasattr(self._local, "cache"):
-                self._local.cache = self._backend(self._params.get("LOCATION", ""), self._params)
+        def on_thread(local: threading.local) -> T:
+            if not hasattr(local, "cache"):
+                local.cache = self._open()
             try:
-                return work(self._local.cache)
+                return work(local.cache)
             finally:
                 close_old_connections()
 
         try:
-            future = self._threads.submit(on_thread)
+            future = self._threads.submit(on_thread, self._local)
             try:
                 return future.result(self._timeout)
             finally:
                 future.cancel()
         except Exception as error:  # Each backend raises errors of its own.
-            raise StoreError(str(error) or type(error).__name__) from error
+            self._failures += 1
+            self._local = threading.local()  # The other threads' connections would each fail once too.
+            silent = isinstance(error, TimeoutError)
+            raise StoreError(f"No answer within {self._timeout} s" if silent else str(error) or repr(error)) from error
 
-    def _clock(self, cache: BaseCache, latest: int) -> int:
+    def _clock(self, cache: BaseCache, stored: Any) -> int:
         """This machine's time, moved up to that of the fastest machine, so that a slow clock frees nothing."""
-        now = now_ms()
+        now, latest = now_ms(), stored if isinstance(stored, int) else 0
         if self._lag < latest - now <= _MOST_LAG:
             self._lag = latest - now
         now += self._lag
@@ -69,43 +96,66 @@ class CacheStore(LockingStore):
             cache.set(_CLOCK, now, 3600)
         return now
 
-    def _attempt(self, cache: BaseCache, keys: list[str], change: Change[T], now: int) -> list[T]:
-        """The result in a list, or an empty list if another process holds one of the keys."""
+    def _attempt(self, keys: list[str], change: Change[T], now: int, cache: BaseCache) -> list[T] | _Busy:
         locks: list[str] = []
-        started = time.monotonic()
+        deadline, holder = time.monotonic() + self._timeout, token_hex(8)
         try:
-            for key in sorted(keys):
-                if not cache.add(f"{key}!", 1, _LOCK_SECONDS):
-                    return []
-                locks.append(f"{key}!")
+            for lock in sorted({f"{key}!" for key in keys}):
+                if not cache.add(lock, holder, _LOCK_SECONDS):
+                    return _Busy(lock, cache.get(lock))
+                locks.append(lock)
             found = cache.get_many([_CLOCK, *keys])
-            now = now or self._clock(cache, found.get(_CLOCK, 0))
-            result, writes = change([found.get(key) for key in keys], now)
-            if time.monotonic() - started > _LOCK_SECONDS - 1:
-                locks.clear()
-                raise TimeoutError("The cache answered after our locks had run out.")
+            now = now or self._clock(cache, found.get(_CLOCK))
+            result, writes = change([_bytes(found.get(key)) for key in keys], now)
             for position, (value, expiry) in writes.items():
-                if value:
-                    cache.set(keys[position], value, (expiry - now) // 1000 + 2)
-                else:
-                    cache.delete(keys[position])
+                self._write(cache, keys[position], value, (expiry - now) // 1000 + 2, deadline)
             return [result]
         finally:
-            cache.delete_many(locks)
+            while locks and time.monotonic() < deadline + self._timeout / 2:  # Later, it may be another's.
+                cache.delete(locks.pop())
+
+    def _write(self, cache: BaseCache, key: str, value: bytes, seconds: int, deadline: float) -> None:
+        while time.monotonic() < deadline:
+            if not value:
+                cache.delete(key)
+                return
+            cache.set(key, value, seconds)
+            # The database cache hides a write that failed, as one does that meets another on SQLite.
+            if not isinstance(cache, DatabaseCache) or cache.get(key) == value:
+                return
+        raise TimeoutError
+
+    def _break(self, busy: _Busy, cache: BaseCache) -> None:
+        """Remove the lock of a worker that died or was cut off. Of all who wait for it, only one may."""
+        if busy.holder is None:
+            raise StoreError("The cache takes no writes.")
+        turn = f"{FORMAT}break:{crc32(repr(busy).encode())}"
+        if cache.add(turn, 1, int(self._timeout) + 2) and cache.get(busy.lock) == busy.holder:
+            cache.delete(busy.lock)
 
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
-        names, waited = [FORMAT + key for key in keys], 0.0
-        while not (done := self._call(lambda cache: self._attempt(cache, names, change, now))):
-            if waited > _LOCK_SECONDS:  # Even the lock of a killed worker has run out by now.
+        attempt, failures = partial(self._attempt, [FORMAT + key for key in keys], change, now), self._failures
+        started = since = time.monotonic()
+        last = None
+        while isinstance(outcome := self._call(attempt), _Busy):
+            self._give_up_if_failed(failures)
+            moment = time.monotonic()
+            if moment - started > _LONGEST_QUEUE + 2 * self._timeout:
                 raise StoreError("A lock could not be taken.")
-            pause = random.uniform(0, min(0.001 + waited / 4, 0.02))
-            time.sleep(pause)
-            waited += pause
-        return done[0]
+            if outcome != last:
+                last, since = outcome, moment
+            elif moment - since > 2 * self._timeout:
+                self._call(partial(self._break, outcome))
+            time.sleep(random.uniform(0, min(0.001 + (moment - started) / 4, 0.02)))
+        return outcome[0]
+
+    def probe(self) -> None:
+        self.read([f"probe{number}" for number in range(64)])  # Enough keys to reach each server of a pool.
+        super().probe()
 
     def find(self, text: str, most: int) -> None:
         return None
 
     def read(self, names: Sequence[str]) -> list[bytes | None]:
         found = self._call(lambda cache: cache.get_many([FORMAT + name for name in names]))
-        return [found.get(FORMAT + name) for name in names]
+        return [_bytes(found.get(FORMAT + name)) for name in names]

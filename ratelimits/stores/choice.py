@@ -1,5 +1,6 @@
 """Which store the site's settings ask for."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,12 @@ from redis.retry import Retry
 from redis.sentinel import SentinelConnectionPool
 
 from ratelimits.conf import Conf
-from ratelimits.stores.base import Store
+from ratelimits.stores.base import Store, Unusable
 from ratelimits.stores.cache import CacheStore
-from ratelimits.stores.cluster import ClusterStore
+from ratelimits.stores.cluster import ClusterStore, Node
 from ratelimits.stores.links import Links
-from ratelimits.stores.local import LocalStore, default_path
+from ratelimits.stores.local import LocalStore
+from ratelimits.stores.local_file import default_path
 from ratelimits.stores.redis import RedisStore
 
 # Of the cache's options we take only those that say where the server is and how to get in.
@@ -30,10 +32,18 @@ _WAY_IN = ("host", "port", "path", "db", "username", "password", "credential_pro
 def shared_store(conf: Conf) -> Store | None:
     """The store that the settings name, or None where only the local file will do. It does not connect."""
     alias = conf.cache or "default"
+    try:
+        return _shared_store(conf, alias)
+    except Exception as error:  # Each backend has its own, and a web server runs no system checks.
+        name = "Redis Cluster" if conf.cluster else f"cache {alias!r}"
+        return Unusable(name, f"Its settings cannot be used: {error!r}")
+
+
+def _shared_store(conf: Conf, alias: str) -> Store | None:
     params = settings.CACHES[alias]
     prefix = f"{params['KEY_PREFIX']}:" if params.get("KEY_PREFIX") else ""
     if conf.cluster:
-        return ClusterStore(conf.cluster, prefix, conf.timeout)
+        return _cluster_store(redis.ConnectionPool.from_url(conf.cluster), prefix, conf.timeout)
     backend = import_string(params["BACKEND"])
     if issubclass(backend, RedisCache | DjangoRedisCache):
         cache: Any = caches.create_connection(alias)
@@ -44,18 +54,22 @@ def shared_store(conf: Conf) -> Store | None:
     return None
 
 
+def _options(theirs: Mapping[str, Any], timeout: float) -> dict[str, Any]:
+    patience = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "retry": Retry(NoBackoff(), 0)}
+    return {key: value for key, value in theirs.items() if key.startswith(_WAY_IN)} | patience | {"protocol": 2}
+
+
+def _cluster_store(pool: Any, prefix: str, timeout: float) -> ClusterStore:
+    options = _options(pool.connection_kwargs, timeout)
+
+    def links_to(node: Node) -> Links:
+        return Links(lambda: pool.connection_class(**options | {"host": node[0], "port": node[1]}), timeout)
+
+    return ClusterStore((options.get("host", "localhost"), options.get("port", 6379)), links_to, prefix)
+
+
 def _redis_store(pool: Any, prefix: str, timeout: float) -> RedisStore:
-    patience: dict[str, Any] = {
-        "socket_timeout": timeout,
-        "socket_connect_timeout": timeout,
-        "retry": Retry(NoBackoff(), 0),
-        "protocol": 2,
-    }
-
-    def ours(options: Any) -> dict[str, Any]:
-        return {key: value for key, value in options.items() if key.startswith(_WAY_IN)} | patience
-
-    options = ours(pool.connection_kwargs)
+    options = _options(pool.connection_kwargs, timeout)
     if not isinstance(pool, SentinelConnectionPool):
         where = options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
         links = Links(lambda: pool.connection_class(**options), timeout)
@@ -66,7 +80,7 @@ def _redis_store(pool: Any, prefix: str, timeout: float) -> RedisStore:
     sentinel: Any = redis.Sentinel(
         [(each["host"], each["port"]) for each in known],
         min_other_sentinels=pool.sentinel_manager.min_other_sentinels,
-        sentinel_kwargs=ours(theirs) | {"ssl": theirs.get("ssl", False)},
+        sentinel_kwargs=_options(theirs, timeout) | {"ssl": theirs.get("ssl", False)},
     )
     plain = redis.SSLConnection if issubclass(pool.connection_class, redis.SSLConnection) else redis.Connection
 

@@ -1,23 +1,26 @@
-"""Counts in a Redis Cluster, through redis-py's own client."""
+"""Counts in a Redis Cluster.
+
+redis-py's cluster client sleeps and maps the cluster anew inside a failing call, well past any timeout, and
+cannot wait on an event loop. So calls go over our own links, and only the probe maps the cluster again.
+"""
 
 import asyncio
-import threading
+import time
 from collections.abc import Callable, Sequence
-from itertools import groupby, islice
-from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from itertools import count, groupby
+from typing import Any
 
-import redis
-from redis.backoff import NoBackoff
-from redis.exceptions import NoScriptError, RedisClusterException
-from redis.retry import Retry
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from ratelimits.core.orders import Entry, Verdict
-from ratelimits.stores.base import Answer, StoreError
-from ratelimits.stores.links import MAX_LINKS
-from ratelimits.stores.redis import NoScript, ScriptStore
+from ratelimits.stores.base import PROBE, Answer, StoreError
+from ratelimits.stores.links import Links
+from ratelimits.stores.redis import Redirected, ScriptStore, send
+from ratelimits.waiting import finish
 
-T = TypeVar("T")
+Node = tuple[str, int]
+_MOST_REDIRECTS = 16
+_PAUSE = 0.01
 
 
 def _tag(entry: Entry) -> tuple[int, str]:
@@ -28,46 +31,53 @@ def _tag(entry: Entry) -> tuple[int, str]:
 class ClusterStore(ScriptStore):
     reach = "all machines; a decision over several keys may overcount, and never admits too many"
 
-    def __init__(self, url: str, prefix: str, timeout: float) -> None:
+    def __init__(self, seed: Node, links_to: Callable[[Node], Links], prefix: str) -> None:
         # Braces in the prefix would become the hash tag, and put every budget on one node.
         super().__init__(prefix.replace("{", "(").replace("}", ")"))
-        self.description = f"Redis Cluster at {urlsplit(url).netloc.rpartition('@')[2]}"
-        self._url, self._timeout = url, timeout
-        self._client: Any = None
-        self._connecting = threading.Lock()
-        self._permits = threading.Semaphore(MAX_LINKS)
+        self.description = "Redis Cluster at {}:{}".format(*seed)
+        self._seed, self._links_to = seed, links_to
+        self._links: dict[Node, Links] = {}
+        self._known = [seed]  # Those to ask for the map, replicas included.
+        self._owners: list[Node] = []  # By hash slot.
 
-    def _connect(self) -> Any:
-        if not self._connecting.acquire(timeout=self._timeout * 2):
-            raise redis.TimeoutError("The cluster did not answer.")
-        try:
-            self._client = self._client or redis.RedisCluster.from_url(
-                self._url,
-                socket_timeout=self._timeout,
-                socket_connect_timeout=self._timeout,
-                retry=Retry(NoBackoff(), 0),
-                protocol=2,
-                dynamic_startup_nodes=False,
-                require_full_coverage=False,
-            )
-            return self._client
-        finally:
-            self._connecting.release()
+    def _to(self, node: Node) -> Links:
+        return self._links.get(node) or self._links.setdefault(node, self._links_to(node))
 
-    def _use(self, work: Callable[[Any], T]) -> T:
-        try:
-            with self._permits:
-                return work(self._client or self._connect())
-        except NoScriptError:
-            raise NoScript from None
-        except (OSError, redis.RedisError, RedisClusterException) as error:
-            raise StoreError(str(error)) from error
+    async def _map(self, aio: bool) -> list[Node]:
+        """Ask the first node that answers who owns which hash slots."""
+        for asked in self._known:
+            try:
+                ranges = await send(self._to(asked), ("CLUSTER", "SLOTS"), aio)
+            except StoreError as error:
+                failure = error
+                continue
+            owners, known = [asked] * REDIS_CLUSTER_HASH_SLOTS, [asked]
+            for first, last, *members in ranges:
+                nodes = [(host.decode() if host else asked[0], port) for host, port, *_ in members]
+                owners[first : last + 1] = nodes[:1] * (last + 1 - first)
+                known += nodes
+            self._owners, self._known = owners, list(dict.fromkeys([*known, self._seed]))
+            return owners
+        raise failure
 
-    async def call(self, aio: bool, *arguments: Any) -> Any:
-        def work(client: Any) -> Any:
-            return client.execute_command(*arguments)
-
-        return await asyncio.to_thread(self._use, work) if aio else self._use(work)
+    async def call(self, aio: bool, key: str, *arguments: Any) -> Any:
+        owners, slot = self._owners or await self._map(aio), key_slot(key.encode())
+        node, asking = owners[slot], False
+        for _ in range(_MOST_REDIRECTS):
+            try:
+                return await send(self._to(node), arguments, aio, asking)
+            except Redirected as redirect:
+                kind, *_, address = str(redirect).split()
+            asking = kind == "ASK"
+            if kind == "TRYAGAIN":
+                node = owners[slot]
+                await asyncio.sleep(_PAUSE) if aio else time.sleep(_PAUSE)
+                continue
+            host, _colon, port = address.rpartition(":")
+            node = host or node[0], int(port)
+            if not asking:
+                owners[slot] = node
+        raise StoreError(f"Hash slot {slot} is being moved.")
 
     async def run(self, entries: Sequence[Entry], aio: bool, now: int = 0) -> Answer:
         """Charge tag by tag, and stop at the first refusal."""
@@ -80,6 +90,14 @@ class ClusterStore(ScriptStore):
                 break
         return moment, verdicts
 
-    def find(self, text: str, most: int) -> list[str]:
-        keys = self._use(lambda client: list(islice(client.scan_iter(self.pattern(text), 2000), most)))
-        return sorted({key.decode(errors="replace").removeprefix(self.prefix) for key in keys})
+    def servers(self) -> list[Links]:
+        return [self._to(node) for node in set(finish(self._map(False)))]
+
+    def probe(self) -> None:
+        """Try every primary, or an outage of one would seem to end each second."""
+        owners = finish(self._map(False)).copy()
+        untried, tags = set(owners), map(str, count())
+        while untried:
+            if (node := owners[key_slot((tag := next(tags)).encode())]) in untried:
+                untried.remove(node)
+                finish(self.run([(f"probe{{{tag}}}", PROBE)], False))

@@ -5,13 +5,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from ratelimits.core.orders import CHARGE, FIXED, Entry, Order
+from ratelimits.core.orders import Entry
 from ratelimits.logs import logger
 from ratelimits.stores.base import Answer, Store, StoreDown, StoreError
 from ratelimits.waiting import finish
-
-# A charge and not a ping: a full or read-only server answers pings.
-PROBE: Entry = ("probe{all}", Order(CHARGE, FIXED, 10**12, 10**12, 1000))
 
 # Called with the seconds that each store call took. Optional integrations add to this.
 latency_observers: list[Callable[[float], None]] = []
@@ -60,16 +57,20 @@ class Guarded:
         if self._outage.setdefault("since", since) is since:  # Atomic, so that only one thread logs.
             self.error = str(error)
             meanwhile = f" Counting in {self.fallback.store.description} meanwhile." if self.fallback else ""
-            logger.error("The store (%s) has failed: %s%s", self.store.description, self.error, meanwhile)
+            logger.error("The store (%s) has failed: %s.%s", self.store.description, self.error.rstrip("."), meanwhile)
             self._on_failure()
 
     def probe(self) -> None:
         if (since := self.down_since) is None:
             return
         with suppress(StoreError):
-            finish(self.store.run([PROBE], False))
-            while self._owed:
-                finish(self.store.run(self._owed.popleft(), False))
+            self.store.probe()
+            self._pay()
             self.recovered_at = time.time()
             self._outage.clear()
             logger.warning("The store (%s) is back after %.0f s.", self.store.description, time.time() - since)
+            self._pay()  # What came in just before the outage ended.
+
+    def _pay(self) -> None:
+        while self._owed:
+            finish(self.store.run(self._owed.popleft(), False))

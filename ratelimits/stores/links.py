@@ -20,6 +20,8 @@ import redis
 
 MAX_LINKS = 32
 _FITS_BUFFER = 8192
+_LONGEST_QUEUE = 2.0  # Seconds past the timeout. It ends the wait of sync code that blocks the holders' event loop.
+_ASKING = hiredis.pack_command(("ASKING",))
 _NOT_READY = (BlockingIOError, ssl.SSLWantReadError)
 
 
@@ -109,21 +111,25 @@ class Links:
         for _ in range(MAX_LINKS):
             self._permits.put(None)
 
-    async def call(self, arguments: tuple[Any, ...], aio: bool) -> Any:
+    async def call(self, arguments: tuple[Any, ...], aio: bool, asking: bool = False) -> Any:
         """Send one command. An error reply is returned, as a ``hiredis.ReplyError``."""
-        link = self._take_idle()
+        link, failures = self._take_idle(), self._failures
         try:
             if link is None:
-                failures = self._failures
                 link = await asyncio.to_thread(self._obtain, failures) if aio else self._obtain(failures)
+            if asking:  # How a cluster's node is told that another sent us.
+                await link.call(_ASKING, aio)
             reply = await link.call(hiredis.pack_command(arguments), aio)
         except BaseException as error:
             if link:
                 link.close()  # Its reply may yet come, and must not answer another request.
-            if isinstance(error, Exception):
+            if isinstance(error, Exception) and failures == self._failures:
                 self.drop()
             raise
-        self._idle.put(link)
+        if failures == self._failures:
+            self._idle.put(link)
+        else:
+            link.close()  # It may lead to a server that is no longer the primary.
         return reply
 
     def drop(self) -> None:
@@ -144,7 +150,10 @@ class Links:
 
     def _obtain(self, failures: int) -> Link:
         """Open a link, or wait for one. Those who hold them time out if Redis is away, and that ends the wait."""
+        deadline = time.monotonic() + self._timeout + _LONGEST_QUEUE
         while failures == self._failures:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"All {MAX_LINKS} connections to Redis stayed busy.")
             try:
                 self._permits.get_nowait()
             except queue.Empty:

@@ -3,13 +3,12 @@
 import re
 import struct
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from hashlib import sha1
 from importlib.resources import files
 from typing import Any
 
 import hiredis
-import redis
 
 from ratelimits.core.orders import Entry
 from ratelimits.stores.base import FORMAT, Answer, Store, StoreError
@@ -32,6 +31,10 @@ class NoScript(StoreError):
     """Redis has restarted or failed over. The script did not run, so sending it now charges nothing twice."""
 
 
+class Redirected(StoreError):
+    """A cluster's node has not run the command, because the key is on another node or on its way there."""
+
+
 class ScriptStore(Store):
     """What a single server and a cluster share."""
 
@@ -39,8 +42,12 @@ class ScriptStore(Store):
         self.prefix = prefix + FORMAT
 
     @abstractmethod
-    async def call(self, aio: bool, *arguments: Any) -> Any:
-        """Send one command, once."""
+    def call(self, aio: bool, key: str, *arguments: Any) -> Coroutine[Any, Any, Any]:
+        """Have the server that holds the key run a command, at most once."""
+
+    @abstractmethod
+    def servers(self) -> list[Links]:
+        """All that hold keys."""
 
     async def run(self, entries: Sequence[Entry], aio: bool, now: int = 0) -> Answer:
         keys, orders = [], _TIME_IN.pack(now)
@@ -48,27 +55,51 @@ class ScriptStore(Store):
             keys.append(self.prefix + key)
             orders += _ORDER.pack(*order)
         try:
-            reply = await self.call(aio, "EVALSHA", _LEDGER_SHA, len(keys), *keys, orders)
+            reply = await self.call(aio, keys[0], "EVALSHA", _LEDGER_SHA, len(keys), *keys, orders)
         except NoScript:
-            reply = await self.call(aio, "EVAL", _LEDGER, len(keys), *keys, orders)
+            reply = await self.call(aio, keys[0], "EVAL", _LEDGER, len(keys), *keys, orders)
         return _TIME_OUT.unpack_from(reply)[0], list(_VERDICT.iter_unpack(reply[_TIME_OUT.size :]))
 
-    def pattern(self, text: str) -> str:
-        return "{}*{}*".format(*(re.sub(r"[][*?\\]", r"\\\g<0>", part) for part in (self.prefix, text)))
+    def find(self, text: str, most: int) -> list[str]:
+        pattern = "{}*{}*".format(*(re.sub(r"[][*?\\]", r"\\\g<0>", part) for part in (self.prefix, text)))
+        found: set[str] = set()
+        for links in self.servers():
+            cursor = None
+            while cursor != b"0" and len(found) < most:
+                cursor, keys = finish(send(links, ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 2000), False))
+                found.update(key.decode(errors="replace").removeprefix(self.prefix) for key in keys)
+        return sorted(found)[:most]
 
     def _document(self, name: str) -> str:
         return f"{self.prefix}{{documents}}{name}"  # One hash tag, so that a cluster can read them together.
 
     def read(self, names: Sequence[str]) -> list[bytes | None]:
-        return list(finish(self.call(False, "MGET", *map(self._document, names))))
+        keys = [*map(self._document, names)]
+        return list(finish(self.call(False, keys[0], "MGET", *keys))) if keys else []
 
     def edit(self, name: str, change: Callable[[bytes | None], bytes], seconds: int) -> None:
+        key = self._document(name)
         for _ in range(20):
             [old] = self.read([name])
             seen = sha1(old or b"", usedforsecurity=False).hexdigest()
-            if finish(self.call(False, "EVAL", _SWAP, 1, self._document(name), seen, change(old), seconds)):
+            if finish(self.call(False, key, "EVAL", _SWAP, 1, key, seen, change(old), seconds)):
                 return
         raise StoreError(f"Other processes kept changing {name}.")
+
+
+async def send(links: Links, arguments: tuple[Any, ...], aio: bool, asking: bool = False) -> Any:
+    try:
+        reply = await links.call(arguments, aio, asking)
+    except Exception as error:  # The site's credential provider or connection class may raise anything.
+        raise StoreError(str(error) or type(error).__name__) from error
+    if isinstance(reply, hiredis.ReplyError):
+        if (text := str(reply)).startswith("NOSCRIPT"):
+            raise NoScript
+        if text.startswith(("MOVED ", "ASK ", "TRYAGAIN ")):
+            raise Redirected(text)
+        links.drop()  # This server may have become a replica; Sentinel knows the new primary.
+        raise StoreError(text)
+    return reply
 
 
 class RedisStore(ScriptStore):
@@ -79,23 +110,8 @@ class RedisStore(ScriptStore):
         self._links = links
         self.description = description
 
-    async def call(self, aio: bool, *arguments: Any) -> Any:
-        try:
-            reply = await self._links.call(arguments, aio)
-        except (OSError, redis.RedisError, hiredis.HiredisError) as error:
-            raise StoreError(str(error)) from error
-        if isinstance(reply, hiredis.ReplyError):
-            if str(reply).startswith("NOSCRIPT"):
-                raise NoScript
-            self._links.drop()  # This server may have become a replica; Sentinel knows the new primary.
-            raise StoreError(str(reply))
-        return reply
+    def call(self, aio: bool, key: str, *arguments: Any) -> Coroutine[Any, Any, Any]:
+        return send(self._links, arguments, aio)
 
-    def find(self, text: str, most: int) -> list[str]:
-        found: set[str] = set()
-        cursor = b"0"
-        while True:
-            cursor, keys = finish(self.call(False, "SCAN", cursor, "MATCH", self.pattern(text), "COUNT", 2000))
-            found.update(key.decode(errors="replace").removeprefix(self.prefix) for key in keys)
-            if cursor == b"0" or len(found) >= most:
-                return sorted(found)[:most]
+    def servers(self) -> list[Links]:
+        return [self._links]
