@@ -4,3 +4,8 @@ from django.dispatch import Signal
 
 # For each refusal by a policy or a block. Arguments: `request` (None for a call given `key=`) and `decision`.
 request_refused = Signal()
+
+# When an account's count reaches the rule's limit. Arguments: `user`, `request` (or None) and `locked_until`.
+account_locked = Signal()
+# When an operator, `unlock()` or a new password ends a lock early. Argument: `user`.
+account_unlocked = Signal()
