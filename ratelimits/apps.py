@@ -13,6 +13,7 @@ class RateLimitsConfig(AppConfig):
     def ready(self) -> None:
         from ratelimits import checks  # noqa: F401
         from ratelimits.isolation import test_changed
+        from ratelimits.lockout import wiring
         from ratelimits.models import Limit, Override, Policy, Tier
         from ratelimits.operations.defaults import create_defaults
 
@@ -21,6 +22,7 @@ class RateLimitsConfig(AppConfig):
             post_delete.connect(_changed, model)
         m2m_changed.connect(_changed, Policy.replaced_by.through)
         post_migrate.connect(create_defaults, self)
+        wiring.connect()
         test_changed.connect(_clear_counts)
         if self.apps.is_installed("drf_spectacular"):
             from ratelimits.contrib import spectacular

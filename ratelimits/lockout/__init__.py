@@ -1,0 +1,18 @@
+"""Sign-in lockout. It lives in the database alone, and knows nothing of stores."""
+
+from ratelimits.lockout.attempts import AccountLocked
+from ratelimits.lockout.backend import LockoutBackend
+from ratelimits.lockout.service import LockStatus, aguard, alock_status, aunlock, guard, is_on, lock_status, unlock
+
+__all__ = [
+    "AccountLocked",
+    "LockStatus",
+    "LockoutBackend",
+    "aguard",
+    "alock_status",
+    "aunlock",
+    "guard",
+    "is_on",
+    "lock_status",
+    "unlock",
+]

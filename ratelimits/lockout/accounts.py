@@ -1,0 +1,113 @@
+"""Which counters a sign-in is counted on, found before any password is checked."""
+
+import unicodedata
+from functools import reduce
+from operator import or_
+from typing import Any
+
+from django.apps import apps
+from django.contrib.auth import get_user_model
+from django.core.exceptions import ValidationError
+from django.db.models import Exists, Q
+from django.http import HttpRequest
+from django.utils.crypto import salted_hmac
+from django.views.decorators.debug import sensitive_variables
+
+from ratelimits.conf import get_conf
+from ratelimits.isolation import unseen_queries
+from ratelimits.lockout.browsers import browser_account
+from ratelimits.lockout.counters import Target
+from ratelimits.logs import report
+
+LONGEST_NAME = 1000
+MOST_MATCHES = 20
+
+
+def target_of(pk: Any, password_hash: str, request: HttpRequest | None) -> Target:
+    return Target(f"user:{pk}", str(pk), browser_account(request, pk, password_hash))
+
+
+@sensitive_variables()
+def names_in(credentials: dict[str, Any]) -> dict[str, str]:
+    """The credentials that name the account: the usual ones or, failing those, all but the password."""
+    model: Any = get_user_model()
+    given = {key: value for key, value in credentials.items() if key != "password" and value is not None}
+    usual = ("username", model.USERNAME_FIELD, "email", model.get_email_field_name(), "phone")
+    return {key: str(given[key]) for key in [key for key in usual if key in given] or given}
+
+
+def is_possible(name: str) -> bool:
+    """False for text that no user table holds, and on which database drivers raise."""
+    return len(name) <= LONGEST_NAME and not any(char == "\0" or "\ud800" <= char <= "\udfff" for char in name)
+
+
+@sensitive_variables()
+def find_targets(request: Any, http: HttpRequest | None, credentials: dict[str, Any]) -> list[Target]:
+    """Every account that the backends may try the password on. Sorted, so that attempts reserve in one order."""
+    names = names_in(credentials)
+    found = _by_site(request, credentials)
+    if found is None:
+        found = [match for key, name in names.items() if is_possible(name) for match in _by_name(key, name)]
+    targets = {target_of(pk, password_hash, http) for pk, password_hash in found}
+    return sorted(targets or map(_unknown, list(names.values())[:1]))
+
+
+def _tidy(name: str) -> str:
+    return unicodedata.normalize("NFKC", name[:LONGEST_NAME]).strip()
+
+
+def _unknown(name: str) -> Target:
+    # People type passwords into the name field, so the hash's key is not in the database.
+    text = _tidy(name).casefold().encode(errors="surrogatepass")
+    return Target(f"name:{salted_hmac(__name__, text, algorithm='sha256').hexdigest()[:32]}")
+
+
+def _by_site(request: Any, credentials: dict[str, Any]) -> list[Any] | None:
+    if (find := get_conf().find_account) is None:
+        return None
+    try:
+        user = find(request, dict(credentials))
+        return [] if user is None else [(user.pk, user.password)]
+    except Exception as error:  # The site's code. Its message may quote the credentials.
+        report("FIND_ACCOUNT raised %s, so the account is looked up by name.", type(error).__name__)
+        return None
+
+
+def _by_name(key: str, name: str) -> list[Any]:
+    model: Any = get_user_model()
+    users = model._default_manager.order_by().values_list("pk", "password")
+    username, email, tidy = model.USERNAME_FIELD, model.get_email_field_name(), _tidy(name)
+    if not tidy:
+        return []
+    # Databases differ on the case of letters outside ASCII, and a backend may fold it in Python.
+    spellings = {tidy} if name.isascii() else {name, tidy, tidy.lower(), tidy.casefold()}
+    fields = {username, email} & {field.name for field in model._meta.fields}
+    loose = reduce(or_, [Q(**{f"{field}__iexact": spelling}) for field in fields for spelling in spellings])
+    others = _by_allauth(key, tidy, users)
+    try:
+        exact = users.filter(**{username: name})
+    except (ValueError, ValidationError):  # The user name is a number or a UUID, and this is not.
+        exact = None
+    if exact is None or others or (key in ("email", email) and key != username):
+        # This is looked up as an e-mail address first. Taking someone's as a user name must not divert the count.
+        first, *rest = users.filter(loose), *others
+    else:
+        # One query, whose second half the database skips when the first has found the account.
+        first, *rest = exact, users.filter(~Exists(exact), loose)
+    with unseen_queries(users.db):
+        return list(first.union(*rest).order_by("pk")[:MOST_MATCHES])
+
+
+def _by_allauth(key: str, name: str, users: Any) -> list[Any]:
+    """django-allauth also signs in by a user's other e-mail addresses, and by phone."""
+    if not apps.is_installed("allauth.account"):
+        return []
+    if key == "phone":
+        from allauth.account.adapter import get_adapter
+
+        try:
+            user = get_adapter().get_user_by_phone(name)
+        except NotImplementedError:
+            return []
+        return [users.filter(pk=user.pk)] if user else []
+    return [users.filter(emailaddress__email=name.lower())] if "@" in name else []

@@ -1,0 +1,61 @@
+"""Keeping the table small. An account's count is never dropped while it means something."""
+
+from itertools import count
+from typing import Any
+
+from django.contrib.auth import get_user_model
+from django.db import router
+from django.db.models import Q, QuerySet
+
+from ratelimits.isolation import unseen_queries
+from ratelimits.lockout.counters import Row, now_ms
+from ratelimits.lockout.database import may_roll_back, site_connection
+from ratelimits.models import SignInCounter
+
+# Names that match no account: this many locked ones are kept, and as many that are not.
+MOST_UNKNOWN = 10_000
+EVERY = 250
+_CHUNK = 500
+_new_names = count()
+
+
+def all_counters() -> QuerySet[SignInCounter]:
+    """On the primary: a replica may lag."""
+    return SignInCounter.objects.using(router.db_for_write(SignInCounter))
+
+
+def is_due(row: Row) -> bool:
+    """True for a process's first new unknown name, since it may not live long, and for one in `EVERY` after."""
+    return not row.user_pk and row.failures == 1 and row.pk > MOST_UNKNOWN and next(_new_names) % EVERY == 0
+
+
+def prune_in_passing() -> None:
+    connection = site_connection()
+    if not may_roll_back(connection):  # A transaction's locks on these rows would hold up other sign-ins.
+        with unseen_queries(connection.alias):
+            _drop_spent()
+
+
+def prune() -> int:
+    """Delete the counters that are spent or whose user is gone, and say how many."""
+    dropped = _drop_spent()
+    model: Any = get_user_model()
+    users = model._base_manager.using(router.db_for_write(model))
+    keys = list(all_counters().exclude(user_pk="").values_list("user_pk", flat=True).distinct())
+    for start in range(0, len(keys), _CHUNK):
+        chunk = set(keys[start : start + _CHUNK])
+        gone = chunk - set(map(str, users.filter(pk__in=chunk).values_list("pk", flat=True)))
+        dropped += all_counters().filter(user_pk__in=gone).delete()[0]
+    return dropped
+
+
+def _drop_spent() -> int:
+    now = now_ms()
+    idle = all_counters().filter(Q(reserved=0) | Q(reserved_until_ms__lte=now))
+    dropped = idle.filter(Q(failures=0) | Q(locked_until_ms__range=(1, now))).delete()[0]
+    unknown = idle.filter(user_pk="")
+    for group in (unknown.filter(locked_until_ms=0), unknown.exclude(locked_until_ms=0)):
+        newest_first = group.order_by("-last_attempt_ms", "-pk").values_list("last_attempt_ms", "pk")
+        for moment, pk in newest_first[MOST_UNKNOWN : MOST_UNKNOWN + 1]:
+            dropped += group.filter(Q(last_attempt_ms__lt=moment) | Q(last_attempt_ms=moment, pk__lte=pk)).delete()[0]
+    return dropped
