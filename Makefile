@@ -3,11 +3,16 @@ VENV ?= .venv
 DEMO_VENV ?= .venv-demo
 SITE ?= controlpanel
 PORT ?= 8000
+SITES := controlpanel monitoring hosting
+SETTINGS = testproject.$(or $(filter $(SITES),$(SITE)),$(error SITE must be one of: $(SITES))).settings
 
-.PHONY: demo test lint docs bench
+.PHONY: demo traffic test lint docs bench
 
 demo: $(DEMO_VENV)/.installed
-	$(DEMO_VENV)/bin/python manage.py demo --settings testproject.$(SITE).settings --port $(PORT)
+	$(DEMO_VENV)/bin/python manage.py demo --settings $(SETTINGS) --port $(PORT)
+
+traffic: $(DEMO_VENV)/.installed
+	$(DEMO_VENV)/bin/python manage.py traffic --settings $(SETTINGS)
 
 test: $(VENV)/.installed-test
 	$(VENV)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)

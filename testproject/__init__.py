@@ -1,0 +1,1 @@
+"""Three example sites, and the demo page that they share."""

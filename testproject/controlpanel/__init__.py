@@ -1,0 +1,1 @@
+"""A hosting control panel: policies that views name, slots, plugins and lockout."""

@@ -1,0 +1,1 @@
+"""What makes an example site a demo: the home page, sample users and simulated traffic."""

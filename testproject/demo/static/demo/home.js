@@ -1,0 +1,97 @@
+// Everything shown here is read from the responses, as any client could read it.
+const caller = document.getElementById("caller");
+const panel = document.getElementById("response");
+const MOST_IN_A_DRAIN = 2000;
+const TRAIL = 16;
+
+function request(stop) {
+  const { method, path, body } = stop.dataset;
+  const headers = { Accept: "application/json", "Content-Type": "application/json" };
+  const session = caller.value === "session";
+  if (session) headers["X-CSRFToken"] = document.body.dataset.csrf;
+  else if (caller.value) headers.Authorization = `Token ${caller.value}`;
+  return fetch(path, { method, headers, body: body || null, cache: "no-store", credentials: session ? "include" : "omit" });
+}
+
+function duration(seconds) {
+  if (seconds < 120) return `${seconds} s`;
+  if (seconds < 7200) return `${Math.floor(seconds / 60)} min ${seconds % 60} s`;
+  return `${Math.ceil(seconds / 3600)} h`;
+}
+
+function countDown(stop, seconds) {
+  clearInterval(stop.timer);
+  const label = stop.querySelector(".wait");
+  const end = Date.now() + seconds * 1000;
+  label.textContent = "";
+  if (!seconds) return;
+  const tick = () => {
+    const left = Math.ceil((end - Date.now()) / 1000);
+    label.textContent = left > 0 ? `Wait ${duration(left)}` : "Try again now";
+    if (left <= 0) clearInterval(stop.timer);
+  };
+  stop.timer = setInterval(tick, 250);
+  tick();
+}
+
+function show(stop, response, kind) {
+  const limit = response.headers.get("X-RateLimit-Limit");
+  const left = response.headers.get("X-RateLimit-Remaining");
+  stop.dataset.kind = kind;
+  stop.querySelector(".left").textContent = limit ? `${left} of ${limit} left` : "Not counted";
+  stop.querySelector(".verdict").textContent = response.status;
+  stop.querySelector("progress").value = limit ? left / limit : 0;
+  countDown(stop, Number(response.headers.get("Retry-After")));
+}
+
+async function describe(response) {
+  const headers = [...response.headers].filter(([name]) => /^(x-ratelimit|retry-after|content-type)/.test(name));
+  const head = [`${response.status} ${response.statusText}`, ...headers.map((pair) => pair.join(": "))].join("\n");
+  panel.textContent = head;
+  let body = await response.text();
+  if (response.headers.get("Content-Type").includes("json")) body = JSON.stringify(JSON.parse(body), null, 2);
+  if (panel.textContent === head) panel.textContent += `\n\n${body}`;
+}
+
+// Resolves to whether there is any point in sending another. `batch` keeps a refusal on show among parallel answers.
+async function send(stop, batch = {}) {
+  try {
+    const response = await request(stop);
+    const refused = response.status === 429 || response.headers.has("Retry-After");
+    const kind = refused ? "refused" : response.ok ? "allowed" : "failed";
+    const trail = stop.querySelector(".trail");
+    trail.append(Object.assign(document.createElement("i"), { className: kind }));
+    if (trail.children.length > TRAIL) trail.firstChild.remove();
+    if (batch.refused) {
+      await response.text();
+    } else {
+      batch.refused = refused;
+      show(stop, response, kind);
+      await describe(response);
+    }
+    return !refused && response.headers.has("X-RateLimit-Limit");
+  } catch (error) {
+    panel.textContent = `No answer. Is the demo still running?\n\n${error}`;
+    return false;
+  }
+}
+
+async function drain(stop, button) {
+  if (stop.dataset.together) {
+    const batch = {};
+    return Promise.all(Array.from({ length: stop.dataset.together }, () => send(stop, batch)));
+  }
+  if (stop.run) return (stop.run.stopped = true);
+  const run = (stop.run = { stopped: false });
+  button.textContent = "Stop";
+  for (let sent = 0; sent < MOST_IN_A_DRAIN && !run.stopped && (await send(stop)); sent++) {
+    if (sent < TRAIL) await new Promise((resume) => setTimeout(resume, 90)); // Slow enough to watch.
+  }
+  button.textContent = "Drain";
+  stop.run = null;
+}
+
+for (const stop of document.querySelectorAll(".stop")) {
+  stop.querySelector(".once").addEventListener("click", () => send(stop));
+  stop.querySelector(".drain")?.addEventListener("click", (event) => drain(stop, event.target));
+}

@@ -1,0 +1,16 @@
+from testproject.settings import *  # noqa: F403
+from testproject.settings import cache, database, deployment
+
+DEMO_SITE = "monitoring"
+ROOT_URLCONF = "testproject.monitoring.urls"
+SESSION_COOKIE_NAME = "monitoring"  # Browsers share cookies between ports.
+DATABASES = {"default": database(DEMO_SITE)}
+CACHES = {"default": cache(DEMO_SITE)}
+
+RATELIMITS = deployment(DEMO_SITE) | {
+    "KEYS": {
+        "team": "testproject.monitoring.keys.team",
+        "pending_account": "testproject.monitoring.keys.pending_account",
+    },
+    "RESPONDERS": {"/**": "ratelimits.responses.LaravelResponder"},
+}
