@@ -120,9 +120,10 @@ def _check_cap(spec: PolicySpec, wider: PolicySpec) -> Iterator[Fault]:
             if not cap.seconds:
                 continue
             allows = f"{wider.name!r}, which caps it, allows {cap}{f' in tier {tier!r}' if tier else ''}"
+            where = (f"tiers.{tier}" if tier in wider.tiers else "limits", str(cap))
             if not rates and tier in spec.tiers:
-                yield Fault(spec.name, field, UNLIMITED, f"This is too high: {allows}.")
+                yield Fault(spec.name, field, UNLIMITED, f"This is too high: {allows}.", cap=where)
             for rate in rates:
                 most = cap.amount * -(-rate.seconds // cap.seconds)
                 if rate.seconds and rate.amount > most:
-                    yield Fault(spec.name, field, str(rate), f"This can be at most {most:,}: {allows}.")
+                    yield Fault(spec.name, field, str(rate), f"This can be at most {most:,}: {allows}.", cap=where)

@@ -44,6 +44,7 @@ class Fault(NamedTuple):
     value: object
     message: str
     kind: str = "Policy"
+    cap: tuple[str, str] | None = None  # The field and rate of the wider policy that this one exceeds.
 
     def __str__(self) -> str:
         value = "" if self.value is None else f" = {quote(self.value)}"
