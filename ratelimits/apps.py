@@ -1,7 +1,7 @@
 from typing import Any
 
-from django.apps import AppConfig
-from django.db.models.signals import m2m_changed, post_delete, post_migrate, post_save
+from django.apps import AppConfig, apps
+from django.db.models.signals import m2m_changed, post_delete, post_migrate, post_save, pre_save
 from django.utils.translation import gettext_lazy as _
 
 
@@ -15,6 +15,7 @@ class RateLimitsConfig(AppConfig):
         from ratelimits.isolation import test_changed
         from ratelimits.lockout import wiring
         from ratelimits.models import Limit, Override, Policy, Tier
+        from ratelimits.operations import groups
         from ratelimits.operations.defaults import create_defaults
 
         for model in (Policy, Limit, Tier, Override):
@@ -22,9 +23,12 @@ class RateLimitsConfig(AppConfig):
             post_delete.connect(_changed, model)
         m2m_changed.connect(_changed, Policy.replaced_by.through)
         post_migrate.connect(create_defaults, self)
+        for group in filter(groups.is_group, self.apps.get_models()):
+            pre_save.connect(groups.note_group_name, group)
+            post_save.connect(groups.follow_group_name, group)
         wiring.connect()
         test_changed.connect(_clear_counts)
-        if self.apps.is_installed("drf_spectacular"):
+        if apps.is_installed("drf_spectacular"):
             from ratelimits.contrib import spectacular
 
             spectacular.install()

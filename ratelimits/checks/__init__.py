@@ -1,1 +1,31 @@
 """System checks. Importing a module here registers its checks."""
+
+from django.core import checks
+from django.core.checks.registry import registry
+from django.db import Error
+
+from ratelimits.checks import lockout, rows, wiring  # noqa: F401
+from ratelimits.models.revision import primary_database
+
+# Missing tables and policies. As errors they would stop the `migrate` that creates them.
+_FAILING_WARNINGS = ("ratelimits.W003", "ratelimits.W004", "ratelimits.W005")
+
+
+def all_findings() -> list[checks.CheckMessage]:
+    """What our checks find, the database's too, with errors first and without what the site has silenced."""
+    findings: list[checks.CheckMessage] = []
+    databases = [primary_database()]
+    try:
+        if not rows.has_tables():
+            raise Error("their tables do not exist.")
+    except Error as error:
+        findings, databases = [rows.unreadable(error)], []
+    for check in registry.get_checks(include_deployment_checks=True):
+        if check.__module__.startswith(__name__):
+            findings += check(app_configs=None, databases=databases)
+    return sorted((each for each in findings if not each.is_silenced()), key=lambda each: (-each.level, each.id or ""))
+
+
+def is_failure(finding: checks.CheckMessage) -> bool:
+    """Whether the finding fails ``manage.py ratelimits check``."""
+    return finding.is_serious() or finding.id in _FAILING_WARNINGS

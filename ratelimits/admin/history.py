@@ -1,0 +1,126 @@
+"""The history of values: for one row, and for all of them."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from django.contrib import admin
+from django.contrib.admin.utils import unquote
+from django.contrib.admin.views.main import ChangeList
+from django.contrib.auth import get_user_model
+from django.core.exceptions import ValidationError
+from django.http import HttpRequest, HttpResponse
+from django.template.defaultfilters import linebreaksbr
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+
+from ratelimits.models import Change
+from ratelimits.models.revision import one_change
+from ratelimits.operations.history import Difference, Values, record_change, record_changes
+
+# Django's classes take no type arguments at run time.
+ModelAdmin = admin.ModelAdmin[Any] if TYPE_CHECKING else admin.ModelAdmin
+_USER = "user:pk="
+
+
+def user_names(pks: Iterable[str]) -> dict[str, str]:
+    """The names of the users that still exist, in one query."""
+    model, valid = get_user_model(), []
+    for pk in set(pks) - {""}:
+        with suppress(ValidationError):
+            valid.append(model._meta.pk.to_python(pk))
+    return {str(user.pk): str(user.get_username()) for user in model._default_manager.filter(pk__in=valid)}
+
+
+def name_users(changes: Iterable[Any]) -> None:
+    """Give each change ``who`` made it, and ``what`` it was made to with a user's name in place of the key."""
+    subjects = [each.name.removeprefix(_USER).partition(":")[0] if each.kind == "override" else "" for each in changes]
+    names = user_names([*(change.user_pk for change in changes), *subjects])
+    for change, pk in zip(changes, subjects, strict=True):
+        nobody = gettext("Deleted user %s") % change.user_pk if change.user_pk else gettext("Command or code")
+        change.who = names.get(change.user_pk, nobody)
+        change.what = change.name.replace(f"{_USER}{pk}", f"user:{names[pk]}", 1) if pk in names else change.name
+
+
+class HistoryAdmin(ModelAdmin):
+    """Records the values before and after each save and deletion, and shows them as the row's history."""
+
+    object_history_template = "admin/ratelimits/history.html"
+
+    def read_values(self, rows: Any) -> dict[Any, Values]:
+        """By primary key, what the database holds for the rows of a queryset."""
+        names = [field.name for field in self.opts.concrete_fields if field.editable and not field.primary_key]
+        return {values.pop("pk"): values for values in rows.values("pk", *names)}
+
+    def _values_of(self, obj: Any) -> Values:
+        return self.read_values(self.model._default_manager.using(obj._state.db).filter(pk=obj.pk)).get(obj.pk, {})
+
+    def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        if request.method != "POST":
+            return super().changeform_view(request, *args, **kwargs)
+        with one_change():
+            return super().changeform_view(request, *args, **kwargs)
+
+    def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
+        form.values_before = self._values_of(obj) if change else {}
+        super().save_model(request, obj, form, change)
+
+    def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
+        super().save_related(request, form, formsets, change)
+        record_change(request.user, form.instance, form.values_before, self._values_of(form.instance))
+
+    def delete_model(self, request: HttpRequest, obj: Any) -> None:
+        self.delete_queryset(request, self.model._default_manager.filter(pk=obj.pk))
+
+    def delete_queryset(self, request: HttpRequest, queryset: Any) -> None:
+        with one_change():
+            values = self.read_values(queryset)
+            gone = [(row.pk, Difference(self.model, str(row), values[row.pk], {})) for row in queryset]
+            record_changes(request.user, gone)
+            queryset.delete()
+
+    def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
+        changes = Change.objects.filter(kind=str(self.opts.model_name), object_pk=unquote(object_id))
+        page = self.get_paginator(request, changes, 100).get_page(request.GET.get("page"))
+        name_users(page)
+        return super().history_view(request, object_id, {"changes": page, **(extra_context or {})})
+
+
+class _NamedChanges(ChangeList):
+    def get_results(self, request: HttpRequest) -> None:
+        super().get_results(request)
+        name_users(self.result_list)
+
+
+class ChangeAdmin(ModelAdmin):
+    """Every change, deletions too. Nobody can edit it."""
+
+    list_display = ["made_at", "who", "how", "kind", "what", "difference"]
+    list_display_links = None
+    list_filter = ["kind", "action", "imported"]
+    search_fields = ["name"]
+    fields = ["made_at", "action", "kind", "name", "values"]
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
+        return _NamedChanges
+
+    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    has_change_permission = has_delete_permission = has_add_permission
+
+    @admin.display(description=_("user"))
+    def who(self, change: Any) -> Any:
+        return change.who
+
+    @admin.display(description=_("action"))
+    def how(self, change: Change) -> str:
+        return (gettext("%s by import") if change.imported else "%s") % change.get_action_display()
+
+    @admin.display(description=_("name"), ordering="name")
+    def what(self, change: Any) -> Any:
+        return change.what
+
+    @admin.display(description=_("values"))
+    def difference(self, change: Change) -> str:
+        return linebreaksbr(change.values)

@@ -1,0 +1,157 @@
+"""Overrides. The table keeps a user's key, and these pages show the name."""
+
+from contextlib import suppress
+from typing import Any
+
+from django.contrib import admin, messages
+from django.contrib.admin.views.main import ChangeList
+from django.contrib.auth import get_user_model
+from django.core.exceptions import ValidationError
+from django.db.models import CharField, Q
+from django.http import HttpRequest
+from django.utils import timezone
+from django.utils.html import format_html
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+
+from ratelimits.admin.forms import ModelForm
+from ratelimits.admin.history import HistoryAdmin, user_names
+from ratelimits.core.errors import InvalidValue
+from ratelimits.core.policies import OFF
+from ratelimits.models import Override
+from ratelimits.models.overrides import stored_subject
+from ratelimits.operations.history import Values
+from ratelimits.snapshot.live import get_snapshot
+from ratelimits.snapshot.loading import Snapshot
+
+_USER = "user:pk="
+_MOST_USERS = 1000
+
+
+def _shown_subjects(overrides: Any) -> dict[str, str]:
+    names = user_names(each.subject.removeprefix(_USER) for each in overrides if each.subject.startswith(_USER))
+    return {f"{_USER}{pk}": f"user:{name}" for pk, name in names.items()}
+
+
+def _out_of_reach(override: Override, snapshot: Snapshot) -> str:
+    """Why an override for one policy does nothing, if that is so."""
+    policy = override.policy and snapshot.policies.get(override.policy.name)
+    if policy and not policy.late and not override.subject.startswith("ip:"):
+        return gettext("No effect: %s is checked before authentication, so it sees only ip: overrides.") % policy.name
+    return ""
+
+
+class OverrideForm(ModelForm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.instance.pk:
+            self.initial["subject"] = _shown_subjects([self.instance]).get(self.instance.subject, self.instance.subject)
+
+    def clean_subject(self) -> Any:
+        return self.cleaned_data["subject"] if "subject" in self.changed_data else self.instance.subject
+
+    def clean_expires_at(self) -> Any:
+        moment = self.cleaned_data["expires_at"]
+        if moment and "expires_at" in self.changed_data and moment <= timezone.now():
+            raise ValidationError(gettext("This time has passed. To end an override now, delete it."))
+        return moment
+
+
+class ExpiryFilter(admin.SimpleListFilter):
+    title = _("expiry")
+    parameter_name = "expired"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
+        return [("no", _("In force")), ("yes", _("Expired"))]
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        expired = Q(expires_at__lte=timezone.now())
+        return queryset.filter(expired if self.value() == "yes" else ~expired) if self.value() else queryset
+
+
+class _OverrideList(ChangeList):
+    def get_results(self, request: HttpRequest) -> None:
+        super().get_results(request)
+        shown, snapshot = _shown_subjects(self.result_list), get_snapshot()
+        for override in self.result_list:
+            override.shown = shown.get(override.subject, override.subject)
+            override.note = _out_of_reach(override, snapshot)
+
+
+class OverrideAdmin(HistoryAdmin):
+    form = OverrideForm
+    fields = ["subject", "action", "rate", "tier", "policy", "reason", "expires_at"]
+    list_display = ["who", "effect", "scope", "reason", "expires_at", "in_force"]
+    list_filter = ["action", ExpiryFilter]
+    list_select_related = ["policy", "tier"]
+    search_fields = ["subject", "reason", "policy__name", "tier__name"]
+    search_help_text = _("A user's name or e-mail address, a subject, a reason, a policy or a tier.")
+    autocomplete_fields = ["policy"]
+    change_list_template = "admin/ratelimits/list.html"
+
+    class Media:
+        css = {"all": ["ratelimits/policies.css"]}
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
+        return _OverrideList
+
+    def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
+        if override := super().get_object(request, object_id, from_field):
+            override.shown = _shown_subjects([override]).get(override.subject, override.subject)
+        return override
+
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
+        # A page that cannot be edited has no form to put the user's name in.
+        return self.fields if obj is None or self.has_change_permission(request, obj) else ["who", *self.fields[1:]]
+
+    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
+        found, duplicates = super().get_search_results(request, queryset, search_term)
+        if not (term := search_term.strip()):
+            return found, duplicates
+        model: Any = get_user_model()
+        wanted, name = Q(pk__in=[]), term.removeprefix("user:")
+        for field in model._meta.fields:
+            if field.name in (model.USERNAME_FIELD, model.get_email_field_name()) and isinstance(field, CharField):
+                wanted |= Q(**{f"{field.name}__icontains": name})
+        subjects = [
+            f"{_USER}{pk}" for pk in model._default_manager.filter(wanted).values_list("pk", flat=True)[:_MOST_USERS]
+        ]
+        for exact in (term, f"user:{name}"):  # A fingerprint, another spelling of an address, or one user among many.
+            with suppress(InvalidValue):
+                subjects.append(str(stored_subject(exact)))
+        return found | queryset.filter(subject__in=subjects), duplicates
+
+    def read_values(self, rows: Any) -> dict[Any, Values]:
+        found = rows.values("pk", "subject", "action", "rate", "tier__name", "policy__name", "reason", "expires_at")
+        return {row.pop("pk"): {key.removesuffix("__name"): value for key, value in row.items()} for row in found}
+
+    def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
+        snapshot = get_snapshot()
+        super().save_model(request, obj, form, change)
+        note = _out_of_reach(obj, snapshot)
+        if not (obj.policy or obj.subject.startswith("ip:")) and obj.action in (obj.Action.EXEMPT, obj.Action.RATE):
+            early = [name for name, each in snapshot.policies.items() if not each.late and each.spec.mode != OFF]
+            if early:
+                note = gettext(
+                    "This override does not reach %s: a policy that is checked before authentication "
+                    "sees only ip: overrides."
+                ) % ", ".join(early[:10] + ["…"] * (len(early) > 10))
+        if note:
+            self.message_user(request, note, messages.WARNING)
+
+    @admin.display(description=_("subject"), ordering="subject")
+    def who(self, override: Any) -> Any:
+        return override.shown
+
+    @admin.display(description=_("action"), ordering="action")
+    def effect(self, override: Override) -> str:
+        detail = override.rate or override.tier
+        return f"{override.get_action_display()}: {detail}" if detail else override.get_action_display()
+
+    @admin.display(description=_("policy"), ordering="policy__name")
+    def scope(self, override: Any) -> str:
+        return format_html('{}<div class="quiet">{}</div>', override.policy or gettext("All policies"), override.note)
+
+    @admin.display(description=_("in force"), boolean=True)
+    def in_force(self, override: Override) -> bool:
+        return override.expires_at is None or override.expires_at > timezone.now()

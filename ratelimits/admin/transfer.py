@@ -1,0 +1,105 @@
+"""Importing and exporting the policy file in the admin."""
+
+from contextlib import nullcontext
+from hashlib import sha256
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.contrib.auth import get_permission_codename
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, path
+from django.utils.translation import gettext, ngettext
+from django.utils.translation import gettext_lazy as _
+
+from ratelimits.admin.history import ModelAdmin
+from ratelimits.core.errors import InvalidValue
+from ratelimits.models.revision import one_change
+from ratelimits.operations.history import Difference
+from ratelimits.operations.policy_file import export_policies, import_policies, read_text
+from ratelimits.operations.starter import starter_file
+
+
+class ImportForm(forms.Form):
+    file = forms.FileField(label=_("File"), required=False, help_text=_("A policy file, in TOML."))
+    text = forms.CharField(
+        label=_("Or its text"),
+        required=False,
+        strip=False,
+        widget=forms.Textarea({"rows": 18, "class": "vLargeTextField ratelimits-file", "spellcheck": "false"}),
+        help_text=_("A chosen file replaces this text."),
+    )
+    prune = forms.BooleanField(
+        label=_("Prune"), required=False, help_text=_("Delete the policies and tiers that the file leaves out.")
+    )
+
+
+def _digest(differences: list[Difference]) -> str:
+    return sha256("\n".join(map(str, differences)).encode()).hexdigest()
+
+
+class TransferMixin(ModelAdmin):
+    def get_urls(self) -> list[URLPattern]:
+        view = self.admin_site.admin_view
+        return [
+            path("import/", view(self.import_view), name="ratelimits_policy_import"),
+            path("export/", view(self.export_view), name="ratelimits_policy_export"),
+            *super().get_urls(),
+        ]
+
+    def may_import(self, request: HttpRequest) -> bool:
+        return self.has_change_permission(request)
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        return super().changelist_view(request, {"may_import": self.may_import(request), **(extra_context or {})})
+
+    def export_view(self, request: HttpRequest) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        headers = {"Content-Disposition": 'attachment; filename="policies.toml"'}
+        return HttpResponse(export_policies(), "application/toml; charset=utf-8", headers=headers)
+
+    def import_view(self, request: HttpRequest) -> HttpResponse:
+        if not self.may_import(request):
+            raise PermissionDenied
+        form = ImportForm(initial={"text": starter_file() if "starter" in request.GET else ""})
+        context: dict[str, Any] = {}
+        if request.method == "POST":
+            form = ImportForm(request.POST.copy(), request.FILES)
+            try:
+                context = self._preview_or_apply(request, form) if form.is_valid() else {}
+            except InvalidValue as error:
+                context = {"faults": str(error).split("\n")}
+            if context.get("applied"):
+                return redirect(f"{self.admin_site.name}:ratelimits_policy_changelist")
+        request.current_app = self.admin_site.name
+        context |= {"form": form, "title": gettext("Import policies"), "opts": self.opts}
+        return TemplateResponse(
+            request, "admin/ratelimits/import.html", self.admin_site.each_context(request) | context
+        )
+
+    def _preview_or_apply(self, request: Any, form: Any) -> dict[str, Any]:
+        file, text, prune = (form.cleaned_data[name] for name in ("file", "text", "prune"))
+        if file:
+            text = form.data["text"] = read_text(file)
+        if not text.strip():
+            raise InvalidValue(gettext("Choose a file, or paste its text."))
+        confirmed = request.POST.get("apply")
+        with one_change() if confirmed else nullcontext():
+            differences = import_policies(text, dry_run=True, prune=prune)
+            self._require_permissions(request, differences)
+            # Only the very difference that the operator has seen is applied.
+            if confirmed != (digest := _digest(differences)):
+                return {"differences": differences, "digest": digest, "stale": bool(confirmed)}
+            count = len(import_policies(text, prune=prune, user=request.user))
+        message = ngettext("Imported: %d change.", "Imported: %d changes.", count)
+        self.message_user(request, message % count, messages.SUCCESS)
+        return {"applied": True}
+
+    def _require_permissions(self, request: Any, differences: list[Difference]) -> None:
+        needed = {get_permission_codename(str(each.action), each.model._meta) for each in differences}
+        if lacking := sorted(name for name in needed if not request.user.has_perm(f"ratelimits.{name}")):
+            raise InvalidValue(gettext("This import needs permissions that you lack: %s.") % ", ".join(lacking))

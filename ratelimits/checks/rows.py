@@ -1,0 +1,93 @@
+"""Checks of what the database holds."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from django.apps import apps
+from django.core import checks
+from django.db import Error, connections, transaction
+
+from ratelimits.checks.urls import check_against_urls
+from ratelimits.checks.wiring import Findings, before_a_test_run
+from ratelimits.conf import read_settings
+from ratelimits.core.errors import InvalidValue, quote
+from ratelimits.core.policies import parse_tier
+from ratelimits.core.rates import parse_rates
+from ratelimits.core.subjects import Subject
+from ratelimits.models import Override, Policy
+from ratelimits.models.policies import stored_policies, stored_tiers
+from ratelimits.models.revision import primary_database
+from ratelimits.operations.groups import group_names
+from ratelimits.validation import validate
+
+_MEND = "Mend it in the admin, or with `manage.py ratelimits import`."
+
+
+def has_tables() -> bool:
+    return Policy._meta.db_table in connections[primary_database()].introspection.table_names()
+
+
+@checks.register(checks.Tags.database)
+def check_rows(databases: Iterable[str] | None = None, **kwargs: Any) -> list[checks.CheckMessage]:
+    """``migrate`` runs this first, so only an invalid row is an error: it must get to create tables and policies."""
+    using = primary_database()
+    if using not in (databases or ()) or before_a_test_run() or not apps.is_installed("django.contrib.auth"):
+        return []
+    try:
+        with transaction.atomic(using):
+            return list(_findings()) if has_tables() else []
+    except Error as error:
+        return [unreadable(error)]
+
+
+def unreadable(reason: object) -> checks.Warning:
+    return checks.Warning(f"The policies cannot be read: {reason}", "Run `manage.py migrate`.", id="ratelimits.W003")
+
+
+def _findings() -> Findings:
+    tiers = stored_tiers()
+    specs, faults = validate({name: row.fields for name, row in stored_policies().items()}, tiers)
+    groups = {}
+    for name, fields in tiers.items():
+        values, found = parse_tier(name, fields)
+        faults += found
+        groups[name] = values["groups"]
+    for fault in faults:
+        yield checks.Error(str(fault), hint=_MEND, id="ratelimits.E007")
+    yield from _check_overrides()
+    yield from _check_groups(groups)
+    yield from check_against_urls(specs)
+
+
+def _check_overrides() -> Findings:
+    kinds = {"ip", "user", *read_settings()[0].keys}
+    rows = Override.objects.using(primary_database()).values_list("pk", "subject", "action", "rate", "tier")
+    strays = set()
+    for pk, subject, action, rate, tier in rows.iterator(2000):
+        try:
+            if (kind := Subject.parse(subject).kind) not in kinds:
+                strays.add(kind)
+            if action == Override.Action.RATE:
+                parse_rates(rate)
+            elif action not in Override.Action.values or (action == Override.Action.TIER and tier is None):
+                raise InvalidValue(f"The action {quote(action)} is unknown, or has no tier.")
+        except InvalidValue as error:
+            yield checks.Error(f"Override {pk}: {error}", "Mend or delete it in the admin.", id="ratelimits.E008")
+    for kind in sorted(strays):
+        yield checks.Warning(
+            f"Overrides for {quote(kind)} subjects have no effect, since RATELIMITS['KEYS'] has no such key.",
+            hint="Restore the key, or delete them in the admin.",
+            id="ratelimits.W010",
+        )
+
+
+def _check_groups(groups: dict[str, list[str]]) -> Findings:
+    existing = group_names() if any(groups.values()) else ()
+    for tier, names in groups.items():
+        for name in names:
+            if name not in existing:
+                yield checks.Warning(
+                    f"Tier {quote(tier)} is tied to the group {quote(name)}, which does not exist.",
+                    hint="Create the group, or correct its name in the tier.",
+                    id="ratelimits.W007",
+                )

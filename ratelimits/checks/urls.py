@@ -1,0 +1,123 @@
+"""Checks that the policies and the site's views fit each other."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from inspect import isclass
+
+from django.core import checks
+from rest_framework.authentication import SessionAuthentication
+from rest_framework.throttling import ScopedRateThrottle
+
+from ratelimits.checks.wiring import ADD_MIDDLEWARE, Findings, has_own_door
+from ratelimits.conf import has_middleware
+from ratelimits.core.errors import quote
+from ratelimits.core.policies import ANYONE, OFF, PolicySpec
+from ratelimits.core.routes import METHODS, RouteTable
+from ratelimits.endpoints import Endpoint, all_endpoints, decorated, named_policies
+
+
+def check_against_urls(specs: Mapping[str, PolicySpec]) -> Findings:
+    named = named_policies()
+    for name, endpoints in named.items():
+        if name not in specs:
+            yield from _missing(name, endpoints)
+    live = {name: spec for name, spec in specs.items() if spec.mode != OFF}
+    covered = _covered(live, named)
+    middleware = has_middleware()
+    for name, spec in live.items():
+        yield from _check_url_parts(spec, covered[name])
+        if not middleware and (spec.routes or covered[name]) and not any(map(has_own_door, covered[name])):
+            yield checks.Warning(
+                f"Policy {quote(name)} is not enforced: none of its views has PolicyThrottle or @ratelimit.",
+                hint=ADD_MIDDLEWARE,
+                id="ratelimits.W009",
+            )
+    by_user = {endpoint: None for name, spec in live.items() if _needs_user(spec) for endpoint in covered[name]}
+    if middleware and (missed := [endpoint for endpoint in by_user if _misses_token_users(endpoint)]):
+        yield checks.Warning(
+            "These DRF views have no PolicyThrottle, so policies take their token users for anonymous callers: "
+            f"{_paths(missed)}.",
+            hint="Add ratelimits.throttling.PolicyThrottle to DEFAULT_THROTTLE_CLASSES, or to their throttle_classes.",
+            id="ratelimits.W006",
+        )
+
+
+def _paths(endpoints: Iterable[Endpoint]) -> str:
+    return ", ".join(dict.fromkeys(endpoint.path for endpoint in endpoints))
+
+
+def _missing(name: str, endpoints: list[Endpoint]) -> Findings:
+    create = "Create it in the admin, or with `manage.py ratelimits import`."
+    if name in decorated:
+        yield checks.Warning(
+            f"@ratelimit names the policy {quote(name)}, which does not exist, so {_paths(endpoints) or 'its view'} "
+            "answers 503.",
+            hint="`manage.py migrate` creates it from its default." if decorated[name] else create,
+            id="ratelimits.W004",
+        )
+    elif strays := [endpoint for endpoint in endpoints if not _drf_throttles(endpoint, name)]:
+        yield checks.Warning(
+            f"The throttle_scope {quote(name)} is not a policy, so it does not limit {_paths(strays)}.",
+            hint=f"{create} If it belongs to another throttle class, silence this check.",
+            id="ratelimits.W005",
+        )
+
+
+def _drf_throttles(endpoint: Endpoint, scope: str) -> bool:
+    return any(
+        isclass(each) and issubclass(each, ScopedRateThrottle) and scope in each.THROTTLE_RATES
+        for each in endpoint.option("throttle_classes") or ()
+    )
+
+
+def _covered(specs: Mapping[str, PolicySpec], named: Mapping[str, list[Endpoint]]) -> dict[str, list[Endpoint]]:
+    """By policy, the endpoints that name it or that its routes match."""
+    routes = RouteTable((route, name) for name, spec in specs.items() for route in spec.routes)
+    exclusions = RouteTable((route, name) for name, spec in specs.items() for route in spec.exclude)
+    covered = defaultdict(list, {name: list(endpoints) for name, endpoints in named.items()})
+    for endpoint in all_endpoints():
+        names = set()
+        for method in endpoint.methods or METHODS:
+            request = [method], [endpoint.path], endpoint.url_names
+            names |= {name for _, name in routes.find(*request)} - {name for _, name in exclusions.find(*request)}
+        for name in names:
+            covered[name].append(endpoint)
+    return covered
+
+
+def _check_url_parts(spec: PolicySpec, endpoints: list[Endpoint]) -> Findings:
+    if not (spec.routes or endpoints):  # Only code uses it, and gives the values itself.
+        return
+    for name in (part.removeprefix("url:") for part in spec.per if part.startswith("url:")):
+        in_route = any(route.position(name) is not None for route in spec.routes)
+        if not in_route and not any(_takes(endpoint, name) for endpoint in endpoints):
+            yield checks.Warning(
+                f"Policy {quote(spec.name)} counts per url:{name}, which none of its routes or views supplies, "
+                "so it counts by address instead.",
+                hint=f"Write {{{name}}} in a route, or use the name of the view's argument.",
+                id="ratelimits.W008",
+            )
+
+
+def _takes(endpoint: Endpoint, argument: str) -> bool:
+    return any(
+        argument in link.pattern.regex.groupindex
+        or argument in getattr(link, "default_args", getattr(link, "default_kwargs", ()))
+        for link in endpoint.chain
+    )
+
+
+def _needs_user(spec: PolicySpec) -> bool:
+    return bool(spec.who != ANYONE or spec.tiers) or any(
+        part not in ("ip", "route") and ":" not in part for part in spec.per
+    )
+
+
+def _misses_token_users(endpoint: Endpoint) -> bool:
+    if not endpoint.is_drf or all(endpoint.naming(method).late_in_view for method in endpoint.methods):
+        return False
+    # Whoever asks DRF's own view for a token has none yet. Importing that view would need its app.
+    if any(base.__module__ == "rest_framework.authtoken.views" for base in endpoint.view_class.__mro__):
+        return False
+    classes = endpoint.option("authentication_classes") or ()
+    return not all(isclass(each) and issubclass(each, SessionAuthentication) for each in classes)

@@ -1,0 +1,113 @@
+"""Checks of the settings. None reads the database."""
+
+import sys
+from collections.abc import Iterator
+from inspect import isclass
+from typing import Any
+
+from django.apps import apps
+from django.conf import settings
+from django.core import checks
+from django.core.cache.backends.dummy import DummyCache
+from django.core.cache.backends.filebased import FileBasedCache
+from django.core.cache.backends.locmem import LocMemCache
+from django.utils.module_loading import import_string
+from django_redis.client import ShardClient
+
+from ratelimits.conf import Conf, has_middleware, read_settings
+from ratelimits.endpoints import Endpoint, all_endpoints
+from ratelimits.isolation import under_test
+from ratelimits.middleware import RateLimitMiddleware
+from ratelimits.responses import Responder
+
+ADD_MIDDLEWARE = "Add 'ratelimits.middleware.RateLimitMiddleware' to MIDDLEWARE, after AuthenticationMiddleware."
+Findings = Iterator[checks.CheckMessage]
+
+
+def before_a_test_run() -> bool:
+    """Django's runner checks a site whose tables are empty and whose store will be private. pytest runs no checks."""
+    return under_test() and "pytest_django" not in sys.modules
+
+
+def has_own_door(endpoint: Endpoint) -> bool:
+    """Whether the throttle or the decorator guards the view."""
+    namings = map(endpoint.naming, endpoint.methods or ("GET",))
+    return any(naming.required or naming.late_in_view for naming in namings)
+
+
+def _is_a(path: object, base: type | tuple[type, ...]) -> bool:
+    try:
+        found = import_string(str(path))
+    except ImportError:
+        return False  # Whatever reads the setting reports this.
+    return isclass(found) and issubclass(found, base)
+
+
+@checks.register("ratelimits")
+def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
+    conf, problems = read_settings()
+    findings: list[checks.CheckMessage] = [checks.Error(problem, id="ratelimits.E001") for problem in problems]
+    findings += [*_check_responders(conf), *_check_auth()]
+    if conf.enabled and not before_a_test_run():
+        findings += _check_cache(conf)
+        if not has_middleware() and not any(map(has_own_door, all_endpoints())):
+            findings.append(
+                checks.Warning(
+                    "Nothing enforces policies on requests: the site has no RateLimitMiddleware, and no view has "
+                    "PolicyThrottle or @ratelimit.",
+                    hint=f"{ADD_MIDDLEWARE} If the site uses only charge() and hold(), silence this check.",
+                    id="ratelimits.W001",
+                )
+            )
+    return findings
+
+
+def _check_responders(conf: Conf) -> Findings:
+    for route, responder in conf.responders.items():
+        if not (isclass(responder) and issubclass(responder, Responder)):
+            problem = "is not a subclass of ratelimits.responses.Responder"
+        elif responder.reset_format not in ("unix", "iso", "seconds"):
+            problem = f"has reset_format = {responder.reset_format!r}. Use 'unix', 'iso' or 'seconds'"
+        else:
+            continue
+        yield checks.Error(f"RATELIMITS['RESPONDERS'][{str(route)!r}] {problem}.", id="ratelimits.E002")
+
+
+def _check_auth() -> Findings:
+    if not apps.is_installed("django.contrib.auth"):
+        yield checks.Error(
+            "ratelimits needs django.contrib.auth.",
+            hint="Add 'django.contrib.auth' and 'django.contrib.contenttypes' to INSTALLED_APPS.",
+            id="ratelimits.E003",
+        )
+        return
+    from django.contrib.auth.middleware import AuthenticationMiddleware  # It imports the app's models.
+
+    ours = False
+    for path in settings.MIDDLEWARE or ():
+        ours = ours or _is_a(path, RateLimitMiddleware)
+        if ours and _is_a(path, AuthenticationMiddleware):
+            yield checks.Error(
+                "RateLimitMiddleware comes before AuthenticationMiddleware in MIDDLEWARE.",
+                hint=f"Move it after {path!r}.",
+                id="ratelimits.E004",
+            )
+
+
+def _check_cache(conf: Conf) -> Findings:
+    alias = conf.cache or "default"
+    params: Any = settings.CACHES.get(alias, {})
+    backend, ours = params.get("BACKEND"), f"RATELIMITS['CACHE'] names {alias!r}"
+    instead = "Name a Redis or memcached cache, or leave CACHE out to count in a local file."
+    if conf.cluster:
+        return
+    if _is_a(params.get("OPTIONS", {}).get("CLIENT_CLASS"), ShardClient):
+        yield checks.Error(
+            f"The cache {alias!r} uses django-redis's ShardClient, which cannot charge several budgets atomically.",
+            hint="Name a cache on one Redis in RATELIMITS['CACHE'], or set RATELIMITS['CLUSTER'].",
+            id="ratelimits.E006",
+        )
+    elif conf.cache and _is_a(backend, (FileBasedCache, DummyCache)):
+        yield checks.Error(f"{ours}, a {backend}, whose add() is not atomic.", hint=instead, id="ratelimits.E005")
+    elif conf.cache and _is_a(backend, LocMemCache):
+        yield checks.Warning(f"{ours}, a LocMemCache, so each process counts alone.", instead, id="ratelimits.W002")
