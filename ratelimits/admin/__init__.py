@@ -5,10 +5,11 @@ from typing import Any
 from django.contrib import admin
 
 from ratelimits.admin.history import ChangeAdmin
+from ratelimits.admin.lockout import LockoutRuleAdmin, SignInCounterAdmin
 from ratelimits.admin.overrides import OverrideAdmin
 from ratelimits.admin.policies import PolicyAdmin
 from ratelimits.admin.tiers import TierAdmin
-from ratelimits.models import Change, Override, Policy, Tier
+from ratelimits.models import Change, LockoutRule, Override, Policy, SignInCounter, Tier
 
 __all__ = ["register"]
 
@@ -17,6 +18,8 @@ _ADMINS: dict[Any, Any] = {
     Tier: TierAdmin,
     Override: OverrideAdmin,
     Change: ChangeAdmin,
+    LockoutRule: LockoutRuleAdmin,
+    SignInCounter: SignInCounterAdmin,
 }
 
 

@@ -1,8 +1,6 @@
 """Which counters a sign-in is counted on, found before any password is checked."""
 
 import unicodedata
-from functools import reduce
-from operator import or_
 from typing import Any
 
 from django.apps import apps
@@ -36,6 +34,12 @@ def names_in(credentials: dict[str, Any]) -> dict[str, str]:
     return {key: str(given[key]) for key in [key for key in usual if key in given] or given}
 
 
+def name_fields() -> list[str]:
+    model: Any = get_user_model()
+    wanted = (model.USERNAME_FIELD, model.get_email_field_name())
+    return [field.name for field in model._meta.fields if field.name in wanted]
+
+
 def is_possible(name: str) -> bool:
     """False for text that no user table holds, and on which database drivers raise."""
     return len(name) <= LONGEST_NAME and not any(char == "\0" or "\ud800" <= char <= "\udfff" for char in name)
@@ -49,14 +53,14 @@ def find_targets(request: Any, http: HttpRequest | None, credentials: dict[str, 
     if found is None:
         found = [match for key, name in names.items() if is_possible(name) for match in _by_name(key, name)]
     targets = {target_of(pk, password_hash, http) for pk, password_hash in found}
-    return sorted(targets or map(_unknown, list(names.values())[:1]))
+    return sorted(targets or map(unknown_name, list(names.values())[:1]))
 
 
 def _tidy(name: str) -> str:
     return unicodedata.normalize("NFKC", name[:LONGEST_NAME]).strip()
 
 
-def _unknown(name: str) -> Target:
+def unknown_name(name: str) -> Target:
     # People type passwords into the name field, so the hash's key is not in the database.
     text = _tidy(name).casefold().encode(errors="surrogatepass")
     return Target(f"name:{salted_hmac(__name__, text, algorithm='sha256').hexdigest()[:32]}")
@@ -81,8 +85,7 @@ def _by_name(key: str, name: str) -> list[Any]:
         return []
     # Databases differ on the case of letters outside ASCII, and a backend may fold it in Python.
     spellings = {tidy} if name.isascii() else {name, tidy, tidy.lower(), tidy.casefold()}
-    fields = {username, email} & {field.name for field in model._meta.fields}
-    loose = reduce(or_, [Q(**{f"{field}__iexact": spelling}) for field in fields for spelling in spellings])
+    loose = Q(*[(f"{field}__iexact", each) for field in name_fields() for each in spellings], _connector=Q.OR)
     others = _by_allauth(key, tidy, users)
     try:
         exact = users.filter(**{username: name})

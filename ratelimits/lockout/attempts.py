@@ -35,23 +35,27 @@ class AccountLocked(RateLimited):
     """The 423. Raised in a view, it becomes the responder's answer."""
 
 
-def _locked(until_ms: int) -> AccountLocked:
-    now = now_ms()
-    wait = max(until_ms - now, 1)
+def _refused(kind: type[RateLimited], refusal: Refusal) -> RateLimited:
+    error = kind(Decision(now_ms(), [], refusal))
+    if request := current_request.get():
+        Visit.of(request).raised = error.decision  # DRF would answer in its own words.
+    return error
+
+
+def _locked(until_ms: int) -> RateLimited:
+    wait = max(until_ms - now_ms(), 1)
     minutes = -(-wait // 60_000)
     message = ngettext(
         "This account is locked after too many failed sign-ins. Try again in %(minutes)d minute.",
         "This account is locked after too many failed sign-ins. Try again in %(minutes)d minutes.",
         minutes,
     )
-    return AccountLocked(
-        Decision(now, [], Refusal(423, "SIGN_IN_ACCOUNT_LOCKED", message % {"minutes": minutes}, wait))
-    )
+    return _refused(AccountLocked, Refusal(423, "SIGN_IN_ACCOUNT_LOCKED", message % {"minutes": minutes}, wait))
 
 
 def _busy() -> RateLimited:
     message = gettext("Other sign-ins to this account are being checked. Try again in a moment.")
-    return RateLimited(Decision(now_ms(), [], Refusal(429, "SIGN_IN_BUSY", message, 1000)))
+    return _refused(RateLimited, Refusal(429, "SIGN_IN_BUSY", message, 1000))
 
 
 @contextmanager
@@ -63,7 +67,7 @@ def refusing_on_outage() -> Iterator[None]:
         # Only its kind: a driver's message may quote the name that was looked up.
         report("Sign-ins are refused, since the database raised %s. Has `migrate` run?", type(error).__name__)
         message = gettext("Sign-in is not available just now. Try again later.")
-        raise RateLimited(Decision(now_ms(), [], Refusal(503, "SIGN_IN_UNAVAILABLE", message, 5000))) from None
+        raise _refused(RateLimited, Refusal(503, "SIGN_IN_UNAVAILABLE", message, 5000)) from None
 
 
 def http_request(request: Any) -> HttpRequest | None:
@@ -73,10 +77,10 @@ def http_request(request: Any) -> HttpRequest | None:
 
 
 class Attempt:
-    """It fails unless ``user`` is set. So does a check that raises, since its error is an answer too."""
+    """Settle it as a failure if the check raises, since that error is an answer too."""
 
     def __init__(self, targets: list[Target], request: HttpRequest | None) -> None:
-        self.user: Any = None
+        self._user: Any = None
         self._wanted, self._request = list(targets), request
         self._held: list[Row] = []
         self._address = client_address(request).text if request else ""
@@ -85,7 +89,7 @@ class Attempt:
     async def reserve(self, aio: bool) -> None:
         started, slept = time.monotonic(), 0.0
         try:
-            while not await off_loop(aio, self._try_to_reserve):
+            while self._wanted and not await off_loop(aio, self._try_to_reserve):
                 if max(time.monotonic() - started, slept) >= PATIENCE:  # A site's tests may freeze the clock.
                     raise _busy()
                 pause = random.uniform(0.01, min(0.02 + slept / 4, 0.15))
@@ -115,14 +119,17 @@ class Attempt:
             for row in self._held:
                 counters.release(connection, row, clear=False)
 
-    def settle(self) -> None:
-        """Raises `AccountLocked` if this failure has locked the account."""
+    def settle(self, user: Any) -> None:
+        """``user`` is who has signed in, or None for a failure. Raises `AccountLocked` if that locks the account."""
+        if not self._held:
+            return
+        self._user = user
         with refusing_on_outage(), apart() as connection:
             rows = self._write(connection)
             if self._visit and may_roll_back(connection) and (rows or any(row.failures for row in self._held)):
                 self._write_again_if_rolled_back(connection)
         if self._visit and self._request and any(map(self._trusts, self._held)):
-            self._visit.after_view += (partial(remember, self._request, self.user),)
+            self._visit.after_view += (partial(remember, self._request, self._user),)
         for row in {row.user_pk: row for row in rows if row.won}.values():
             self._later(partial(self._announce, row))
         if any(map(pruning.is_due, rows)):
@@ -131,14 +138,14 @@ class Attempt:
             raise _locked(until)
 
     def _trusts(self, row: Row) -> bool:
-        return bool(row.trust_devices) and row.user_pk == str(getattr(self.user, "pk", None))
+        return bool(row.trust_devices) and row.user_pk == str(getattr(self._user, "pk", None))
 
     def _write(self, connection: Any) -> list[Row]:
-        if self.user is None:
+        if self._user is None:
             return [counters.fail(connection, row, now_ms(), self._address) for row in self._held]
         for row in self._held:
             # Signing in to one account says nothing for another that shares its e-mail address.
-            counters.release(connection, row, clear=row.user_pk in ("", str(getattr(self.user, "pk", ""))))
+            counters.release(connection, row, clear=row.user_pk in ("", str(getattr(self._user, "pk", ""))))
         return []
 
     def _write_again_if_rolled_back(self, connection: Any) -> None:

@@ -87,16 +87,16 @@ class _SignIn:
             if under_test():
                 return False
             raise
+        user = None
         try:
-            user = attempt.user = await self._ask_backends()
+            user = await self._ask_backends()
         finally:
-            await off_loop(self.aio, attempt.settle)
+            await off_loop(self.aio, attempt.settle, user)
         if getattr(user, "pk", None) is not None and all(target.user_pk != str(user.pk) for target in targets):
             # A backend knows this account by a name that we do not. Its lock holds all the same.
             own = Attempt([target_of(user.pk, getattr(user, "password", ""), self.http)], self.http)
-            own.user = user
             await own.reserve(self.aio)
-            await off_loop(self.aio, own.settle)
+            await off_loop(self.aio, own.settle, user)
         self.user = user
         return True
 

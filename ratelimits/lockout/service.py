@@ -1,7 +1,7 @@
 """The lockout, for a site's own code."""
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
@@ -23,7 +23,7 @@ from ratelimits.lockout.pruning import all_counters
 from ratelimits.logs import logger
 from ratelimits.models import SignInCounter
 from ratelimits.signals import account_unlocked
-from ratelimits.waiting import finish, off_loop
+from ratelimits.waiting import finish
 
 
 def is_wired() -> bool:
@@ -76,6 +76,12 @@ def clear(user: Any, *more: str) -> bool:
     return failing
 
 
+def forget(account: str) -> bool:
+    """Remove a counter that has no user: that of an unknown name, or of a deleted account."""
+    with apart() as connection:
+        return counters.remove(connection, [account], now_ms())[0]
+
+
 alock_status = sync_to_async(lock_status)
 aunlock = sync_to_async(unlock)
 
@@ -83,14 +89,10 @@ aunlock = sync_to_async(unlock)
 class Guarded:
     """What `guard` yields."""
 
-    def __init__(self, user: Any, request: Any) -> None:
-        http = http_request(request)
-        # The second count is one that a right password does not clear, or knowing it would buy endless guesses.
-        targets = [Target(f"check:{user.pk}", str(user.pk)), target_of(user.pk, user.password, http)]
-        self._user, self._attempt = user, Attempt(targets, http)
+    succeeded = False
 
     def succeed(self) -> None:
-        self._attempt.user = self._user
+        self.succeeded = True
 
 
 @contextmanager
@@ -99,26 +101,27 @@ def guard(user: Any, request: Any = None) -> Iterator[Guarded]:
 
     Raises `AccountLocked` before the block if the account is locked, and after it if this failure locks it.
     """
-    guarded = Guarded(user, request)
-    if not is_on():
-        yield guarded
-        return
-    with refusing_on_outage(), apart(lambda: True):
-        finish(guarded._attempt.reserve(False))
+    attempt, guarded = _attempt(user, request), Guarded()
+    with refusing_on_outage(), apart(lambda: True) if is_on() else nullcontext():
+        finish(attempt.reserve(False))
     try:
         yield guarded
     finally:
-        guarded._attempt.settle()
+        attempt.settle(user if guarded.succeeded else None)
 
 
 @asynccontextmanager
 async def aguard(user: Any, request: Any = None) -> AsyncIterator[Guarded]:
-    guarded = Guarded(user, request)
-    if not is_on():
-        yield guarded
-        return
-    await guarded._attempt.reserve(True)
+    attempt, guarded = _attempt(user, request), Guarded()
+    await attempt.reserve(True)
     try:
         yield guarded
     finally:
-        await off_loop(True, guarded._attempt.settle)
+        await sync_to_async(attempt.settle)(user if guarded.succeeded else None)
+
+
+def _attempt(user: Any, request: Any) -> Attempt:
+    http = http_request(request)
+    # The first count is one that a right password does not clear, or knowing it would buy endless guesses.
+    targets = [Target(f"check:{user.pk}", str(user.pk)), target_of(user.pk, user.password, http)]
+    return Attempt(targets if is_on() else [], http)

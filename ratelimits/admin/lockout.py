@@ -1,0 +1,194 @@
+"""The rule's form, and the list of locked and failing accounts for support staff."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from django.contrib import admin, messages
+from django.contrib.admin.views.main import ChangeList
+from django.contrib.auth import get_user_model
+from django.db.models import Q
+from django.http import HttpRequest
+from django.shortcuts import redirect
+from django.urls import reverse
+from django.utils import formats, timezone
+from django.utils.translation import gettext, ngettext
+from django.utils.translation import gettext_lazy as _
+
+from ratelimits.core.decision import as_datetime, whole_seconds
+from ratelimits.core.errors import InvalidValue
+from ratelimits.lockout import LockStatus, is_on, unlock
+from ratelimits.lockout.accounts import is_possible, name_fields, unknown_name
+from ratelimits.lockout.counters import now_ms
+from ratelimits.lockout.pruning import all_counters
+from ratelimits.lockout.service import forget
+from ratelimits.models import LockoutRule, SignInCounter
+from ratelimits.models.overrides import find_user
+from ratelimits.operations.history import record_change
+from ratelimits.operations.policy_file.exporting import lockout_values
+
+_MOST_FOUND = 2000
+_COUNTS = {"user": _("Passwords"), "name": _("Passwords"), "browser": _("A known browser"), "check": _("Codes")}
+
+
+def _warn_if_off(request: HttpRequest) -> None:
+    if request.method == "GET" and not is_on():
+        messages.warning(
+            request,
+            _(
+                "Lockout is off. It needs ratelimits.lockout.LockoutBackend first in AUTHENTICATION_BACKENDS, "
+                "and RATELIMITS['ENABLED'] left true."
+            ),
+        )
+
+
+class LockoutRuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+    """There is always one rule, saved or not, so the list is its form."""
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
+        return self.change_view(request, "1", extra_context=extra_context)
+
+    def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> Any:
+        return self.change_view(request, "1", form_url, extra_context)
+
+    def change_view(self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None) -> Any:
+        _warn_if_off(request)
+        context = {"subtitle": None, "show_save_and_continue": False, **(extra_context or {})}
+        return super().change_view(request, object_id, form_url, context)
+
+    def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> LockoutRule:
+        rule = LockoutRule.current()
+        rule.pk = 1
+        return rule
+
+    def save_model(self, request: HttpRequest, obj: LockoutRule, form: Any, change: bool) -> None:
+        before = lockout_values(LockoutRule.current())
+        obj.save()
+        record_change(request.user, obj, before, lockout_values(obj))
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+
+class StateFilter(admin.SimpleListFilter):
+    title = _("state")
+    parameter_name = "state"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        return [("locked", _("Locked")), ("failing", _("Failing")), ("unknown", _("Names that match no account"))]
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        if self.value() == "unknown":
+            return queryset.filter(user_pk="")
+        if not request.GET.get("q"):  # A flood of invented names would bury the accounts.
+            queryset = queryset.exclude(user_pk="")
+        states = {"locked": Q(locked_until_ms__gt=0), "failing": Q(locked_until_ms=0)}
+        return queryset.filter(states.get(self.value() or "", Q()))
+
+
+def _with_users(counters: Iterable[Any]) -> list[Any]:
+    counters = list(counters)
+    found = get_user_model()._base_manager.in_bulk({each.user_pk for each in counters} - {""})
+    users = {str(pk): user for pk, user in found.items()}
+    for each in counters:
+        each.user = users.get(each.user_pk)
+    return counters
+
+
+class _CounterList(ChangeList):
+    def get_results(self, request: HttpRequest) -> None:
+        super().get_results(request)
+        self.result_list = _with_users(self.result_list)
+
+
+class SignInCounterAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+    list_display = ("who", "counts", "failures", "time_left", "last_attempt", "last_address")
+    list_display_links = None
+    list_filter = (StateFilter,)
+    search_fields = ("last_address",)
+    search_help_text = _("A user name, an e-mail address or part of one, or the address of the last attempt.")
+    ordering = ("-locked_until_ms", "-last_attempt_ms")
+    actions = ("unlock",)
+    show_full_result_count = False
+    show_facets = admin.ShowFacets.NEVER
+
+    def get_queryset(self, request: HttpRequest) -> Any:
+        return all_counters().filter(failures__gt=0).exclude(locked_until_ms__range=(1, now_ms()))
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> Any:
+        return _CounterList
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
+        _warn_if_off(request)
+        return super().changelist_view(request, {"title": _("Locked and failing accounts"), **(extra_context or {})})
+
+    def change_view(self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None) -> Any:
+        """The list shows all there is."""
+        return redirect(reverse("admin:ratelimits_signincounter_changelist", current_app=self.admin_site.name))
+
+    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
+        if not (term := search_term.strip()):
+            return queryset, False
+        if not is_possible(term):
+            return queryset.none(), False
+        matches = Q(*[(f"{field}__icontains", term) for field in name_fields()], _connector=Q.OR)
+        keys = list(
+            get_user_model()._base_manager.filter(matches).order_by().values_list("pk", flat=True)[:_MOST_FOUND]
+        )
+        with suppress(InvalidValue):  # The whole name finds its account however many others contain it.
+            keys.append(find_user(term).pk)
+        found = Q(user_pk__in=list(map(str, keys))) | Q(last_address=term) | Q(account=unknown_name(term).account)
+        return queryset.filter(found), False
+
+    @admin.display(description=_("account"))
+    def who(self, counter: Any) -> str:
+        if counter.user is not None:
+            return str(counter.user.get_username())
+        return gettext("(deleted account)") if counter.user_pk else gettext("(no such account)")
+
+    @admin.display(description=_("counts"))
+    def counts(self, counter: SignInCounter) -> Any:
+        return _COUNTS.get(counter.account.partition(":")[0])
+
+    @admin.display(description=_("locked for"), ordering="locked_until_ms")
+    def time_left(self, counter: SignInCounter) -> str:
+        if not LockStatus.of(counter).locked:
+            return gettext("Not locked")
+        minutes, seconds = divmod(whole_seconds(counter.locked_until_ms - now_ms()), 60)
+        return gettext("%(minutes)d min %(seconds)d s") % {"minutes": minutes, "seconds": seconds}
+
+    @admin.display(description=_("last attempt"), ordering="last_attempt_ms")
+    def last_attempt(self, counter: SignInCounter) -> str:
+        return formats.date_format(timezone.localtime(as_datetime(counter.last_attempt_ms)), "DATETIME_FORMAT")
+
+    @admin.action(description=_("Unlock the selected accounts"), permissions=["unlock"])
+    def unlock(self, request: HttpRequest, queryset: Any) -> None:
+        chosen = {each.user or each.account: each for each in _with_users(queryset)}.values()
+        for counter in chosen:
+            if counter.user is None:
+                forget(counter.account)
+            else:
+                unlock(counter.user)
+            # On the user's own History page, which outlives the counter.
+            self.log_change(request, counter.user or counter, gettext("Unlocked, and failed sign-ins cleared."))
+        self.message_user(
+            request, ngettext("Unlocked %d account.", "Unlocked %d accounts.", len(chosen)) % len(chosen), "success"
+        )
+
+    def has_unlock_permission(self, request: Any) -> bool:
+        return bool(request.user.has_perm("ratelimits.unlock_signincounter"))
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return super().has_view_permission(request, obj) or self.has_unlock_permission(request)
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False

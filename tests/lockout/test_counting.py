@@ -1,0 +1,293 @@
+"""What is counted, on which counter, and for how long."""
+
+import json
+import logging
+from datetime import UTC, datetime
+from itertools import count
+from unittest import mock
+
+import pytest
+from django.contrib.auth import authenticate
+from django.contrib.auth.hashers import MD5PasswordHasher
+from django.db import OperationalError, connection
+from django.test import Client
+from freezegun import freeze_time
+
+from ratelimits.lockout import attempts, guard, is_on, lock_status, pruning, unlock
+from ratelimits.models import LockoutRule, SignInCounter
+from tests.lockout.conftest import LOCKOUT, MODEL, fail, sign_in
+
+pytestmark = pytest.mark.usefixtures("alice")
+LOCKS = [400, 400, 400, 400, 423]
+
+
+@pytest.fixture
+def hashes():
+    with mock.patch.object(MD5PasswordHasher, "encode", autospec=True, side_effect=MD5PasswordHasher.encode) as spy:
+        yield spy
+
+
+@pytest.fixture
+def statements():
+    """The SQL of sign-ins, with what `assertNumQueries` is not shown."""
+    seen = []
+
+    def note(execute, sql, *rest):
+        if "auth_user" in sql or "signincounter" in sql:
+            seen.append(sql)
+        return execute(sql, *rest)
+
+    with connection.execute_wrapper(note):
+        yield seen
+
+
+def test_a_lock_opens_on_time_whatever_is_tried_meanwhile(client, alice):
+    with freeze_time("2030-01-01 10:00:00") as clock:
+        assert fail(client) == LOCKS
+        assert lock_status(alice).locked_until == datetime(2030, 1, 1, 10, 15, tzinfo=UTC)
+        for moment, password, wait in [("00:00", "right", "900"), ("10:00", "wrong", "300"), ("14:59.8", "right", "1")]:
+            clock.move_to(f"2030-01-01 10:{moment}")
+            response = sign_in(client, password)
+            assert (response.status_code, response["Retry-After"]) == (423, wait)
+        clock.move_to("2030-01-01 10:15:00")
+        assert (lock_status(alice).locked, lock_status(alice).failures) == (False, 0)
+        assert fail(client) == LOCKS
+        clock.move_to("2030-01-01 10:30:00")
+        assert sign_in(client, "right").status_code == 200
+
+
+@pytest.mark.parametrize("limit", [1, 2, 100])
+def test_the_rule_sets_the_limit_and_the_time(client, limit):
+    LockoutRule.objects.create(max_failed_attempts=limit, minutes=1440)
+    with freeze_time():
+        assert fail(client, limit) == [400] * (limit - 1) + [423]
+        assert sign_in(client, "right")["Retry-After"] == "86400"
+
+
+@pytest.mark.parametrize(("password", "status"), [("right", 200), ("wrong", 423)])
+def test_a_limit_lowered_below_the_count_leaves_one_try(client, password, status):
+    fail(client, 4)
+    LockoutRule(max_failed_attempts=2).save()
+    assert sign_in(client, password).status_code == status
+
+
+def test_any_spelling_that_reaches_the_account_has_one_counter(client, settings, alice):
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.lockout.site.AnyCaseBackend"]
+    for name in ["alice", "ALICE", " Alice ", "Alice@Example.COM", "\uff41lice"]:
+        assert authenticate(username=name, password="wrong") is None
+    assert SignInCounter.objects.get().failures == 5
+    assert sign_in(client, "right", "ALICE@example.com").status_code == 423
+
+
+def test_case_outside_ascii_reaches_the_same_counter(client, django_user_model):
+    user = django_user_model.objects.create_user("émile")
+    fail(client, 1, "ÉMILE")
+    assert lock_status(user).failures == 1
+
+
+def test_an_exact_name_is_not_counted_on_another_account(client, alice, django_user_model):
+    other = django_user_model.objects.create_user("alice@example.com")
+    fail(client, 5, "alice@example.com")
+    assert (lock_status(other).locked, lock_status(alice).failures) == (True, 0)
+
+
+def test_signing_in_to_an_account_with_the_same_email_buys_no_guesses(client, settings, alice, django_user_model):
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.lockout.site.AnyCaseBackend"]
+    twin = django_user_model.objects.create_user("twin", "alice@example.com", "twin's")
+    fail(client, 4, "alice@example.com")
+    assert sign_in(client, "twin's", "alice@example.com").status_code == 200
+    assert (lock_status(alice).failures, lock_status(twin).failures) == (4, 0)
+    assert fail(client, 1, "alice@example.com") == [423]
+
+
+def test_find_account_joins_other_credentials_to_the_account(settings, alice):
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, MODEL, "tests.lockout.site.NicknameBackend"]
+    settings.RATELIMITS = {"FIND_ACCOUNT": "tests.lockout.site.by_nickname"}
+    alice.first_name = "Al"
+    alice.save()
+    assert authenticate(nickname="al", password="wrong") is None
+    assert authenticate(username="alice", password="wrong") is None  # The function raises KeyError here.
+    assert lock_status(alice).failures == 2
+
+
+def test_a_lock_holds_for_a_name_that_only_the_backend_knows(client, settings, alice):
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, MODEL, "tests.lockout.site.NicknameBackend"]
+    alice.first_name = "Al"
+    alice.save()
+    fail(client)
+    assert authenticate(nickname="al", password="right") is None
+    unlock(alice)
+    assert authenticate(nickname="al", password="right") == alice
+    for _ in range(5):
+        authenticate(nickname="al", password="wrong")
+    assert authenticate(nickname="AL", password="right") is None
+
+
+def test_an_invented_name_gets_the_same_answers_for_the_same_work(client, hashes, statements):
+    def story(name):
+        for spelling in [name, name.upper(), f" {name}", name, name, name]:
+            hashes.reset_mock()
+            statements.clear()
+            response = sign_in(client, "wrong", spelling)
+            body = {key: value for key, value in response.json().items() if key != "requestId"}
+            yield response.status_code, dict(response.headers), body, hashes.call_count, len(statements)
+
+    with freeze_time():
+        assert list(story("alice")) == list(story("ghost"))
+
+
+def test_an_inactive_account_does_not_tell_a_right_password(client, alice):
+    alice.is_active = False
+    alice.save()
+    assert [sign_in(client, "right").status_code for _ in range(5)] == LOCKS
+
+
+def test_a_password_typed_as_the_name_is_not_kept_or_logged(client, caplog):
+    caplog.set_level(logging.DEBUG)
+    attempts._unknown_locks.clear()
+    assert fail(client, 5, "hunter2-secret") == LOCKS
+    assert "Locked name:" in caplog.text
+    assert "hunter2" not in caplog.text + str(list(SignInCounter.objects.values()))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "",
+        " ",
+        "a\0b",
+        "\ud800",
+        "x" * 100_000,
+        "\ufdfa" * 999,
+        "%",
+        "' OR 1=1 --",
+        "😀",
+        7,
+        1e300,
+        True,
+        [],
+        {"a": [1]},
+    ],
+    ids=lambda name: ascii(name)[:20],
+)
+def test_an_odd_name_is_counted(client, name, alice):
+    body = json.dumps({"username": name, "password": "wrong"})
+    assert [client.post("/own/", body, "application/json").status_code for _ in range(5)] == [401] * 4 + [423]
+    assert lock_status(alice).failures == 0
+
+
+def test_a_flood_of_names_drops_only_invented_ones(client, alice, monkeypatch):
+    monkeypatch.setattr(pruning, "MOST_UNKNOWN", 20)
+    monkeypatch.setattr(pruning, "EVERY", 5)
+    monkeypatch.setattr(pruning, "_new_names", count())
+    fail(client, 4)
+    fail(client, 5, "locked-ghost")
+    for number in range(100):
+        authenticate(username=f"ghost{number}", password="wrong")
+        assert SignInCounter.objects.count() <= 20 + 5 + 2
+    assert fail(client, 1) == fail(client, 1, "locked-ghost") == [423]
+
+
+def test_the_query_budget(hashes, statements):
+    def cost(name, password):
+        statements.clear()
+        hashes.reset_mock()
+        authenticate(username=name, password=password)
+        return len(statements), hashes.call_count
+
+    backends_own = 1
+    assert cost("alice", "wrong") == cost("alice", "right") == cost("ghost", "wrong") == (backends_own + 3, 1)
+    assert {cost("alice@example.com", "wrong") for _ in range(5)} == {(backends_own + 3, 1)}
+    assert cost("alice", "right") == (2, 0)
+
+
+def test_attempts_in_flight_give_a_429_until_they_are_abandoned(client, alice, monkeypatch, hashes):
+    monkeypatch.setattr(attempts, "PATIENCE", 0.05)
+    with freeze_time() as clock:
+        fail(client, 4)
+        with guard(alice):
+            hashes.reset_mock()
+            response = sign_in(client, "right")
+            assert (response.status_code, response["Retry-After"], hashes.call_count) == (429, "1", 0)
+            clock.tick(59)
+            assert sign_in(client, "right").status_code == 200
+        assert lock_status(alice).failures == 1
+
+
+def test_a_backend_that_raises_gives_no_free_guess(settings, alice):
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, MODEL, "tests.lockout.site.RaisingBackend"]
+    with pytest.raises(ConnectionError):
+        authenticate(username="alice", password="wrong")
+    assert lock_status(alice).failures == 1
+
+
+@pytest.mark.parametrize("password", ["right", "wrong"])
+@pytest.mark.parametrize("working", [0, 1])
+def test_a_guess_that_cannot_be_counted_gets_no_verdict(client, hashes, password, working):
+    reached = count()
+
+    def break_down(execute, sql, *rest):
+        if "signincounter" in sql and next(reached) >= working:
+            raise OperationalError
+        return execute(sql, *rest)
+
+    hashes.reset_mock()
+    with connection.execute_wrapper(break_down):
+        response = sign_in(client, password)
+    assert (response.status_code, response.json()["code"], hashes.call_count) == (503, "SIGN_IN_UNAVAILABLE", working)
+
+
+def test_a_database_without_returning(client, monkeypatch):
+    monkeypatch.setattr(connection.features, "can_return_columns_from_insert", False, raising=False)
+    assert fail(client, 6) == [*LOCKS, 423]
+
+
+def test_the_off_switch(client, settings, alice):
+    fail(client)
+    settings.RATELIMITS = {"ENABLED": False}
+    assert not is_on()
+    assert not lock_status(alice).locked
+    assert fail(client, 6) == [400] * 6
+    assert sign_in(client, "right").status_code == 200
+
+
+class TestKnownBrowsers:
+    @pytest.fixture
+    def owner(self):
+        LockoutRule(trust_devices=True).save()
+        owner = Client()
+        (cookie,) = sign_in(owner, "right").cookies.values()
+        assert cookie["httponly"]
+        return owner
+
+    def test_off_by_default(self, client):
+        assert not sign_in(client, "right").cookies
+
+    def test_a_stranger_cannot_lock_the_owner_out_or_gain_from_her_sign_in(self, client, owner):
+        assert fail(client) == LOCKS
+        assert sign_in(owner, "right").status_code == 200
+        assert sign_in(client, "right").status_code == 423
+
+    def test_the_browser_has_a_limit_of_its_own(self, client, owner, alice):
+        assert fail(owner) == LOCKS
+        assert (sign_in(owner, "right").status_code, sign_in(client, "right").status_code) == (423, 200)
+        unlock(alice)
+        assert sign_in(owner, "right").status_code == 200
+
+    def test_a_cookie_is_good_for_its_account_alone(self, client, owner, django_user_model):
+        django_user_model.objects.create_user("bob", password="right")
+        (bobs,), (name,) = sign_in(client, "right", "bob").cookies.values(), owner.cookies
+        client.cookies[name] = bobs.value
+        fail(Client())
+        assert sign_in(client, "right").status_code == 423
+
+    def test_a_new_password_ends_the_trust(self, client, owner, alice):
+        alice.set_password("new")
+        alice.save()
+        fail(client)
+        assert sign_in(owner, "new").status_code == 423
+
+    def test_turning_the_option_off_ends_the_trust(self, client, owner):
+        LockoutRule().save()
+        fail(client)
+        assert sign_in(owner, "right").status_code == 423

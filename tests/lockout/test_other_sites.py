@@ -1,0 +1,120 @@
+"""Sites whose apps and models differ from those of the tests, so each runs in a process of its own."""
+
+from textwrap import dedent
+
+import pytest
+
+from tests import settings as base
+from tests.lockout.conftest import LOCKOUT, MODEL
+from tests.sites import Site
+
+pytestmark = pytest.mark.live
+
+
+def test_allauth(tmp_path):
+    site = Site(
+        tmp_path,
+        INSTALLED_APPS=[*base.INSTALLED_APPS, "allauth", "allauth.account"],
+        MIDDLEWARE=[*base.MIDDLEWARE, "allauth.account.middleware.AccountMiddleware"],
+        AUTHENTICATION_BACKENDS=[LOCKOUT, MODEL, "allauth.account.auth_backends.AuthenticationBackend"],
+        ROOT_URLCONF="tests.lockout.allauth_urls",
+        ACCOUNT_LOGIN_METHODS={"username", "email"},
+        ACCOUNT_EMAIL_VERIFICATION="none",
+        ACCOUNT_RATE_LIMITS={"login_failed": None},
+    )
+    story = """
+        from allauth.account.models import EmailAddress
+        from django.contrib.auth import authenticate
+        from django.contrib.auth.models import User
+        from django.core.management import call_command
+        from django.test import Client
+        from ratelimits.lockout import lock_status, unlock
+
+        call_command("migrate", verbosity=0)
+        alice = User.objects.create_user("alice", "alice@example.com", "right")
+        EmailAddress.objects.create(user=alice, email="second@example.com", verified=True)
+        client = Client()
+
+        def sign_in(name, password, client=client):
+            return client.post("/accounts/login/", {"login": name, "password": password}).status_code
+
+        names = ["alice", "ALICE", "Alice@example.com", "Second@example.com", "alice"]
+        print(*[sign_in(name, "wrong") for name in names], sign_in("second@example.com", "right"))
+        unlock(alice)
+        print(sign_in("alice", "wrong"), sign_in("second@example.com", "right"), lock_status(alice).failures)
+        print(client.session["_auth_user_backend"].split(".")[0])
+
+        User.objects.create_user("second@example.com")  # allauth tries Alice's password first all the same.
+        authenticate(username="second@example.com", password="wrong")
+        print(lock_status(alice).failures)
+        fields = {"username": "bob", "password1": "a fine password", "password2": "a fine password"}
+        print(Client().post("/accounts/signup/", fields).status_code)
+    """
+    assert site.python(dedent(story)).splitlines() == ["200 200 200 200 423 423", "200 302 0", "allauth", "1", "302"]
+
+
+def test_uuid_keys_local_time_a_replica_and_no_admin(tmp_path):
+    databases = {
+        alias: {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / alias), "ATOMIC_REQUESTS": True}
+        for alias in ("default", "replica", "members")
+    }
+    (tmp_path / "urls.py").write_text(
+        dedent("""
+            from django.urls import path
+            from rest_framework.views import APIView
+            from rest_framework.response import Response
+
+            class View(APIView):
+                def get(self, request):
+                    return Response()
+
+            urlpatterns = [path("basic/", View.as_view())]
+        """)
+    )
+    site = Site(
+        tmp_path,
+        INSTALLED_APPS=["django.contrib.auth", "django.contrib.contenttypes", "tests.lockout.members", "ratelimits"],
+        MIDDLEWARE=["ratelimits.middleware.RateLimitMiddleware"],
+        REST_FRAMEWORK={"DEFAULT_AUTHENTICATION_CLASSES": ["rest_framework.authentication.BasicAuthentication"]},
+        AUTHENTICATION_BACKENDS=[LOCKOUT, MODEL],
+        AUTH_USER_MODEL="members.Member",
+        DATABASES=databases,
+        DATABASE_ROUTERS=["tests.lockout.members.models.Router"],
+        ROOT_URLCONF="urls",
+        USE_TZ=False,
+        TIME_ZONE="Pacific/Auckland",
+    )
+    story = """
+        import time
+        from django.core.management import call_command
+        from django.db import connections
+        from django.test import Client
+        from ratelimits.lockout import lock_status
+        from ratelimits.models import LockoutRule
+        from tests.lockout.conftest import basic_header
+        from tests.lockout.members.models import Member
+
+        call_command("migrate", verbosity=0)
+        with connections["members"].schema_editor() as editor:
+            editor.create_model(Member)
+        LockoutRule(max_failed_attempts=3).save()
+        member = Member(address="alice@example.com")
+        member.set_password("right")
+        member.save()
+
+        def sign_in(password, name="alice@example.com"):
+            return Client().get("/basic/", headers=basic_header(name, password)).status_code
+
+        print(sign_in("wrong"), sign_in("wrong", "ALICE@example.com"), sign_in("wrong"), sign_in("right"))
+        print(round((lock_status(member).locked_until.timestamp() - time.time()) / 300))
+        call_command("ratelimits", "prune")
+        call_command("ratelimits", "unlock", "alice@example.com")
+        print(sign_in("right"))
+    """
+    assert site.python(dedent(story)).splitlines() == [
+        "401 401 423 423",
+        "3",
+        "Deleted 0 sign-in counters.",
+        "Unlocked 'alice@example.com'.",
+        "200",
+    ]

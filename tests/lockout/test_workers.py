@@ -1,0 +1,181 @@
+"""Parallel sign-ins on real databases, over several worker processes."""
+
+import json
+import os
+import signal
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+import pytest
+import urllib3
+
+from tests.databases import Postgres
+from tests.lockout.conftest import LOCKOUT, MODEL, basic_header
+from tests.servers import wait_until
+from tests.settings import MIDDLEWARE
+from tests.sites import Site
+
+pytestmark = pytest.mark.live
+SET_UP = """
+from django.contrib.auth.hashers import make_password
+from django.contrib.auth.models import User
+from django.core.management import call_command
+call_command("migrate", verbosity=0)
+User.objects.bulk_create(User(username=f"user{n}", password=make_password("right")) for n in range(200))
+"""
+WORKERS = ("--preload", "--threads", 4)
+_numbers = count()
+
+
+def make_site(folder, database, **settings):
+    return Site(
+        folder,
+        DATABASES={"default": database},
+        AUTHENTICATION_BACKENDS=[LOCKOUT, MODEL],
+        PASSWORD_HASHERS=["tests.lockout.site.RecordingHasher"],
+        MIDDLEWARE=[each for each in MIDDLEWARE if "csrf" not in each],
+        ROOT_URLCONF="tests.lockout.site",
+        **settings,
+    )
+
+
+def sqlite(folder, **options):
+    # The default of 5 s is too short for a machine that runs other tests meanwhile.
+    return {"ENGINE": "django.db.backends.sqlite3", "NAME": str(folder / "db"), "OPTIONS": {"timeout": 30, **options}}
+
+
+@pytest.fixture(scope="module", params=["sqlite", "postgres", "mariadb"])
+def database(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    found = sqlite(folder) if request.param == "sqlite" else request.getfixturevalue(request.param).create()
+    make_site(folder, found).python(SET_UP)
+    return found
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["autocommit", "atomic"])
+def server(request, database, tmp_path_factory):
+    site = make_site(tmp_path_factory.mktemp("site"), database | {"ATOMIC_REQUESTS": request.param})
+    with site.gunicorn(*WORKERS) as running:
+        running.site = site
+        yield running
+
+
+@pytest.fixture
+def name():
+    return f"user{next(_numbers)}"
+
+
+def sign_in(server, name, password, door="/token/"):
+    if door == "/basic/":
+        return server.get(door, headers=basic_header(name, password)).status
+    fields = {"username": name, "password": password, "csrfmiddlewaretoken": "t" * 32}
+    return server.request("POST", door, fields=fields, headers={"Cookie": f"csrftoken={'t' * 32}"}).status
+
+
+def at_once(times, *arguments):
+    with ThreadPoolExecutor(times) as pool:
+        return Counter(pool.map(lambda _: sign_in(*arguments), range(times)))
+
+
+def checked(site, password):
+    """The workers that checked this password, once for each check."""
+    lines = (site.folder / "checks").read_text().splitlines() if (site.folder / "checks").exists() else []
+    return [int(line.split()[0]) for line in lines if line.split()[1] == password]
+
+
+@pytest.mark.parametrize(("door", "wrong"), [("/token/", 400), ("/own/", 401), ("/login/", 200)])
+def test_fifty_wrong_passwords_at_once_are_five_checks(server, name, door, wrong):
+    assert at_once(50, server, name, f"not-{name}", door) == {wrong: 4, 423: 46}
+    assert len(checked(server.site, f"not-{name}")) == 5
+    assert sign_in(server, name, "right", door) == 423
+
+
+def test_an_invented_name_is_answered_alike(server, name):
+    assert at_once(50, server, f"no-{name}", "wrong") == {400: 4, 423: 46}
+
+
+@pytest.mark.parametrize(("door", "status"), [("/basic/", 200), ("/login/", 302)])
+def test_twenty_right_passwords_at_once_succeed(server, name, door, status):
+    assert at_once(4, server, name, "wrong") == {400: 4}
+    assert at_once(20, server, name, "right", door) == {status: 20}
+    assert at_once(4, server, name, "wrong") == {400: 4}
+
+
+@pytest.mark.parametrize("door", ["/basic/", "/own/?write", "/own/?nested", "/code/"])
+def test_a_rollback_loses_no_failure(server, name, door):
+    assert [sign_in(server, name, "wrong", door) for _ in range(6)] == [401] * 4 + [423] * 2
+
+
+def test_fifty_codes_at_once(server, name):
+    assert at_once(50, server, name, "wrong", "/code/") == {401: 4, 423: 46}
+
+
+def test_odd_names(server):
+    for odd in ["a\0b", "\ud800", "😀", "x" * 5000, {"a": 1}]:
+        body = json.dumps({"username": odd, "password": "x"})
+        assert server.request("POST", "/own/", body=body, headers={"Content-Type": "application/json"}).status == 401
+
+
+def test_under_asgi(database, tmp_path, name):
+    site = make_site(tmp_path, database)
+    with site.uvicorn() as server:
+        assert at_once(20, server, name, "right", "/async/") == {200: 20}
+        assert at_once(50, server, name, "wrong", "/async/") == {401: 4, 423: 46}
+    assert len(checked(site, "wrong")) == 5
+
+
+def test_sqlite_with_immediate_transactions_and_wal(tmp_path, name):
+    database = sqlite(tmp_path, transaction_mode="IMMEDIATE", init_command="PRAGMA journal_mode=WAL")
+    site = make_site(tmp_path, database | {"ATOMIC_REQUESTS": True})
+    site.python(SET_UP)
+    with site.gunicorn(*WORKERS) as server:
+        assert at_once(20, server, name, "right") == {200: 20}
+        assert at_once(50, server, name, "wrong") == {400: 4, 423: 46}
+    assert len(checked(site, "wrong")) == 5
+    assert site.python("from ratelimits.models import SignInCounter\nprint(SignInCounter.objects.count())") == "1"
+
+
+def test_a_lock_outlives_the_workers_and_redis(tmp_path, redis_server, name):
+    site = make_site(tmp_path, sqlite(tmp_path), CACHES={"default": redis_server.cache})
+    site.python(f"{SET_UP}\nmake_policy('all', '1000/min', routes=['/**'])")
+    with site.gunicorn(*WORKERS, workers=2) as server:
+        assert at_once(5, server, name, "wrong") == {400: 4, 423: 1}
+    redis_server.client.flushall()
+    with site.gunicorn(*WORKERS, workers=2) as server:
+        assert sign_in(server, name, "right") == 423
+        redis_server.stop()
+        assert sign_in(server, name, "right") == 423
+        site.manage("ratelimits", "unlock", name)
+        assert sign_in(server, name, "right") == 200
+
+
+def test_the_attempt_of_a_killed_worker_expires(tmp_path, name):
+    site = make_site(tmp_path, sqlite(tmp_path) | {"ATOMIC_REQUESTS": True})
+    site.python(SET_UP)
+    with site.gunicorn(*WORKERS, workers=1) as server, ThreadPoolExecutor() as pool:
+        assert at_once(4, server, name, "wrong") == {400: 4}
+        hanging = pool.submit(sign_in, server, name, "hang")
+        os.kill(wait_until(lambda: checked(site, "hang"))[0], signal.SIGKILL)
+        assert isinstance(hanging.exception(), urllib3.exceptions.HTTPError)
+    later = f"""
+import time
+from unittest import mock
+from django.contrib.auth import authenticate
+from ratelimits.models import SignInCounter
+print(*SignInCounter.objects.values_list("failures", "reserved").get())
+with mock.patch("time.time", return_value=time.time() + 50):
+    print(authenticate(username="{name}", password="right"))
+"""
+    assert site.python(later).split() == ["4", "1", name]
+
+
+def test_with_the_database_down_no_password_is_checked(tmp_path, name):
+    with Postgres() as postgres:
+        site = make_site(tmp_path, postgres.create())
+        site.python(SET_UP)
+        with site.gunicorn(*WORKERS, workers=2) as server:
+            assert sign_in(server, name, "wrong") == 400
+            postgres.stop()
+            assert at_once(10, server, name, "right", "/basic/") == {503: 10}
+    assert not checked(site, "right")
