@@ -1,3 +1,5 @@
+from argparse import SUPPRESS
+from copy import copy
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
@@ -17,11 +19,16 @@ class Command(BaseCommand):
     requires_system_checks = []
 
     def add_arguments(self, parser: CommandParser) -> None:
+        # Django's own options, such as --settings, may follow the subcommand too.
+        common = [copy(action) for action in parser._actions if action.dest != "help"]
         parsers = parser.add_subparsers(dest="subcommand", required=True, metavar="SUBCOMMAND")
         for found in iter_modules(subcommands.__path__):
             module = import_module(f"{subcommands.__name__}.{found.name}")
             own = parsers.add_parser(found.name.rstrip("_"), help=module.__doc__, description=module.__doc__)
             own.set_defaults(run=module.run)
+            for action in common:
+                action.default = action.help = SUPPRESS
+                own._add_action(action)
             if hasattr(module, "add_arguments"):
                 module.add_arguments(own)
 
