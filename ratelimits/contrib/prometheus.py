@@ -37,7 +37,7 @@ _reporting = Job("metrics", 0.5, _report_state)
 def _count(counts: Counts) -> None:
     for (_, policy, _, outcome), count in counts.items():
         decisions.labels(policy, _OUTCOMES[outcome]).inc(count)
-    if counts:
+    if counts and _report_state():
         _reporting.ask()
 
 

@@ -79,7 +79,7 @@ def _document(schema: Any, responses: dict[str, Any]) -> None:
         media_type = refused["Content-Type"].partition(";")[0]
         body = _shape(json.loads(refused.content)) if media_type.endswith("json") else {"type": "string"}
         name = f"RateLimit{type(responder).__name__.removesuffix('Responder')}Refusal"
-        component = ResolvedComponent(name, ResolvedComponent.SCHEMA, body, name)
+        component = ResolvedComponent(name, ResolvedComponent.SCHEMA, body, name)  # type: ignore[no-untyped-call]
         schema.registry.register_on_missing(component)
         responses["429"] = {"description": "Too many requests.", "content": {media_type: {"schema": component.ref}}}
     for status, response in list(responses.items()):

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from ratelimits.core.errors import InvalidValue
@@ -44,9 +44,9 @@ def _folders(endpoint: Endpoint) -> list[str]:
     return folders
 
 
-def _matcher(routes: Iterable[Route]) -> Callable[[Endpoint], bool]:
+def _matching(routes: Iterable[Route], endpoints: Iterable[Endpoint]) -> set[Endpoint]:
     table = RouteTable((route, None) for route in routes)
-    return lambda endpoint: any(table.find((), [endpoint.path], endpoint.url_names))
+    return {each for each in endpoints if any(table.find((), [each.path], each.url_names))}
 
 
 class SiteMap:
@@ -77,9 +77,9 @@ class SiteMap:
         """
         wanted, naming = set(endpoints), set(named)
         routes = self._routes(wanted - naming, broad)
-        reached = naming.union(filter(_matcher(routes), self.endpoints))
+        reached = naming | _matching(routes, self.endpoints)
         exclude = self._routes(reached - wanted)
-        covered = reached.difference(filter(_matcher(exclude), reached))
+        covered = reached - _matching(exclude, reached)
         wrong = [each for each in self.endpoints if (each in covered) != (each in wanted)]
         if wrong and broad and len((exact := self.cover(endpoints, named))[2]) < len(wrong):
             return exact

@@ -1,5 +1,7 @@
 """Finding the views that take passwords and tokens, without importing the packages that they come from."""
 
+from collections.abc import Mapping
+
 from rest_framework.authentication import RemoteUserAuthentication, SessionAuthentication
 
 from ratelimits.endpoints import Endpoint
@@ -27,7 +29,7 @@ _SIGN_IN_WORDS = ("login", "signin")
 _RESET_WORDS = ("passwordreset", "resetpassword", "forgotpassword")
 
 
-def _is_one_of(endpoint: Endpoint, views: dict[str, tuple[str, ...]]) -> bool:
+def _is_one_of(endpoint: Endpoint, views: Mapping[str, tuple[str, ...]]) -> bool:
     bases = getattr(endpoint.view_class, "__mro__", ())
     return any(base.__name__ in views.get(base.__module__.partition(".")[0], ()) for base in bases)
 

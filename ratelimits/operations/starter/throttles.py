@@ -70,7 +70,7 @@ class _Reading:
                     name = getattr(cls, "__name__", type(cls).__name__)
                     draft.left.append(f"{name} has logic of its own. Keep it listed, and keep its rate.")
         ours = [each for each in site.api if any(map(_is_ours, _classes(each)))]
-        if not any(map(_is_stock, api_settings.DEFAULT_THROTTLE_CLASSES)):  # type: ignore[arg-type]
+        if not any(map(_is_stock, api_settings.DEFAULT_THROTTLE_CLASSES)):
             self.assume([each for each in ours if not any(map(_is_stock, _classes(each)))])
         # Code may pick any scope at run time, and a policy with no routes limits only the views that name it.
         if ours or self.by_scope or any(ScopedRateThrottle in _classes(each) for each in site.api):

@@ -1,0 +1,297 @@
+import tomllib
+from datetime import timedelta
+from io import StringIO
+
+import pytest
+from django.contrib import admin
+from django.contrib.auth import views as auth_views
+from django.core.management import call_command
+from django.http import HttpResponse
+from django.urls import include, path, re_path
+from rest_framework.authentication import SessionAuthentication
+from rest_framework.authtoken.views import obtain_auth_token
+from rest_framework.decorators import action
+from rest_framework.response import Response
+from rest_framework.routers import DefaultRouter
+from rest_framework.throttling import AnonRateThrottle, ScopedRateThrottle, UserRateThrottle
+from rest_framework.viewsets import ViewSet
+from rest_framework_simplejwt.views import TokenObtainPairView, TokenRefreshView
+
+from ratelimits.operations.policy_file import import_policies
+from ratelimits.throttling import PolicyThrottle
+from tests.adoption.kit import api, block, urlconf
+from tests.helpers import statuses
+from tests.sites import Site
+
+pytestmark = pytest.mark.django_db
+STOCK = [AnonRateThrottle, UserRateThrottle, ScopedRateThrottle]
+OURS = {"site-wide", "sign-in", "bad-credentials"}
+
+
+def page(request, **kwargs):
+    return HttpResponse()
+
+
+class Starter:
+    """What `init` prints for these URLs. It is imported too, so every test shows that it can be."""
+
+    def __init__(self, settings, *patterns):
+        settings.ROOT_URLCONF = urlconf(path("", page), *patterns)
+        call_command("ratelimits", "init", stdout=(out := StringIO()))
+        self.text = out.getvalue()
+        import_policies(self.text)
+        self.file = tomllib.loads(self.text)
+        self.policies = self.file["policies"]
+        self.carried = {name: fields for name, fields in self.policies.items() if name not in OURS}
+        self.notes = " ".join(" ".join(line[1:] for line in self.text.splitlines() if line[:1] == "#").split())
+        self.left = self.notes.partition("Not carried over:")[2]
+
+
+@pytest.mark.parametrize("classes", [STOCK, [PolicyThrottle]], ids=["before the swap", "after the swap"])
+def test_the_three_kinds_of_rate_keep_their_meaning_and_stay_on_the_api(settings, drf, classes):
+    drf(classes, {"anon": "100/day", "user": "1000/day", "uploads": "20/hour"})
+    starter = Starter(settings, path("api/a/", api()), path("api/b/", api(throttle_scope="uploads")))
+    assert starter.carried == {
+        "uploads": {"limits": ["20/hour"]},
+        "anon": {"routes": ["/api/**"], "who": "anonymous", "limits": ["100/day"]},
+        "user": {"routes": ["/api/**"], "limits": ["1000/day"]},
+    }
+    assert ("assumes that it replaced" in starter.notes) == (classes != STOCK)
+    assert not starter.left
+
+
+def test_the_example_in_the_manual_is_what_init_prints(settings, drf):
+    before = {}
+    exec(block("docs/moving.md", "python", "DEFAULT_THROTTLE_RATES"), before)
+    drf(STOCK, before["REST_FRAMEWORK"]["DEFAULT_THROTTLE_RATES"])
+    starter = Starter(settings, path("api/a/", api()), path("api/b/", api(throttle_scope="uploads")))
+    assert starter.carried == tomllib.loads(block("docs/moving.md", "toml", "policies.anon"))["policies"]
+
+
+@pytest.mark.parametrize("classes", [[], [AnonRateThrottle], [AnonRateThrottle, PolicyThrottle]])
+def test_a_rate_that_no_class_uses_is_listed_and_not_enforced(settings, drf, classes):
+    drf(classes, {"anon": "1/min", "user": "2/min"})
+    starter = Starter(settings, path("api/", api()))
+    assert set(starter.carried) == ({"anon"} if classes else set())
+    assert "'user' = '2/min': no throttle class" in starter.left
+
+
+def test_views_with_their_own_classes(settings, drf):
+    drf([UserRateThrottle], {"anon": "1/min", "user": "2/min", "idle": "3/min"})
+    starter = Starter(
+        settings,
+        path("api/usual/", api()),
+        path("api/free/<int:pk>/", api(throttle_classes=[])),
+        path("api/anon/", api(throttle_classes=[AnonRateThrottle]), name="anon"),
+        path("api/on/", api(throttle_classes=[ScopedRateThrottle], throttle_scope="idle")),
+        path("api/off/", api(throttle_scope="idle")),
+    )
+    assert starter.carried["user"]["exclude"] == ["/api/free/{pk}", "view:anon", "/api/on"]
+    assert starter.carried["anon"]["routes"] == ["view:anon"]
+    assert starter.carried["idle"] == {"exclude": ["/api/off"], "limits": ["3/min"]}
+    assert "counted as anonymous: /api/anon, /api/on." in starter.notes
+
+
+def test_after_the_swap_a_rate_that_one_view_explains_is_kept_to_that_view(settings, drf):
+    drf([PolicyThrottle], {"anon": "1/min"})
+    starter = Starter(settings, path("api/a", api()), path("api/b", api(throttle_classes=[AnonRateThrottle])))
+    assert starter.carried["anon"]["routes"] == ["/api/b"]
+    assert "widen its routes" in starter.notes
+
+
+def test_an_action_of_a_viewset_has_its_own_classes(settings, drf):
+    class Things(ViewSet):
+        def retrieve(self, request, pk):
+            return Response({})
+
+        @action(detail=False, throttle_classes=[AnonRateThrottle])
+        def search(self, request):
+            return Response({})
+
+    drf([], {"anon": "1/min"})
+    router = DefaultRouter()
+    router.register("things", Things, "thing")
+    assert Starter(settings, path("api/", include(router.urls))).carried["anon"]["routes"] == ["view:thing-search"]
+
+
+def test_plain_views_among_the_api_are_left_out(settings, drf, client):
+    drf([PolicyThrottle], {"user": "1/min"})
+    Starter(settings, path("a/page", page), path("a/<int:pk>.csv", api()), path("a/files/<path:rest>", api()))
+    assert [client.get(url).status_code for url in ("/a/files/x/y", "/a/7.csv", "/a/page")] == [200, 429, 200]
+
+
+def test_a_url_that_no_route_can_name_is_listed(settings, drf):
+    drf([UserRateThrottle], {"user": "1/min"})
+    assert "the policy user is wrong for them" in Starter(settings, re_path("^(?:x|y)$", api())).left
+
+
+def test_subclasses(settings, drf):
+    class Burst(UserRateThrottle):
+        scope = "burst"
+
+    class Daily(UserRateThrottle):
+        rate = "5/day"
+
+    class Minutes(AnonRateThrottle):
+        scope, rate = "minutes", "3/10m"
+
+        def parse_rate(self, rate):
+            return 3, 600
+
+    class Plans(ScopedRateThrottle):
+        scope_attr = "plan"
+
+    class ByTeam(UserRateThrottle):
+        scope = "team"
+
+        def get_cache_key(self, request, view):
+            return "team"
+
+    rates = {"burst": "60/min", "user": "9/min", "team": "7/min", "gold": "4/s"}
+    drf([Burst, UserRateThrottle, Daily, Minutes, Plans, ByTeam], rates)
+    starter = Starter(settings, path("api/a", api()), path("api/b", api(plan="gold")))
+    assert {name: fields["limits"] for name, fields in starter.carried.items()} == {
+        "burst": ["60/min"],
+        "user": ["9/min"],
+        "user-2": ["5/day"],
+        "minutes": ["3/600s"],
+        "gold": ["4/s"],
+    }
+    assert starter.carried["gold"]["routes"] == ["/api/b"]
+    assert "ByTeam has logic of its own" in starter.left
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [("5/month", "5/min"), ("5/second", "5/s"), (" 5/hourly", "5/hour"), ("1_000/d", "1000/day")],
+)
+def test_only_the_first_letter_of_a_period_counts(settings, drf, written, read):
+    drf([UserRateThrottle], {"user": written})
+    assert Starter(settings, path("api/", api())).carried["user"]["limits"] == [read]
+
+
+@pytest.mark.parametrize("rate", [None, "0/min", "5/week", "5/5m", "5/Min", "5", 5, "1/x\n[lockout]"])
+def test_a_rate_that_cannot_be_carried_is_listed(settings, drf, rate):
+    drf([UserRateThrottle, ScopedRateThrottle], {"user": rate, "up": rate})
+    starter = Starter(settings, path("api/", api(throttle_scope="up")))
+    assert set(starter.file) == {"policies"}
+    assert not starter.carried
+    assert "The rate 'user'" in starter.left
+    assert "The rate 'up'" in starter.left
+
+
+def test_scopes_whose_names_are_odd_or_taken(settings, drf, client):
+    scopes = ["two words", "Up", "up", "site-wide", "é\n]", "a.b"]
+    drf([PolicyThrottle], dict.fromkeys(scopes, "1/min"))
+    Starter(settings, *(path(f"api/{n}", api(throttle_scope=scope)) for n, scope in enumerate(scopes)))
+    for number in range(len(scopes)):
+        assert [client.get(f"/api/{number}").status_code for _ in range(2)] == [200, 429]
+
+
+def test_a_scope_chosen_at_run_time_is_carried_by_name(settings, drf, client):
+    def get_throttles(self):
+        self.throttle_scope = "writes" if self.request.method == "POST" else None
+        return [cls() for cls in self.throttle_classes]
+
+    drf([PolicyThrottle], {"writes": "1/min"})
+    assert "run time" in Starter(settings, path("api/", api(get_throttles=get_throttles))).left
+    assert statuses(lambda: client.post("/api/"), 2) + statuses(lambda: client.get("/api/"), 1) == [200, 429, 200]
+
+
+def test_the_wide_budget_does_not_undercut_a_carried_rate(settings, drf, client):
+    drf([PolicyThrottle], {"user": "50000/day"})
+    Starter(settings, path("api/", api()))
+    assert [client.get(url)["X-RateLimit-Limit"] for url in ("/api/", "/")] == ["50000", "1200"]
+
+
+def test_sign_in_and_reset_views_are_found(settings):
+    class Door(auth_views.LoginView):
+        pass
+
+    starter = Starter(
+        settings,
+        path("manage/", admin.site.urls),
+        path("accounts/", include("django.contrib.auth.urls")),
+        path("door/", Door.as_view()),
+        path("sign-in/", page),
+        path("api/key", obtain_auth_token),
+        path("api/jwt", TokenObtainPairView.as_view()),
+        path("api/jwt/refresh", TokenRefreshView.as_view()),
+        path("widget/", api(authentication_classes=[SessionAuthentication])),
+    )
+    doors = ["view:admin:login", "view:login", "/door", "/sign-in"]
+    others = ["view:password_reset", "view:password_reset_confirm", "/api/key", "/api/jwt"]
+    assert set(starter.policies["sign-in"]["routes"]) == {f"POST {route}" for route in doors + others}
+    assert set(starter.policies["bad-credentials"]["routes"]) == {*doors, "/api/**"}
+
+
+def test_guessing_is_stopped(settings, client):
+    Starter(settings, path("api/key", obtain_auth_token), path("api/data", api()))
+    assert statuses(lambda: client.post("/api/key"), 21) == [400] * 20 + [429]
+    assert statuses(lambda: client.get("/api/data", HTTP_AUTHORIZATION="Token x"), 31) == [401] * 30 + [429]
+    assert client.get("/api/data", REMOTE_ADDR="203.0.113.9").status_code == 200
+
+
+@pytest.mark.live
+def test_allauth_and_an_installed_axes_are_read_before_any_migration(tmp_path, settings):
+    (tmp_path / "own_urls.py").write_text(
+        "from django.urls import include, path\n"
+        "urlpatterns = [path('a/', include('allauth.urls')), path('h/', include('allauth.headless.urls'))]"
+    )
+    site = Site(
+        tmp_path,
+        ROOT_URLCONF="own_urls",
+        INSTALLED_APPS=[*settings.INSTALLED_APPS, "allauth", "allauth.account", "allauth.headless", "axes"],
+        MIDDLEWARE=[*settings.MIDDLEWARE, "allauth.account.middleware.AccountMiddleware"],
+        AXES_COOLOFF_TIME=2,
+    )
+    text = site.manage("ratelimits", "init", "--no-color").stdout
+    import_policies(text)
+    names = ["account_login", "account_reset_password", "account_reset_password_from_key"]
+    names += ["headless:app:account:login", "headless:browser:account:request_password"]
+    assert {f"POST view:{name}" for name in names} < set(tomllib.loads(text)["policies"]["sign-in"]["routes"])
+    assert tomllib.loads(text)["lockout"] == {"max_failed_attempts": 3, "minutes": 120}
+
+
+@pytest.mark.parametrize(
+    ("axes", "rule", "left"),
+    [
+        ({"FAILURE_LIMIT": 7, "COOLOFF_TIME": 1}, (7, 60), "locks addresses"),
+        ({"COOLOFF_TIME": 0.1}, (3, 6), ""),
+        ({"COOLOFF_TIME": timedelta(seconds=90)}, (3, 2), ""),
+        ({"FAILURE_LIMIT": 4}, (4, 1440), "Locks with no end"),
+        ({"FAILURE_LIMIT": 500, "COOLOFF_TIME": 48}, (100, 1440), "minutes would be 2880"),
+        ({"FAILURE_LIMIT": "app.limit", "COOLOFF_TIME": 1}, (None, 60), "AXES_FAILURE_LIMIT is not a plain number"),
+        ({"COOLOFF_TIME": lambda request: None}, (3, None), "AXES_COOLOFF_TIME is not a plain number"),
+        ({"COOLOFF_TIME": 1, "IP_WHITELIST": ["10.0.0.1"]}, (3, 60), "AXES_IP_WHITELIST"),
+        ({"ENABLED": False}, (None, None), "AXES_ENABLED is off"),
+        ({}, (None, None), ""),
+    ],
+)
+def test_axes(settings, axes, rule, left):
+    for name, value in axes.items():
+        setattr(settings, f"AXES_{name}", value)
+    starter = Starter(settings)
+    assert tuple(map(starter.file.get("lockout", {}).get, ("max_failed_attempts", "minutes"))) == rule
+    assert left in starter.left
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "count", "says"),
+    [(None, 0, 0, "in place of the 0"), (2, 0, 2, "from NUM_PROXIES"), (2, 1, 1, "though NUM_PROXIES is 2")],
+)
+def test_the_proxy_setting_is_spelled_out(settings, drf, theirs, ours, count, says):
+    drf([], {}, NUM_PROXIES=theirs)
+    settings.RATELIMITS = {"TRUSTED_PROXY_COUNT": ours}
+    notes = Starter(settings).notes
+    assert f'RATELIMITS = {{"TRUSTED_PROXY_COUNT": {count}}}' in notes
+    assert says in notes
+
+
+def test_without_the_middleware_the_file_still_imports(settings):
+    settings.MIDDLEWARE = settings.MIDDLEWARE[:-1]
+    settings.AXES_FAILURE_LIMIT = 4
+    starter = Starter(settings, path("api/key", obtain_auth_token))
+    assert set(starter.policies) == {"site-wide", "sign-in"}
+    assert "lockout" not in starter.file
+    assert "Add ratelimits.middleware.RateLimitMiddleware" in starter.notes
