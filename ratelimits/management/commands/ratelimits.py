@@ -1,3 +1,5 @@
+import os
+import sys
 from argparse import SUPPRESS
 from copy import copy
 from importlib import import_module
@@ -35,6 +37,10 @@ class Command(BaseCommand):
     def handle(self, *args: Any, run: Any, **options: Any) -> None:
         try:
             run(self, **options)
+            self.stdout.flush()
+        except BrokenPipeError:  # As in `export | head`. Python would flush again at exit, and complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(1)
         except (InvalidValue, ImproperlyConfigured) as error:
             raise CommandError(str(error)) from error
         except StoreError as error:
