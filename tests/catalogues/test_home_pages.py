@@ -1,0 +1,24 @@
+import pytest
+
+from ratelimits.models import Policy
+from testproject.demo.catalogue import read_tour
+from tests.catalogues.kit import Caller, hang_up, install, token
+
+pytestmark = [pytest.mark.django_db, pytest.mark.parametrize("site", ["controlpanel", "monitoring", "hosting"])]
+
+
+def test_each_request_of_the_tour_reaches_a_view_and_names_a_policy(site, settings):
+    install(site, settings)
+    for stop in (stop for stops in read_tour()["sections"].values() for stop in stops):
+        response = Caller("alice").send(stop["request"], stop.get("body"))
+        hang_up(response)
+        assert response.status_code not in (403, 404, 405), stop
+        assert "policy" not in stop or Policy.objects.filter(name=stop["policy"]).exists()
+
+
+def test_no_policy_counts_the_home_page(site, settings):
+    install(site, settings)
+    settings.INSTALLED_APPS = [*settings.INSTALLED_APPS, "testproject.demo"]
+    page = Caller().get("/")
+    assert token("alice") in page.text
+    assert "X-RateLimit-Limit" not in page

@@ -1,0 +1,129 @@
+"""The example sites with their own settings, on real servers."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.servers import Redis, Server, free_port, program, wait_until
+from tests.sites import ROOT, Site
+
+pytestmark = pytest.mark.live
+
+
+@pytest.fixture(scope="module")
+def redis(tmp_path_factory):
+    with Redis(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+def on_redis(name, folder, redis):
+    """The site, set up, and its users' tokens."""
+    hashers = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+    site = Site(folder, f"testproject.{name}.settings", RATELIMITS={"TIMEOUT": 10}, PASSWORD_HASHERS=hashers)
+    site.env |= {"DEMO_DIR": str(folder), "REDIS_URL": redis.url}
+    site.manage("demo", "--no-serve")
+    site.manage("ratelimits", "check")
+    printed = site.python("import json; from testproject.demo.catalogue import tokens; print(json.dumps(tokens()))")
+    return site, json.loads(printed)
+
+
+def test_the_control_panel_on_gunicorn_and_redis(tmp_path, redis):
+    site, tokens = on_redis("controlpanel", tmp_path, redis)
+    alice = {"Authorization": f"Token {tokens['alice']}"}
+
+    def sign_in(server, password):
+        return server.request("POST", "/api/auth/sign-in", json={"username": "carol", "password": password}).status
+
+    with site.gunicorn("--threads", 8, workers=2) as server:
+        assert server.flood("/api/domains/whois", 100, headers=alice) == {200: 60, 429: 40}
+        with ThreadPoolExecutor(8) as pool:
+            exports = list(pool.map(lambda _: server.get("/api/reports/export", headers=alice), range(8)))
+        assert sorted(each.status for each in exports) == [200] * 5 + [429] * 3
+        assert {each.headers["Retry-After"] for each in exports if each.status == 429} == {"1"}
+        assert [sign_in(server, "wrong") for _ in range(3)] == [400] * 3
+    assert redis.client.keys("controlpanel:*")
+    with site.gunicorn(workers=1) as one, site.gunicorn(workers=1) as another:
+        assert [sign_in(one, "wrong"), sign_in(another, "wrong"), sign_in(one, "demo")] == [400, 423, 423]
+
+
+def test_monitoring_on_gunicorn_and_redis(tmp_path, redis):
+    site, tokens = on_redis("monitoring", tmp_path, redis)
+    alice, bob = ({"Authorization": f"Token {tokens[name]}"} for name in ("alice", "bob"))
+    with site.gunicorn(workers=2) as server:
+        assert server.flood("/api/v1/billing", 20, headers=alice) == {403: 20}
+        assert server.flood("/api/v1/hosts", 150, headers=bob) == {200: 100, 429: 50}
+        assert server.get("/api/v1/hosts", headers=alice).data == b'{"message": "Too Many Attempts."}'
+        wrong = {"email": "alice@example.com", "password": "wrong"}
+        assert server.flood("/login", 20, method="POST", json=wrong) == {422: 5, 429: 15}
+    assert redis.client.keys("monitoring:*")
+
+
+def test_hosting_on_gunicorn_and_redis(tmp_path, redis):
+    site, tokens = on_redis("hosting", tmp_path, redis)
+    alice = {"Authorization": f"Token {tokens['alice']}"}
+    with site.gunicorn(workers=2) as server:
+        assert server.flood("/api/v2/vps/1/console", 30, headers=alice) == {200: 10, 429: 20}
+        rebuilds = server.flood(
+            "/api/v2/vps/1/actions/rebuild", 20, method="POST", headers=alice, json={"image": "debian"}
+        )
+        assert rebuilds == {202: 1, 429: 19}
+        assert server.flood("/api/v2/domains", 300, headers=alice) == {200: 250, 429: 50}
+        refusal = server.request("POST", "/mcp", headers=alice, json={"id": 7})
+        assert (refusal.status, refusal.json()["id"], refusal.headers["X-RateLimit-Remaining"]) == (429, 7, "0")
+    assert redis.client.keys("hosting:*")
+
+
+def demo_environment(folder):
+    unwanted = ("DJANGO_SETTINGS_MODULE", "REDIS_URL")
+    return {name: value for name, value in os.environ.items() if name not in unwanted} | {"DEMO_DIR": str(folder)}
+
+
+def manage(folder, *arguments):
+    command = [sys.executable, ROOT / "manage.py", *arguments]
+    done = subprocess.run(command, env=demo_environment(folder), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def password_in(output):
+    return re.search(r"Password: (\w+)", output)[1]
+
+
+@pytest.mark.browser
+def test_a_visitor_is_refused_raises_the_limit_and_keeps_the_edit(tmp_path):
+    chromium, port = program("chromium"), free_port()
+    command = [sys.executable, ROOT / "manage.py", "demo", "--port", port]
+    with Server(command, port, tmp_path, env=demo_environment(tmp_path)) as demo, sync_playwright() as playwright:
+        password = password_in(demo.log())
+        page = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"]).new_page()
+        page.goto(f"http://127.0.0.1:{port}/")
+        contact = page.locator('[data-path="/api/contact"]')
+        contact.get_by_role("button", name="Drain").click()
+        expect(contact).to_contain_text(re.compile(r"0 of 5 left\s+429\s+Wait \d+ s"), timeout=30_000)
+        expect(page.locator("#response")).to_contain_text("HOSTPANEL_RATE_LIMITED", timeout=30_000)
+
+        with page.expect_popup() as opened:
+            contact.get_by_role("link").click()
+        admin = opened.value
+        admin.get_by_label("Username").fill("operator")
+        admin.get_by_label("Password").fill(password)
+        admin.get_by_role("button", name="Log in").click()
+        admin.locator('[name="limits-0-amount"]').fill("77")
+        admin.locator('[name="_save"]').click()
+
+        def passes():
+            contact.get_by_role("button", name="Send").click()
+            return re.search(r"of 77 left\s+200", contact.inner_text())
+
+        wait_until(passes)
+
+    assert password_in(manage(tmp_path, "demo", "--no-serve")) == password
+    assert "77/60s sliding" in manage(tmp_path, "ratelimits", "export")
+    assert "answered 200" in manage(tmp_path, "traffic", "--seconds", "0.5")
+    assert "strict" in manage(tmp_path, "ratelimits", "activity")

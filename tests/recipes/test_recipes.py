@@ -1,0 +1,166 @@
+"""Each recipe's blocks, as the page has them, do what its text says."""
+
+import sys
+from datetime import UTC, datetime
+from types import ModuleType, SimpleNamespace
+
+import pytest
+from django.contrib import admin
+from django.contrib.auth.models import Group, User
+from django.contrib.auth.views import LoginView
+from django.urls import path
+from freezegun import freeze_time
+from rest_framework.authtoken.models import Token
+from rest_framework.decorators import api_view
+from rest_framework.response import Response
+
+from ratelimits.operations.policy_file import import_policies
+from tests.catalogues.kit import Caller, budget, hang_up, wait
+from tests.recipes.blocks import read_blocks
+
+BLOCKS = read_blocks("recipes.md")
+
+
+@api_view(["GET", "POST"])
+def endpoint(request, **ids):
+    return Response(status=400 if "fail" in request.data else 200)
+
+
+@pytest.fixture
+def clock():
+    with freeze_time(datetime(2030, 3, 31, 23, tzinfo=UTC), ignore=["_pytest.timing"]) as frozen:
+        yield frozen
+
+
+@pytest.fixture
+def follow(db, settings, monkeypatch, clock):
+    """Apply a recipe to a small site, and return the module of its code."""
+
+    def module(name, code=""):
+        monkeypatch.setitem(sys.modules, name, made := ModuleType(name))
+        exec(code, vars(made))
+        return made
+
+    def apply(heading):
+        blocks = [block for block in BLOCKS if block.heading == heading]
+        assert blocks
+        module("shop")
+        code = None
+        for block in (each for each in blocks if each.language == "python"):
+            made = module(f"shop.{block.file.removeprefix('shop/').removesuffix('.py')}", block.code)
+            if block.file != "settings.py":
+                code = made
+            for name in filter(str.isupper, vars(made)):
+                setattr(settings, name, getattr(made, name))
+        module("shop.urls").urlpatterns = [
+            path("admin/", admin.site.urls),
+            path("api/messages", endpoint),
+            path("servers/<int:id>/rebuild", endpoint),
+            path("accounts/login/", LoginView.as_view(template_name="admin/login.html")),
+            *(path(name, getattr(code, name)) for name in ("confirm", "export") if hasattr(code, name)),
+        ]
+        settings.ROOT_URLCONF = "shop.urls"
+        for block in (each for each in blocks if each.language == "toml"):
+            import_policies(block.code)
+        return code
+
+    return apply
+
+
+def customer(name, *groups, session=False):
+    user = User.objects.create_user(name, password="right")
+    user.groups.set(Group.objects.get_or_create(name=group)[0] for group in groups)
+    Token.objects.create(user=user)
+    return Caller(name, session=session)
+
+
+def test_per_plan_api_limits(follow, monkeypatch):
+    pro, both = customer("pro", "paying-customers"), customer("both", "paying-customers", "enterprise-customers")
+    follow("Per-plan API limits")
+    Caller().drain(60, "GET /api/messages")
+    assert budget(customer("free").send("GET /api/messages")) == (60, 59)
+    assert budget(pro.send("GET /api/messages")) == (600, 599)
+    assert "X-RateLimit-Limit" not in both.send("GET /api/messages")
+    monkeypatch.setattr(User, "plan", "pro", raising=False)
+    assert budget(Caller("free").send("GET /api/messages")) == (600, 598)
+
+
+def test_a_monthly_quota(follow, clock):
+    follow("A monthly quota")
+    alice, send = customer("alice"), "POST /api/messages"
+    assert budget(alice.send(send, {"to": ["a"] * 9990})) == (10_000, 10)
+    assert budget(alice.send(send, {"to": ["a"] * 5, "fail": True})) == (10_000, 10)
+    refusal = alice.send(send, {"to": ["a"] * 11})
+    assert (refusal.json()["code"], wait(refusal)) == ("quota_exceeded", 3600)
+    assert budget(alice.send(send, {})) == (10_000, 9)
+    clock.tick(3600)
+    assert budget(alice.send(send, {"to": ["a"] * 11})) == (10_000, 9989)
+
+
+def test_protecting_sign_in(follow):
+    follow("Protecting sign-in and one-time codes")
+    alice = customer("alice")
+    customer("bob")
+
+    def sign_in(name, password):
+        return Caller().post("/accounts/login/", {"username": name, "password": password}).status_code
+
+    assert [sign_in("bob", "right") for _ in range(25)] == [302] * 25
+    assert [sign_in(f"user{n}", "wrong") for n in range(10)] == [200] * 10
+    Caller(headers={"Authorization": "Token wrong"}).drain(10, "GET /api/messages", status=401)
+    assert (sign_in("bob", "right"), alice.send("GET /api/messages").status_code) == (429, 429)
+    guesser = Caller(address="192.0.2.2")
+    guesses = [guesser.post("/accounts/login/", {"username": "alice", "password": "wrong"}) for _ in range(5)]
+    assert [each.status_code for each in guesses] == [200, 200, 200, 200, 423]
+
+
+def test_protecting_one_time_codes(follow, clock):
+    follow("Protecting sign-in and one-time codes")
+    alice = customer("alice", session=True)
+
+    def confirm(code):
+        session = alice.session
+        session["code"] = "123456"
+        session.save()
+        return alice.post("/confirm", {"code": code}).status_code
+
+    assert [confirm("123456") for _ in range(6)] == [200] * 6
+    assert [confirm(code) for code in [*"abcdef", "123456"]] == [400] * 5 + [429] * 2
+    clock.tick(600)
+    assert confirm("123456") == 200
+
+
+def test_costly_exports(follow):
+    follow("Costly exports")
+    users = [customer(f"user{n}", session=True) for n in range(6)]
+    running = [users[0].get("/export") for _ in range(2)]
+    assert wait(users[0].get("/export")) == 1
+    running += [user.get("/export") for user in users[1:5] for _ in range(2)]
+    assert [each.status_code for each in running] == [200] * 10
+    assert users[5].get("/export").json()["policy"] == "all-exports"
+    hang_up(*running)
+    assert [users[0].get("/export").getvalue()[:8] for _ in range(18)] == [b"0,0\n1,1\n"] * 18
+    assert wait(users[0].get("/export")) == 86_400
+
+
+def test_a_cooldown(follow, clock):
+    follow("A cooldown")
+    assert Caller().repeat(2, "POST /servers/1/rebuild", {"fail": True}) == {400: 2}
+    assert Caller().drain(1, "POST /servers/1/rebuild").json()["code"] == "cooldown_active"
+    assert wait(customer("alice").send("POST /servers/1/rebuild")) == 600
+    assert Caller().send("POST /servers/2/rebuild").status_code == 200
+    clock.tick(600)
+    assert Caller().send("POST /servers/1/rebuild").status_code == 200
+
+
+def test_a_limit_in_a_background_task(follow, clock):
+    tasks = follow("A limit in a background task")
+    tasks.time = SimpleNamespace(sleep=clock.tick)
+    seconds = []
+    tasks.send_all([SimpleNamespace(send=lambda: seconds.append(clock().second))] * 25)
+    assert seconds == [0] * 10 + [1] * 10 + [2] * 5
+
+    meanwhile = []
+    assert tasks.run_import(1, lambda: meanwhile.extend(tasks.run_import(n, list) for n in (1, 2))) == "done"
+    assert meanwhile == ["busy", "done"]
+    assert tasks.run_import(1, list) == "done"
