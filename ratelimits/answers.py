@@ -39,6 +39,8 @@ def add_headers(responder: Responder, request: HttpRequest, decision: Decision, 
 def refusal_response(responder: Responder, request: HttpRequest, decision: Decision, refusal: Refusal) -> HttpResponse:
     try:
         response = responder.refuse(request, decision, refusal)
+        if not isinstance(response, HttpResponseBase):
+            raise TypeError("refuse() must return a response.")
     except Exception:  # A site's responder or template must not turn a refusal into a 500.
         report(_FAILED, type(responder).__name__, exc_info=True)
         response = _PlainResponder().refuse(request, decision, refusal)
@@ -54,7 +56,9 @@ class _PlainResponder(Responder):
     template_name = None
 
 
-def copy_cors_headers(source: HttpResponseBase, target: HttpResponseBase) -> None:
+def take_place(source: HttpResponseBase, target: HttpResponseBase) -> None:
+    """Give a refusal the CORS headers of the response that it replaces, and that one's files to close."""
+    target._resource_closers += source._resource_closers  # type: ignore[attr-defined]
     for name, value in source.items():
         if name.lower().startswith("access-control-") or name.lower() == "vary":
             target[name] = value

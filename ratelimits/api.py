@@ -9,7 +9,7 @@ from ratelimits.core.decision import Decision
 from ratelimits.core.orders import AT_ONCE, CHARGE, PEEK
 from ratelimits.core.policies import FAILURES, OFF, SUCCESSES
 from ratelimits.core.rates import MAX_AMOUNT
-from ratelimits.exceptions import PolicyMissing, RateLimited
+from ratelimits.exceptions import REFUSALS, PolicyMissing, RateLimited
 from ratelimits.holding import Holding
 from ratelimits.limiter import Bill, applicable, clear, rule, terms
 from ratelimits.reporting import conclude
@@ -46,24 +46,26 @@ async def apeek(policy: str, *, key: Any = None, request: Any = None, cost: int 
 @contextmanager
 def hold(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Iterator[Decision]:
     """Charge the policy and keep its slots until the block ends. An exception is a failure; none, a success."""
-    holding, outcome = Holding(), FAILURES
+    holding = Holding()
     try:
         yield finish(_decide(policy, key, request, cost, CHARGE, False, holding))
-        outcome = SUCCESSES
-    finally:
-        finish(_let_go(holding, outcome, False))
+    except BaseException as error:
+        finish(_let_go(holding, error, False))
+        raise
+    finish(_let_go(holding, None, False))
 
 
 @asynccontextmanager
 async def ahold(
     policy: str, *, key: Any = None, request: Any = None, cost: int | None = None
 ) -> AsyncIterator[Decision]:
-    holding, outcome = Holding(), FAILURES
+    holding = Holding()
     try:
         yield await _decide(policy, key, request, cost, CHARGE, True, holding)
-        outcome = SUCCESSES
-    finally:
-        await _let_go(holding, outcome, True)
+    except BaseException as error:
+        await _let_go(holding, error, True)
+        raise
+    await _let_go(holding, None, True)
 
 
 def reset(policy: str, *, key: Any = None, request: Any = None) -> None:
@@ -75,9 +77,10 @@ async def areset(policy: str, *, key: Any = None, request: Any = None) -> None:
     await _reset(policy, key, request, True)
 
 
-async def _let_go(holding: Holding, outcome: str, aio: bool) -> None:
+async def _let_go(holding: Holding, error: BaseException | None, aio: bool) -> None:
+    happened = () if isinstance(error, REFUSALS) else (SUCCESSES if error is None else FAILURES,)
     await holding.release(aio)
-    await holding.settle((outcome,), OUTCOMES, aio)
+    await holding.settle(happened, OUTCOMES, aio)
 
 
 def _note_raised(request: Any, decision: Decision) -> None:
@@ -135,11 +138,9 @@ async def _decide(
         return caller, Bill(caller, applicable(caller, (policy,), set()), cost, action)
 
     caller, bill = await off_loop(aio, prepare) if aio and (request or policy.tiers) else prepare()
-    if action == CHARGE and holding is None and any(o.unsettled or o.window == AT_ONCE for _, o in bill.entries):
+    if action == CHARGE and holding is None and bill.needs_settling:
         _make_final(bill, name)
-    ruling = await rule(bill, aio)
-    if holding:
-        holding.add(ruling)
+    ruling = await (holding.take(bill, aio) if holding else rule(bill, aio))
     decision = conclude(caller, bill, ruling, [], record=action == CHARGE)
     if action == CHARGE and decision.refusal:
         _note_raised(request, decision)
@@ -147,6 +148,8 @@ async def _decide(
         raise RateLimited(decision)
     if action == CHARGE and request is not None:
         Visit.of(request).take_over(decision)
+    if caller.api_error:
+        raise caller.api_error
     return decision
 
 

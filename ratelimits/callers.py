@@ -1,12 +1,15 @@
 """Who is calling: the address, the user, and the key parts that pick a budget."""
 
 import re
+from ipaddress import IPv4Address, IPv6Address
 from typing import Any
 from uuid import UUID
 
-from django.db.models import Model
+from django.contrib.auth import get_user_model
+from django.db.models import IntegerField, Model
 from django.http import HttpRequest
 from django.utils.functional import SimpleLazyObject
+from rest_framework.exceptions import AuthenticationFailed, ParseError, UnsupportedMediaType
 
 from ratelimits.conf import Conf, get_conf
 from ratelimits.core.addresses import Address, parse_address
@@ -53,14 +56,15 @@ def is_plainly_anonymous(request: Any) -> bool:
 
 
 def _user_pk(request: Any) -> str | None:
-    try:
-        if is_plainly_anonymous(request):
-            return None
-        user = request.user
-        return str(getattr(user, "pk", None) or user) if user is not None and user.is_authenticated else None
-    except Exception:  # Sessions or the database are down. A view that needs the user will say so itself.
-        report("The request's user cannot be loaded, so it is counted as anonymous.", exc_info=True)
+    if is_plainly_anonymous(request) or (user := request.user) is None or not user.is_authenticated:
         return None
+    return str(user if (pk := getattr(user, "pk", None)) is None else pk)
+
+
+def user_mark(pk: str, salt: bytes) -> str:
+    """Code may give any key in a user's place. One that cannot be a user's may be a secret, so it is hashed."""
+    could_be_user = pk.isdigit() or not isinstance(get_user_model()._meta.pk, IntegerField)
+    return mark("user" if could_be_user else "key", pk, salt)
 
 
 def _credential(auth: object) -> str | None:
@@ -80,6 +84,7 @@ class Caller:
     identified = False
     user_pk: str | None = None
     auth: object = None
+    api_error: Exception | None = None  # The caller's own fault, which DRF raised while we asked.
     _overrides: list[LiveOverride] | None = None
 
     def __init__(self, snapshot: Snapshot, request: Any = None, plan: Plan | None = None) -> None:
@@ -90,13 +95,29 @@ class Caller:
 
     def identify(self) -> None:
         self.identified, self._overrides = True, None
-        self.user_pk = _user_pk(self.request)
+        try:
+            self.user_pk = _user_pk(self.request)
+        except Exception as error:  # Sessions or the database are down. A view that needs the user will say so itself.
+            self._failed(error, "The request's user cannot be loaded, so it is counted as anonymous.")
         self.auth = self.http.__dict__.get("auth")
+
+    def _failed(self, error: Exception, message: str, *args: str) -> None:
+        if (
+            isinstance(error, AuthenticationFailed | ParseError | UnsupportedMediaType)
+            and self.request is not self.http
+        ):
+            self.api_error = error
+        else:
+            report(message, *args, exc_info=True)
 
     def supply(self, part: str, value: object) -> None:
         """Take a key part's value from code, as the same mark that a request would give."""
         self.identified, salt = True, self.snapshot.salt
-        address = parse_address(value.removesuffix("/64")) if isinstance(value, str) else None
+        address = (
+            parse_address(str(value).removesuffix("/64"))
+            if isinstance(value, str | IPv4Address | IPv6Address)
+            else None
+        )
         if part == "ip" or (part == "user_or_ip" and address):
             if address is None:
                 raise ValueError(f"{quote(value)} is not an address.")
@@ -104,7 +125,7 @@ class Caller:
             self.marks[part] = self._by_address()
         elif part in ("user", "user_or_ip") or (part == "api_key" and hasattr(value, "is_authenticated")):
             self.user_pk = str(getattr(value, "pk", value))
-            self.marks[part] = self.marks["user"] = mark("user", self.user_pk, salt)
+            self.marks[part] = self.marks["user"] = user_mark(self.user_pk, salt)
         elif part == "api_key":
             if (credential := _credential(value)) is None:
                 raise ValueError("Give a stored token or its key; for a self-contained token, give its user.")
@@ -136,7 +157,7 @@ class Caller:
             return self._by_address()
         if part in ("user", "user_or_ip"):
             if self.user_pk is not None:
-                return mark("user", self.user_pk, self.snapshot.salt)
+                return user_mark(self.user_pk, self.snapshot.salt)
             return None if part == "user" else self._by_address()
         if part.startswith("url:"):  # Not remembered: each policy's route may place the name elsewhere.
             return self._or_address(part, self._url_argument(part[4:], policy))
@@ -153,7 +174,7 @@ class Caller:
         source, colon, name = part.partition(":")
         if colon:
             return self._or_address(
-                part, read_field(self.http, source, name, self.plan.endpoint if self.plan else None)
+                part, read_field(self.request, source, name, self.plan.endpoint if self.plan else None)
             )
         if part == "route":
             return self._or_address(part, self.plan.route if self.plan else None)
@@ -165,12 +186,8 @@ class Caller:
         try:
             value = self.snapshot.conf.keys[part](self.request)
             return None if value is None else mark(part, str(getattr(value, "pk", value)), self.snapshot.salt)
-        except Exception:  # The site's code: whatever it raises must give no free ride.
-            report(
-                "The key %r failed or is not in KEYS, so the request is counted by address.",
-                part,
-                exc_info=True,
-            )
+        except Exception as error:  # The site's code: whatever it raises must give no free ride.
+            self._failed(error, "The key %r failed or is not in KEYS, so the request is counted by address.", part)
             return self._by_address()
 
     def _url_argument(self, name: str, policy: LivePolicy | None) -> str | None:
@@ -189,8 +206,8 @@ class Caller:
             cost = self.snapshot.conf.costs[name](self.request)
             if not isinstance(cost, int) or cost < 0:
                 raise ValueError(f"{quote(cost)} is not a whole number of 0 or more.")
-        except Exception:  # The site's code: whatever it raises must give no free ride.
-            report("The cost %r failed or is not in COSTS, so the request costs 1.", name, exc_info=True)
+        except Exception as error:  # The site's code: whatever it raises must give no free ride.
+            self._failed(error, "The cost %r failed or is not in COSTS, so the request costs 1.", name)
             return 1
         return min(int(cost), MAX_AMOUNT + 1)
 
@@ -207,9 +224,9 @@ class Caller:
         """The tier that no override chose, and what chose it: ``TIER`` or ``group NAME``."""
         if self.request is not None and (choose := self.snapshot.conf.tier):
             try:
-                if (tier := choose(self.request)) is not None:
+                if tier := choose(self.request):
                     return str(tier), "TIER"
-            except Exception:  # The site's code.
-                report("The TIER function failed, so the ordinary limits apply.", exc_info=True)
+            except Exception as error:  # The site's code.
+                self._failed(error, "The TIER function failed, so the ordinary limits apply.")
                 return None, ""
         return tier_by_groups(self.user_pk, self.snapshot.group_tiers)

@@ -16,7 +16,7 @@ from ratelimits.core.policies import parse_name
 from ratelimits.core.rates import parse_rates
 from ratelimits.endpoints import decorated
 from ratelimits.exceptions import REFUSALS
-from ratelimits.throttling import PolicyThrottle, admit_to_api, roll_back_request
+from ratelimits.throttling import admit_to_api, answer_raised, check_throttles
 from ratelimits.visits import Visit, serve
 from ratelimits.waiting import finish, off_loop
 
@@ -37,7 +37,6 @@ def ratelimit(policy: str, *, default: str | None = None) -> Callable[[V], V]:
     decorated[name] = decorated.get(name) or default or ""
 
     def decorate(view: Any) -> Any:
-        _add_throttle(view)
         if isclass(view):
             view.dispatch = _wrap(view.dispatch, name)  # type: ignore[attr-defined]
             return view
@@ -46,35 +45,28 @@ def ratelimit(policy: str, *, default: str | None = None) -> Callable[[V], V]:
     return decorate
 
 
-def _add_throttle(view: Any) -> None:
-    """Around a whole DRF view the token's user is not known yet, so the throttle must finish the job."""
-    view_class = view if isclass(view) else getattr(view, "cls", None)
-    options = getattr(view, "initkwargs", {})
-    throttles = options.get("throttle_classes", getattr(view_class, "throttle_classes", None))
-    if throttles is None or any(getattr(each, "enforces_policies", False) for each in throttles):
-        return
-    if isclass(view):
-        view.throttle_classes = [*throttles, PolicyThrottle]  # type: ignore[attr-defined]
-    else:  # An APIView is built from the first of these, a ViewSet from the second.
-        for each in (getattr(view, "view_initkwargs", {}), options):
-            each["throttle_classes"] = [*throttles, PolicyThrottle]
-
-
 def _wrap(view: Any, name: str) -> Any:
     names = (*getattr(view, "ratelimit_policies", ()), name)
+    # Around a whole DRF view the token's user is not known yet, so a second door goes in with its throttles.
+    if is_api := hasattr(getattr(view, "cls", None), "check_throttles"):
+        # An APIView is built from the first of these, a ViewSet from the second.
+        for options in (getattr(view, "view_initkwargs", {}), getattr(view, "initkwargs", {})):
+            options["check_throttles"] = check_throttles
 
     if iscoroutinefunction(view):
 
         async def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return await _call(partial(view, *args, **kwargs), _request_in(args), names, True)
+            around_api = _enter_api(_instance(view, args)) or is_api
+            return await _call(partial(view, *args, **kwargs), _request_in(args, kwargs), names, around_api, True)
 
     else:
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
+            instance = _instance(view, args)
             # The `dispatch` of an async class is a plain function that returns a coroutine.
-            instance = getattr(getattr(view, "func", None), "__self__", args[0] if args else None)
             aio = isinstance(instance, View) and _is_async_class(cast(Hashable, type(instance)))
-            work = _call(partial(view, *args, **kwargs), _request_in(args), names, aio)
+            around_api = _enter_api(instance) or is_api
+            work = _call(partial(view, *args, **kwargs), _request_in(args, kwargs), names, around_api, aio)
             return work if aio else finish(work)
 
     wrapped: Any = wraps(view)(wrapper)
@@ -82,35 +74,46 @@ def _wrap(view: Any, name: str) -> Any:
     return wrapped
 
 
+def _instance(view: Any, args: tuple[Any, ...]) -> Any:
+    """The view whose method is being called, if any. ``method_decorator`` binds it before we see the call."""
+    return getattr(getattr(view, "func", None), "__self__", args[0] if args else None)
+
+
+def _enter_api(instance: Any) -> bool:
+    if is_api := isinstance(instance, View) and hasattr(instance, "check_throttles"):
+        instance.check_throttles = check_throttles
+    return is_api
+
+
 @cache
 def _is_async_class(cls: Any) -> bool:
     return bool(cls.view_is_async)
 
 
-def _request_in(args: tuple[Any, ...]) -> Any:
-    for argument in args[:2]:
+def _request_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    for argument in (*args[:2], kwargs.get("request")):
         if isinstance(argument, HttpRequest | Request):
             return argument
     raise TypeError("@ratelimit is for views, whose first argument is a request. Elsewhere, use charge().")
 
 
-async def _call(view: Callable[[], Any], request: Any, names: tuple[str, ...], aio: bool) -> Any:
+async def _call(view: Callable[[], Any], request: Any, names: tuple[str, ...], around_api: bool, aio: bool) -> Any:
     if isinstance(request, Request) and (api_view := (request.parser_context or {}).get("view")):
         await off_loop(aio, admit_to_api, request, api_view, names, True)
         return await view() if aio else view()
     visit = Visit.of(request)
-    guarded = _guard(visit, view, request, names, aio)
+    guarded = _guard(visit, view, request, names, around_api, aio)
     if visit.owned:
         return await guarded
     return await serve(request, aio, lambda: guarded if aio else finish(guarded))
 
 
-async def _guard(visit: Visit, view: Callable[[], Any], request: Any, names: tuple[str, ...], aio: bool) -> Any:
-    if not await visit.admit(request, aio, names, required=True):
+async def _guard(
+    visit: Visit, view: Callable[[], Any], request: Any, names: tuple[str, ...], around_api: bool, aio: bool
+) -> Any:
+    if not await visit.admit(request, aio, names, required=True, around_api=around_api):
         return await visit.answer(request, aio)
     try:
         return await view() if aio else view()
     except REFUSALS as refused:
-        roll_back_request()
-        visit.take_over(refused.decision)
-        return await visit.answer(request, aio)
+        return await answer_raised(visit, request, refused.decision, aio)

@@ -28,9 +28,13 @@ _CONSOLE = ("ratelimits_", "index", "app_list", "jsi18n", "autocomplete", "login
 def plain_argument(value: object) -> str:
     """One spelling for URL arguments that reach the same object, such as ``007`` and ``7``."""
     text = str(getattr(value, "pk", value))
-    if isinstance(value, str) and len(text) < 50 and not text.isalpha():
-        with suppress(ValueError):
-            return str(UUID(text) if len(text) >= 32 else int(text))
+    if isinstance(value, str):
+        if not text.isalpha():
+            with suppress(ValueError):
+                return str(int(text))
+        if len(text) >= 32:
+            with suppress(ValueError):
+                return str(UUID(text))
     return text
 
 
@@ -172,7 +176,7 @@ class Endpoint:
                 view = self._rehearsal(method)
                 throttles, scope = view.get_throttles(), getattr(view, "throttle_scope", None)
         throttled = any(getattr(throttle, "enforces_policies", False) for throttle in throttles or ())
-        return Naming(required, as_names(scope), throttled or bool(inner), dynamic and throttled)
+        return Naming(required, as_names(scope), throttled or bool(required), dynamic and throttled)
 
     def _rehearsal(self, method: str) -> Any:
         """The view as it stands for an anonymous request, to ask which throttles it would pick."""

@@ -13,6 +13,7 @@ from django.core.exceptions import SuspiciousOperation
 from django.http import HttpRequest, QueryDict
 from django.http.multipartparser import MultiPartParser
 from rest_framework.negotiation import DefaultContentNegotiation
+from rest_framework.request import Empty
 
 from ratelimits.endpoints import Endpoint
 
@@ -26,13 +27,17 @@ def fold(value: object) -> str | None:
     return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold()).strip() or None
 
 
-def read_field(request: HttpRequest, source: str, name: str, endpoint: Endpoint | None) -> str | None:
+def read_field(given: Any, source: str, name: str, endpoint: Endpoint | None) -> str | None:
+    """``given`` is Django's request or DRF's."""
+    request: HttpRequest = given.__dict__.get("_request", given)
     if source == "header":
         return fold(request.headers.get(name))
     if source == "query":
         with suppress(SuspiciousOperation, ValueError):  # Too many fields: the view's to refuse.
             return fold(request.GET.get(name))
         return None
+    if (parsed := given.__dict__.get("_full_data", Empty)) is not Empty:  # DRF's parser may have used the body up.
+        return fold(parsed.get(name)) if isinstance(parsed, Mapping) else None
     if (readings := request.__dict__.get("_ratelimits_body")) is None:
         readings = request.__dict__["_ratelimits_body"] = _readings(request, endpoint)
     # A body that reads in two ways would let the caller show us one value and the view another.

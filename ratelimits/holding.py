@@ -1,34 +1,49 @@
 """What a request or a ``hold`` block has yet to settle: charges that await an outcome, and slots."""
 
+import asyncio
 import os
 import time
 import weakref
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Coroutine
 from contextlib import suppress
 from itertools import groupby, zip_longest
+from typing import Any, TypeVar
 
 from ratelimits.background import Job
 from ratelimits.core.decision import Budget
 from ratelimits.core.orders import AT_ONCE, CHARGE, GIVE_BACK, KEEP, LEASE, RENEW
 from ratelimits.core.policies import BAD_CREDENTIALS
-from ratelimits.limiter import Ruling
+from ratelimits.limiter import Bill, Ruling, rule
 from ratelimits.stores.base import StoreError
 from ratelimits.stores.failover import Guarded
 from ratelimits.waiting import finish
 
 RENEW_AFTER = LEASE / 3000  # Seconds.
 
+T = TypeVar("T")
 Held = tuple[Guarded, Budget]  # A charge settles in the store that took it.
 _leases: set["Holding"] = set()
 
 
-def needs_settling(budget: Budget) -> bool:
-    return bool(budget.receipt) and (budget.order.unsettled or budget.order.window == AT_ONCE)
+async def _to_the_end(work: Coroutine[Any, Any, T], aio: bool) -> T:
+    """A client that leaves cancels its request. A store call cut short by that would strand a slot for its lease."""
+    if not aio:
+        return await work
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.wait([task])
+        raise
 
 
 async def _send(held: list[Held], actions: list[int], aio: bool) -> list[Held]:
     """Returns the budgets as they then stand."""
+    return await _to_the_end(_send_by_store(held, actions, aio), aio) if held else []
+
+
+async def _send_by_store(held: list[Held], actions: list[int], aio: bool) -> list[Held]:
     after = []
     for store, group in groupby(zip(held, actions, strict=True), lambda each: each[0][0]):
         pairs = [(budget, action) for (_, budget), action in group]
@@ -54,15 +69,23 @@ class Holding:
         # If this is set and dies, nobody is left who could release the slots.
         self.owner: weakref.ref[object] | None = None
 
-    def add(self, ruling: Ruling) -> None:
-        for budget in filter(needs_settling, ruling.budgets):
-            if ruling.store and budget.order.unsettled:
+    async def take(self, bill: Bill, aio: bool) -> Ruling:
+        """Put the bill to the store, and keep what must be settled."""
+        return await _to_the_end(self._take(bill, aio), aio)
+
+    async def _take(self, bill: Bill, aio: bool) -> Ruling:
+        ruling = await rule(bill, aio)
+        for budget in ruling.budgets:
+            if not (ruling.store and budget.receipt):
+                continue
+            if budget.order.unsettled:
                 self._charges.append((ruling.store, budget))
-            elif ruling.store:
+            elif budget.order.window == AT_ONCE:
                 self._slots.append((ruling.store, budget))
                 _leases.add(self)
                 if not _renewing.due:
                     _renewing.ask()
+        return ruling
 
     @property
     def has_slots(self) -> bool:

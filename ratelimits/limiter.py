@@ -116,6 +116,13 @@ class Bill:
                 self.entries.append((limit.key(key), order))
                 self.lines.append((policy, limit.rate))
 
+    @property
+    def needs_settling(self) -> bool:
+        for _, order in self.entries:  # noqa: SIM110  # Each request asks, and a generator costs more.
+            if order.unsettled or order.window == AT_ONCE:
+                return True
+        return False
+
     def keep(self, wanted: Sequence[bool]) -> None:
         self.entries = list(compress(self.entries, wanted))
         self.lines = list(compress(self.lines, wanted))

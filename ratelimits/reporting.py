@@ -4,7 +4,6 @@ import logging
 
 from ratelimits.callers import Caller
 from ratelimits.core.decision import Budget, Decision, Refusal, longest_wait
-from ratelimits.core.subjects import is_harmless
 from ratelimits.limiter import Bill, Ruling
 from ratelimits.logs import Quota
 from ratelimits.recorder import ALLOWED, REFUSED, WOULD_REFUSE, Refused, recorder, request_id_for
@@ -46,7 +45,7 @@ def _record(caller: Caller, policy: LivePolicy | None, marks: str, status: int, 
     request_id = request_id_for(uid, marks)
     address, route = caller.address.caller if caller.address else "", caller.plan.route if caller.plan else ""
     # A key that code supplied may be anything, even where it stands in a user's place.
-    user_pk = caller.user_pk if caller.user_pk and is_harmless(caller.user_pk) else None
+    user_pk = caller.user_pk if caller.user_pk and caller.mark("user") == f"user:{caller.user_pk}" else None
     recorder.count(now, name, uid, WOULD_REFUSE if shadow else REFUSED)
     recorder.note(Refused(request_id[:8], uid, marks, address, user_pk, route, shadow, status, 1, now))
     if log_quota.admits((uid, marks)):

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from django.http import HttpResponseBase
+from django.http import HttpRequest, HttpResponseBase
 from rest_framework.throttling import BaseThrottle
 
+from ratelimits.core.decision import Decision
 from ratelimits.endpoints import as_names
 from ratelimits.exceptions import REFUSALS, RateLimited
 from ratelimits.visits import Visit, unwrap
@@ -29,13 +30,25 @@ def admit_to_api(request: Any, view: Any, names: tuple[str, ...], required: bool
         _Exit(visit, view)
     if not allowed and visit.decision:
         raise RateLimited(visit.decision)
+    if visit.api_error:
+        raise visit.api_error
 
 
-def roll_back_request() -> None:
-    """Do to ``ATOMIC_REQUESTS`` what an exception that we answer would have done, had it left the view."""
+def check_throttles(request: Any) -> None:
+    """Stands in for this method in a view under ``@ratelimit``, which may have no `PolicyThrottle`."""
+    view = request.parser_context["view"]
+    type(view).check_throttles(view, request)
+    admit_to_api(request, view, ())
+
+
+async def answer_raised(visit: Visit, request: HttpRequest, decision: Decision, aio: bool) -> HttpResponseBase:
+    """Answer a refusal that the view raised, and do to ``ATOMIC_REQUESTS`` what the exception would have done."""
     from rest_framework.views import set_rollback  # That module imports this one, through DRF's settings.
 
+    visit.take_over(decision)
+    response = await visit.answer(request, aio)  # First, since a site's template may read the database.
     set_rollback()
+    return response
 
 
 class _Exit:
@@ -55,10 +68,9 @@ class _Exit:
     def handle_exception(self, exc: Exception) -> Any:
         if not isinstance(exc, REFUSALS):
             return self._handle(exc)
-        if exc.decision is not self._visit.decision:
-            roll_back_request()
-            self._visit.take_over(exc.decision)
-        return finish(self._visit.answer(self._request, False))
+        if exc.decision is self._visit.decision:
+            return finish(self._visit.answer(self._request, False))
+        return finish(answer_raised(self._visit, self._request, exc.decision, False))
 
     def finalize_response(self, *args: Any, **kwargs: Any) -> HttpResponseBase:
         return finish(self._visit.leave(self._request, self._finalize(*args, **kwargs), False))

@@ -1,22 +1,21 @@
 """One request's way through the limiter. Every door works on the same visit, so nothing is charged twice."""
 
-import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Self
 
-from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpRequest, HttpResponseBase
 
-from ratelimits.answers import add_headers, copy_cors_headers, refusal_response
+from ratelimits.answers import add_headers, refusal_response, take_place
 from ratelimits.callers import Caller, is_plainly_anonymous
 from ratelimits.core.decision import Budget, Decision, Refusal
 from ratelimits.core.policies import BAD_CREDENTIALS, FAILURES, SUCCESSES
 from ratelimits.exceptions import missing_policy
-from ratelimits.holding import Holding, needs_settling
+from ratelimits.holding import Holding
 from ratelimits.limiter import Bill, applicable, rule
 from ratelimits.reporting import conclude
 from ratelimits.responses import Responder
+from ratelimits.sending import release_when_sent
 from ratelimits.signals import request_refused
 from ratelimits.snapshot.live import live
 from ratelimits.snapshot.loading import Snapshot
@@ -26,7 +25,6 @@ from ratelimits.stores.base import now_ms
 from ratelimits.waiting import finish, off_loop
 
 OUTCOMES = (SUCCESSES, FAILURES, BAD_CREDENTIALS)
-_FITS_SOCKET = 65_536
 
 # The request that the middleware or a decorator is serving, for code that is not handed it.
 current_request: ContextVar[HttpRequest | None] = ContextVar("ratelimits_request", default=None)
@@ -49,6 +47,8 @@ class Visit:
     # Each is called with the final response, or None if there is none, outside the view's transaction.
     after_view: tuple[Callable[[HttpResponseBase | None], None], ...] = ()
     bad_credentials = False
+    # What DRF raised in a site's function, such as for a broken body. It raises that only once, so the door must.
+    api_error: Exception | None = None
 
     _names: tuple[str, ...] = ()
     _decided: tuple[LivePolicy, ...] = ()
@@ -93,11 +93,12 @@ class Visit:
         names: tuple[str, ...] = (),
         required: bool = False,
         identified: bool = False,
+        around_api: bool = False,
     ) -> bool:
         """Decide whatever can be decided at this door and has not been. False means refused.
 
         ``names`` are the policies that the door's view names, which must exist if they are ``required``.
-        ``identified`` says that authentication is over.
+        ``identified`` says that authentication is over; ``around_api``, that a door further in will say so.
         """
         snapshot = self.snapshot = self.snapshot or live.fresh() or await live.refresh(aio)
         self._admitted = True
@@ -112,7 +113,7 @@ class Visit:
         if not (plan.policies or missing or snapshot.overrides.blocks) or (
             plan.is_console and await off_loop(aio, _is_superuser, request)
         ):
-            self._complete = True
+            self._complete = identified or not plan.likely_names
             return True
         if self.refusal:
             return False
@@ -120,7 +121,7 @@ class Visit:
             self.refuse(missing_policy(missing))
             return False
 
-        late = identified or not plan.late_in_view
+        late = identified or not (plan.late_in_view or around_api)
         # With no user to load, the two moments can share one call to the store.
         unknown = late and (aio or not identified) and not is_plainly_anonymous(request)
         if (unknown or not late) and not await self._decide(request, snapshot, plan, False, False, aio):
@@ -145,12 +146,12 @@ class Visit:
             bill = await off_loop(aio, self._bill, caller, policies, identify)
         else:
             bill = self._bill(caller, policies, identify)
-        ruling = await rule(bill, aio)
-        for budget in ruling.budgets:
-            if needs_settling(budget):
-                self.holding = self.holding or Holding()
-                self.holding.add(ruling)
-                break
+        self.api_error = self.api_error or caller.api_error
+        if bill.needs_settling:
+            self.holding = self.holding or Holding()
+            ruling = await self.holding.take(bill, aio)
+        else:
+            ruling = await rule(bill, aio)
         decision = self.decision = conclude(caller, bill, ruling, self.budgets)
         if decision.refusal is None:
             if plan.counts_credentials and caller.user_pk is not None:
@@ -190,7 +191,8 @@ class Visit:
         """Charge what the request never reached, settle, and finish the response."""
         if not self._complete and not self.refusal and (self._admitted or not _is_preflight(request)):
             view_ran = self._admitted and response.status_code < 400
-            if not await self.admit(_best_known(request, response), aio, identified=True) and view_ran:
+            names = self.plan.likely_names if self.plan and response.status_code in (401, 403) else ()
+            if not await self.admit(_best_known(request, response), aio, names, identified=True) and view_ran:
                 self.decision = Decision(now_ms(), self.budgets)  # Too late: a 429 would say that nothing was done.
         raised = self.raised
         if (
@@ -202,38 +204,26 @@ class Visit:
             self.take_over(raised)
         if self.decision and self.decision.refusal and not self._answered:
             replaced, response = response, await self.answer(request, aio)
-            copy_cors_headers(replaced, response)
+            take_place(replaced, response)
         if self.holding:
             await self._settle(self.holding, request, response, aio)
         for callback in self.after_view:
             await off_loop(aio, callback, response)
         if self.decision:
             add_headers(self.responder, request, self.decision, response)
+        request.__dict__.pop("_ratelimits", None)  # A test may hand one request to a view many times.
         return response
 
     async def _settle(self, holding: Holding, request: HttpRequest, response: HttpResponseBase, aio: bool) -> None:
-        happened: list[str] = []
-        if not self.refusal:
-            happened.append(SUCCESSES if response.status_code < 400 else FAILURES)
-            if self.bad_credentials:
-                happened.append(BAD_CREDENTIALS)
-                self._update(await holding.charge_again(aio))
+        refusal = self.refusal
+        happened = [] if refusal else [SUCCESSES if response.status_code < 400 else FAILURES]
+        # A wrong guess stays counted when a budget then refuses it, since a right one would have passed.
+        if self.bad_credentials and (refusal is None or refusal.budget):
+            happened.append(BAD_CREDENTIALS)
+            self._update(await holding.charge_again(aio))
         self._update(await holding.settle(happened, OUTCOMES, aio))
-        if not holding.has_slots:
-            return
-        # A small body is as good as sent. Freeing its slot first lets the client's next request find it free.
-        if not response.streaming and sum(map(len, getattr(response, "_container", ()))) <= _FITS_SOCKET:
-            await holding.release(aio)
-            return
-        close = request.close  # Django calls this when the response closes, even if middleware has replaced it.
-
-        def release_and_close() -> None:
-            finish(holding.release(False))
-            close()
-
-        request.close = release_and_close  # type: ignore[method-assign]
-        if isinstance(request, ASGIRequest):  # Django drops the response unclosed if the client has gone.
-            holding.owner = weakref.ref(response)
+        if holding.has_slots:
+            await release_when_sent(holding, request, response, aio)
 
     def abandon(self) -> None:
         """The request ends with no response. Its outcome is unknown, so its charges stay."""
@@ -255,6 +245,7 @@ async def serve(request: HttpRequest, aio: bool, respond: Callable[..., Any], *a
         if visit.holding or visit.after_view:
             # When an ASGI client leaves, a sync view runs on. This waits behind it, on its thread.
             await off_loop(aio, visit.abandon)
+        request.__dict__.pop("_ratelimits", None)
         raise
     finally:
         current_request.reset(token)

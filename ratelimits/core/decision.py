@@ -3,14 +3,11 @@
 import random
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from operator import attrgetter
 from typing import NamedTuple
 
 from ratelimits.core.orders import NEVER, Order
 from ratelimits.core.policies import PolicySpec
 from ratelimits.core.rates import Rate
-
-_REMAINING = attrgetter("remaining")
 
 
 def whole_seconds(milliseconds: int) -> int:
@@ -78,7 +75,10 @@ def longest_wait(budgets: list[Budget]) -> Budget:
 
 
 def fewest_left(budgets: list[Budget]) -> Budget | None:
-    return min(budgets, key=_REMAINING) if budgets else None
+    """Of equals, the one that is whole again last: waiting for its reset is enough for both."""
+    if len(budgets) == 1:
+        return budgets[0]
+    return min(budgets, key=lambda budget: (budget.remaining, -budget.reset_ms), default=None)
 
 
 @dataclass(slots=True)

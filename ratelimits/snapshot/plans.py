@@ -29,6 +29,8 @@ class Plan:
         self.route = f"{runs_as} {endpoint.path if endpoint else '(no such page)'}"
         self.names = frozenset((*naming.required, *(() if naming.dynamic else naming.scopes), *names))
         self.missing = planner.missing(naming.required if planner.loaded else tuple(self.names))
+        # What a view that picks its scope at run time would pick, for a request that never gets that far.
+        self.likely_names = naming.scopes if naming.dynamic else ()
         self.late_in_view = naming.late_in_view
         self.is_console = bool(endpoint and endpoint.is_console)
         # By policy, the route that matched and which of the paths it matched.
@@ -43,9 +45,8 @@ class Plan:
         # Policies with the same key parts stand together, which saves calls on a cluster.
         self.policies = tuple(sorted(live, key=lambda policy: (policy.late, policy.parts, policy.pk)))
         self.early = tuple(policy for policy in self.policies if not policy.late)
-        self.has_replacements = any(policy.spec.replaced_by for policy in live)
-        self.counts_credentials = any(policy.spec.counts == BAD_CREDENTIALS for policy in live)
-        self.is_empty = not (self.policies or self.missing)
+        likely = [planner.policies[name] for name in self.likely_names if name in planner.policies]
+        self.counts_credentials = any(policy.spec.counts == BAD_CREDENTIALS for policy in (*live, *likely))
         first = min(planner.responders.find(methods, paths, views), key=lambda found: found[1][0], default=None)
         self.responder: Responder = first[1][1]() if first else Responder()
 
@@ -81,7 +82,7 @@ class Planner:
             # Paths that differ only in segments which no route spells out have the same plan.
             segments = path.split("/")
             if match:
-                for value in match.args or match.kwargs.values():
+                for value in (*match.args, *match.kwargs.values()):
                     if isinstance(value, str | int | UUID):
                         segments += plain_argument(value).split("/")
             shape = tuple([segment if segment in self._literals else None for segment in segments])
