@@ -18,8 +18,9 @@ from django.utils.translation import gettext_lazy as _
 from ratelimits.core.decision import as_datetime, whole_seconds
 from ratelimits.core.errors import InvalidValue
 from ratelimits.lockout import LockStatus, is_on, unlock
-from ratelimits.lockout.accounts import is_possible, name_fields, unknown_name
+from ratelimits.lockout.accounts import is_possible, unknown_name
 from ratelimits.lockout.counters import now_ms
+from ratelimits.lockout.matching import name_fields
 from ratelimits.lockout.pruning import all_counters
 from ratelimits.lockout.service import forget
 from ratelimits.models import LockoutRule, SignInCounter
@@ -134,7 +135,7 @@ class SignInCounterAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             return queryset, False
         if not is_possible(term):
             return queryset.none(), False
-        matches = Q(*[(f"{field}__icontains", term) for field in name_fields()], _connector=Q.OR)
+        matches = Q(*[(f"{field.name}__icontains", term) for field in name_fields()], _connector=Q.OR)
         keys = list(
             get_user_model()._base_manager.filter(matches).order_by().values_list("pk", flat=True)[:_MOST_FOUND]
         )

@@ -1,24 +1,24 @@
 """Which counters a sign-in is counted on, found before any password is checked."""
 
 import unicodedata
+from contextlib import suppress
 from typing import Any
 
 from django.apps import apps
 from django.contrib.auth import get_user_model
-from django.core.exceptions import ValidationError
-from django.db.models import Exists, Q
+from django.db.models import Q
 from django.http import HttpRequest
 from django.utils.crypto import salted_hmac
+from django.utils.module_loading import import_string
 from django.views.decorators.debug import sensitive_variables
 
 from ratelimits.conf import get_conf
-from ratelimits.isolation import unseen_queries
 from ratelimits.lockout.browsers import browser_account
 from ratelimits.lockout.counters import Target
+from ratelimits.lockout.matching import matching_users
 from ratelimits.logs import report
 
 LONGEST_NAME = 1000
-MOST_MATCHES = 20
 
 
 def target_of(pk: Any, password_hash: str, request: HttpRequest | None) -> Target:
@@ -32,12 +32,6 @@ def names_in(credentials: dict[str, Any]) -> dict[str, str]:
     given = {key: value for key, value in credentials.items() if key != "password" and value is not None}
     usual = ("username", model.USERNAME_FIELD, "email", model.get_email_field_name(), "phone")
     return {key: str(given[key]) for key in [key for key in usual if key in given] or given}
-
-
-def name_fields() -> list[str]:
-    model: Any = get_user_model()
-    wanted = (model.USERNAME_FIELD, model.get_email_field_name())
-    return [field.name for field in model._meta.fields if field.name in wanted]
 
 
 def is_possible(name: str) -> bool:
@@ -78,39 +72,23 @@ def _by_site(request: Any, credentials: dict[str, Any]) -> list[Any] | None:
 
 
 def _by_name(key: str, name: str) -> list[Any]:
-    model: Any = get_user_model()
-    users = model._default_manager.order_by().values_list("pk", "password")
-    username, email, tidy = model.USERNAME_FIELD, model.get_email_field_name(), _tidy(name)
-    if not tidy:
+    if not (tidy := _tidy(name)):
         return []
+    model: Any = get_user_model()
     # Databases differ on the case of letters outside ASCII, and a backend may fold it in Python.
-    spellings = {tidy} if name.isascii() else {name, tidy, tidy.lower(), tidy.casefold()}
-    loose = Q(*[(f"{field}__iexact", each) for field in name_fields() for each in spellings], _connector=Q.OR)
-    others = _by_allauth(key, tidy, users)
-    try:
-        exact = users.filter(**{username: name})
-    except (ValueError, ValidationError):  # The user name is a number or a UUID, and this is not.
-        exact = None
-    if exact is None or others or (key in ("email", email) and key != username):
-        # This is looked up as an e-mail address first. Taking someone's as a user name must not divert the count.
-        first, *rest = users.filter(loose), *others
-    else:
-        # One query, whose second half the database skips when the first has found the account.
-        first, *rest = exact, users.filter(~Exists(exact), loose)
-    with unseen_queries(users.db):
-        return list(first.union(*rest).order_by("pk")[:MOST_MATCHES])
+    spellings = [tidy] if name.isascii() else list({name, tidy, tidy.lower(), tidy.casefold()})
+    others = _by_allauth(key, tidy)
+    # Where a backend tries e-mail addresses first, taking someone's as a user name must not divert the count.
+    by_email = others is not None or (key in ("email", model.get_email_field_name()) and key != model.USERNAME_FIELD)
+    return matching_users(None if by_email else name, spellings, others)
 
 
-def _by_allauth(key: str, name: str, users: Any) -> list[Any]:
+def _by_allauth(key: str, name: str) -> Q | None:
     """django-allauth also signs in by a user's other e-mail addresses, and by phone."""
     if not apps.is_installed("allauth.account"):
-        return []
+        return None
     if key == "phone":
-        from allauth.account.adapter import get_adapter
-
-        try:
-            user = get_adapter().get_user_by_phone(name)
-        except NotImplementedError:
-            return []
-        return [users.filter(pk=user.pk)] if user else []
-    return [users.filter(emailaddress__email=name.lower())] if "@" in name else []
+        adapter = import_string("allauth.account.adapter.get_adapter")()
+        with suppress(NotImplementedError):
+            return Q(pk=user.pk) if (user := adapter.get_user_by_phone(name)) else None
+    return Q(emailaddress__email=name.lower()) if "@" in name else None

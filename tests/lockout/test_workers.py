@@ -24,7 +24,7 @@ from django.core.management import call_command
 call_command("migrate", verbosity=0)
 User.objects.bulk_create(User(username=f"user{n}", password=make_password("right")) for n in range(200))
 """
-WORKERS = ("--preload", "--threads", 4)
+WORKERS = ("--preload", "--threads", 4, "--keep-alive", 0)
 _numbers = count()
 
 
