@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 
+from django.conf import settings
 from django.http import HttpRequest, JsonResponse, StreamingHttpResponse
 from rest_framework.authtoken.views import ObtainAuthToken
 from rest_framework.request import Request
@@ -17,7 +18,7 @@ def slow_stream(word: str) -> StreamingHttpResponse:
     def lines() -> Iterator[str]:
         for number in range(1, 7):
             yield f"{word} {number}\n"
-            time.sleep(0.5)
+            time.sleep(settings.STREAM_PAUSE)
 
     return StreamingHttpResponse(lines(), content_type="text/plain")
 

@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -22,10 +21,10 @@ def redis(tmp_path_factory):
         yield server
 
 
-def on_redis(name, folder, redis):
+def on_redis(name, folder, redis, **settings):
     """The site, set up, and its users' tokens."""
-    hashers = ["django.contrib.auth.hashers.MD5PasswordHasher"]
-    site = Site(folder, f"testproject.{name}.settings", RATELIMITS={"TIMEOUT": 10}, PASSWORD_HASHERS=hashers)
+    settings["PASSWORD_HASHERS"] = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+    site = Site(folder, f"testproject.{name}.settings", RATELIMITS={"TIMEOUT": 10}, **settings)
     site.env |= {"DEMO_DIR": str(folder), "REDIS_URL": redis.url}
     site.manage("demo", "--no-serve")
     site.manage("ratelimits", "check")
@@ -34,7 +33,7 @@ def on_redis(name, folder, redis):
 
 
 def test_the_control_panel_on_gunicorn_and_redis(tmp_path, redis):
-    site, tokens = on_redis("controlpanel", tmp_path, redis)
+    site, tokens = on_redis("controlpanel", tmp_path, redis, STREAM_PAUSE=600)
     alice = {"Authorization": f"Token {tokens['alice']}"}
 
     def sign_in(server, password):
@@ -42,9 +41,8 @@ def test_the_control_panel_on_gunicorn_and_redis(tmp_path, redis):
 
     with site.gunicorn("--threads", 8, workers=2) as server:
         assert server.flood("/api/domains/whois", 100, headers=alice) == {200: 60, 429: 40}
-        with ThreadPoolExecutor(8) as pool:
-            exports = list(pool.map(lambda _: server.get("/api/reports/export", headers=alice), range(8)))
-        assert sorted(each.status for each in exports) == [200] * 5 + [429] * 3
+        exports = [server.get("/api/reports/export", headers=alice, preload_content=False) for _ in range(8)]
+        assert [each.status for each in exports] == [200] * 5 + [429] * 3
         assert {each.headers["Retry-After"] for each in exports if each.status == 429} == {"1"}
         assert [sign_in(server, "wrong") for _ in range(3)] == [400] * 3
     assert redis.client.keys("controlpanel:*")

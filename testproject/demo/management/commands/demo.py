@@ -5,6 +5,7 @@ from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.management import BaseCommand, CommandParser, call_command
 
+from ratelimits.lockout import unlock
 from ratelimits.models import Policy
 from ratelimits.operations.policy_file import import_policies
 from testproject.demo.catalogue import create_users, read_tour, site_file
@@ -37,7 +38,7 @@ class Command(BaseCommand):
 
 
 def operator_password() -> str:
-    """The same as last time, so that the operator stays signed in. Setting it also ends a lockout."""
+    """The same as last time, so that the operator stays signed in."""
     path = settings.DEMO_DIR / f"{settings.DEMO_SITE}-password"
     operator, _ = User.objects.update_or_create(
         username="operator", defaults={"is_active": True, "is_staff": True, "is_superuser": True}
@@ -49,4 +50,5 @@ def operator_password() -> str:
         operator.set_password(password)
         operator.save()
         operator.groups.set(User.objects.get(username="alice").groups.all())
+    unlock(operator)
     return password
