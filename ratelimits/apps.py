@@ -1,6 +1,7 @@
 from typing import Any
 
 from django.apps import AppConfig, apps
+from django.core.checks import Error, register
 from django.db.models.signals import m2m_changed, post_delete, post_migrate, post_save, pre_save
 from django.utils.translation import gettext_lazy as _
 
@@ -11,6 +12,9 @@ class RateLimitsConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
+        if not apps.is_installed("django.contrib.auth"):  # The rest cannot even be imported then.
+            register(_needs_auth, "ratelimits")
+            return
         from ratelimits import checks  # noqa: F401
         from ratelimits.isolation import test_changed
         from ratelimits.lockout import wiring
@@ -23,7 +27,7 @@ class RateLimitsConfig(AppConfig):
             post_delete.connect(_changed, model)
         m2m_changed.connect(_changed, Policy.replaced_by.through)
         post_migrate.connect(create_defaults, self)
-        for group in filter(groups.is_group, self.apps.get_models()):
+        for group in filter(groups.is_group, apps.get_models()):
             pre_save.connect(groups.note_group_name, group)
             post_save.connect(groups.follow_group_name, group)
         wiring.connect()
@@ -32,6 +36,11 @@ class RateLimitsConfig(AppConfig):
             from ratelimits.contrib import spectacular
 
             spectacular.install()
+
+
+def _needs_auth(**kwargs: Any) -> list[Error]:
+    hint = "Add 'django.contrib.auth' and 'django.contrib.contenttypes' to INSTALLED_APPS."
+    return [Error("ratelimits needs django.contrib.auth.", hint, id="ratelimits.E003")]
 
 
 def _changed(sender: Any, using: str, action: str = "post", **kwargs: Any) -> None:

@@ -11,15 +11,17 @@ from django.utils.translation import gettext_lazy as _
 from ratelimits.conf import read_settings
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import PLAIN_PARTS, Fault, PolicySpec
-from ratelimits.core.rates import AT_ONCE, MAX_AMOUNT, UNLIMITED, Period, Rate
+from ratelimits.core.rates import AT_ONCE, UNLIMITED, Period, Rate
 from ratelimits.endpoints import named_policies
 from ratelimits.models import Limit, Policy
 from ratelimits.models.policies import COLUMNS, limit_fields, rate_text, stored_policies, stored_tiers
 from ratelimits.validation import validate_change
 
-# Django's classes take no type arguments at run time.
-ModelForm = forms.ModelForm[Any] if TYPE_CHECKING else forms.ModelForm
-InlineFormSet = forms.BaseInlineFormSet[Any, Any, Any] if TYPE_CHECKING else forms.BaseInlineFormSet
+if TYPE_CHECKING:
+    ModelForm = forms.ModelForm[Any]
+    InlineFormSet = forms.BaseInlineFormSet[Any, Any, Any]
+else:  # Django's classes take no type arguments at run time.
+    ModelForm, InlineFormSet = forms.ModelForm, forms.BaseInlineFormSet
 
 _PARTS = {
     "user_or_ip": _("the user, or the address of an anonymous caller"),
@@ -110,6 +112,7 @@ class PolicyForm(ModelForm):
         conf, fields = read_settings()[0], dict[str, Any](self.fields)
         parts = {part: f"{part}: {_PARTS[part]}" for part in PLAIN_PARTS} | {key: key for key in conf.keys}
         fields["per"].choices = list(parts.items())
+        self.initial["per"] = [part for part in as_texts(self.instance.per) if part in parts]
         # What the settings no longer offer stays on show, so that a save reports it and does not drop it.
         self.initial["per_values"] = ", ".join(part for part in as_texts(self.instance.per) if part not in parts)
         costs = dict.fromkeys(filter(None, [*conf.costs, self.instance.cost]))
@@ -129,7 +132,7 @@ class PolicyForm(ModelForm):
         name = data["name"] if "name" in data and data["name"] not in stored else old_name or "new policy"
         stored = _renamed(stored, old_name, name)
         rows, limits = self._limits()
-        given = {key: data[key] for key in COLUMNS if key in data} | (limits or {"limits": [f"{MAX_AMOUNT} {AT_ONCE}"]})
+        given = {key: data[key] for key in COLUMNS if key in data} | (limits or {})
         given["replaced_by"] = [name if each == self.instance else each.name for each in data.get("replaced_by", ())]
         if wider := data.get("capped_by"):
             given["capped_by"] = name if wider == self.instance else wider.name
@@ -170,8 +173,10 @@ class PolicyForm(ModelForm):
             self.add_error(field, fault.message if named else f"{fault.value}: {fault.message}")
 
     def _blame_limit(self, fault: Fault, name: str, rows: list[Any]) -> None:
-        ours = fault.policy == name
-        message, place = (fault.message, (fault.field, fault.value)) if ours else (str(fault), fault.cap)
+        message, place = fault.message, (fault.field, fault.value)
+        if fault.policy != name and fault.cap:
+            message = gettext("This caps %(policy)r, which allows %(value)s. Lower that policy first.")
+            message, place = message % fault._asdict(), fault.cap
         for row in rows:
             if place == (f"tiers.{row.tier_name}" if row.tier_name else "limits", row.text):
                 row.add_error("amount", message)

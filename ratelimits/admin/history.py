@@ -18,8 +18,11 @@ from ratelimits.models import Change
 from ratelimits.models.revision import one_change
 from ratelimits.operations.history import Difference, Values, record_change, record_changes
 
-# Django's classes take no type arguments at run time.
-ModelAdmin = admin.ModelAdmin[Any] if TYPE_CHECKING else admin.ModelAdmin
+if TYPE_CHECKING:
+    ModelAdmin = admin.ModelAdmin[Any]
+else:  # Django's classes take no type arguments at run time.
+    ModelAdmin = admin.ModelAdmin
+
 _USER = "user:pk="
 
 
@@ -46,6 +49,9 @@ class HistoryAdmin(ModelAdmin):
     """Records the values before and after each save and deletion, and shows them as the row's history."""
 
     object_history_template = "admin/ratelimits/history.html"
+
+    class Media:
+        css = {"all": ["ratelimits/policies.css"]}
 
     def read_values(self, rows: Any) -> dict[Any, Values]:
         """By primary key, what the database holds for the rows of a queryset."""
@@ -97,7 +103,7 @@ class ChangeAdmin(ModelAdmin):
 
     list_display = ["made_at", "who", "how", "kind", "what", "difference"]
     list_display_links = None
-    list_filter = ["kind", "action", "imported"]
+    list_filter = ["kind", "action"]
     search_fields = ["name"]
     fields = ["made_at", "action", "kind", "name", "values"]
 

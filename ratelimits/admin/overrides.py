@@ -89,9 +89,6 @@ class OverrideAdmin(HistoryAdmin):
     autocomplete_fields = ["policy"]
     change_list_template = "admin/ratelimits/list.html"
 
-    class Media:
-        css = {"all": ["ratelimits/policies.css"]}
-
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
         return _OverrideList
 

@@ -29,7 +29,11 @@ from ratelimits.operations.policy_file.exporting import policy_values
 from ratelimits.snapshot.live import get_snapshot
 from ratelimits.validation import validate
 
-TabularInline = admin.TabularInline[Any, Any] if TYPE_CHECKING else admin.TabularInline
+if TYPE_CHECKING:
+    TabularInline = admin.TabularInline[Any, Any]
+else:  # Django's classes take no type arguments at run time.
+    TabularInline = admin.TabularInline
+
 _MOST_ROUTES = 4
 _CALLER_PICKS = _(
     "The caller picks header, query and body values, and gets a new budget with each. "
@@ -92,15 +96,12 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
     inlines = [LimitInline]
     actions = ["enforce", "shadow", "turn_off"]
     list_display = ["name", "state", "allows", "counted", "covers", "activity"]
-    list_filter = ["mode", "who", "counts"]
+    list_filter = ["mode"]
     search_fields = ["name", "description", "routes"]
     autocomplete_fields = ["replaced_by", "capped_by"]
     readonly_fields = ["notes"]
     change_list_template = "admin/ratelimits/policy_list.html"
     change_form_template = "admin/ratelimits/policy_form.html"
-
-    class Media:
-        css = {"all": ["ratelimits/policies.css"]}
 
     def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
         return [
@@ -150,7 +151,7 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
 
     @admin.display(description=_("covers"))
     def covers(self, policy: Policy) -> str:
-        routes = as_texts(policy.routes) or [gettext("The views and code that name it")]
+        routes = as_texts(policy.routes) or [gettext("Whatever names it")]
         routes += [gettext("except %s") % route for route in as_texts(policy.exclude)]
         if len(routes) > _MOST_ROUTES + 1:
             routes[_MOST_ROUTES:] = [gettext("and %d more") % (len(routes) - _MOST_ROUTES)]

@@ -4,7 +4,6 @@ from typing import Any
 
 from django import forms
 from django.contrib import admin
-from django.contrib.admin.widgets import FilteredSelectMultiple
 from django.db.models import Count
 from django.http import HttpRequest
 from django.utils.translation import gettext
@@ -20,7 +19,7 @@ from ratelimits.validation import check_names
 
 
 class TierForm(ModelForm):
-    groups = forms.MultipleChoiceField(widget=FilteredSelectMultiple(_("groups"), False), **described(Tier, "groups"))
+    groups = forms.MultipleChoiceField(widget=forms.CheckboxSelectMultiple, **described(Tier, "groups"))
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

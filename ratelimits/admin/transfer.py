@@ -5,6 +5,7 @@ from hashlib import sha256
 from typing import Any
 
 from django import forms
+from django.conf import settings
 from django.contrib import messages
 from django.contrib.auth import get_permission_codename
 from django.core.exceptions import PermissionDenied
@@ -21,6 +22,8 @@ from ratelimits.models.revision import one_change
 from ratelimits.operations.history import Difference
 from ratelimits.operations.policy_file import export_policies, import_policies, read_text
 from ratelimits.operations.starter import starter_file
+
+_OTHER_FIELDS = 1000  # Bytes.
 
 
 class ImportForm(forms.Form):
@@ -84,7 +87,11 @@ class TransferMixin(ModelAdmin):
     def _preview_or_apply(self, request: Any, form: Any) -> dict[str, Any]:
         file, text, prune = (form.cleaned_data[name] for name in ("file", "text", "prune"))
         if file:
-            text = form.data["text"] = read_text(file)
+            # The text comes back in a field of the preview's form, where a line end may take two bytes.
+            text, most = read_text(file), settings.DATA_UPLOAD_MAX_MEMORY_SIZE
+            if most and file.size + text.count("\n") + _OTHER_FIELDS > most:
+                raise InvalidValue(gettext("This file is too large for a form. Use manage.py ratelimits import."))
+            form.data["text"] = text
         if not text.strip():
             raise InvalidValue(gettext("Choose a file, or paste its text."))
         confirmed = request.POST.get("apply")

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from django.apps import apps
 from django.core import checks
+from django.core.exceptions import ValidationError
 from django.db import Error, connections, transaction
 
 from ratelimits.checks.urls import check_against_urls
@@ -14,7 +14,7 @@ from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import parse_tier
 from ratelimits.core.rates import parse_rates
 from ratelimits.core.subjects import Subject
-from ratelimits.models import Override, Policy
+from ratelimits.models import LockoutRule, Override, Policy
 from ratelimits.models.policies import stored_policies, stored_tiers
 from ratelimits.models.revision import primary_database
 from ratelimits.operations.groups import group_names
@@ -31,7 +31,7 @@ def has_tables() -> bool:
 def check_rows(databases: Iterable[str] | None = None, **kwargs: Any) -> list[checks.CheckMessage]:
     """``migrate`` runs this first, so only an invalid row is an error: it must get to create tables and policies."""
     using = primary_database()
-    if using not in (databases or ()) or before_a_test_run() or not apps.is_installed("django.contrib.auth"):
+    if using not in (databases or ()) or before_a_test_run():
         return []
     try:
         with transaction.atomic(using):
@@ -54,6 +54,11 @@ def _findings() -> Findings:
         groups[name] = values["groups"]
     for fault in faults:
         yield checks.Error(str(fault), hint=_MEND, id="ratelimits.E007")
+    try:
+        LockoutRule.current().clean_fields()
+    except ValidationError as error:
+        for field, messages in error.message_dict.items():
+            yield checks.Error(f"Lockout, {field}: {messages[0]}", hint=_MEND, id="ratelimits.E007")
     yield from _check_overrides()
     yield from _check_groups(groups)
     yield from check_against_urls(specs)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from inspect import isclass
 from typing import Any
 
-from django.apps import apps
 from django.conf import settings
+from django.contrib.auth.middleware import AuthenticationMiddleware
 from django.core import checks
 from django.core.cache.backends.dummy import DummyCache
 from django.core.cache.backends.filebased import FileBasedCache
@@ -47,7 +47,7 @@ def _is_a(path: object, base: type | tuple[type, ...]) -> bool:
 def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
     conf, problems = read_settings()
     findings: list[checks.CheckMessage] = [checks.Error(problem, id="ratelimits.E001") for problem in problems]
-    findings += [*_check_responders(conf), *_check_auth()]
+    findings += [*_check_responders(conf), *_check_order()]
     if conf.enabled and not before_a_test_run():
         findings += _check_cache(conf)
         if not has_middleware() and not any(map(has_own_door, all_endpoints())):
@@ -73,16 +73,7 @@ def _check_responders(conf: Conf) -> Findings:
         yield checks.Error(f"RATELIMITS['RESPONDERS'][{str(route)!r}] {problem}.", id="ratelimits.E002")
 
 
-def _check_auth() -> Findings:
-    if not apps.is_installed("django.contrib.auth"):
-        yield checks.Error(
-            "ratelimits needs django.contrib.auth.",
-            hint="Add 'django.contrib.auth' and 'django.contrib.contenttypes' to INSTALLED_APPS.",
-            id="ratelimits.E003",
-        )
-        return
-    from django.contrib.auth.middleware import AuthenticationMiddleware  # It imports the app's models.
-
+def _check_order() -> Findings:
     ours = False
     for path in settings.MIDDLEWARE or ():
         ours = ours or _is_a(path, RateLimitMiddleware)

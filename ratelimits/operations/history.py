@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 from django.db.models import Model
@@ -20,10 +21,15 @@ def _show(value: object) -> str:
     return "none" if value is None else printable(json.dumps(value, ensure_ascii=False, default=str))
 
 
+@cache
+def _defaults(model: Any) -> Values:
+    return {field.name: field.get_default() for field in model._meta.fields if field.has_default()}
+
+
 class Difference(NamedTuple):
     """One row before and after a change. A row that does not exist has no values."""
 
-    model: type[Model]
+    model: Any
     name: str
     before: Values
     after: Values
@@ -40,8 +46,12 @@ class Difference(NamedTuple):
     def lines(self) -> list[str]:
         before, after = self.before, self.after
         if not (before and after):
-            values = before or after
-            return [f"{key}: {_show(value)}" for key, value in values.items() if value not in (None, "", [], {})]
+            defaults = _defaults(self.model)
+            return [
+                f"{key}: {_show(value)}"
+                for key, value in (before or after).items()
+                if (value != defaults[key] if key in defaults else value not in (None, "", [], {}))
+            ]
         keys = [key for key in {**before, **after} if before.get(key) != after.get(key)]
         return [f"{key}: {_show(before.get(key))} -> {_show(after.get(key))}" for key in keys]
 

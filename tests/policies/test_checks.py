@@ -1,0 +1,172 @@
+from types import ModuleType
+
+import pytest
+from django.core.management import CommandError, call_command
+from django.core.management.base import SystemCheckError
+from django.urls import path
+from rest_framework.authtoken.views import obtain_auth_token
+from rest_framework.throttling import ScopedRateThrottle
+
+from ratelimits import ratelimit
+from ratelimits.checks import all_findings
+from ratelimits.models import Limit, LockoutRule, Override, Tier
+from ratelimits.responses import Responder
+from tests import settings as base
+from tests.helpers import make_policy
+from tests.policies.urls import Report, page
+from tests.sites import Site
+
+pytestmark = pytest.mark.django_db
+WITHOUT_OURS = base.MIDDLEWARE[:-1]
+
+
+class Vague(Responder):
+    reset_format = "soon"
+
+
+@pytest.fixture(autouse=True)
+def serve(settings, _site):
+    def serve(*patterns):
+        settings.ROOT_URLCONF = urls = ModuleType("urls")
+        urls.urlpatterns = list(patterns)
+
+    serve(path("page", page), path("vps/<int:vps_id>", page))
+    return serve
+
+
+def found():
+    return {finding.id.removeprefix("ratelimits."): finding.msg for finding in all_findings()}
+
+
+def cache(backend, **more):
+    caches = {"default": {"BACKEND": backend, "LOCATION": "/unused", **more}}
+    return {"CACHES": caches, "RATELIMITS": {"CACHE": "default"}}
+
+
+def test_a_new_site_has_nothing_to_report(command):
+    call_command("check", "--fail-level", "WARNING", "--database", "default")
+    assert command("check", "--strict") == "No problems found.\n"
+
+
+@pytest.mark.parametrize(
+    ("changes", "code", "words"),
+    [
+        ({"RATELIMITS": {"TIMEOUTS": 1}}, "E001", "Did you mean TIMEOUT?"),
+        ({"RATELIMITS": {"TRUSTED_PROXY_COUNT": "1"}}, "E001", "a whole number"),
+        ({"RATELIMITS": {"KEYS": {"team": "no.such"}}}, "E001", "cannot be imported"),
+        ({"RATELIMITS": {"RESPONDERS": {"/**": "tests.policies.urls.page"}}}, "E002", "not a subclass"),
+        ({"RATELIMITS": {"RESPONDERS": {"/**": f"{__name__}.Vague"}}}, "E002", "'soon'"),
+        ({"MIDDLEWARE": [base.MIDDLEWARE[-1], *WITHOUT_OURS]}, "E004", "comes before"),
+        (cache("django.core.cache.backends.dummy.DummyCache"), "E005", "not atomic"),
+        (cache("django.core.cache.backends.filebased.FileBasedCache"), "E005", "not atomic"),
+        (
+            cache("django_redis.cache.RedisCache", OPTIONS={"CLIENT_CLASS": "django_redis.client.ShardClient"}),
+            "E006",
+            "ShardClient",
+        ),
+        (cache("django.core.cache.backends.locmem.LocMemCache"), "W002", "each process"),
+        ({"MIDDLEWARE": WITHOUT_OURS}, "W001", "Nothing enforces"),
+    ],
+)
+def test_settings(settings, changes, code, words):
+    for name, value in changes.items():
+        setattr(settings, name, value)
+    assert list(found()) == [code]
+    assert words in found()[code]
+
+
+def test_a_policy_that_no_door_reaches(settings, serve):
+    settings.MIDDLEWARE = WITHOUT_OURS
+    serve(path("report", Report.as_view()), path("page", page))
+    make_policy("reports", "1/s", routes=["/**"])
+    assert found() == {}
+    make_policy("pages", "1/s", routes=["/page"])
+    assert "'pages' is not enforced" in found()["W009"]
+    make_policy("reports", "1 at once")
+    assert "RateLimitMiddleware" in found()["E007"]
+
+
+def test_invalid_rows_stop_a_deploy(command):
+    make_policy("p", "5/min")
+    Limit.objects.update(amount=0)
+    Tier.objects.create(name="t", groups=5)
+    LockoutRule.objects.create(minutes=0)
+    Override.objects.bulk_create([Override(subject="gone:1", action="rate", rate="lots")])
+    call_command("check")
+    with pytest.raises(SystemCheckError, match="Policy 'p', limits = '0/min rolling'"):
+        call_command("check", "--database", "default")
+    with pytest.raises(CommandError, match=r"(?s)Tier 't', groups = 5.*Lockout, minutes.*'lots' is not a rate.*W010"):
+        command("check")
+
+
+def test_a_missing_policy_fails_only_our_check(serve, command):
+    serve(path("contact", ratelimit("contact")(page)))
+    call_command("check", "--database", "default")
+    with pytest.raises(CommandError, match="'contact', which does not exist, so /contact answers 503"):
+        command("check")
+
+
+def test_an_unknown_scope(serve, command, settings):
+    serve(path("report", Report.as_view()))
+    with pytest.raises(CommandError, match="W005: The throttle_scope 'reports'"):
+        command("check")
+    settings.SILENCED_SYSTEM_CHECKS = ["ratelimits.W005"]
+    assert found() == {}
+
+
+def test_a_scope_that_drf_throttles_is_not_ours(serve):
+    class Scoped(ScopedRateThrottle):
+        THROTTLE_RATES = {"reports": "1/s"}
+
+    serve(path("report", Report.as_view(throttle_classes=[Scoped])))
+    assert found() == {}
+
+
+def test_views_whose_token_users_are_missed(serve, command):
+    bare = Report.as_view(throttle_classes=[], throttle_scope=None)
+    serve(path("bare", bare), path("report", Report.as_view()), path("token", obtain_auth_token))
+    make_policy("reports", "1/s", routes=["/**"], per=["ip"])
+    assert found() == {}
+    make_policy("reports", "1/s", routes=["/**"])
+    assert found()["W006"].endswith(": /bare.")
+    assert "Passed, with warnings" in command("check")
+    with pytest.raises(CommandError):
+        command("check", "--strict")
+
+
+def test_a_tier_whose_group_does_not_exist(django_user_model):
+    Tier.objects.create(name="pro", groups=["paying"])
+    assert "'paying', which does not exist" in found()["W007"]
+    django_user_model.groups.field.related_model.objects.create(name="paying")
+    assert found() == {}
+
+
+@pytest.mark.parametrize(
+    ("routes", "part", "supplied"),
+    [(["/vps/{id}"], "id", True), (["/vps/**"], "vps_id", True), (["/vps/**"], "id", False), ([], "id", True)],
+)
+def test_url_parts(routes, part, supplied):
+    make_policy("p", "1/s", routes=routes, per=[f"url:{part}"])
+    assert list(found()) == ([] if supplied else ["W008"])
+
+
+@pytest.mark.live
+def test_a_site_without_the_admin_from_first_migrate_to_mended_row(tmp_path):
+    (tmp_path / "bare_urls.py").write_text(
+        "from django.urls import path\nfrom ratelimits import ratelimit\n"
+        "urlpatterns = [path('', ratelimit('contact')(lambda request: None))]"
+    )
+    (tmp_path / "p.toml").write_text('[policies.contact]\nlimits = ["5/min"]')
+    site = Site(tmp_path, INSTALLED_APPS=base.INSTALLED_APPS[1:], ROOT_URLCONF="bare_urls")
+    assert "Run `manage.py migrate`" in site.manage("ratelimits", "check", check=False).stderr
+    site.migrate().migrate()
+    site.python("make_policy('contact', '1/s').limits.update(amount=-1)")
+    assert "ratelimits.E007" in site.manage("migrate", check=False).stderr
+    site.manage("ratelimits", "import", "p.toml")
+    site.manage("ratelimits", "check", "--strict")
+
+
+@pytest.mark.live
+def test_a_site_without_auth(tmp_path):
+    site = Site(tmp_path, INSTALLED_APPS=["ratelimits"], ROOT_URLCONF=None, MIDDLEWARE=[], TEMPLATES=[])
+    assert "ratelimits.E003" in site.manage("check", check=False).stderr
