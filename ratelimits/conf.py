@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from functools import cache, cached_property
 from inspect import iscoroutinefunction
 from os import PathLike, fspath
+from os.path import expanduser, isdir
 from typing import Any
 
 from django.conf import settings
@@ -13,6 +14,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 from django.utils.module_loading import import_string
+from redis.connection import parse_url
 
 from ratelimits.core.addresses import UNIX, Proxies
 from ratelimits.core.errors import InvalidValue, quote
@@ -62,12 +64,19 @@ def _cache(value: Any) -> Any:
 
 def _cluster(value: Any) -> Any:
     _require(isinstance(value, str) and value.startswith(("redis://", "rediss://")), "a redis:// URL")
+    try:
+        options = parse_url(value)  # type: ignore[no-untyped-call]
+    except ValueError:  # Its message may quote a password.
+        raise InvalidValue("It must be a redis:// URL with a valid host, port and options.") from None
+    _require(not options.get("db"), "a URL of database 0, the only one that a cluster has")
     return value
 
 
 def _local_path(value: Any) -> Any:
     _require(isinstance(value, str | PathLike) and bool(fspath(value)), "the path of a file")
-    return fspath(value)
+    path = expanduser(value)
+    _require(isinstance(path, str) and "\0" not in path and not isdir(path), "the path of a file")
+    return path
 
 
 def _timeout(value: Any) -> Any:

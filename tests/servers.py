@@ -1,6 +1,7 @@
 """Real servers for the tests, each on a free loopback port."""
 
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -11,6 +12,8 @@ from glob import glob
 
 import pytest
 import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 
 INSTALL = {
     "redis-server": "apt-get install redis-server",
@@ -34,9 +37,11 @@ def program(name):
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """Below the range of outgoing connections, so that none takes the port while its server is stopped."""
+    while True:
+        with socket.socket() as listener, suppress(OSError):
+            listener.bind(("127.0.0.1", port := 12_000 + secrets.randbelow(20_000)))
+            return port
 
 
 def wait_until(condition, seconds=30):
@@ -99,13 +104,18 @@ class Server:
 class Redis(Server):
     """``TEST_REDIS_SERVER=valkey-server`` runs the tests on Valkey."""
 
-    def __init__(self, folder, *options):
+    def __init__(self, folder, *options, config=None):
         port = free_port()
         server = program(os.environ.get("TEST_REDIS_SERVER", "redis-server"))
-        command = [server, "--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", folder, *options]
+        command = [server, "--bind", "127.0.0.1", "--port", port, "--dir", folder, *options]
+        if config is None:
+            command += ["--save", "", "--dbfilename", f"{port}.rdb", "--repl-diskless-sync-delay", 0]
+        else:  # Sentinel must have a file to rewrite.
+            command.insert(1, folder / f"{port}.conf")
+            command[1].write_text(config)
         super().__init__(command, port, folder)
         self.url = f"redis://127.0.0.1:{port}/0"
-        self.client = redis.Redis("127.0.0.1", port)
+        self.client = redis.Redis("127.0.0.1", port, retry=Retry(NoBackoff(), 1))
         self.cache = {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": self.url}
 
 

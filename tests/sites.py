@@ -3,8 +3,11 @@
 import os
 import subprocess
 import sys
+import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import urllib3
@@ -70,3 +73,24 @@ class WebServer(Server):
         """How many of each status came back."""
         with ThreadPoolExecutor(clients) as pool:
             return Counter(pool.map(lambda _: self.request(method, path, **options).status, range(requests)))
+
+    @contextmanager
+    def load(self, path, clients=4):
+        """Send requests while the block runs, for a minute or so at most. Yields a list of (status, seconds)."""
+        results, done = [], threading.Event()
+
+        def client():
+            for _ in range(6000):
+                started = time.monotonic()
+                results.append((self.get(path).status, time.monotonic() - started))
+                if done.wait(0.01):
+                    return
+
+        with ThreadPoolExecutor(clients) as pool:
+            running = [pool.submit(client) for _ in range(clients)]
+            try:
+                yield results
+            finally:
+                done.set()
+            for each in running:
+                each.result()

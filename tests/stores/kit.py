@@ -1,0 +1,38 @@
+"""Opening a store from settings, and short ways to give it orders."""
+
+import secrets
+from typing import NamedTuple
+
+from django.test import override_settings
+
+from ratelimits.conf import get_conf
+from ratelimits.core.orders import Order
+from ratelimits.core.rates import parse_rates
+from ratelimits.stores.choice import shared_store
+from ratelimits.waiting import finish
+
+
+class Verdict(NamedTuple):
+    refused: int
+    left: int
+    wait: int
+    whole_at: int
+    receipt: int
+
+
+def open_store(cache=None, **limits):
+    cache = cache or {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"}
+    with override_settings(CACHES={"default": cache}, RATELIMITS={"TIMEOUT": 20, **limits}):
+        return shared_store(get_conf())
+
+
+def order(rate, **fields):
+    return Order.of(parse_rates(rate)[0])._replace(**fields)
+
+
+def new_key():
+    return f"budget{{{secrets.token_hex(8)}}}"
+
+
+def charge(store, key, rate="100/hour", **fields):
+    return Verdict(*finish(store.run([(key, order(rate, **fields))], False))[1][0])

@@ -1,0 +1,79 @@
+"""Finding a key's node while a cluster changes."""
+
+import pytest
+from redis.crc import key_slot
+
+from ratelimits.stores.base import StoreError
+from ratelimits.waiting import finish
+from tests.servers import wait_until
+from tests.stores.kit import charge, new_key, open_store, order
+from tests.topologies import Cluster
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster")) as running:
+        yield running
+
+
+def key_on(cluster, number):
+    return next(key for key in iter(new_key, None) if cluster.node_of(key) is cluster.nodes[number])
+
+
+def test_budgets_spread_over_the_nodes_even_with_braces_in_the_prefix(cluster):
+    store = open_store({"BACKEND": "unused", "KEY_PREFIX": "{site}"}, CLUSTER=cluster.url)
+    for number in range(3):
+        charge(store, key_on(cluster, number))
+    assert [len(node.client.keys("?site*")) for node in cluster.nodes] == [1, 1, 1]
+
+
+def test_a_decision_over_several_nodes_may_overcount_but_admits_no_more(cluster):
+    store, rates = open_store(CLUSTER=cluster.url), ("9/hour", "2/hour", "9/hour")
+    entries = [(key_on(cluster, number), order(rate, policy=number)) for number, rate in enumerate(rates)]
+    answers = [[verdict[:2] for verdict in finish(store.run(entries, False))[1]] for _ in range(3)]
+    assert answers == [[(0, 8), (0, 1), (0, 8)], [(0, 7), (0, 0), (0, 7)], [(0, 6), (1, 0)]]
+
+
+def test_a_frozen_node_gets_a_call_once_and_fails_the_probe(cluster):
+    store, key = open_store(CLUSTER=cluster.url, TIMEOUT=1), key_on(cluster, 2)
+    charge(store, key)
+    cluster.nodes[2].freeze()
+    try:
+        for call in (lambda: charge(store, key), store.probe):
+            with pytest.raises(StoreError):
+                call()
+    finally:
+        cluster.nodes[2].thaw()
+    store.probe()
+    assert charge(store, key).left == 97
+
+
+def test_counts_follow_a_slot_that_moves(cluster):
+    store, key = open_store(CLUSTER=cluster.url), key_on(cluster, 0)
+    slot, (source, target, _) = key_slot(key.encode()), cluster.nodes
+    assert charge(store, key).left == 99
+    target.client.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", source.id)
+    source.client.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", target.id)
+    source.client.migrate("127.0.0.1", target.port, f"rl1:{key}", 0, 20_000)
+    assert charge(store, key).left == 98
+    with pytest.raises(StoreError, match="being moved"):  # Redis runs nothing whose keys are not all in one place.
+        finish(store.run([(key, order("100/hour")), (f"new{key}", order("100/hour"))], False))
+    for node in (target, source):
+        node.client.execute_command("CLUSTER", "SETSLOT", slot, "NODE", target.id)
+    assert charge(store, key).left == 97
+
+
+def test_a_replica_takes_over_from_the_node_in_the_url(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        replica = cluster.add_replica(cluster.nodes[0])
+        store, key = open_store(CLUSTER=cluster.url), key_on(cluster, 0)
+        charge(store, key)
+        wait_until(lambda: replica.client.keys(f"*{key}"))
+        cluster.nodes[0].stop()
+        with pytest.raises(StoreError):
+            charge(store, key)
+        replica.client.execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
+        for node in cluster.nodes[1:]:
+            wait_until(lambda node=node: b"slave" not in node.client.execute_command("CLUSTER", "NODES"))
+        store.probe()
+        assert charge(store, key).left == 98
