@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ test_changed = Signal()
 
 _testing = False
 _last_test: object = None
+_noticing = threading.RLock()
 
 
 def under_test() -> bool:
@@ -41,9 +43,10 @@ def _current_test() -> object:
 def notice_test() -> None:
     """A policy that `migrate` created outlives each test. Its counts must not."""
     global _last_test
-    last, _last_test = _last_test, _current_test()
-    if last not in (None, _last_test):
-        test_changed.send(None)
+    with _noticing:  # Or one of a test's threads could clear what another has just counted.
+        last, _last_test = _last_test, _current_test()
+        if last not in (None, _last_test):
+            test_changed.send(None)
 
 
 @contextmanager

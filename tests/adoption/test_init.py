@@ -99,6 +99,13 @@ def test_after_the_swap_a_rate_that_one_view_explains_is_kept_to_that_view(setti
     assert "widen its routes" in starter.notes
 
 
+def test_after_the_swap_the_rate_of_a_class_that_is_gone_is_pointed_out(settings, drf):
+    drf([PolicyThrottle], {"burst": "60/min"})
+    starter = Starter(settings, path("api/", api()))
+    assert starter.carried == {"burst": {"limits": ["60/min"]}}
+    assert "No view was found with the scope 'burst'" in starter.notes
+
+
 def test_an_action_of_a_viewset_has_its_own_classes(settings, drf):
     class Things(ViewSet):
         def retrieve(self, request, pk):
@@ -233,9 +240,9 @@ def test_guessing_is_stopped(settings, client):
 
 
 @pytest.mark.live
-def test_allauth_and_an_installed_axes_are_read_before_any_migration(tmp_path, settings):
+def test_installed_allauth_axes_and_ratelimit_are_read_before_any_migration(tmp_path, settings):
     (tmp_path / "own_urls.py").write_text(
-        "from django.urls import include, path\n"
+        f"{block('docs/moving.md', 'python', 'django_ratelimit')}from django.urls import include, path\n"
         "urlpatterns = [path('a/', include('allauth.urls')), path('h/', include('allauth.headless.urls'))]"
     )
     site = Site(
@@ -247,8 +254,9 @@ def test_allauth_and_an_installed_axes_are_read_before_any_migration(tmp_path, s
     )
     text = site.manage("ratelimits", "init", "--no-color").stdout
     import_policies(text)
+    assert "django-ratelimit's decorators" in text
     names = ["account_login", "account_reset_password", "account_reset_password_from_key"]
-    names += ["headless:app:account:login", "headless:browser:account:request_password"]
+    names += ["headless:app:account:login", "headless:browser:account:request_password_reset"]
     assert {f"POST view:{name}" for name in names} < set(tomllib.loads(text)["policies"]["sign-in"]["routes"])
     assert tomllib.loads(text)["lockout"] == {"max_failed_attempts": 3, "minutes": 120}
 

@@ -66,7 +66,7 @@ def test_a_new_site_gets_a_429_a_styled_admin_and_a_lockout(tmp_path, source):
 
     port = free_port()
     with Server([python, *serve, f"127.0.0.1:{port}", "--noreload"], port, tmp_path, **inside):
-        http = urllib3.HTTPConnectionPool("127.0.0.1", port, timeout=60)
+        http = urllib3.HTTPConnectionPool("127.0.0.1", port, timeout=60, retries=False)
         assert [http.request("GET", "/").status for _ in range(6)] == [200] * 5 + [429]
 
         cookie = re.search(r"sessionid=\w+", sign_in(http, "right").headers["Set-Cookie"])[0]

@@ -44,7 +44,9 @@ def _folders(endpoint: Endpoint) -> list[str]:
     return folders
 
 
-def _matching(routes: Iterable[Route], endpoints: Iterable[Endpoint]) -> set[Endpoint]:
+def _matching(routes: list[Route], endpoints: Iterable[Endpoint]) -> set[Endpoint]:
+    if not routes:
+        return set()
     table = RouteTable((route, None) for route in routes)
     return {each for each in endpoints if any(table.find((), [each.path], each.url_names))}
 

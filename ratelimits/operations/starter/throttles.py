@@ -168,6 +168,11 @@ def carry_throttles(site: SiteMap, draft: Draft) -> list[str]:
         routes, exclude, wrong = site.cover(views, named, broad=bool(usual) and usual.issubset(views))
         if wrong:
             draft.left.append(misrouted(name, wrong))
+        if not views:
+            draft.steps.append(
+                f"No view was found with the scope {quote(throttle.scope)}, so the policy {name} limits only code that "
+                "names it. If the rate belonged to a throttle class, give the policy that class's routes."
+            )
         why = f"From DRF's rate {quote(throttle.scope)}, {quote(throttle.written)}, which DRF reads as {throttle.rate}."
         if not routes:
             why += " It applies to the views with that throttle_scope."

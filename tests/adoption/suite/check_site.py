@@ -4,7 +4,8 @@ from urllib.request import ProxyHandler, build_opener
 
 from django.contrib.auth import authenticate
 from django.contrib.auth.models import User
-from django.test import LiveServerTestCase, SimpleTestCase, TestCase, TransactionTestCase
+from django.test import LiveServerTestCase, RequestFactory, SimpleTestCase, TestCase, TransactionTestCase
+from own_urls import contact, count
 
 
 class Pages:
@@ -28,6 +29,8 @@ class Queries(Pages):
             self.client.get("/contact/")
         with self.assertNumQueries(1):
             self.client.get("/count/")
+        with self.assertNumQueries(1), self.assertNoLogs():
+            self.assertEqual([view(RequestFactory().get("/")).status_code for view in (contact, count)], [200, 200])
 
     def test_queries_of_signing_in(self):
         User.objects.create_user("ann", password="right")
