@@ -16,7 +16,7 @@ from ratelimits.core.policies import parse_name
 from ratelimits.core.rates import parse_rates
 from ratelimits.endpoints import decorated
 from ratelimits.exceptions import REFUSALS
-from ratelimits.throttling import admit_to_api, answer_raised, check_throttles
+from ratelimits.throttling import add_door, admit_to_api, answer_raised, check_throttles
 from ratelimits.visits import Visit, serve
 from ratelimits.waiting import finish, off_loop
 
@@ -48,10 +48,7 @@ def ratelimit(policy: str, *, default: str | None = None) -> Callable[[V], V]:
 def _wrap(view: Any, name: str) -> Any:
     names = (*getattr(view, "ratelimit_policies", ()), name)
     # Around a whole DRF view the token's user is not known yet, so a second door goes in with its throttles.
-    if is_api := hasattr(getattr(view, "cls", None), "check_throttles"):
-        # An APIView is built from the first of these, a ViewSet from the second.
-        for options in (getattr(view, "view_initkwargs", {}), getattr(view, "initkwargs", {})):
-            options["check_throttles"] = check_throttles
+    is_api = add_door(view)
 
     if iscoroutinefunction(view):
 

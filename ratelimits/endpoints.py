@@ -167,7 +167,8 @@ class Endpoint:
         if not self.is_drf:
             return Naming(required)
         throttles, scope = self.option("throttle_classes"), self.option("throttle_scope")
-        dynamic = isinstance(scope, property) or any(
+        computed = hasattr(throttles, "__get__") or hasattr(scope, "__get__")  # Such as a property.
+        dynamic = computed or any(
             not getattr(self.view_class, name).__module__.startswith("rest_framework.")
             for name in ("get_throttles", "check_throttles", "initial")
         )
@@ -175,7 +176,8 @@ class Endpoint:
             with suppress(Exception):  # The site's code may need a real request; then its attributes must do.
                 view = self._rehearsal(method)
                 throttles, scope = view.get_throttles(), getattr(view, "throttle_scope", None)
-        throttled = any(getattr(throttle, "enforces_policies", False) for throttle in throttles or ())
+        # One that cannot be asked may well pick ours.
+        throttled = hasattr(throttles, "__get__") or any(hasattr(each, "enforces_policies") for each in throttles or ())
         return Naming(required, as_names(scope), throttled or bool(required), dynamic and throttled)
 
     def _rehearsal(self, method: str) -> Any:

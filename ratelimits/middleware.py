@@ -8,6 +8,7 @@ from django.http import HttpRequest, HttpResponseBase
 
 from ratelimits import credentials
 from ratelimits.exceptions import REFUSALS
+from ratelimits.throttling import add_door
 from ratelimits.visits import Visit, serve
 from ratelimits.waiting import finish
 
@@ -35,8 +36,11 @@ class RateLimitMiddleware:
         visit = Visit.of(request)
         if not await visit.admit(request, self._aio):
             return await visit.answer(request, self._aio)
-        if (plan := visit.plan) and plan.counts_credentials and plan.endpoint and plan.endpoint.is_drf:
-            credentials.watch(plan.endpoint.view_class)
+        if (plan := visit.plan) and plan.endpoint and plan.endpoint.is_drf:
+            if plan.counts_credentials:
+                credentials.watch(plan.endpoint.view_class)
+            if plan.dynamic:  # It may pick no throttle for this request, and its late policies have been left to one.
+                add_door(plan.endpoint.view)
         return None
 
     def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponseBase | None:

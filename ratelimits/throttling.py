@@ -35,10 +35,19 @@ def admit_to_api(request: Any, view: Any, names: tuple[str, ...], required: bool
 
 
 def check_throttles(request: Any) -> None:
-    """Stands in for this method in a view under ``@ratelimit``, which may have no `PolicyThrottle`."""
+    """Stands in for this method in a view that needs a door and may have no `PolicyThrottle`."""
     view = request.parser_context["view"]
     type(view).check_throttles(view, request)
     admit_to_api(request, view, ())
+
+
+def add_door(view: Any) -> bool:
+    """Make sure that what ``as_view()`` returned has a door once DRF has authenticated. False if it is not DRF's."""
+    if is_api := hasattr(getattr(view, "cls", None), "check_throttles"):
+        # An APIView is built from the first of these, a ViewSet from the second.
+        for options in (getattr(view, "view_initkwargs", {}), getattr(view, "initkwargs", {})):
+            options["check_throttles"] = check_throttles
+    return is_api
 
 
 async def answer_raised(visit: Visit, request: HttpRequest, decision: Decision, aio: bool) -> HttpResponseBase:

@@ -207,8 +207,8 @@ class Visit:
             take_place(replaced, response)
         if self.holding:
             await self._settle(self.holding, request, response, aio)
-        for callback in self.after_view:
-            await off_loop(aio, callback, response)
+        if self.after_view:
+            await off_loop(aio, self._call_after_view, response)
         if self.decision:
             add_headers(self.responder, request, self.decision, response)
         request.__dict__.pop("_ratelimits", None)  # A test may hand one request to a view many times.
@@ -230,8 +230,12 @@ class Visit:
         if self.holding:
             finish(self.holding.settle(OUTCOMES, (), False))
             finish(self.holding.release(False))
-        for callback in self.after_view:
-            callback(None)
+        self._call_after_view(None)
+
+    def _call_after_view(self, response: HttpResponseBase | None) -> None:
+        callbacks, self.after_view = self.after_view, ()  # A request may be abandoned while it is leaving.
+        for callback in callbacks:
+            callback(response)
 
 
 async def serve(request: HttpRequest, aio: bool, respond: Callable[..., Any], *args: Any) -> HttpResponseBase:

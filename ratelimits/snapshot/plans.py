@@ -31,7 +31,7 @@ class Plan:
         self.missing = planner.missing(naming.required if planner.loaded else tuple(self.names))
         # What a view that picks its scope at run time would pick, for a request that never gets that far.
         self.likely_names = naming.scopes if naming.dynamic else ()
-        self.late_in_view = naming.late_in_view
+        self.late_in_view, self.dynamic = naming.late_in_view, naming.dynamic
         self.is_console = bool(endpoint and endpoint.is_console)
         # By policy, the route that matched and which of the paths it matched.
         self.matched: dict[str, tuple[Route, int]] = {}

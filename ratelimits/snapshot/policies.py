@@ -1,5 +1,6 @@
 """Policies compiled for the request path."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -62,6 +63,20 @@ class LivePolicy:
         return self._own[rates]
 
 
+def _late(specs: Mapping[str, PolicySpec]) -> set[str]:
+    """Those that need an identity, and those that one of them may replace and so cannot be decided before it."""
+    replaces = defaultdict(list)
+    for name, spec in specs.items():
+        for other in spec.replaced_by:
+            replaces[other].append(name)
+    late, waiting = set(), [name for name, spec in specs.items() if spec.needs_identity]
+    while waiting:
+        late.add(name := waiting.pop())
+        if specs[name].mode == ENFORCE:
+            waiting += replaces.pop(name, ())
+    return late
+
+
 def compile_policies(stored: Mapping[str, StoredPolicy], previous: Mapping[str, LivePolicy]) -> dict[str, LivePolicy]:
     """A row that cannot be read keeps its last good version, or else counts as missing."""
     specs: dict[str, PolicySpec] = {}
@@ -74,12 +89,5 @@ def compile_policies(stored: Mapping[str, StoredPolicy], previous: Mapping[str, 
         report("%s %s", str(faults[0]), "Its last good version serves." if kept else "It is not enforced.")
         if kept:
             specs[name] = previous[name].spec
-    late = {name for name, spec in specs.items() if spec.needs_identity}
-    # A policy cannot be decided before those that may replace it.
-    while waiting := {
-        name
-        for name, spec in specs.items()
-        if name not in late and any(other in late and specs[other].mode == ENFORCE for other in spec.replaced_by)
-    }:
-        late |= waiting
+    late = _late(specs)
     return {name: LivePolicy(stored[name].pk, stored[name].uid, spec, name in late) for name, spec in specs.items()}

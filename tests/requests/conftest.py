@@ -48,7 +48,7 @@ def atomic_requests(monkeypatch):
 
 @pytest.fixture
 def clock():
-    with freeze_time(START, real_asyncio=True) as frozen:
+    with freeze_time(START, real_asyncio=True, ignore=["_pytest", "hypothesis", "playwright", "psycopg"]) as frozen:
         yield frozen
 
 

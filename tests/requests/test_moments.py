@@ -75,6 +75,12 @@ def test_a_scope_counts_wrong_tokens_in_a_view_that_overrides_initial(client):
     assert statuses(lambda: client.get("/own-initial", **WRONG), 3) == [401, 401, 429]
 
 
+def test_a_view_that_picks_no_throttle_for_a_request_gives_it_no_free_ride(client, alice, bob):
+    make_policy("p", "1/min", routes="/**")
+    sent = [client.get("/skips-throttles?skip", **token(user)) for user in (alice, alice, bob)]
+    assert [response.status_code for response in sent] == [200, 429, 200]
+
+
 def test_a_decorator_alone_charges_what_drf_rejects(client, no_middleware):
     make_policy("named", "1/min")
     assert statuses(lambda: client.get("/api-class", **WRONG), 2) == [401, 429]

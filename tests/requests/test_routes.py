@@ -142,3 +142,11 @@ def test_an_edit_of_the_routes_applies_to_paths_seen_before(client):
     assert [left(client.get("/plain")), left(client.get("/alias"))] == [9, None]
     make_policy("p", "10/min", routes="/alias")
     assert [left(client.get("/plain")), left(client.get("/alias"))] == [None, 8]
+
+
+def test_a_chain_of_replacements_waits_for_the_user_that_its_last_link_needs(client, alice):
+    make_policy("members", "30/min", routes="/api", per="user")
+    make_policy("middle", "20/min", routes="/api", per="ip", replaced_by="members")
+    make_policy("wide", "10/min", routes="/**", per="ip", replaced_by="middle")
+    responses = [client.get("/api", **token(alice)), client.get("/api"), client.get("/plain")]
+    assert [left(response) for response in responses] == [29, 19, 9]

@@ -176,6 +176,17 @@ class PicksThrottles(Unthrottled):
         return [PolicyThrottle()]
 
 
+class ThrottlesProperty(Scoped):
+    @property
+    def throttle_classes(self):
+        return [PolicyThrottle] if self.request.META["REQUEST_METHOD"] else []
+
+
+class SkipsThrottles(Api):
+    def get_throttles(self):
+        return [] if "skip" in self.request.GET else super().get_throttles()
+
+
 class OwnInitial(Private):
     throttle_scope = "named"
 
