@@ -15,6 +15,7 @@ from django.utils import formats, timezone
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
+from ratelimits.admin.history import HistoryAdmin, ModelAdmin
 from ratelimits.core.decision import as_datetime, whole_seconds
 from ratelimits.core.errors import InvalidValue
 from ratelimits.lockout import LockStatus, is_on, unlock
@@ -25,8 +26,6 @@ from ratelimits.lockout.pruning import all_counters
 from ratelimits.lockout.service import forget
 from ratelimits.models import LockoutRule, SignInCounter
 from ratelimits.models.overrides import find_user
-from ratelimits.operations.history import record_change
-from ratelimits.operations.policy_file.exporting import lockout_values
 
 _MOST_FOUND = 2000
 _COUNTS = {"user": _("Passwords"), "name": _("Passwords"), "browser": _("A known browser"), "check": _("Codes")}
@@ -43,7 +42,7 @@ def _warn_if_off(request: HttpRequest) -> None:
         )
 
 
-class LockoutRuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+class LockoutRuleAdmin(HistoryAdmin):
     """There is always one rule, saved or not, so the list is its form."""
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
@@ -61,11 +60,6 @@ class LockoutRuleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         rule = LockoutRule.current()
         rule.pk = 1
         return rule
-
-    def save_model(self, request: HttpRequest, obj: LockoutRule, form: Any, change: bool) -> None:
-        before = lockout_values(LockoutRule.current())
-        obj.save()
-        record_change(request.user, obj, before, lockout_values(obj))
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
@@ -105,7 +99,7 @@ class _CounterList(ChangeList):
         self.result_list = _with_users(self.result_list)
 
 
-class SignInCounterAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+class SignInCounterAdmin(ModelAdmin):
     list_display = ("who", "counts", "failures", "time_left", "last_attempt", "last_address")
     list_display_links = None
     list_filter = (StateFilter,)

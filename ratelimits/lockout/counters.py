@@ -47,7 +47,7 @@ class Target(NamedTuple):
 
 @dataclass(slots=True)
 class Row:
-    """A counter as a statement left it, and the rule."""
+    """A counter as a statement left it and, from `reserve`, the rule."""
 
     pk: int
     account: str
@@ -56,15 +56,15 @@ class Row:
     locked_until_ms: int
     batch: int
     won: bool  # The statement reserved the attempt, or began the lock.
-    limit: int
-    minutes: int
-    trust_devices: bool
+    limit: int = 0
+    minutes: int = 0
+    trust_devices: bool = False
 
 
 def reserve(connection: Any, target: Target, now: int, address: str) -> Row:
     """Take one of the attempts that are left, unless the account is locked or all of them are taken."""
-    values = {"account": target.account, "browser": target.browser or target.account, "user_pk": target.user_pk}
-    return _upsert(connection, _reserving(connection.vendor), values, now, address)
+    values = {"account": target.account, "browser": target.browser, "user_pk": target.user_pk}
+    return _upsert(connection, _reserving(connection.vendor, bool(target.browser)), values, now, address)
 
 
 def fail(connection: Any, row: Row, now: int, address: str) -> Row:
@@ -99,20 +99,23 @@ class _Upsert(NamedTuple):
 
 
 @cache
-def _reserving(vendor: str) -> _Upsert:
+def _reserving(vendor: str, known_browser: bool) -> _Upsert:
     # With nothing reserved there is always room: a lowered limit must not leave an account neither open nor locked.
     room = f"{_OPEN} AND ({_RESERVED} = 0 OR {_FAILURES} + {_RESERVED} < {_rule('max_failed_attempts')})"
-    account = f"CASE WHEN {_rule('trust_devices')} THEN %(browser)s ELSE %(account)s END"
+    account = "%(account)s"
+    if known_browser:
+        account = f"CASE WHEN {_rule('trust_devices')} THEN %(browser)s ELSE {account} END"
     until = f"%(now)s + {LEASE_MS}"
     new = {"account": account, "reserved": "1", "reserved_until_ms": until, "batch": "%(ticket)s"}
     changes = {
-        "batch": f"CASE WHEN WON AND {_RESERVED} = 0 THEN %(ticket)s ELSE {_TABLE}.batch END",
+        "batch": f"CASE WHEN {_OPEN} AND {_RESERVED} = 0 THEN %(ticket)s ELSE {_TABLE}.batch END",
         "reserved": f"{_RESERVED} + CASE WHEN WON THEN 1 ELSE 0 END",
         "reserved_until_ms": f"CASE WHEN WON THEN {until} ELSE {_TABLE}.reserved_until_ms END",
         "failures": _FAILURES,
         "locked_until_ms": _LOCKED_UNTIL,
     }
-    return _compose(vendor, new | {"ticket": "%(ticket)s"}, room, changes)
+    rule = [_rule(name) for name in ("max_failed_attempts", "minutes", "trust_devices")]
+    return _compose(vendor, new | {"ticket": "%(ticket)s"}, room, changes, *rule)
 
 
 @cache
@@ -131,8 +134,8 @@ def _failing(vendor: str) -> _Upsert:
     return _compose(vendor, new, f"{_OPEN} AND {_FAILURES} + 1 >= %(limit)s", changes)
 
 
-def _compose(vendor: str, new: dict[str, str], wins: str, changes: dict[str, str]) -> _Upsert:
-    """Insert ``new``, or else make the ``changes``, in which WON stands for the condition ``wins``."""
+def _compose(vendor: str, new: dict[str, str], wins: str, changes: dict[str, str], *more: str) -> _Upsert:
+    """Insert ``new``, or else make the ``changes``, in which WON stands for ``wins``. Also returns ``more``."""
     seen = {"last_attempt_ms": "%(second)s", "last_address": "%(address)s"}
     zeros = dict.fromkeys(("failures", "locked_until_ms", "reserved", "reserved_until_ms", "batch"), "0")
     new = zeros | seen | {"user_pk": "%(user_pk)s"} | new
@@ -141,10 +144,9 @@ def _compose(vendor: str, new: dict[str, str], wins: str, changes: dict[str, str
     won = f"{_TABLE}.ticket = %(ticket)s" if vendor == "mysql" else wins
     clause = "ON DUPLICATE KEY UPDATE" if vendor == "mysql" else "ON CONFLICT (account) DO UPDATE SET"
     assignments = ", ".join(f"{name} = {value.replace('WON', f'({won})')}" for name, value in changes.items())
-    rule = ", ".join(map(_rule, ("max_failed_attempts", "minutes", "trust_devices")))
     return _Upsert(
         f"INSERT INTO {_TABLE} ({', '.join(new)}) VALUES ({', '.join(new.values())}) {clause} {assignments}",
-        f"id, account, user_pk, failures, locked_until_ms, batch, ticket = %(ticket)s, {rule}",
+        ", ".join(["id, account, user_pk, failures, locked_until_ms, batch, ticket = %(ticket)s", *more]),
         new["account"],
     )
 

@@ -8,14 +8,15 @@ from typing import Any
 
 from django.contrib.auth import get_user_model
 from django.core.exceptions import EmptyResultSet, ValidationError
-from django.db import connections
-from django.db.models import CharField, Q, TextField
+from django.db import connections, router
+from django.db.models import CharField, Manager, Q, TextField
 
 from ratelimits.isolation import unseen_queries
 
 MOST_MATCHES = 20
 # MySQL's usual collations ignore case, and Django's `iexact` relies on that too.
 _ANY_CASE = {"sqlite": "{} = %s COLLATE NOCASE", "mysql": "{} = %s"}
+_SCANS = ("SCAN {}", "Seq Scan on {}", "{} ALL")  # In the words of SQLite, PostgreSQL and MySQL.
 
 
 def name_fields() -> list[Any]:
@@ -29,45 +30,64 @@ def name_fields() -> list[Any]:
 
 def matching_users(exact: str | None, spellings: list[str], others: Q | None) -> list[tuple[Any, str]]:
     """The key and password hash of the user named ``exact`` or, with none, of those that match more loosely."""
-    fields = name_fields()
-    # The site's manager may hide users, such as those of other tenants.
-    users = get_user_model()._default_manager.values_list("pk", "password", *[field.attname for field in fields])
-    users.query.clear_ordering(force=True)
-    connection = connections[users.db]
-    compiler = users.query.get_compiler(connection=connection)
     try:
-        source, params = compiler.as_sql()
+        compiler, sql, params = _query(exact, spellings, others)
     except EmptyResultSet:
         return []
-    columns = [connection.ops.quote_name(field.attname) for field in fields]
-    select = f"SELECT u.* FROM ({source}) u WHERE"
-    parts: list[tuple[str, list[Any]]] = []
+    with unseen_queries(compiler.connection.alias), compiler.connection.cursor() as cursor:
+        cursor.execute(sql, params)
+        return [(row[0], row[1]) for row in compiler.results_iter([cursor.fetchall()])]
 
+
+def reads_every_user() -> bool:
+    """Whether the database would scan the table to match a name loosely."""
+    compiler, sql, params = _query(None, ["name"], None)
+    with compiler.connection.cursor() as cursor:
+        cursor.execute(f"{compiler.connection.ops.explain_query_prefix()} {sql}", params)
+        plan = " ".join(str(cell) for row in cursor.fetchall() for cell in row).replace('"', "")
+    table = get_user_model()._meta.db_table
+    return any(words.format(table) in plan for words in _SCANS)
+
+
+def _query(exact: str | None, spellings: list[str], others: Q | None) -> tuple[Any, str, list[Any]]:
+    fields = name_fields()
+    connection: Any = connections[router.db_for_read(get_user_model())]
+    users, compiler, source, params = _all_users(fields, connection)
+    select = f"SELECT u.* FROM ({source}) u WHERE"
+    columns = {field: f"u.{connection.ops.quote_name(field.attname)}" for field in fields}
+    texts = [column for field, column in columns.items() if isinstance(field, CharField | TextField)]
     same = _ANY_CASE.get(connection.vendor, "UPPER({}) = UPPER(%s)")
-    texts = [column for column, field in zip(columns, fields, strict=True) if isinstance(field, CharField | TextField)]
-    loose = " OR ".join(same.format(f"u.{column}") for column in texts for _ in spellings) or "1 = 0"
+    loose = " OR ".join(same.format(column) for column in texts for _ in spellings) or "1 = 0"
     loose_params = [*params, *spellings * len(texts)]
-    if (value := _prepared(fields[0], exact, connection)) is None:
-        parts.append((f"{select} {loose}", loose_params))
-    else:
-        found = f"{select} u.{columns[0]} = %s"
+
+    parts = [(f"{select} {loose}", loose_params)]
+    if (value := _prepared(fields[0], exact, connection)) is not None:
+        found, found_params = f"{select} {columns[fields[0]]} = %s", [*params, value]
         # The loose match reads the whole table unless the site has indexed it, so it must not even start.
         if connection.vendor == "sqlite":  # Which would test a plain NOT EXISTS row by row.
             gated = f"SELECT u.* FROM (SELECT 1 WHERE NOT EXISTS ({found})) CROSS JOIN ({source}) u WHERE {loose}"
-            parts.append((gated, [*params, value, *loose_params]))
+            parts = [(gated, found_params + loose_params)]
         else:
-            parts.append((f"{select} ({loose}) AND NOT EXISTS ({found})", [*loose_params, *params, value]))
-        parts.append((found, [*params, value]))
+            parts = [(f"{select} ({loose}) AND NOT EXISTS ({found})", loose_params + found_params)]
+        parts.append((found, found_params))
     if others is not None:
-        more, more_params = users.filter(others).query.get_compiler(connection=connection).as_sql()
-        parts.append((more, list(more_params)))
-
+        parts.append(users.filter(others).query.get_compiler(connection=connection).as_sql())
     union = " UNION ".join(sql for sql, _ in parts)
-    with unseen_queries(connection.alias), connection.cursor() as cursor:
-        cursor.execute(
-            f"SELECT * FROM ({union}) found ORDER BY 1 LIMIT {MOST_MATCHES}", [each for _, own in parts for each in own]
-        )
-        return [(row[0], row[1]) for row in compiler.results_iter([cursor.fetchall()])]
+    all_params = [each for _, own in parts for each in own]
+    # The oldest accounts first. The inner LIMIT keeps a planner from walking the primary key for that order.
+    return compiler, f"SELECT * FROM ({union} LIMIT 100000) matches ORDER BY 1 LIMIT {MOST_MATCHES}", all_params
+
+
+def _all_users(fields: list[Any], connection: Any) -> Any:
+    manager = get_user_model()._default_manager
+    # A site's own manager may hide other users from each request, such as those of other tenants.
+    constant = type(manager).get_queryset is Manager.get_queryset
+    kept = vars(connection).setdefault("ratelimits_users", {}) if constant else {}
+    if manager.model not in kept:
+        users = manager.order_by().values_list("pk", "password", *[field.attname for field in fields])
+        compiler = users.query.get_compiler(connection=connection)
+        kept[manager.model] = users, compiler, *compiler.as_sql()
+    return kept[manager.model]
 
 
 def _prepared(field: Any, name: str | None, connection: Any) -> Any:

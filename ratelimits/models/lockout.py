@@ -1,6 +1,6 @@
 """The lockout's rule and its counts."""
 
-from typing import Any, Self
+from typing import Any
 
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models, router
@@ -40,11 +40,11 @@ class LockoutRule(models.Model):
         return str(_("Lockout rule"))
 
     def save(self, *args: Any, **kwargs: Any) -> None:
-        self.pk = 1
-        super().save(*args, **kwargs | {"force_insert": False})
+        self.pk, kwargs["force_insert"] = 1, False
+        super().save(*args, **kwargs)
 
     @classmethod
-    def current(cls) -> Self:
+    def current(cls) -> "LockoutRule":
         return cls._default_manager.using(router.db_for_write(cls)).filter(pk=1).first() or cls()
 
 

@@ -291,3 +291,13 @@ class TestKnownBrowsers:
         LockoutRule().save()
         fail(client)
         assert sign_in(owner, "right").status_code == 423
+
+
+def test_a_user_that_the_sites_manager_hides_is_not_counted(client, alice, django_user_model, monkeypatch):
+    manager = type(django_user_model._default_manager)
+    everyone, tenant = manager.get_queryset, {"last_name": ""}
+    monkeypatch.setattr(manager, "get_queryset", lambda self: everyone(self).filter(**tenant), raising=False)
+    fail(client, 1, "ALICE")
+    tenant["last_name"] = "Another"
+    fail(client, 1)
+    assert lock_status(alice).failures == 1

@@ -203,3 +203,19 @@ def test_the_system_checks(lockout, settings, changes, expected):
 def test_the_check_for_another_database(lockout, monkeypatch):
     monkeypatch.setattr(connection, "vendor", "oracle")
     assert "ratelimits.E023" in [each.id for each in checks.run_checks(tags=["ratelimits"])]
+
+
+@pytest.mark.django_db(transaction=True)
+def test_the_check_for_indexes(lockout, django_user_model, monkeypatch):
+    def warned():
+        return "ratelimits.W021" in [each.id for each in checks.run_checks(tags=["ratelimits"], databases=["default"])]
+
+    monkeypatch.setattr("ratelimits.checks.lockout.MANY_USERS", 3000)
+    assert not warned()
+    django_user_model.objects.bulk_create(django_user_model(username=n, email=f"{n}@example.com") for n in range(3001))
+    assert warned()
+    form = {"sqlite": "{} COLLATE NOCASE", "postgresql": "UPPER({})", "mysql": "{}"}[connection.vendor]
+    with connection.cursor() as cursor:
+        for column in ("username", "email"):
+            cursor.execute(f"CREATE INDEX {column}_any_case ON auth_user ({form.format(column)})")
+        assert not warned()
