@@ -1,14 +1,11 @@
 """The history of values: for one row, and for all of them."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from django.contrib import admin
 from django.contrib.admin.utils import unquote
 from django.contrib.admin.views.main import ChangeList
-from django.contrib.auth import get_user_model
-from django.core.exceptions import ValidationError
 from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import linebreaksbr
 from django.utils.translation import gettext
@@ -16,6 +13,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ratelimits.models import Change
 from ratelimits.models.revision import one_change
+from ratelimits.operations.activity import user_names
 from ratelimits.operations.history import Difference, Values, record_change, record_changes
 
 if TYPE_CHECKING:
@@ -23,26 +21,23 @@ if TYPE_CHECKING:
 else:  # Django's classes take no type arguments at run time.
     ModelAdmin = admin.ModelAdmin
 
-_USER = "user:pk="
+USER = "user:pk="
 
 
-def user_names(pks: Iterable[str]) -> dict[str, str]:
-    """The names of the users that still exist, in one query."""
-    model, valid = get_user_model(), []
-    for pk in set(pks) - {""}:
-        with suppress(ValidationError):
-            valid.append(model._meta.pk.to_python(pk))
-    return {str(user.pk): str(user.get_username()) for user in model._default_manager.filter(pk__in=valid)}
+def shown_subjects(stored: Iterable[str]) -> dict[str, str]:
+    """``user:alice`` for each ``user:pk=KEY`` whose user still exists, in one query."""
+    names = user_names(subject.replace(USER, "user:", 1) for subject in stored if subject.startswith(USER))
+    return {mark.replace("user:", USER, 1): name for mark, name in names.items()}
 
 
 def name_users(changes: Iterable[Any]) -> None:
     """Give each change ``who`` made it, and ``what`` it was made to with a user's name in place of the key."""
-    subjects = [each.name.removeprefix(_USER).partition(":")[0] if each.kind == "override" else "" for each in changes]
-    names = user_names([*(change.user_pk for change in changes), *subjects])
-    for change, pk in zip(changes, subjects, strict=True):
+    subjects = [change.name.partition(": ")[0] for change in changes]
+    names = shown_subjects([*(USER + change.user_pk for change in changes if change.user_pk), *subjects])
+    for change, subject in zip(changes, subjects, strict=True):
         nobody = gettext("Deleted user %s") % change.user_pk if change.user_pk else gettext("Command or code")
-        change.who = names.get(change.user_pk, nobody)
-        change.what = change.name.replace(f"{_USER}{pk}", f"user:{names[pk]}", 1) if pk in names else change.name
+        change.who = names.get(USER + change.user_pk, nobody).removeprefix("user:")
+        change.what = names.get(subject, subject) + change.name.removeprefix(subject)
 
 
 class HistoryAdmin(ModelAdmin):

@@ -15,7 +15,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ratelimits.admin.forms import ModelForm
-from ratelimits.admin.history import HistoryAdmin, user_names
+from ratelimits.admin.history import USER, HistoryAdmin, shown_subjects
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import OFF
 from ratelimits.models import Override
@@ -24,13 +24,11 @@ from ratelimits.operations.history import Values
 from ratelimits.snapshot.live import get_snapshot
 from ratelimits.snapshot.loading import Snapshot
 
-_USER = "user:pk="
 _MOST_USERS = 1000
 
 
-def _shown_subjects(overrides: Any) -> dict[str, str]:
-    names = user_names(each.subject.removeprefix(_USER) for each in overrides if each.subject.startswith(_USER))
-    return {f"{_USER}{pk}": f"user:{name}" for pk, name in names.items()}
+def _shown(override: Override) -> str:
+    return shown_subjects([override.subject]).get(override.subject, override.subject)
 
 
 def _out_of_reach(override: Override, snapshot: Snapshot) -> str:
@@ -45,7 +43,7 @@ class OverrideForm(ModelForm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.instance.pk:
-            self.initial["subject"] = _shown_subjects([self.instance]).get(self.instance.subject, self.instance.subject)
+            self.initial["subject"] = _shown(self.instance)
 
     def clean_subject(self) -> Any:
         return self.cleaned_data["subject"] if "subject" in self.changed_data else self.instance.subject
@@ -72,7 +70,7 @@ class ExpiryFilter(admin.SimpleListFilter):
 class _OverrideList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
-        shown, snapshot = _shown_subjects(self.result_list), get_snapshot()
+        shown, snapshot = shown_subjects(each.subject for each in self.result_list), get_snapshot()
         for override in self.result_list:
             override.shown = shown.get(override.subject, override.subject)
             override.note = _out_of_reach(override, snapshot)
@@ -94,7 +92,7 @@ class OverrideAdmin(HistoryAdmin):
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
         if override := super().get_object(request, object_id, from_field):
-            override.shown = _shown_subjects([override]).get(override.subject, override.subject)
+            override.shown = _shown(override)
         return override
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
@@ -111,7 +109,7 @@ class OverrideAdmin(HistoryAdmin):
             if field.name in (model.USERNAME_FIELD, model.get_email_field_name()) and isinstance(field, CharField):
                 wanted |= Q(**{f"{field.name}__icontains": name})
         subjects = [
-            f"{_USER}{pk}" for pk in model._default_manager.filter(wanted).values_list("pk", flat=True)[:_MOST_USERS]
+            f"{USER}{pk}" for pk in model._default_manager.filter(wanted).values_list("pk", flat=True)[:_MOST_USERS]
         ]
         for exact in (term, f"user:{name}"):  # A fingerprint, another spelling of an address, or one user among many.
             with suppress(InvalidValue):

@@ -96,8 +96,8 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
     inlines = [LimitInline]
     actions = ["enforce", "shadow", "turn_off"]
     list_display = ["name", "state", "allows", "counted", "covers", "activity"]
-    list_filter = ["mode"]
-    search_fields = ["name", "description", "routes"]
+    search_fields = ["name", "description", "routes", "=mode"]
+    search_help_text = _("A name, a route, words of a description, or a mode such as shadow.")
     autocomplete_fields = ["replaced_by", "capped_by"]
     readonly_fields = ["notes"]
     change_list_template = "admin/ratelimits/policy_list.html"

@@ -79,7 +79,9 @@ class TransferMixin(ModelAdmin):
             if context.get("applied"):
                 return redirect(f"{self.admin_site.name}:ratelimits_policy_changelist")
         request.current_app = self.admin_site.name
-        context |= {"form": form, "title": gettext("Import policies"), "opts": self.opts}
+        title = gettext("Import policies")
+        context |= {"form": form, "title": title, "opts": self.opts, "media": self.media}
+        context |= {"original": title, "has_view_permission": True}  # For the admin's own breadcrumbs.
         return TemplateResponse(
             request, "admin/ratelimits/import.html", self.admin_site.each_context(request) | context
         )

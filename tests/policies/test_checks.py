@@ -156,13 +156,15 @@ def test_a_site_without_the_admin_from_first_migrate_to_mended_row(tmp_path):
         "from django.urls import path\nfrom ratelimits import ratelimit\n"
         "urlpatterns = [path('', ratelimit('contact')(lambda request: None))]"
     )
-    (tmp_path / "p.toml").write_text('[policies.contact]\nlimits = ["5/min"]')
+    (tmp_path / "p.toml").write_text('[policies.contact]\nlimits = ["5/min"]\nmessage = "Arrêt"', "utf-8")
     site = Site(tmp_path, INSTALLED_APPS=base.INSTALLED_APPS[1:], ROOT_URLCONF="bare_urls")
     assert "Run `manage.py migrate`" in site.manage("ratelimits", "check", check=False).stderr
     site.migrate().migrate()
     site.python("make_policy('contact', '1/s').limits.update(amount=-1)")
     assert "ratelimits.E007" in site.manage("migrate", check=False).stderr
+    site.env["PYTHONIOENCODING"] = "ascii"
     site.manage("ratelimits", "import", "p.toml")
+    assert "Arrêt" in site.manage("ratelimits", "export").stdout
     site.manage("ratelimits", "check", "--strict")
 
 

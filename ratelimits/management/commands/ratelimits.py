@@ -3,6 +3,7 @@ import sys
 from argparse import SUPPRESS
 from copy import copy
 from importlib import import_module
+from io import TextIOWrapper
 from pkgutil import iter_modules
 from typing import Any
 
@@ -33,6 +34,11 @@ class Command(BaseCommand):
                 own._add_action(action)
             if hasattr(module, "add_arguments"):
                 module.add_arguments(own)
+
+    def run_from_argv(self, argv: list[str]) -> None:
+        if isinstance(sys.stdout, TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # A policy file is UTF-8 whatever the locale.
+        super().run_from_argv(argv)
 
     def handle(self, *args: Any, run: Any, **options: Any) -> None:
         try:

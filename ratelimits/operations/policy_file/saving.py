@@ -47,6 +47,9 @@ def save(differences: list[Difference], specs: Mapping[str, PolicySpec], user: A
 
     _upsert(Tier, [Tier(name=name, **after) for name, after in tiers.items() if after], ["groups", "priority"])
     rows = [Policy(name=name, **{key: after[key] for key in COLUMNS}) for name, after in policies.items() if after]
+    uids = dict(_rows(Policy).values_list("name", "uid"))
+    for row in rows:  # MySQL takes a clash on any unique column for the row to update.
+        row.uid = uids.get(row.name, row.uid)
     _upsert(Policy, rows, list(COLUMNS))
     for model in pks:
         pks[model] |= _pks(model)
