@@ -71,8 +71,11 @@ class WebServer(Server):
 
     def flood(self, path, requests, clients=32, method="GET", **options):
         """How many of each status came back."""
+        return self.flood_each([path] * requests, clients, method, **options)
+
+    def flood_each(self, paths, clients=32, method="GET", **options):
         with ThreadPoolExecutor(clients) as pool:
-            return Counter(pool.map(lambda _: self.request(method, path, **options).status, range(requests)))
+            return Counter(pool.map(lambda path: self.request(method, path, **options).status, paths))
 
     @contextmanager
     def load(self, path, clients=4):

@@ -1,0 +1,101 @@
+"""When a change reaches live workers, and what they do without their database."""
+
+import time
+
+import pytest
+
+from ratelimits.snapshot import live
+from tests.databases import Postgres
+from tests.faults import ways
+from tests.faults.kit import THREADS, WORKERS, assert_exact, make_site, new_path, states
+from tests.servers import wait_until
+
+pytestmark = pytest.mark.live
+
+
+@pytest.fixture(scope="module")
+def database():
+    with Postgres() as server:  # Not the shared one: these tests stop it.
+        yield server
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory, database):
+    return make_site(tmp_path_factory.mktemp("site"), DATABASES={"default": database.create()}, HASTE=True)
+
+
+@pytest.fixture(scope="module")
+def web(site):
+    with site.gunicorn(*THREADS, workers=WORKERS) as running:
+        states(running)
+        yield running
+
+
+def sql(site, statement):
+    site.python(f"from django.db import connection\nconnection.cursor().execute({statement!r})")
+
+
+def test_a_committed_change_is_live_everywhere_after_2_s(tmp_path):
+    site = make_site(tmp_path)
+    with site.gunicorn(*THREADS, workers=WORKERS) as web:
+        states(web)
+        site.python("make_policy('idle', '3/hour', routes='/idle/{key}', per='url:key')")
+        time.sleep(2)
+        assert web.flood(new_path("idle"), 12) == {200: 3, 429: 9}
+        with web.load("/named"):
+            site.python("from ratelimits.models import *\nOverride(subject='ip:127.0.0.0/8', action='block').save()")
+            time.sleep(2)
+            assert web.flood(new_path(), 12) == {403: 12}
+
+
+def test_an_uncommitted_change_is_never_seen_and_nothing_is_rebuilt(site, web):
+    before = states(web)
+    with web.load(new_path("undone")) as results:
+        site.python("""
+import time
+from django.db import transaction
+with transaction.atomic():
+    make_policy("undone", "1/hour", routes="/undone/**")
+    time.sleep(2)
+    transaction.set_rollback(True)""")
+        time.sleep(1)
+    assert {status for status, _ in results} == {200}
+    assert states(web) == before
+
+
+def test_raw_sql_is_noticed(site, web):
+    assert max(live.THOROUGH_EVERY, live.SWEEP_EVERY) + live.OVERDUE < 60  # This site takes a second for both.
+    sql(site, "UPDATE ratelimits_limit SET amount = 7 WHERE amount = 100")
+    wait_until(lambda: web.flood(new_path("hundred"), 24) == {200: 7, 429: 17})
+
+
+def test_raw_sql_is_noticed_among_many_overrides(site, web):
+    site.python("""
+from ratelimits.models import Override
+Override.objects.bulk_create(Override(subject=f"ip:10.{n >> 8}.{n & 255}.0/24", action="block") for n in range(3000))
+Override.objects.create(subject="ip:127.0.0.1", action="block")""")
+    wait_until(lambda: web.flood(new_path(), 20) == {403: 20})
+    sql(site, "UPDATE ratelimits_override SET action = 'exempt' WHERE subject = 'ip:127.0.0.1'")
+    wait_until(lambda: web.flood(new_path(), 40) == {200: 40})
+    sql(site, "DELETE FROM ratelimits_override")
+    wait_until(lambda: web.flood(new_path(), 60) == {200: 20, 429: 40})
+
+
+def test_with_the_database_down_the_last_snapshot_serves(site, web, database):
+    states(web)
+    with ways.stopped(database):
+        wait_until(lambda: web.flood("/named", 12) and web.log().count("The last snapshot serves") >= WORKERS)
+        assert_exact(web)
+        with site.gunicorn(workers=1) as started:  # It has no snapshot yet.
+            assert started.get("/named").json()["code"] == "policy_missing"
+            assert started.flood(new_path(), 30) == {200: 30}
+            assert "answer 503" in started.log()
+    wait_until(lambda: web.flood("/named", 12) and web.log().count("from the database again") == WORKERS)
+    assert web.log().count("The last snapshot serves") == WORKERS
+
+
+def test_a_frozen_database_holds_up_no_request_for_good(web, database):
+    states(web)
+    with ways.frozen(database):
+        time.sleep(live.OVERDUE)
+        assert_exact(web)
