@@ -1,14 +1,23 @@
 from datetime import UTC, datetime
+from importlib import import_module
+from unittest.mock import patch
 
 import pytest
+from django.db import connection
 from freezegun import freeze_time
 from rest_framework.authtoken.models import Token
 
-from tests.requests import views
+from ratelimits.endpoints import decorated
 
 MIDDLEWARE = "ratelimits.middleware.RateLimitMiddleware"
 START = datetime(2030, 1, 1, 12, tzinfo=UTC)
 T0 = int(START.timestamp())
+
+# Decorators note their policies for the whole process. Other folders' tests would find ours missing.
+with patch.dict(decorated):
+    views = import_module("tests.requests.views")
+    import_module("tests.requests.urls")
+    import_module("tests.requests.live_site")
 
 
 @pytest.fixture
@@ -41,8 +50,6 @@ def with_or_without_middleware(request):
 
 @pytest.fixture
 def atomic_requests(monkeypatch):
-    from django.db import connection
-
     monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
 
 

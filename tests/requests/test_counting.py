@@ -74,6 +74,17 @@ def test_the_last_fraction_of_a_second_is_a_wait_of_one(client, clock, window):
     assert client.get("/plain").status_code == 200
 
 
+@pytest.mark.parametrize("window", WINDOWS)
+def test_a_worker_whose_clock_is_behind_admits_no_extra_requests(client, clock, window):
+    limit(f"4/min {window}")
+    sent = []
+    for _ in range(5):
+        for skew in (-10, 10):
+            sent.append(client.get("/plain").status_code)
+            clock.tick(skew)
+    assert sent.count(200) == 4
+
+
 def test_the_wait_is_the_longest_of_the_limits_that_refused(client, clock):
     limit("1/min", name="short")
     limit("1/hour", name="long")
@@ -247,6 +258,13 @@ def test_the_charge_goes_back_as_soon_as_a_user_signs_in(client, alice):
     finally:
         user_logged_in.disconnect(look)
     assert seen == [1]
+
+
+def test_wrong_passwords_count_beside_lockout(client, alice, settings):
+    settings.AUTHENTICATION_BACKENDS = ["ratelimits.lockout.LockoutBackend", *settings.AUTHENTICATION_BACKENDS]
+    limit("2/min", counts="bad_credentials", per="ip")
+    sent = [client.post("/token", {"username": "alice", "password": word}) for word in ("a", "right", "b", "right")]
+    assert [(r.status_code, left(r)) for r in sent] == [(400, 1), (200, 1), (400, 0), (429, 0)]
 
 
 def test_the_token_view_is_limited_by_its_route(client, alice):

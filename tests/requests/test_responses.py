@@ -196,6 +196,14 @@ def test_a_browser_gets_a_page(client, clock, async_client, path, protocol):
     assert "Jan. 1, 2030, 1 p.m. (UTC)" in page.text
 
 
+@pytest.mark.parametrize(("rate", "said"), [("1/30s", "again in 30 seconds"), ("1/day", "again at Jan. 2, 2030, noon")])
+def test_the_page_gives_the_wait_once(client, clock, rate, said):
+    make_policy("p", rate, routes="/**")
+    client.get("/plain")
+    page = client.get("/plain", headers=BROWSER).text
+    assert (said in page, page.count("again")) == (True, 1)
+
+
 @pytest.mark.parametrize("accept", ["", "*/*", "application/json, text/html;q=0.5", "application/xml"])
 def test_other_clients_get_json(client, accept):
     make_policy("p", "1/min", routes="/**")

@@ -43,6 +43,18 @@ def test_token_and_session_users_get_their_groups_tier(client, async_client, ali
     assert terms(async_to_sync(async_client.get)("/async")) == "20"
 
 
+def test_a_change_of_groups_is_seen_within_ten_seconds(client, clock, alice, monkeypatch):
+    monkeypatch.setattr("ratelimits.tiers.under_test", lambda: False)  # Tests otherwise see each change at once.
+    monkeypatch.setattr("ratelimits.tiers._groups", {})
+    client.force_login(alice)
+    client.get("/plain")
+    join(alice, "paying")
+    clock.tick(9)
+    assert terms(client.get("/plain")) == "10"
+    clock.tick(1)
+    assert terms(client.get("/plain")) == "20"
+
+
 def test_of_several_groups_the_tier_with_the_highest_priority_wins(client, alice):
     join(alice, "paying")
     join(alice, "golden")
