@@ -1,6 +1,7 @@
 """A site for real servers. A view that waits notes its arrival in a file, and goes on when another appears."""
 
 import asyncio
+import gc
 import os
 import time
 from pathlib import Path
@@ -44,6 +45,7 @@ async def wait_async(request):
 
 
 def stream(request):
+    gc.disable()  # As on a quiet server: a slot must not wait for the collector.
     gate = arrive(request)
 
     def chunks():
