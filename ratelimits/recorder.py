@@ -12,11 +12,12 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+from ratelimits import callers
 from ratelimits.background import Job
 from ratelimits.core.decision import new_request_id
 from ratelimits.isolation import under_test
 from ratelimits.stores import get_store
-from ratelimits.stores.base import StoreError
+from ratelimits.stores.base import StoreError, now_ms
 
 ALLOWED, REFUSED, WOULD_REFUSE = range(3)
 MINUTE, HOUR = 60_000, 3_600_000
@@ -24,6 +25,7 @@ KEEP_SECONDS = {MINUTE: 2 * 3600, HOUR: 8 * 86_400}
 FLUSH_EVERY = 2.0
 MOST_CALLERS = 200  # In each hour's document, and in the list of recent refusals.
 RECENT = "activity:recent"
+FORWARDED = "activity:forwarded"  # Exists while some worker has seen forwarded headers that it does not believe.
 _MOST_UNSENT = 500
 
 # By the minute's number, the policy's name and its uid, and the outcome.
@@ -75,6 +77,7 @@ class Recorder:
         self.counts: defaultdict[tuple[int, str, str, int], int] = defaultdict(int)
         self._refused: dict[str, Refused] = {}
         self._unsent: list[_Edit] = []
+        self._forwarded_hour = 0
 
     def count(self, now_ms: int, name: str, uid: str, outcome: int) -> None:
         self.counts[now_ms // MINUTE, name, uid, outcome] += 1
@@ -100,6 +103,9 @@ class Recorder:
             observe(counts)
         unsent, self._unsent = self._unsent, []
         unsent += _edits(counts, list(refused.values()))
+        if counts and callers._warned and (hour := now_ms() // HOUR) != self._forwarded_hour:
+            self._forwarded_hour = hour
+            unsent.append((FORWARDED, lambda _: b'{"seen":true}', KEEP_SECONDS[MINUTE]))
         guarded = get_store() if unsent else None
         with suppress(StoreError):
             while guarded and unsent and not guarded.down_since:
@@ -110,15 +116,15 @@ class Recorder:
 
 def _edits(counts: Counts, refused: list[Refused]) -> list[_Edit]:
     totals: defaultdict[tuple[int, int], list[tuple[str, int, int]]] = defaultdict(list)
-    callers: defaultdict[tuple[int, int], list[Refused]] = defaultdict(list)
+    refusals: defaultdict[tuple[int, int], list[Refused]] = defaultdict(list)
     for (minute, _, uid, outcome), count in counts.items():
         for span in KEEP_SECONDS:
             totals[span, minute * MINUTE // span].append((uid, outcome, count))
     for each in refused:
-        callers[HOUR, each.last_ms // HOUR].append(each)
+        refusals[HOUR, each.last_ms // HOUR].append(each)
     edits: list[_Edit] = [
-        (document_name(*key), partial(_merge, totals[key], callers[key], "count"), KEEP_SECONDS[key[0]])
-        for key in {*totals, *callers}
+        (document_name(*key), partial(_merge, totals[key], refusals[key], "count"), KEEP_SECONDS[key[0]])
+        for key in {*totals, *refusals}
     ]
     if refused:
         edits.append((RECENT, partial(_merge, [], refused, "last_ms"), KEEP_SECONDS[HOUR]))

@@ -10,6 +10,7 @@ from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import parse_text
 
 MAX_SUBJECT_LENGTH = 255
+_LONGEST_IN_CLEAR = 24
 _FINGERPRINT = re.compile(r"#[A-Za-z0-9_-]{12}")
 # A user's primary key is written in clear if it is short and cannot be an e-mail address.
 is_harmless = re.compile(r"[A-Za-z0-9_-]{1,36}").fullmatch
@@ -43,6 +44,11 @@ class Subject(NamedTuple):
     @property
     def is_fingerprint(self) -> bool:
         return bool(_FINGERPRINT.fullmatch(self.value))
+
+    @property
+    def may_be_secret(self) -> bool:
+        """Whether a key's value could be a token or an e-mail address."""
+        return "@" in self.value or len(self.value) > _LONGEST_IN_CLEAR
 
     def mark(self, salt: bytes) -> str:
         """This subject in a store's keys. A user's value must be the primary key."""

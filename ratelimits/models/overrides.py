@@ -16,9 +16,6 @@ from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
 from ratelimits.models.policies import Policy, Tier
 from ratelimits.models.revision import AnnouncingQuerySet, Revision
 
-# A key's value that is longer than this, or holds an @, may be a secret or an e-mail address.
-_LONGEST_IN_CLEAR = 24
-
 
 def find_user(name: str) -> Any:
     """The user that an operator means by a user name, an e-mail address or ``pk=KEY``."""
@@ -43,20 +40,24 @@ def find_user(name: str) -> Any:
     raise InvalidValue(f"No user has the name or e-mail address {quote(name)}.")
 
 
+def key_named(kind: str, *more: str) -> str:
+    """The kind of subject that an operator means, in whatever case it was typed."""
+    kinds = ["ip", "user", *more, *get_conf().keys]
+    if found := kind if kind in kinds else {each.lower(): each for each in kinds}.get(kind.lower()):
+        return found
+    raise InvalidValue(f"{quote(kind)} is not one of: {', '.join(kinds)}.")
+
+
 def stored_subject(text: str) -> Subject:
     """What an operator typed, as an override keeps it: a user as ``user:pk=KEY``, a secret as a fingerprint."""
     subject = Subject.parse(text)
     if subject.kind == "ip":
         return subject
-    if subject.kind == "user":
+    if subject.kind == "user" and not subject.is_fingerprint:
         return Subject("user", f"pk={find_user(subject.value).pk}")
-    keys = get_conf().keys
-    kind = subject.kind if subject.kind in keys else {key.lower(): key for key in keys}.get(subject.kind.lower())
-    if kind is None:
-        raise InvalidValue(f"{quote(subject.kind)} is not one of: {', '.join(['ip', 'user', *keys])}.")
-    subject = Subject(kind, subject.value)
-    if "@" in subject.value or len(subject.value) > _LONGEST_IN_CLEAR:
-        return Subject(kind, subject.mark(Revision.load().salt.encode()))
+    subject = Subject(key_named(subject.kind), subject.value)
+    if subject.may_be_secret:
+        return Subject(subject.kind, subject.mark(Revision.load().salt.encode()))
     return subject
 
 
@@ -142,6 +143,10 @@ class Override(models.Model):
             errors["tier"] = "Choose a tier when the action is to put the subject in one, and only then."
         if errors:
             raise ValidationError(errors)
+
+    def history_values(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in ("subject", "action", "rate", "reason", "expires_at")}
+        return values | {"tier": self.tier and self.tier.name, "policy": self.policy and self.policy.name}
 
     def _clean_rate(self) -> str:
         if (self.action == self.Action.RATE) != bool(self.rate):

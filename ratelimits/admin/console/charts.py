@@ -47,5 +47,5 @@ def sparklines(policies: Iterable[Any]) -> dict[int, SafeString]:
     try:
         found = last_hour(uids)
     except StoreError:
-        return dict.fromkeys(uids.values(), SafeString("–"))
+        return dict.fromkeys(uids.values(), SafeString("&ndash;"))
     return {uids[uid]: chart(series, "sparkline", _("Last hour")) for uid, series in found.items()}

@@ -1,0 +1,68 @@
+"""What the buttons of a caller's page do. Each returns what was done, and then any warnings."""
+
+from collections.abc import Callable
+from urllib.parse import urlencode
+
+from django.contrib import messages
+from django.contrib.admin.models import CHANGE, LogEntry
+from django.db import transaction
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import reverse
+from django.utils.translation import gettext as _
+
+from ratelimits import lockout
+from ratelimits.core.errors import InvalidValue
+from ratelimits.core.policies import parse_text
+from ratelimits.core.subjects import MAX_SUBJECT_LENGTH
+from ratelimits.models import Override
+from ratelimits.models.overrides import find_user
+from ratelimits.models.revision import primary_database
+from ratelimits.operations.overrides import delete_override, in_words, set_override
+from ratelimits.operations.usage import reset
+from ratelimits.stores.base import StoreError
+
+
+def perform(act: Callable[[HttpRequest], list[str]], request: HttpRequest, site: str) -> HttpResponse:
+    try:
+        done, *warnings = act(request)
+    except InvalidValue as error:
+        messages.error(request, str(error))
+    except StoreError as error:
+        messages.error(request, _("The store cannot be reached: %s") % error)
+    else:
+        messages.success(request, _("Done. %s") % done)
+        for warning in warnings:
+            messages.warning(request, warning)
+    query = urlencode({"q": request.POST.get("q", "")[:MAX_SUBJECT_LENGTH]})
+    return redirect(f"{reverse('admin:ratelimits_usage', current_app=site)}?{query}")
+
+
+def reset_budgets(request: HttpRequest) -> list[str]:
+    return reset(request.POST.get("q", ""), request.POST.get("policy", ""), request.user)
+
+
+def add_override(request: HttpRequest) -> list[str]:
+    fields = {name: request.POST.get(name, "") for name in ("subject", "action", "policy", "until", "reason")}
+    for name in ("rate", "tier"):  # The form has both boxes, whatever the action.
+        if fields["action"] == name:
+            fields[name] = request.POST.get(name, "")
+    return set_override(**fields, user=request.user)
+
+
+def remove_override(request: HttpRequest) -> list[str]:
+    pk = request.POST.get("override", "")
+    override = Override.objects.filter(pk=int(pk)).first() if pk.isdecimal() and len(pk) < 19 else None
+    if override is None:
+        raise InvalidValue(_("That override has already been removed."))
+    with transaction.atomic(primary_database()):
+        delete_override(override, request.user)
+    return [_("Removed: %s.") % in_words(override)]
+
+
+def unlock_account(request: HttpRequest) -> list[str]:
+    user = find_user(f"pk={parse_text(request.POST.get('user', ''))}")
+    lockout.unlock(user)
+    done = _("Unlocked, and failed sign-ins cleared.")
+    LogEntry.objects.log_actions(request.user.pk or 0, [user], CHANGE, done)
+    return [done]

@@ -1,0 +1,91 @@
+"""What each page of the console shows."""
+
+from typing import Any
+
+from django.core.paginator import Paginator
+from django.http import HttpRequest
+
+from ratelimits.admin.console.charts import chart, sparklines
+from ratelimits.admin.history import shown_subjects
+from ratelimits.checks import all_findings, is_failure
+from ratelimits.core.policies import SHADOW
+from ratelimits.models import Override
+from ratelimits.operations.activity import SPANS, Tally, activity
+from ratelimits.operations.budgets import find_source
+from ratelimits.operations.coverage import coverage
+from ratelimits.operations.explain import explain
+from ratelimits.operations.identity import current_snapshot, find_policy
+from ratelimits.operations.limits_page import as_html
+from ratelimits.operations.overrides import in_words, overridable
+from ratelimits.operations.status import status
+from ratelimits.operations.usage import look_up
+from ratelimits.snapshot.live import get_snapshot
+
+Context = dict[str, Any]
+_POLICIES_ON_A_PAGE, _ENDPOINTS_ON_A_PAGE = 50, 200
+
+
+def activity_page(request: HttpRequest) -> Context:
+    snapshot = current_snapshot()
+    only = find_policy(snapshot, name) if (name := request.GET.get("policy")) else None
+    last = request.GET.get("last", "")
+    span = SPANS.get(last, SPANS["hour"])
+    found = activity(snapshot, span, only)
+    rows = dict(found.policies)
+    for policy in snapshot.policies.values():  # A shadow that has met nobody is news too.
+        if policy.spec.mode == SHADOW:
+            rows.setdefault(policy, Tally())
+    page = Paginator(list(rows.items()), _POLICIES_ON_A_PAGE).get_page(request.GET.get("p"))
+    lines = {} if only else sparklines(each for each, _ in page if each)
+    return {
+        "activity": found,
+        "only": only,
+        "spans": SPANS,
+        "chart": chart(found.series, "chart", str(span.label)),
+        "peak": max(map(sum, found.series)),
+        "steps": [(time, point) for time, point in zip(found.times, found.series, strict=True) if any(point)],
+        "page": page,
+        "rows": [(each, tally, each and lines.get(each.pk)) for each, tally in page],
+        "notes": find_source().notes,
+    }
+
+
+def usage_page(request: HttpRequest) -> Context:
+    if not (text := request.GET.get("q", "").strip()):
+        return {}
+    usage, snapshot = look_up(text), get_snapshot()
+    names = shown_subjects(each.subject for each in usage.overrides)
+    return {
+        "usage": usage,
+        "notes": usage.notes,
+        "overrides": [(each, names.get(each.subject, each.subject), in_words(each)) for each in usage.overrides],
+        "subject": overridable(snapshot, usage.who),
+        "override_actions": sorted(Override.Action.choices, key=lambda choice: choice[0] != Override.Action.RATE),
+        "policies": list(snapshot.policies),
+        # An own rate for all policies is seldom what is meant, so the form starts on the one that refuses.
+        "tightest": next((gauge.policy.name for gauge in usage.gauges if gauge.policy.enforced and gauge.wait), ""),
+        "tiers": list(snapshot.tier_names.values()),
+    }
+
+
+def explain_page(request: HttpRequest) -> Context:
+    if not (path := request.GET.get("path", "").strip()):
+        return {}
+    found = explain(request.GET.get("method", "GET"), path, *request.GET.get("caller", "").split()[:10])
+    return {"explanation": found, "notes": found.notes}
+
+
+def coverage_page(request: HttpRequest) -> Context:
+    found = coverage(current_snapshot().planner)
+    rows = sorted(found.rows, key=lambda row: (row.in_admin, row.is_limited))
+    own = [row for row in rows if not row.in_admin]
+    page = Paginator(rows if "admin" in request.GET else own, _ENDPOINTS_ON_A_PAGE).get_page(request.GET.get("p"))
+    return {"coverage": found, "page": page, "unlimited": sum(not row.is_limited for row in own)}
+
+
+def docs_page(request: HttpRequest) -> Context:
+    return {"public_page": as_html(current_snapshot())}
+
+
+def status_page(request: HttpRequest) -> Context:
+    return {"facts": status(request), "findings": [(each, is_failure(each)) for each in all_findings()]}

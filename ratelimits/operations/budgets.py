@@ -1,0 +1,146 @@
+"""Finding a caller's budgets in the store, and looking at them without spending."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from django.utils.translation import gettext as _
+
+from ratelimits.core.addresses import Network, parse_address
+from ratelimits.core.decision import as_datetime, whole_seconds
+from ratelimits.core.orders import PEEK
+from ratelimits.core.policies import OFF
+from ratelimits.limiter import Terms, terms
+from ratelimits.operations.identity import UNKNOWN_ADDRESS, Identity, PretendCaller
+from ratelimits.snapshot.overrides import BLOCK, EXEMPT, RATE, TIER
+from ratelimits.snapshot.policies import LiveLimit, LivePolicy
+from ratelimits.stores import all_stores
+from ratelimits.stores.base import Store, StoreError
+from ratelimits.waiting import finish
+
+# The cache store locks each key of a call in turn, and all within one timeout.
+BATCH = 25
+
+
+@dataclass
+class Gauge:
+    """One budget, as `read_gauges` found it."""
+
+    policy: LivePolicy
+    marks: str
+    limit: LiveLimit
+    terms: Terms
+    name: str = ""
+    left: int = 0
+    wait: int = 0  # Seconds until the next request fits.
+    whole_at: datetime | None = None
+
+    @property
+    def capacity(self) -> int:
+        return self.limit.rate.capacity
+
+    @property
+    def used(self) -> int:
+        return self.capacity - self.left
+
+    @property
+    def why(self) -> str:
+        return terms_in_words(self.terms)
+
+
+def terms_in_words(held: Terms) -> str:
+    if held.basis == TIER:
+        return (_("tier %s") if held.limits else _("unlimited in tier %s")) % held.tier
+    return {BLOCK: _("blocked"), EXEMPT: _("exempt"), RATE: _("own rate")}.get(held.basis, "")
+
+
+@dataclass
+class Source:
+    """The store that counts now, and what an operator must know about its figures."""
+
+    store: Store
+    outage: str  # Why the configured store is not the one.
+
+    @property
+    def notes(self) -> list[str]:
+        if self.store.shared:
+            return []
+        local = _("These counts are for this machine only: they are kept in %s.") % self.store.description
+        return [self.outage, local] if self.outage else [local]
+
+
+def find_source() -> Source:
+    outage = ""
+    for guarded in all_stores():
+        try:
+            guarded.store.probe()
+            return Source(guarded.store, outage)
+        except StoreError as error:
+            details = {"store": guarded.store.description, "error": error}
+            outage = outage or _("The store (%(store)s) cannot be reached: %(error)s") % details
+    raise StoreError(outage)
+
+
+def read_gauges(store: Store, gauges: Sequence[Gauge]) -> None:
+    for start in range(0, len(gauges), BATCH):
+        batch = gauges[start : start + BATCH]
+        # As shadows in one stage, so that a spent budget leaves none of the others unanswered.
+        entries = [(g.limit.key(g.marks), g.limit.order._replace(action=PEEK, stage=0, shadow=True)) for g in batch]
+        for gauge, (_no, left, wait, whole, _receipt) in zip(batch, finish(store.run(entries, False))[1], strict=True):
+            gauge.left, gauge.wait = left, whole_seconds(wait)
+            gauge.whole_at = as_datetime(whole) if gauge.used else None
+
+
+def _search(store: Store, who: Identity, caller: PretendCaller, most: int) -> tuple[set[str], str]:
+    """The keys that hold one of the caller's own marks, and a note if there may be more."""
+    texts = [mark for mark in caller.own if mark.startswith("#")]
+    # With what follows it, so that ip:10.0.0.1 does not find ip:10.0.0.12.
+    texts += [mark + end for mark in caller.own if not mark.startswith("#") for end in ",}"]
+    if who.is_range:
+        start, _slash, bits = who.network.partition("/")
+        whole = start.split(":")[: int(bits) >= 16] if ":" in start else start.split(".")[: int(bits) // 8]
+        texts.append(f"ip:{'.'.join(whole)}")
+    keys: set[str] = set()
+    note = ""
+    for text in texts:
+        if (found := store.find(text, most)) is None:
+            return keys, _("This store cannot list its keys, so ranges and budgets with combined keys are left out.")
+        if len(found) >= most:
+            note = _("The search stopped at %d keys, so there may be more budgets than these.") % most
+        keys.update(found)
+    return keys, note
+
+
+def is_own(who: Identity, caller: PretendCaller, marks: str) -> bool:
+    """Whether the budget is the caller's, as against one that it shares, such as its team's."""
+    each = marks.split(",")
+    if who.is_range:
+        addresses = (parse_address(mark[3:].partition("/")[0]) for mark in each if mark.startswith("ip:"))
+        return any(address and Network.of(who.network).holds(address) for address in addresses)
+    return not caller.own.isdisjoint(each)
+
+
+def find_keys(
+    store: Store, who: Identity, caller: PretendCaller, policies: Iterable[LivePolicy], most: int
+) -> tuple[list[tuple[LivePolicy, str]], str]:
+    """The policies and marks under which the caller may have budgets, and a note if there may be more."""
+    by_uid = {policy.uid: policy for policy in policies}
+    pairs: dict[tuple[LivePolicy, str], None] = {}
+    for policy in by_uid.values() if not who.is_range else ():
+        if (marks := caller.key(policy)) and (UNKNOWN_ADDRESS not in marks or is_own(who, caller, marks)):
+            pairs[policy, marks] = None
+    if not (who.is_range or any(len(policy.parts) > 1 for policy in by_uid.values())):
+        return list(pairs), ""
+    keys, note = _search(store, who, caller, most)
+    for key in sorted(keys):
+        marks = key.partition("{")[2].removesuffix("}")
+        if (found := by_uid.get(key.partition(":")[0])) and is_own(who, caller, marks):
+            pairs[found, marks] = None
+    return list(pairs), note
+
+
+def gauges_for(caller: PretendCaller, policy: LivePolicy, marks: str) -> list[Gauge]:
+    if policy.spec.mode == OFF:
+        return []
+    held = terms(policy, caller.holding(marks.split(",")))
+    return [Gauge(policy, marks, limit, held) for limit in held.limits]

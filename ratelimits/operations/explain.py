@@ -1,0 +1,159 @@
+"""What the limiter would do with a request, asked of the code that does it."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from django.conf import settings
+from django.http import HttpRequest
+from django.urls import Resolver404, resolve
+from django.utils import translation
+from django.utils.translation import gettext as _
+
+from ratelimits.conf import has_middleware
+from ratelimits.core.errors import InvalidValue, quote
+from ratelimits.core.policies import ANONYMOUS, OFF, SIGNED_IN, parse_text
+from ratelimits.core.routes import METHODS
+from ratelimits.limiter import Bill, applicable, terms
+from ratelimits.operations.budgets import Gauge, find_source, gauges_for, read_gauges, terms_in_words
+from ratelimits.operations.identity import (
+    UNKNOWN_ADDRESS,
+    Identity,
+    PretendCaller,
+    current_snapshot,
+    identify,
+    pretend_request,
+)
+from ratelimits.operations.usage import tier_in_words, unanswered_notes
+from ratelimits.snapshot.plans import Plan
+from ratelimits.snapshot.policies import LivePolicy
+
+MAX_PATH_LENGTH = 2000
+
+
+@dataclass
+class Applied:
+    policy: LivePolicy
+    because: str
+    moment: str
+    limits: str
+    gauges: list[Gauge]  # None are known where the budget depends on an address that was not given.
+
+
+@dataclass
+class Explanation:
+    route: str
+    who: Identity
+    tier: str
+    outcome: str = ""
+    refused: bool = False
+    applied: list[Applied] = field(default_factory=list)
+    others: list[tuple[LivePolicy, str]] = field(default_factory=list)  # With why each does not apply.
+    notes: list[str] = field(default_factory=list)
+
+
+def has_door(plan: Plan, method: str, middleware: bool) -> bool:
+    """Whether anything of ours sees the request."""
+    return middleware or plan.late_in_view or bool(plan.endpoint and plan.endpoint.naming(method).required)
+
+
+def _resolved(method: str, path: str) -> HttpRequest:
+    if (method := method.strip().upper()) not in METHODS:
+        raise InvalidValue(_("%s is not an HTTP method.") % quote(method))
+    path = parse_text(path, MAX_PATH_LENGTH)
+    try:
+        request = pretend_request(method, path)
+    except ValueError as error:
+        raise InvalidValue(_("%s is not a path or a URL.") % quote(path)) from error
+    language = translation.get_language_from_path(request.path_info) or settings.LANGUAGE_CODE
+    with translation.override(language), suppress(Resolver404):
+        request.resolver_match = resolve(request.path_info)
+    return request
+
+
+def explain(method: str, path: str, *subjects: str) -> Explanation:
+    """With no subject the caller is anonymous. A user has a session, unless an ``api_key:`` is given too."""
+    snapshot = current_snapshot()
+    request = _resolved(method, path)
+    plan = snapshot.planner.plan(request)
+    who = identify(snapshot, *subjects)
+    caller = PretendCaller(snapshot, who, request, plan)
+    result = Explanation(plan.route, who, tier_in_words(caller), notes=unanswered_notes(caller))
+    if not has_door(plan, request.method or "", has_middleware()):
+        result.outcome = _("Allowed: there is no RateLimitMiddleware, and the view has no PolicyThrottle or decorator.")
+        return result
+    if plan.is_console and getattr(who.user, "is_superuser", False):
+        result.outcome = _("Allowed: no policy or block keeps a superuser from this page.")
+        return result
+
+    standing: set[str] = set()
+    pairs = applicable(caller, plan.policies, standing)
+    result.applied = [_applied(policy, marks, caller, plan) for policy, marks in pairs]
+    applying = {policy for policy, _marks in pairs}
+    by_path = snapshot.planner.routes.find(
+        METHODS, plan.paths(request), plan.endpoint.url_names if plan.endpoint else ()
+    )
+    near = {name: str(route) for route, name in by_path}
+    rest = [policy for policy in snapshot.policies.values() if policy not in applying]
+    rest.sort(key=lambda policy: policy.name not in near and policy.name not in plan.names)
+    result.others = [(policy, _why_not(policy, caller, plan, standing, near)) for policy in rest]
+    if gauges := [gauge for each in result.applied for gauge in each.gauges]:
+        source = find_source()
+        read_gauges(source.store, gauges)
+        result.notes += source.notes
+
+    spent = [gauge for gauge in gauges if gauge.policy.enforced and not gauge.left]
+    result.refused = True
+    if plan.missing:
+        result.outcome = _("Refused (503): the view names the policy %s, which does not exist.") % plan.missing
+    elif Bill(caller, pairs, cost=1).block:
+        result.outcome = _("Refused (403): an override blocks this caller.")
+    elif spent:
+        worst = max(spent, key=lambda gauge: gauge.wait)
+        details = {"policy": worst.policy.name, "wait": worst.wait}
+        result.outcome = _("Refused (429) by %(policy)s for another %(wait)d s.") % details
+    else:
+        result.refused = False
+        result.outcome = _("Allowed now.") if pairs else _("Allowed: no policy applies.")
+    return result
+
+
+def _applied(policy: LivePolicy, marks: str, caller: PretendCaller, plan: Plan) -> Applied:
+    held = terms(policy, caller)
+    limits = ", ".join(str(limit.rate) for limit in held.limits)
+    if limits:
+        limits += " " + (_("per %s") % " + ".join(policy.spec.per) if policy.parts else _("for everyone together"))
+    cost = policy.spec.cost and _("cost by %s") % policy.spec.cost
+    if not policy.late:
+        moment = _("early, before authentication")
+    elif plan.late_in_view:
+        moment = _("late, once DRF has authenticated")
+    else:
+        moment = _("late, before the view, with the session's user")
+    matched = plan.matched.get(policy.name)
+    return Applied(
+        policy,
+        _("route %s") % matched[0] if matched else _("named by the view"),
+        moment,
+        "; ".join(filter(None, [limits, terms_in_words(held), cost])),
+        [] if UNKNOWN_ADDRESS in marks else gauges_for(caller, policy, marks),
+    )
+
+
+def _why_not(policy: LivePolicy, caller: PretendCaller, plan: Plan, standing: set[str], near: dict[str, str]) -> str:
+    spec, name = policy.spec, policy.name
+    if spec.mode == OFF:
+        return _("It is off.")
+    if name not in plan.matched and name not in plan.names:
+        if name in near:
+            return _("Its route %s is for other methods.") % near[name]
+        return (
+            _("None of its routes matches.") if spec.routes else _("It has no routes, and the view does not name it.")
+        )
+    if name in plan.excluded:
+        return _("It excludes %s.") % plan.excluded[name]
+    if not caller.is_among(spec.who):
+        only = {ANONYMOUS: _("It is only for anonymous callers."), SIGNED_IN: _("It is only for signed-in users.")}
+        return only.get(spec.who, _("It is only for callers with an API key."))
+    if missing := [part for part in spec.per if not caller.mark(part, policy)]:
+        return _("It counts per %s, which this caller has not got.") % ", ".join(missing)
+    return _("It is replaced by %s.") % ", ".join(sorted(standing.intersection(spec.replaced_by)))

@@ -1,0 +1,206 @@
+"""From what an operator types to a caller that the limiter's own code can be asked about."""
+
+import re
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass, field
+from io import BytesIO
+from typing import Any, Self
+from urllib.parse import unquote_to_bytes, urlsplit
+
+from django.apps import apps
+from django.conf import settings
+from django.core.handlers.wsgi import WSGIRequest
+from django.urls import get_script_prefix
+from django.utils.translation import gettext as _
+from rest_framework.request import Request
+
+from ratelimits.callers import Caller, user_mark
+from ratelimits.core.addresses import NO_ADDRESS, Address, parse_address
+from ratelimits.core.errors import InvalidValue, quote
+from ratelimits.core.policies import NAMED_PARTS, parse_key_part, parse_text
+from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
+from ratelimits.models.overrides import find_user, key_named
+from ratelimits.operations.activity import RefusedCaller, describe, kept_refusals
+from ratelimits.snapshot.live import get_snapshot, live
+from ratelimits.snapshot.loading import Snapshot
+from ratelimits.snapshot.plans import Plan
+from ratelimits.snapshot.policies import LivePolicy
+
+UNKNOWN_ADDRESS = f"ip:{NO_ADDRESS.caller}"
+_REQUEST_ID = re.compile(r"[0-9a-f]{32}")
+
+
+def current_snapshot() -> Snapshot:
+    """With the operator's last change in it, whichever worker saved that."""
+    live.expire()
+    snapshot = get_snapshot()
+    if not snapshot.enabled:
+        raise InvalidValue(_("Limits are turned off: RATELIMITS['ENABLED'] is false."))
+    if not snapshot.planner.loaded:
+        raise InvalidValue(_("The policies cannot be read from the database (has `migrate` run?): %s") % live.error)
+    return snapshot
+
+
+def find_policy(snapshot: Snapshot, name: str) -> LivePolicy:
+    for policy in snapshot.policies.values():
+        if policy.name.lower() == name.strip().lower():
+            return policy
+    raise InvalidValue(_("There is no policy %s.") % quote(name))
+
+
+@dataclass
+class Identity:
+    """What the subjects say of a caller."""
+
+    subjects: list[str] = field(default_factory=list)  # Fit to show and to keep: no secret is in clear.
+    user: Any = None
+    network: str = ""  # An address or a range.
+    marks: dict[str, str] = field(default_factory=dict)  # By key part.
+    refusal: RefusedCaller | None = None
+
+    def __str__(self) -> str:
+        return " ".join(dict.fromkeys(self.subjects))
+
+    @property
+    def address(self) -> Address | None:
+        return parse_address(self.network.partition("/")[0])
+
+    @property
+    def is_range(self) -> bool:
+        return bool(self.address and self.address.caller != self.network)
+
+
+def identify(snapshot: Snapshot, *texts: str) -> Identity:
+    """Each text is a subject, an address, a user's name or e-mail address, or the ``requestId`` of a refusal."""
+    who = Identity()
+    for given in texts:
+        text = parse_text(given, MAX_SUBJECT_LENGTH).strip("\ufeff\"' ")
+        if _REQUEST_ID.fullmatch(text.lower()) and not _user_or_none(text):
+            _add_refusal(who, snapshot, text.lower())
+        elif text and ":" not in text and not parse_address(text.partition("/")[0]):
+            _add_subject(who, snapshot, Subject("user", text))
+        else:
+            _add_subject(who, snapshot, Subject.parse(text))
+    return who
+
+
+def _user_or_none(name: str) -> Any:
+    with suppress(InvalidValue):
+        return find_user(name)
+    return None
+
+
+def _tokens(**filters: Any) -> list[Any]:
+    if not apps.is_installed("rest_framework.authtoken"):
+        return []
+    return list(apps.get_model("authtoken.Token").objects.filter(**filters).select_related("user"))
+
+
+def _add_subject(who: Identity, snapshot: Snapshot, subject: Subject) -> None:
+    kind, value = subject
+    if kind == "ip":
+        who.network = value
+    elif kind == "user" and not subject.is_fingerprint:
+        who.user = find_user(value)
+        subject = Subject(kind, who.user.get_username())
+    else:
+        if kind.lower() in NAMED_PARTS:
+            name, _colon, value = value.partition(":")
+            if not value:
+                raise InvalidValue(_("Give the name and then the value, as in body:email:ada@example.com."))
+            kind = parse_key_part(f"{kind}:{name}")
+        else:
+            kind = key_named(kind, "api_key", "route")
+        if Subject(kind, value).is_fingerprint:
+            who.marks[kind] = value
+        else:
+            supplied = Caller(snapshot)
+            try:
+                supplied.supply(kind, value)
+            except ValueError as error:
+                raise InvalidValue(str(error)) from error
+            who.marks[kind] = supplied.marks[kind] or ""
+        if kind == "user":
+            who.marks["user_or_ip"] = value
+        if kind == "api_key" and (tokens := _tokens(pk=value)):
+            who.user = who.user or tokens[0].user
+        subject = Subject(kind, value)
+        if kind not in snapshot.conf.keys or subject.may_be_secret:
+            subject = Subject(kind, who.marks[kind])
+    who.subjects.append(str(subject))
+
+
+def _add_refusal(who: Identity, snapshot: Snapshot, request_id: str) -> None:
+    records = [each for each in kept_refusals() if request_id.startswith(each.id)]
+    if not records:
+        raise InvalidValue(
+            _(
+                "No refusal on record has this requestId. A new one shows within a few seconds; an old one may "
+                "have made way for others. Look the caller up by name or address, or search the log for the id."
+            )
+        )
+    [refusal] = describe(snapshot, records[:1])
+    record, who.refusal = refusal.record, refusal
+    who.user = _user_or_none(f"pk={record.user_pk}") if record.user_pk else None
+    who.network = record.address if record.address != NO_ADDRESS.caller else ""
+    if refusal.policy and record.status == 429:
+        who.marks |= zip(refusal.policy.parts, record.marks.split(","), strict=False)
+    who.subjects += refusal.name.split()
+
+
+def pretend_request(method: str, url: str) -> WSGIRequest:
+    """A request that is never served."""
+    parts = urlsplit(url)
+    path = "/" + parts.path.removeprefix(get_script_prefix()).removeprefix("/")
+    environ = {
+        "REQUEST_METHOD": method,
+        "PATH_INFO": unquote_to_bytes(path).decode("latin-1"),
+        "QUERY_STRING": parts.query.encode().decode("latin-1"),
+        "SERVER_NAME": parts.hostname or next((host for host in settings.ALLOWED_HOSTS if host != "*"), "localhost"),
+        "SERVER_PORT": "80",
+        "wsgi.url_scheme": "http",
+        "wsgi.input": BytesIO(),
+    }
+    return WSGIRequest(environ)
+
+
+class PretendCaller(Caller):
+    """The site's functions are asked about a request that has the identity's user and address, and no more."""
+
+    def __init__(self, snapshot: Snapshot, who: Identity, request: Any = None, plan: Plan | None = None) -> None:
+        http: Any = request or pretend_request("GET", "/")
+        http.META["REMOTE_ADDR"] = who.address.text if who.address else ""
+        wrapper: Any = Request(http, authenticators=())
+        wrapper.user = who.user or wrapper.user
+        # With no request to explain, a user stands for the user's token too.
+        tokens = _tokens(user=who.user) if who.user and (request is None or "api_key" in who.marks) else []
+        wrapper.auth = tokens[0] if tokens else who.marks.get("api_key")
+        super().__init__(snapshot, wrapper, plan)
+        self.unanswered: set[str] = set()  # Those of the site's functions that need a real request.
+        self.identify()
+        self.marks |= who.marks
+        self.own = set(who.marks.values())  # The marks that name this caller, and not a group that it is in.
+        if who.user:
+            self.own |= {user_mark(str(who.user.pk), snapshot.salt), self.mark("api_key") or ""} - {""}
+        if who.network and not who.is_range and not (who.refusal and who.user):
+            self.own.add(f"ip:{who.network}")
+        for name in snapshot.conf.keys:
+            self.mark(name)
+        self.marks |= dict.fromkeys(self.unanswered)
+        self._tier = super().plan_tier()
+
+    def _failed(self, error: Exception, message: str, *args: str) -> None:
+        self.unanswered.add(args[0] if args else "TIER")
+
+    def plan_tier(self) -> tuple[str | None, str]:
+        return self._tier
+
+    def holding(self, marks: list[str]) -> Self:
+        """This caller at the address in a budget's key, whose overrides then count too."""
+        for mark in marks:
+            if mark.startswith("ip:") and (address := parse_address(mark[3:].partition("/")[0])):
+                moved = copy(self)
+                moved.address, moved._overrides = address, None
+                return moved
+        return self

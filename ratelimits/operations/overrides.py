@@ -1,0 +1,157 @@
+"""Raising, exempting and blocking one subject, and taking that back."""
+
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import PermissionDenied, ValidationError
+from django.db import transaction
+from django.utils import timezone
+from django.utils.dateparse import parse_datetime
+from django.utils.translation import gettext as _
+
+from ratelimits.core.errors import InvalidValue, quote
+from ratelimits.core.policies import parse_text
+from ratelimits.core.rates import Period
+from ratelimits.models import Override, Policy, Tier
+from ratelimits.models.overrides import stored_subject, timestamp
+from ratelimits.models.revision import primary_database
+from ratelimits.operations.history import record_change
+from ratelimits.operations.identity import Identity, current_snapshot, identify
+from ratelimits.snapshot.loading import Snapshot
+from ratelimits.snapshot.overrides import BLOCK, EXEMPT, RATE, TIER
+
+_PRECEDENCE = (BLOCK, EXEMPT, RATE, TIER)
+_LAST_YEAR = 9000  # Later dates overflow when they move between time zones.
+
+
+def parse_until(text: str) -> datetime | None:
+    """A length of time such as ``2h``, or an ISO date or time, in the current time zone unless it has an offset."""
+    if not (text := parse_text(text, 100)):
+        return None
+    if not text.isdigit():  # 2027 is not a number of seconds.
+        with suppress(InvalidValue):
+            return timezone.now() + timedelta(seconds=Period.parse(text.removeprefix("+")).seconds)
+    moment = None
+    with suppress(ValueError):
+        moment = parse_datetime(text.upper())
+    if moment is None or moment.year > _LAST_YEAR:
+        raise InvalidValue(_("%s is not a time. Write one like 30min, 2h, 7d or 2031-01-31 18:00.") % quote(text))
+    moment = timezone.make_aware(moment) if timezone.is_naive(moment) else moment
+    if moment.timestamp() <= timestamp(timezone.now()):
+        raise InvalidValue(_("%s is in the past.") % quote(text))
+    return moment if settings.USE_TZ else timezone.make_naive(moment, timezone.get_default_timezone())
+
+
+def overridable(snapshot: Snapshot, who: Identity) -> str:
+    """The subject that an override for this caller would have, or "" if it has none."""
+    kinds = ("user", *snapshot.conf.keys, "ip")
+    known = [*who.subjects, *([f"user:{who.user.get_username()}"] if who.user else [])]
+    if own := [each for kind in kinds for each in known if each.startswith(f"{kind}:")]:
+        return next((each for each in own if each in who.subjects), own[0])
+    return f"ip:{who.network}" if who.network else ""
+
+
+def _subject(text: str) -> tuple[str, str]:
+    """As an override keeps it, and as it is shown."""
+    try:
+        return str(stored := stored_subject(text)), text.strip() if stored.kind == "user" else str(stored)
+    except InvalidValue:
+        if ":" in text:
+            raise
+    snapshot = current_snapshot()
+    shown = overridable(snapshot, identify(snapshot, text))
+    return str(stored_subject(shown)), shown
+
+
+def _named(model: type[Policy] | type[Tier], name: str) -> Any:
+    if not (name := parse_text(name)):
+        return None
+    if found := model.objects.filter(name__iexact=name).first():
+        return found
+    raise InvalidValue(_("There is no %(kind)s %(name)s.") % {"kind": model._meta.verbose_name, "name": quote(name)})
+
+
+def in_words(override: Override) -> str:
+    what = {
+        BLOCK: _("blocked"),
+        EXEMPT: _("exempt"),
+        RATE: _("own rate %s") % override.rate,
+        TIER: _("tier %s") % override.tier,
+    }.get(override.action, override.action)
+    where = _("under %s") % override.policy if override.policy else _("under all policies")
+    if override.expires_at is None:
+        return f"{what} {where}, {_('until removed')}"
+    end = datetime.fromtimestamp(timestamp(override.expires_at), timezone.get_current_timezone())
+    return f"{what} {where}, {_('until %s') % f'{end:%Y-%m-%d %H:%M %Z}'}"
+
+
+def _end(override: Override) -> float:
+    return timestamp(override.expires_at) if override.expires_at else float("inf")
+
+
+def delete_override(override: Override, user: Any) -> None:
+    record_change(user, override, override.history_values(), {})
+    override.delete()
+
+
+def set_override(
+    subject: str,
+    action: str,
+    *,
+    rate: str = "",
+    tier: str = "",
+    policy: str = "",
+    until: str = "",
+    reason: str = "",
+    user: Any = None,
+) -> list[str]:
+    """Add an override in place of the subject's like ones. Returns what was done, and then any warnings."""
+    stored, shown = _subject(subject)
+    new = Override(subject=stored, action=action, rate=rate.strip(), reason=parse_text(reason))
+    new.tier, new.policy, new.expires_at = _named(Tier, tier), _named(Policy, policy), parse_until(until)
+    try:
+        new.full_clean()
+    except ValidationError as error:
+        raise InvalidValue(" ".join(error.messages)) from error
+    told = [f"{shown}: {in_words(new)}."]
+    with transaction.atomic(primary_database()):
+        new.save()
+        record_change(user, new, {}, new.history_values())
+        for old in Override.objects.filter(subject=stored).exclude(pk=new.pk).select_related("policy", "tier"):
+            if (old.action, old.policy) == (action, new.policy):
+                if action in (RATE, TIER) and _end(old) > _end(new):
+                    continue  # The newest counts, and this one again after it.
+                if user and not user.has_perm("ratelimits.change_override"):
+                    raise PermissionDenied
+                delete_override(old, user)
+            elif old.action in _PRECEDENCE[: _PRECEDENCE.index(action)] and _end(old) > timestamp(timezone.now()):
+                told.append(_("Another override comes first while it lasts: %s.") % in_words(old))
+    return told + _blind_policies(new)
+
+
+def _blind_policies(override: Override) -> list[str]:
+    if override.subject.startswith("ip:") or (override.action in (BLOCK, TIER) and not override.policy):
+        return []
+    with suppress(InvalidValue):  # With limits off there is nothing to warn of.
+        policies = current_snapshot().policies.values()
+        early = [each.name for each in policies if not each.late and override.policy_id in (None, each.pk)]
+        if early:
+            names = ", ".join(early[:10]) + "…" * (len(early) > 10)
+            warning = _("It has no effect on policies checked before authentication, which see only ip: overrides: %s.")
+            return [warning % names]
+    return []
+
+
+def remove_overrides(subject: str, policy: str = "", user: Any = None) -> list[str]:
+    """Remove the subject's overrides: those for one policy, or else all."""
+    stored, shown = _subject(subject)
+    rows = Override.objects.filter(subject=stored).select_related("policy", "tier")
+    found = list(rows.filter(policy=_named(Policy, policy)) if policy else rows)
+    if not found:
+        raise InvalidValue(_("%s has no such override. `usage` lists those in force, a range's too.") % shown)
+    with transaction.atomic(primary_database()):
+        for each in found:
+            delete_override(each, user)
+    return [_("Removed from %(subject)s: %(what)s.") % {"subject": shown, "what": in_words(each)} for each in found]

@@ -1,0 +1,93 @@
+"""How the limiter itself is doing."""
+
+import statistics
+import time
+import timeit
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from django.http import HttpRequest
+from django.utils.translation import gettext as _
+
+from ratelimits import lockout
+from ratelimits.callers import client_address
+from ratelimits.conf import get_conf
+from ratelimits.operations.activity import read_documents
+from ratelimits.recorder import FORWARDED
+from ratelimits.snapshot.live import get_snapshot, live
+from ratelimits.stores import all_stores, get_store
+from ratelimits.stores.base import Store, StoreError
+
+FINE, WARNING, FAILING = "fine", "warning", "failing"
+
+
+class Fact(NamedTuple):
+    label: str
+    text: str
+    level: str = FINE
+
+
+def status(request: HttpRequest | None = None) -> list[Fact]:
+    """``request`` is the operator's own."""
+    facts = [*_store(), *_snapshot(), *_addresses(request)]
+    return [*facts, Fact(_("Sign-in lockout"), _("on") if lockout.is_on() else _("off"))]
+
+
+def _latency(store: Store) -> float:
+    """The median of a few charges, in seconds."""
+    return statistics.median(timeit.repeat(store.probe, number=1, repeat=3))
+
+
+def _store() -> Iterator[Fact]:
+    for guarded in all_stores():
+        store = guarded.store
+        yield Fact(_("Store") if guarded is get_store() else _("Counting meanwhile in"), store.description)
+        try:
+            latency = _latency(store)
+        except StoreError as error:
+            since = _(" for %d s") % (time.time() - guarded.down_since) if guarded.down_since else ""
+            yield Fact(_("Outage"), _("unreachable%(since)s: %(error)s") % {"since": since, "error": error}, FAILING)
+            continue
+        alone = _("%s; the admin and the commands speak for this machine only")
+        yield Fact(_("Exact across"), store.reach if store.shared else alone % store.reach)
+        yield Fact(_("Latency"), f"{latency * 1000:.2f} ms")
+        if guarded.recovered_at:
+            details = {"seconds": time.time() - guarded.recovered_at, "error": guarded.error}
+            yield Fact(_("Last outage"), _("ended %(seconds)d s ago: %(error)s") % details)
+        return
+
+
+def _snapshot() -> Iterator[Fact]:
+    snapshot = get_snapshot()
+    if not snapshot.enabled:
+        yield Fact(_("Limits"), _("turned off: RATELIMITS['ENABLED'] is false"), WARNING)
+        return
+    if live.error:
+        yield Fact(_("Database"), _("the policies cannot be read: %s") % live.error, FAILING)
+    if snapshot.planner.loaded:
+        modes = [policy.spec.mode for policy in snapshot.policies.values()]
+        counts = {mode: modes.count(mode) for mode in ("enforce", "shadow", "off")}
+        yield Fact(_("Policies"), _("%(enforce)d enforced, %(shadow)d in shadow, %(off)d off") % counts)
+        age = time.time() - snapshot.built_at
+        ages = {"built": age, "checked": min(time.monotonic() - live.checked_at, age)}
+        yield Fact(_("Snapshot"), _("built %(built)d s ago, checked against the database %(checked).1f s ago") % ages)
+
+
+def _addresses(request: HttpRequest | None) -> Iterator[Fact]:
+    count = get_conf().trusted_proxy_count
+    chain = request.META.get("HTTP_X_FORWARDED_FOR", "")[-500:] if request else ""
+    yield Fact(_("Trusted proxies"), str(count))
+    if request:
+        yield Fact(_("Your address"), client_address(request).caller)
+        yield Fact(_("Your connection comes from"), request.META.get("REMOTE_ADDR") or _("a unix socket"))
+        yield Fact("X-Forwarded-For", chain or _("not sent"))
+    seen = bool(chain)
+    with suppress(StoreError):
+        seen = seen or bool(read_documents([FORWARDED])[0])
+    if seen and not count:
+        advice = _(
+            "Requests arrive with X-Forwarded-For, which is not believed while RATELIMITS['TRUSTED_PROXY_COUNT'] "
+            "is 0. If the site is behind a proxy, set it: until then all callers share the proxy's address."
+        )
+        yield Fact(_("Forwarded headers"), advice, WARNING)

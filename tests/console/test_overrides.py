@@ -1,0 +1,81 @@
+import pytest
+from django.core.management import CommandError
+from freezegun import freeze_time
+
+from ratelimits.models import Change, Override
+from tests.console.kit import run
+from tests.helpers import make_policy, statuses
+
+
+@pytest.fixture(autouse=True)
+def _api(site):
+    make_policy("api", "1/day", routes=["/api/**"])
+
+
+def limit(client):
+    return client.get("/api/items").headers.get("X-RateLimit-Limit")
+
+
+def test_a_raise_ends_and_leaves_the_standing_rate(alice):
+    with freeze_time("2031-01-01 10:00") as clock:
+        run("override", "user:alice", "--rate", "5/day")
+        assert "until 2031-01-01 12:00 UTC" in run("override", "alice", "--rate", "9/day", "--until", "2h")
+        assert limit(alice) == "9"
+        clock.tick(7201)
+        assert limit(alice) == "5"
+
+
+def test_a_new_block_takes_the_place_of_the_old(client):
+    with freeze_time("2031-01-01 10:00") as clock:
+        run("override", "127.0.0.0/24", "--block")
+        run("override", "127.0.0.0/24", "--block", "--until", "2031-01-01T12:00+01:00")
+        assert client.get("/health").status_code == 403
+        clock.tick(3601)
+        assert client.get("/health").status_code == 200
+
+
+def test_exempt_then_remove_with_history(alice):
+    run("override", "team:acme", "--exempt", "--policy", "API", "--reason", "migration")
+    assert statuses(lambda: alice.get("/api/items"), 3) == [200] * 3
+    assert "team:acme exempt under api, until removed migration" in run("usage", "alice")
+    run("override", "team:acme", "--remove")
+    assert statuses(lambda: alice.get("/api/items"), 2) == [200, 429]
+    assert sorted(Change.objects.values_list("action", flat=True)) == ["add", "delete"]
+
+
+def test_it_warns_of_an_override_that_will_not_count(alice):
+    make_policy("edge", "1/day", per=["ip"])
+    assert "only ip: overrides: edge" in run("override", "alice", "--exempt")
+    assert "comes first while it lasts: exempt" in run("override", "alice", "--rate", "5/day")
+
+
+def test_a_request_id_names_whom_to_block(alice):
+    alice.get("/api/items")
+    assert "user:alice: blocked" in run("override", alice.get("/api/items").json()["requestId"], "--block")
+    assert alice.get("/api/items").status_code == 403
+
+
+def test_a_time_is_local_without_time_zones(settings):
+    settings.USE_TZ, settings.TIME_ZONE = False, "Asia/Tokyo"
+    assert "until 2099-01-01 09:00 JST" in run("override", "::1", "--block", "--until", "2099-01-01T00:00Z")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--rate", "5/fortnight"], "not a unit"),
+        (["--rate", ""], "Give a rate"),
+        (["--tier", "gold"], "no tier 'gold'"),
+        (["--block", "--policy", "nope"], "no policy 'nope'"),
+        (["--block", "--until", "2001-01-01"], "in the past"),
+        (["--block", "--until", "2099"], "not a time"),
+        (["--block", "--until", "2099-13-01"], "not a time"),
+        (["--block", "--until", "9999-12-31T23:59-12:00"], "not a time"),
+        (["--remove"], "no such override"),
+        (["--block", "--exempt"], "not allowed with"),
+    ],
+)
+def test_bad_input_changes_nothing(arguments, cause):
+    with pytest.raises(CommandError, match=cause):
+        run("override", "10.0.0.1", *arguments)
+    assert not Override.objects.exists()
