@@ -90,6 +90,12 @@ def overrides_changed_since(token: str, using: str) -> list[int] | None:
 class AnnouncingQuerySet(models.QuerySet[Any]):
     """Announces the changes for which Django sends no signal."""
 
+    @property
+    def db(self) -> str:
+        """The primary, unless told otherwise: an operator must find the row that was saved a moment ago."""
+        chosen: str | None = self._db  # type: ignore[attr-defined]
+        return chosen or router.db_for_write(self.model)
+
     def update(self, **kwargs: Any) -> int:
         count = super().update(**kwargs)
         announce(self.model, self.db)
