@@ -14,6 +14,7 @@ from django.db.models import CharField, Manager, Q, TextField
 from ratelimits.isolation import unseen_queries
 
 MOST_MATCHES = 20
+_MOST_READ = 100_000
 # MySQL's usual collations ignore case, and Django's `iexact` relies on that too.
 _ANY_CASE = {"sqlite": "{} = %s COLLATE NOCASE", "mysql": "{} = %s"}
 _SCANS = ("SCAN {}", "Seq Scan on {}", "{} ALL")  # In the words of SQLite, PostgreSQL and MySQL.
@@ -64,18 +65,18 @@ def _query(exact: str | None, spellings: list[str], others: Q | None) -> tuple[A
     if (value := _prepared(fields[0], exact, connection)) is not None:
         found, found_params = f"{select} {columns[fields[0]]} = %s", [*params, value]
         # The loose match reads the whole table unless the site has indexed it, so it must not even start.
-        if connection.vendor == "sqlite":  # Which would test a plain NOT EXISTS row by row.
-            gated = f"SELECT u.* FROM (SELECT 1 WHERE NOT EXISTS ({found})) CROSS JOIN ({source}) u WHERE {loose}"
-            parts = [(gated, found_params + loose_params)]
-        else:
-            parts = [(f"{select} ({loose}) AND NOT EXISTS ({found})", loose_params + found_params)]
+        # A LIMIT of 0 is the way to say so that neither scans in SQLite nor starts workers in PostgreSQL.
+        gated = f"SELECT * FROM ({select} {loose} LIMIT CASE WHEN EXISTS ({found}) THEN 0 ELSE {_MOST_READ} END) loose"
+        if connection.vendor == "mysql":  # Whose LIMIT takes only a number.
+            gated = f"{select} ({loose}) AND NOT EXISTS ({found})"
+        parts = [(gated, loose_params + found_params)]
         parts.append((found, found_params))
     if others is not None:
         parts.append(users.filter(others).query.get_compiler(connection=connection).as_sql())
     union = " UNION ".join(sql for sql, _ in parts)
     all_params = [each for _, own in parts for each in own]
     # The oldest accounts first. The inner LIMIT keeps a planner from walking the primary key for that order.
-    return compiler, f"SELECT * FROM ({union} LIMIT 100000) matches ORDER BY 1 LIMIT {MOST_MATCHES}", all_params
+    return compiler, f"SELECT * FROM ({union} LIMIT {_MOST_READ}) matches ORDER BY 1 LIMIT {MOST_MATCHES}", all_params
 
 
 def _all_users(fields: list[Any], connection: Any) -> Any:
