@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable
 
-from ratelimits.logs import logger
+from ratelimits.logs import logger, report
 
 _jobs: "weakref.WeakSet[Job]" = weakref.WeakSet()
 
@@ -29,7 +29,12 @@ class Job:
         wanted = self._events.setdefault(None, mine)  # Atomic, so only one caller starts the thread.
         wanted.set()
         if wanted is mine:
-            threading.Thread(target=self._loop, args=(mine,), name=f"ratelimits-{self._name}", daemon=True).start()
+            try:
+                threading.Thread(target=self._loop, args=(mine,), name=f"ratelimits-{self._name}", daemon=True).start()
+            except RuntimeError:  # The process is out of threads, or is ending. The next caller tries again.
+                report("The background job %r cannot be started.", self._name, exc_info=True)
+                self._events.clear()
+                self.due = False
 
     def _loop(self, wanted: threading.Event) -> None:
         while wanted.wait():

@@ -30,7 +30,10 @@ _CLOCK = f"{FORMAT}clock"
 
 class _Busy(NamedTuple):
     lock: str
-    holder: Any  # None if it was released at once, or if the cache takes no writes.
+    holder: str
+
+
+_NO_HOLDER = _Busy("", "")  # The lock was released at once, or the cache takes no writes.
 
 
 def _bytes(value: Any) -> bytes | None:
@@ -96,20 +99,23 @@ class CacheStore(LockingStore):
             cache.set(_CLOCK, now, 3600)
         return now
 
-    def _attempt(self, keys: list[str], change: Change[T], now: int, cache: BaseCache) -> list[T] | _Busy:
+    def _attempt(self, keys: list[str], change: Change[T], now: int, cache: BaseCache) -> tuple[T] | set[_Busy]:
+        """The result, or else the locks in the way: all of them, so that abandoned ones age together."""
+        wanted = sorted({f"{key}!" for key in keys})
         locks: list[str] = []
         deadline, holder = time.monotonic() + self._timeout, token_hex(8)
         try:
-            for lock in sorted({f"{key}!" for key in keys}):
+            for lock in wanted:
                 if not cache.add(lock, holder, _LOCK_SECONDS):
-                    return _Busy(lock, cache.get(lock))
+                    held = cache.get_many(wanted[len(locks) :])
+                    return {_Busy(name, str(other)) for name, other in held.items()} or {_NO_HOLDER}
                 locks.append(lock)
             found = cache.get_many([_CLOCK, *keys])
             now = now or self._clock(cache, found.get(_CLOCK))
             result, writes = change([_bytes(found.get(key)) for key in keys], now)
             for position, (value, expiry) in writes.items():
                 self._write(cache, keys[position], value, (expiry - now) // 1000 + 2, deadline)
-            return [result]
+            return (result,)
         finally:
             while locks and time.monotonic() < deadline + self._timeout / 2:  # Later, it may be another's.
                 cache.delete(locks.pop())
@@ -127,25 +133,26 @@ class CacheStore(LockingStore):
 
     def _break(self, busy: _Busy, cache: BaseCache) -> None:
         """Remove the lock of a worker that died or was cut off. Of all who wait for it, only one may."""
-        if busy.holder is None:
+        if busy is _NO_HOLDER:
             raise StoreError("The cache takes no writes.")
         turn = f"{FORMAT}break:{crc32(repr(busy).encode())}"
-        if cache.add(turn, 1, int(self._timeout) + 2) and cache.get(busy.lock) == busy.holder:
+        if cache.add(turn, 1, int(self._timeout) + 2) and str(cache.get(busy.lock)) == busy.holder:
             cache.delete(busy.lock)
 
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
         attempt, failures = partial(self._attempt, [FORMAT + key for key in keys], change, now), self._failures
-        started = since = time.monotonic()
-        last = None
-        while isinstance(outcome := self._call(attempt), _Busy):
+        started = time.monotonic()
+        first_seen: dict[_Busy, float] = {}
+        while isinstance(outcome := self._call(attempt), set):
             self._give_up_if_failed(failures)
             moment = time.monotonic()
             if moment - started > _LONGEST_QUEUE + 2 * self._timeout:
                 raise StoreError("A lock could not be taken.")
-            if outcome != last:
-                last, since = outcome, moment
-            elif moment - since > 2 * self._timeout:
-                self._call(partial(self._break, outcome))
+            if _NO_HOLDER not in outcome:
+                first_seen.pop(_NO_HOLDER, None)
+            for busy in outcome:
+                if moment - first_seen.setdefault(busy, moment) > 2 * self._timeout:
+                    self._call(partial(self._break, busy))
             time.sleep(random.uniform(0, min(0.001 + (moment - started) / 4, 0.02)))
         return outcome[0]
 

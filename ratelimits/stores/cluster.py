@@ -45,11 +45,14 @@ class ClusterStore(ScriptStore):
 
     async def _map(self, aio: bool) -> list[Node]:
         """Ask the first node that answers who owns which hash slots."""
+        failure = StoreError("No node of the cluster has any hash slots.")
         for asked in self._known:
             try:
                 ranges = await send(self._to(asked), ("CLUSTER", "SLOTS"), aio)
             except StoreError as error:
                 failure = error
+                continue
+            if not ranges:  # It has left the cluster.
                 continue
             owners, known = [asked] * REDIS_CLUSTER_HASH_SLOTS, [asked]
             for first, last, *members in ranges:

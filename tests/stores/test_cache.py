@@ -9,6 +9,7 @@ from django.core.cache.backends.memcached import PyMemcacheCache
 
 from ratelimits.stores import cache as cache_store
 from ratelimits.stores.base import StoreDown, StoreError, now_ms
+from ratelimits.waiting import finish
 from tests.servers import Memcached
 from tests.stores.kit import charge, new_key, open_store, order
 
@@ -21,8 +22,15 @@ def cache(memcached):
 def test_an_abandoned_lock_is_broken_and_the_count_stays_exact(memcached, cache):
     store = open_store(memcached.cache, TIMEOUT=1)
     cache.set("rl1:key{a}!", "a killed worker", 600)
+    entries = [("first{a}", order("9/hour")), ("key{a}", order("5/hour"))]  # Waiters also meet each other's locks.
     with ThreadPoolExecutor(8) as pool:
-        assert sum(pool.map(lambda _: charge(store, "key{a}", "5/hour").refused, range(8))) == 3
+        assert sum(pool.map(lambda _: finish(store.run(entries, False))[1][1][0], range(8))) == 3
+
+
+def test_a_cache_that_hides_its_failed_writes_is_an_error(memcached, monkeypatch):
+    monkeypatch.setattr(PyMemcacheCache, "add", lambda *args: False)  # As the database cache does when read-only.
+    with pytest.raises(StoreError, match="takes no writes"):
+        charge(open_store(memcached.cache, TIMEOUT=0.5), "key{a}")
 
 
 def test_a_call_that_overran_writes_nothing_and_leaves_the_next_holders_lock(memcached, cache):

@@ -73,7 +73,9 @@ def test_a_replica_takes_over_from_the_node_in_the_url(tmp_path):
         with pytest.raises(StoreError):
             charge(store, key)
         replica.client.execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
-        for node in cluster.nodes[1:]:
+        cluster.nodes[0] = replica
+        for node in cluster.nodes:
             wait_until(lambda node=node: b"slave" not in node.client.execute_command("CLUSTER", "NODES"))
+        wait_until(cluster.is_healthy)
         store.probe()
         assert charge(store, key).left == 98
