@@ -18,8 +18,8 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "rest_framework",
     "rest_framework.authtoken",
+    "testproject.demo",  # Before ratelimits, whose limits page it dresses.
     "ratelimits",
-    "testproject.demo",
 ]
 MIDDLEWARE = [
     "django.contrib.sessions.middleware.SessionMiddleware",
