@@ -1,9 +1,9 @@
 """What the limiter has decided lately, summed over all workers."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime
+from heapq import nlargest
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -72,38 +72,33 @@ class Activity:
         return Tally.total(self.series)
 
 
-def read_documents(names: Sequence[str]) -> list[dict[str, Any]]:
-    """One read of the store, which raises `StoreError` if it is away."""
+def read_documents(names: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """One read of the store, which raises `StoreError` if it is away. A week's are large, so each is parsed in turn."""
     recorder.flush()
     guarded = get_store()
     if guarded.down_since:
         raise StoreDown(guarded.error)
-    return [parse_document(data) for data in guarded.store.read(names)]
+    return map(parse_document, guarded.store.read(names))
 
 
 def last_hour(uids: Iterable[str]) -> dict[str, list[Tally]]:
     """Minute by minute, for each of these policies."""
-    documents = read_documents([document_name(MINUTE, number) for number in SPANS["hour"].numbers()])
-    steps = [document.get("counts", {}) for document in documents]
-    return {uid: [Tally(*counts.get(uid, ())) for counts in steps] for uid in uids}
+    series: dict[str, list[Tally]] = {uid: [] for uid in uids}
+    for document in read_documents([document_name(MINUTE, number) for number in SPANS["hour"].numbers()]):
+        for uid, points in series.items():
+            points.append(Tally(*document.get("counts", {}).get(uid, ())))
+    return series
 
 
-def _records(documents: Iterable[dict[str, Any]]) -> list[Refused]:
-    return [Refused(*row) for document in documents for row in document.get("callers", ())]
-
-
-def _summed(records: list[Refused]) -> list[Refused]:
-    by_id: dict[str, Refused] = {}
-    for each in sorted(records, key=attrgetter("last_ms")):
-        by_id[each.id] = replace(each, count=each.count + by_id[each.id].count) if each.id in by_id else each
-    return list(by_id.values())
+def _records(document: dict[str, Any]) -> list[Refused]:
+    return [Refused(*row) for row in document.get("callers", ())]
 
 
 def kept_refusals() -> list[Refused]:
     """The latest record for each caller and policy that the last day's documents hold, the newest first."""
     names = [document_name(HOUR, number) for number in SPANS["day"].numbers()]
-    records = sorted(_records(read_documents([RECENT, *names])), key=attrgetter("last_ms"))
-    return sorted({each.id: each for each in records}.values(), key=attrgetter("last_ms"), reverse=True)
+    latest = {each.id: each for document in read_documents([*names, RECENT]) for each in _records(document)}
+    return sorted(latest.values(), key=attrgetter("last_ms"), reverse=True)
 
 
 def activity(snapshot: Snapshot, span: Span, only: LivePolicy | None = None) -> Activity:
@@ -112,26 +107,29 @@ def activity(snapshot: Snapshot, span: Span, only: LivePolicy | None = None) -> 
     # Callers are kept by the hour, so the last hour's are those of two documents.
     hours = [document_name(HOUR, number) for number in range(since // HOUR, numbers[-1] * span.step // HOUR + 1)]
     steps = [document_name(span.step, number) for number in numbers]
-    names = list(dict.fromkeys([RECENT, *hours, *steps]))
-    documents = dict(zip(names, read_documents(names), strict=True))
+    names = list(dict.fromkeys([*hours, *steps, RECENT]))
+    policies: dict[str, LivePolicy | None] = {only.uid: only} if only else {"": None, **by_uid(snapshot)}
 
-    policies = {only.uid: only} if only else {"": None, **by_uid(snapshot)}
-    series, points = [], defaultdict(list)
-    for name in steps:
-        counts = {uid: point for uid, point in documents[name].get("counts", {}).items() if uid in policies}
-        series.append(Tally.total(counts.values()))
-        for uid, point in counts.items():
-            points[uid].append(point)
-    totals = [(policies[uid], Tally.total(each)) for uid, each in points.items()]
+    series: list[Tally] = []
+    sums: dict[str, tuple[int, int, int]] = {}
+    callers: dict[str, Refused] = {}
+    for name, document in zip(names, read_documents(names), strict=True):
+        records = [each for each in _records(document) if each.policy in policies and each.last_ms >= since]
+        if name in steps:
+            counts = {uid: point for uid, point in document.get("counts", {}).items() if uid in policies}
+            series.append(Tally.total(counts.values()))
+            for uid, (allowed, refused, would_refuse) in counts.items():
+                before = sums.get(uid, (0, 0, 0))
+                sums[uid] = before[0] + allowed, before[1] + refused, before[2] + would_refuse
+        for each in records if name in hours else ():
+            each.count += callers[each.id].count if each.id in callers else 0
+            callers[each.id] = each
+    totals = [(policies[uid], Tally(*each)) for uid, each in sums.items()]
     totals.sort(key=lambda pair: (pair[1].refused + pair[1].would_refuse, pair[1].allowed), reverse=True)
-
-    def top(names: list[str], rank: str) -> list[RefusedCaller]:
-        records = _summed([each for each in _records(documents[name] for name in names) if each.policy in policies])
-        records = [each for each in records if each.last_ms >= since]
-        return describe(snapshot, sorted(records, key=attrgetter(rank), reverse=True)[:MOST_SHOWN])
-
+    most = nlargest(MOST_SHOWN, callers.values(), attrgetter("count"))
+    described = describe(snapshot, most + records[:MOST_SHOWN])  # The last document read was RECENT.
     times = [as_datetime(number * span.step) for number in numbers]
-    return Activity(span, times, series, totals, top(hours, "count"), top([RECENT], "last_ms"))
+    return Activity(span, times, series, totals, described[: len(most)], described[len(most) :])
 
 
 def by_uid(snapshot: Snapshot) -> dict[str, LivePolicy]:

@@ -127,7 +127,7 @@ def _describe(page: Markup, policy: LivePolicy, replaced_by: list[str]) -> None:
 
 
 def _responses(page: Markup, public: dict[LivePolicy, list[Covered]]) -> None:
-    samples = {}
+    samples: dict[type[Responder], tuple[LivePolicy, str, str]] = {}
     for policy, rows in public.items():
         for row in rows:
             samples.setdefault(type(row.plan.responder), (policy, (row.methods or ["GET"])[0], row.path))

@@ -84,7 +84,7 @@ def _addresses(request: HttpRequest | None) -> Iterator[Fact]:
         yield Fact("X-Forwarded-For", chain or _("not sent"))
     seen = bool(chain)
     with suppress(StoreError):
-        seen = seen or bool(read_documents([FORWARDED])[0])
+        seen = seen or any(read_documents([FORWARDED]))
     if seen and not count:
         advice = _(
             "Requests arrive with X-Forwarded-For, which is not believed while RATELIMITS['TRUSTED_PROXY_COUNT'] "

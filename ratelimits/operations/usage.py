@@ -28,7 +28,7 @@ _MOST_RESET = 1_000_000
 class Usage:
     who: Identity
     tier: str  # And why.
-    overrides: list[Override]
+    overrides: list[tuple[str, Override]]  # With the subject, as an operator would type it.
     lock: lockout.LockStatus | None
     gauges: list[Gauge]  # The emptiest first.
     left_out: int
@@ -78,10 +78,13 @@ def look_up(text: str) -> Usage:
         gauge.name = name_marks(gauge.policy, gauge.marks, users)
 
     in_force = [each.pk for each in caller.overrides()][:MOST_OVERRIDES]
+    overrides = Override.objects.filter(pk__in=in_force).select_related("policy", "tier")
+    if who.user:
+        users[f"user:{who.user.pk}"] = f"user:{who.user.get_username()}"
     return Usage(
         who,
         tier_in_words(caller),
-        list(Override.objects.filter(pk__in=in_force).select_related("policy", "tier")),
+        [(users.get(each.subject.replace("user:pk=", "user:"), each.subject), each) for each in overrides],
         lockout.lock_status(who.user) if who.user and lockout.is_on() else None,
         shown,
         len(in_use) + len(untouched) - len(shown),

@@ -77,8 +77,8 @@ def fill(policies, overrides):
 
 
 def measure(work):
-    """The first call's milliseconds, the median of five more, and the last one's queries."""
-    times, queries = [], []
+    """The first call's milliseconds, the median of five more, their CPU time, and the last one's queries."""
+    times, cpu, queries = [], [], []
 
     def count(execute, *arguments):
         queries.append(None)
@@ -87,10 +87,11 @@ def measure(work):
     with connection.execute_wrapper(count):
         for _ in range(6):
             queries.clear()
-            started = time.perf_counter()
+            started, cpu_started = time.perf_counter(), time.process_time()
             work()
             times.append((time.perf_counter() - started) * 1000)
-    return times[0], statistics.median(times[1:]), len(queries)
+            cpu.append((time.process_time() - cpu_started) * 1000)
+    return times[0], statistics.median(times[1:]), statistics.median(cpu[1:]), len(queries)
 
 
 def main():
@@ -111,8 +112,8 @@ def main():
             results.append([measure(each) for each in work.values()])
         print("Small: 10 policies, 100 overrides. Large: 1,000 policies and endpoints, 10,000 overrides.")
         print("Commands are timed without Python's start. The snapshot's thread makes one more query.")
-        head = ["Page or command", "Small, ms", "Queries", "Large, first time, ms", "Large, ms", "Queries"]
-        print_table(head, ([name, *small[1:], *large] for name, small, large in zip(work, *results, strict=True)))
+        head = ["Page or command", "Small, ms", "Queries", "Large, first time, ms", "Large, ms", "CPU, ms", "Queries"]
+        print_table(head, ([name, *small[1::2], *large] for name, small, large in zip(work, *results, strict=True)))
 
 
 if __name__ == "__main__":

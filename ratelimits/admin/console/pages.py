@@ -6,7 +6,6 @@ from django.core.paginator import Paginator
 from django.http import HttpRequest
 
 from ratelimits.admin.console.charts import chart, sparklines
-from ratelimits.admin.history import shown_subjects
 from ratelimits.checks import all_findings, is_failure
 from ratelimits.core.policies import SHADOW
 from ratelimits.models import Override
@@ -54,11 +53,10 @@ def usage_page(request: HttpRequest) -> Context:
     if not (text := request.GET.get("q", "").strip()):
         return {}
     usage, snapshot = look_up(text), get_snapshot()
-    names = shown_subjects(each.subject for each in usage.overrides)
     return {
         "usage": usage,
         "notes": usage.notes,
-        "overrides": [(each, names.get(each.subject, each.subject), in_words(each)) for each in usage.overrides],
+        "overrides": [(each, name, in_words(each)) for name, each in usage.overrides],
         "subject": overridable(snapshot, usage.who),
         "override_actions": sorted(Override.Action.choices, key=lambda choice: choice[0] != Override.Action.RATE),
         "policies": list(snapshot.policies),

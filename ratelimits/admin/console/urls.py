@@ -15,7 +15,6 @@ from django.views.decorators.http import require_POST, require_safe
 from ratelimits.admin.console import actions, pages
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.routes import METHODS
-from ratelimits.models import Policy
 from ratelimits.stores.base import StoreError
 
 _PAGES = {
@@ -54,7 +53,7 @@ class ConsoleMixin:
             raise PermissionDenied
         request.current_app = self.admin_site.name
         title, fill = _PAGES[name]
-        context: dict[str, Any] = {**self.admin_site.each_context(request), "title": title, "opts": Policy._meta}
+        context: dict[str, Any] = {**self.admin_site.each_context(request), "title": title}
         context["methods"] = METHODS
         try:
             context |= fill(request)
