@@ -78,6 +78,9 @@ def identify(snapshot: Snapshot, *texts: str) -> Identity:
         text = parse_text(given, MAX_SUBJECT_LENGTH).strip("\ufeff\"' ")
         if _REQUEST_ID.fullmatch(text.lower()) and not _user_or_none(text):
             _add_refusal(who, snapshot, text.lower())
+        elif text == UNKNOWN_ADDRESS:  # Callers on a unix socket, who share one budget.
+            who.marks["ip"] = text
+            who.subjects.append(text)
         elif text and ":" not in text and not parse_address(text.partition("/")[0]):
             _add_subject(who, snapshot, Subject("user", text))
         else:

@@ -62,6 +62,7 @@ def fill(policies, overrides):
         Override(subject=f"ip:10.0.{n // 256}.{n % 256}", action="block")
         for n in range(Override.objects.count(), overrides)
     )
+    Override.objects.get_or_create(subject=f"user:pk={alice.pk}", action="exempt", policy=Policy.objects.get(name="p1"))
     now = now_ms()
     for moment in [now - n * MINUTE for n in range(60)] + [now - n * HOUR for n in range(1, 168)]:
         for policy in added:

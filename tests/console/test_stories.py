@@ -94,7 +94,8 @@ def browser(tmp_path_factory):
     folder = tmp_path_factory.mktemp("browser")
     with (
         Redis(folder) as redis,
-        start(folder, CACHES={"default": redis.cache}).gunicorn("--threads", 2) as web,
+        # Chromium holds idle connections open, and gunicorn must not close one just as a client reuses it.
+        start(folder, CACHES={"default": redis.cache}).gunicorn("--threads", 2, "--keep-alive", 600) as web,
         sync_playwright() as playwright,
         playwright.chromium.launch(
             executable_path=program("chromium"), args=["--disable-background-networking"]

@@ -97,6 +97,14 @@ def test_combined_keys_are_found_by_whole_marks_and_by_ranges(client):
         assert answers() == [429, 429, 429, 200]
 
 
+def test_callers_with_no_address_can_be_found_and_reset(client):
+    make_policy("all", "1/hour", routes=["/search"])
+    client.get("/search", REMOTE_ADDR="")
+    assert "0 of 1" in run("usage", "ip:unknown")
+    run("reset", "ip:unknown")
+    assert client.get("/search", REMOTE_ADDR="").status_code == 200
+
+
 def test_a_field_is_found_by_its_value(client):
     make_policy("mail", "1/hour", per=["body:email", "ip"], routes=["/api/items"])
     client.post("/api/items", {"email": "ada@example.com"})
