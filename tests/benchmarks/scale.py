@@ -129,9 +129,9 @@ def many_callers(folder):
     store = local.LocalStore(folder / "crowd.sqlite3")
     stores.use_store(stores.guard(store))
     rows, start, clock = [], local.now_ms(), local.now_ms
-    for hour in range(2):
+    for hour, sizes in enumerate([(CALLERS // 10, CALLERS - CALLERS // 10), (CALLERS // 5,)]):
         local.now_ms = lambda hour=hour: start + hour * 3_600_000
-        for size in (CALLERS // 10, CALLERS - CALLERS // 10):
+        for size in sizes:
             for _ in range(size):
                 n = next(_callers)
                 assert timed_request(f"100.{n >> 16}.{n >> 8 & 255}.{n & 255}")[1] == 200
