@@ -23,8 +23,13 @@ class _Exposing(ResponseHeaders):
 def add_headers(responder: Responder, request: HttpRequest, decision: Decision, response: HttpResponseBase) -> None:
     try:
         headers = responder.headers(request, decision)
-        for name, value in headers.items():
-            response.headers[name] = value
+        if type(responder) is Responder:  # Its values are numbers, which need none of Django's checks.
+            stored = response.headers._store
+            for name in headers:
+                stored[name.lower()] = name, headers[name]
+        else:
+            for name, value in headers.items():
+                response.headers[name] = value
     except Exception:  # A site's responder must not turn a response into a 500.
         if type(responder) is _PlainResponder:
             raise

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
-from ratelimits.callers import Caller
+from ratelimits.callers import Caller, is_plainly_anonymous
 from ratelimits.core.decision import Decision
 from ratelimits.core.orders import AT_ONCE, CHARGE, PEEK
 from ratelimits.core.policies import FAILURES, OFF, SUCCESSES
@@ -102,7 +102,7 @@ def _find(snapshot: Snapshot, name: str, request: Any) -> LivePolicy | None:
 def _caller(snapshot: Snapshot, policy: LivePolicy, key: Any, request: Any) -> Caller:
     caller = Caller(snapshot, request, request and snapshot.planner.plan(unwrap(request)))
     if request is not None:
-        caller.identify()
+        caller.identify(is_plainly_anonymous(request))
     per = policy.spec.per
     if per and (key is not None or request is None):
         values = key if isinstance(key, tuple) else (key,)
@@ -140,8 +140,8 @@ async def _decide(
     caller, bill = await off_loop(aio, prepare) if aio and (request or policy.tiers) else prepare()
     if action == CHARGE and holding is None and bill.needs_settling:
         _make_final(bill, name)
-    ruling = await (holding.take(bill, aio) if holding else rule(bill, aio))
-    decision = conclude(caller, bill, ruling, [], record=action == CHARGE)
+    await (holding.take(bill, aio) if holding else rule(bill, aio))
+    decision = conclude(caller, bill, None, record=action == CHARGE)
     if action == CHARGE and decision.refusal:
         _note_raised(request, decision)
         await announce(request, decision, aio)
@@ -155,10 +155,11 @@ async def _decide(
 
 def _make_final(bill: Bill, name: str) -> None:
     """Nothing will settle a plain charge: it stays whatever the policy counts, and takes no slot."""
-    bill.keep([order.window != AT_ONCE for _, order in bill.entries])
-    if not bill.entries:
+    for budget in bill.budgets:
+        budget.order = budget.order._replace(unsettled=False)
+    bill.keep([budget for budget in bill.budgets if budget.order.window != AT_ONCE])
+    if not (bill.budgets or bill.refusal):
         raise ValueError(f"The policy {name!r} has only slots. Use hold(), which gives them back.")
-    bill.entries = [(key, order._replace(unsettled=False)) for key, order in bill.entries]
 
 
 async def _reset(name: str, key: Any, request: Any, aio: bool) -> None:

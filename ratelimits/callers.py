@@ -10,6 +10,7 @@ from django.db.models import IntegerField, Model
 from django.http import HttpRequest
 from django.utils.functional import SimpleLazyObject
 from rest_framework.exceptions import AuthenticationFailed, ParseError, UnsupportedMediaType
+from rest_framework.request import Request
 
 from ratelimits.conf import Conf, get_conf
 from ratelimits.core.addresses import Address, parse_address
@@ -46,19 +47,14 @@ def client_address(request: HttpRequest, conf: Conf | None = None) -> Address:
 
 def is_plainly_anonymous(request: Any) -> bool:
     """True where there is no user to load. Asking ``request.user`` costs more, and marks the session as used."""
-    user = request.__dict__.get("user")
-    if user is None:
-        return not hasattr(request, "user")
+    user = getattr(request, "user", None) if isinstance(request, HttpRequest) else request
     if type(user) is not SimpleLazyObject:
-        return False
+        return user is None
     load = object.__getattribute__(user, "_setupfunc")
-    return bool(getattr(load, "__module__", "") == "django.contrib.auth.middleware" and request.session.is_empty())
-
-
-def _user_pk(request: Any) -> str | None:
-    if is_plainly_anonymous(request) or (user := request.user) is None or not user.is_authenticated:
-        return None
-    return str(user if (pk := getattr(user, "pk", None)) is None else pk)
+    if getattr(load, "__module__", "") != "django.contrib.auth.middleware":
+        return False
+    session = request.session
+    return not session.accessed and session.session_key is None
 
 
 def user_mark(pk: str, salt: bytes) -> str:
@@ -81,25 +77,40 @@ def _credential(auth: object) -> str | None:
 class Caller:
     """The caller of one request. Until `identify`, only what can be read off the request is known."""
 
-    identified = False
-    user_pk: str | None = None
-    auth: object = None
-    api_error: Exception | None = None  # The caller's own fault, which DRF raised while we asked.
-    _overrides: list[LiveOverride] | None = None
+    __slots__ = (
+        "_overrides",
+        "address",
+        "api_error",
+        "auth",
+        "http",
+        "identified",
+        "marks",
+        "plan",
+        "request",
+        "snapshot",
+        "user_pk",
+    )
 
     def __init__(self, snapshot: Snapshot, request: Any = None, plan: Plan | None = None) -> None:
         self.snapshot, self.request, self.plan = snapshot, request, plan
-        self.http: Any = request and request.__dict__.get("_request", request)  # Under DRF's wrapper.
-        self.address = client_address(self.http, snapshot.conf) if request else None
+        self.http: Any = request._request if isinstance(request, Request) else request
+        self.address = None if request is None else client_address(self.http, snapshot.conf)
         self.marks: dict[str, str | None] = {}
+        self.identified = False
+        self.user_pk: str | None = None
+        self.auth: object = None
+        self.api_error: Exception | None = None  # The caller's own fault, which DRF raised while we asked.
+        self._overrides: list[LiveOverride] | None = None
 
-    def identify(self) -> None:
+    def identify(self, anonymous: bool = False) -> None:
+        """``anonymous`` says that there is known to be no user."""
         self.identified, self._overrides = True, None
         try:
-            self.user_pk = _user_pk(self.request)
+            if not anonymous and (user := self.request.user) is not None and user.is_authenticated:
+                self.user_pk = str(user if (pk := getattr(user, "pk", None)) is None else pk)
         except Exception as error:  # Sessions or the database are down. A view that needs the user will say so itself.
             self._failed(error, "The request's user cannot be loaded, so it is counted as anonymous.")
-        self.auth = self.http.__dict__.get("auth")
+        self.auth = getattr(self.http, "auth", None)
 
     def _failed(self, error: Exception, message: str, *args: str) -> None:
         if (
@@ -145,20 +156,16 @@ class Caller:
 
     def key(self, policy: LivePolicy) -> str | None:
         """The marks that pick this caller's budget, or None if the policy needs a part that it has not got."""
-        if len(policy.parts) == 1:
-            return self.mark(policy.parts[0], policy)
         marks = [found for part in policy.parts if (found := self.mark(part, policy))]
         return ",".join(marks) or EVERYONE if len(marks) == len(policy.parts) else None
 
     def mark(self, part: str, policy: LivePolicy | None = None) -> str | None:
         if part in self.marks or self.request is None:
             return self.marks.get(part)
-        if part == "ip":
+        if part == "ip" or (part == "user_or_ip" and self.user_pk is None):
             return self._by_address()
         if part in ("user", "user_or_ip"):
-            if self.user_pk is not None:
-                return user_mark(self.user_pk, self.snapshot.salt)
-            return None if part == "user" else self._by_address()
+            return None if self.user_pk is None else user_mark(self.user_pk, self.snapshot.salt)
         if part.startswith("url:"):  # Not remembered: each policy's route may place the name elsewhere.
             return self._or_address(part, self._url_argument(part[4:], policy))
         found = self.marks[part] = self._read(part)

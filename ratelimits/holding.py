@@ -7,14 +7,15 @@ import weakref
 from collections import deque
 from collections.abc import Collection, Coroutine
 from contextlib import suppress
-from itertools import groupby, zip_longest
+from copy import copy
+from itertools import groupby
 from typing import Any, TypeVar
 
 from ratelimits.background import Job
 from ratelimits.core.decision import Budget
 from ratelimits.core.orders import AT_ONCE, CHARGE, GIVE_BACK, KEEP, LEASE, RENEW
 from ratelimits.core.policies import BAD_CREDENTIALS
-from ratelimits.limiter import Bill, Ruling, rule
+from ratelimits.limiter import Bill, rule
 from ratelimits.stores.base import StoreError
 from ratelimits.stores.failover import Guarded
 from ratelimits.waiting import finish
@@ -38,13 +39,13 @@ async def _to_the_end(work: Coroutine[Any, Any, T], aio: bool) -> T:
         raise
 
 
-async def _send(held: list[Held], actions: list[int], aio: bool) -> list[Held]:
-    """Returns the budgets as they then stand."""
-    return await _to_the_end(_send_by_store(held, actions, aio), aio) if held else []
+async def _send(held: list[Held], actions: list[int], aio: bool) -> None:
+    """Leaves each budget as it then stands."""
+    if held:
+        await _to_the_end(_send_by_store(held, actions, aio), aio)
 
 
-async def _send_by_store(held: list[Held], actions: list[int], aio: bool) -> list[Held]:
-    after = []
+async def _send_by_store(held: list[Held], actions: list[int], aio: bool) -> None:
     for store, group in groupby(zip(held, actions, strict=True), lambda each: each[0][0]):
         pairs = [(budget, action) for (_, budget), action in group]
         entries = [(b.key, b.order._replace(action=action, receipt=b.receipt)) for b, action in pairs]
@@ -54,9 +55,8 @@ async def _send_by_store(held: list[Held], actions: list[int], aio: bool) -> lis
             answer = None
             with suppress(StoreError):
                 answer = await store.run(entries, aio)
-        for (budget, _), verdict in zip_longest(pairs, answer[1] if answer else ()):
-            after.append((store, Budget(*budget[:4], *verdict) if verdict else budget))
-    return after
+        for (budget, _), verdict in zip(pairs, answer[1] if answer else (), strict=False):
+            _, budget.remaining, budget.wait_ms, budget.reset_ms, budget.receipt = verdict
 
 
 class Holding:
@@ -69,47 +69,45 @@ class Holding:
         # If this is set and dies, nobody is left who could release the slots.
         self.owner: weakref.ref[object] | None = None
 
-    async def take(self, bill: Bill, aio: bool) -> Ruling:
+    async def take(self, bill: Bill, aio: bool) -> None:
         """Put the bill to the store, and keep what must be settled."""
-        return await _to_the_end(self._take(bill, aio), aio)
+        await _to_the_end(self._take(bill, aio), aio)
 
-    async def _take(self, bill: Bill, aio: bool) -> Ruling:
-        ruling = await rule(bill, aio)
-        for budget in ruling.budgets:
-            if not (ruling.store and budget.receipt):
+    async def _take(self, bill: Bill, aio: bool) -> None:
+        await rule(bill, aio)
+        for budget in bill.budgets:
+            if not (bill.store and budget.receipt):
                 continue
             if budget.order.unsettled:
-                self._charges.append((ruling.store, budget))
+                self._charges.append((bill.store, budget))
             elif budget.order.window == AT_ONCE:
-                self._slots.append((ruling.store, budget))
+                self._slots.append((bill.store, copy(budget)))  # The headers show the slot as taken.
                 _leases.add(self)
                 if not _renewing.due:
                     _renewing.ask()
-        return ruling
 
     @property
     def has_slots(self) -> bool:
         return self in _leases
 
-    async def settle(self, keep: Collection[str], give_back: Collection[str], aio: bool) -> list[Budget]:
-        """Settle the charges of policies that count one of these outcomes. Returns their budgets."""
+    async def settle(self, keep: Collection[str], give_back: Collection[str], aio: bool) -> None:
+        """Settle the charges of policies that count one of these outcomes."""
         due = [held for held in self._charges if held[1].policy.counts in (*keep, *give_back)]
         self._charges = [held for held in self._charges if held not in due]
         actions = [KEEP if budget.policy.counts in keep else GIVE_BACK for _, budget in due]
-        return [budget for _, budget in await _send(due, actions, aio)]
+        await _send(due, actions, aio)
 
-    async def excuse(self, aio: bool) -> list[Budget]:
+    async def excuse(self, aio: bool) -> None:
         """Give back the ``bad_credentials`` charges now that a credential has been accepted."""
         self._excused += [held for held in self._charges if held[1].policy.counts == BAD_CREDENTIALS]
-        return await self.settle((), (BAD_CREDENTIALS,), aio)
+        await self.settle((), (BAD_CREDENTIALS,), aio)
 
-    async def charge_again(self, aio: bool) -> list[Budget]:
+    async def charge_again(self, aio: bool) -> None:
         """A caller with one good credential went on to try a bad one, which counts even past the limit."""
         excused, self._excused = self._excused, []
-        forced = [
-            (store, b._replace(order=b.order._replace(unsettled=False, count_refused=True))) for store, b in excused
-        ]
-        return [budget._replace(refused=0) for _, budget in await _send(forced, [CHARGE] * len(forced), aio)]
+        for _, budget in excused:
+            budget.order = budget.order._replace(unsettled=False, count_refused=True)
+        await _send(excused, [CHARGE] * len(excused), aio)
 
     def _take_slots(self) -> list[Held]:
         """Whoever pops a slot owns it, so a release and a renewal need no lock between them."""
@@ -130,7 +128,8 @@ class Holding:
         if not abandoned and not 0 <= time.monotonic() - self._renewed_at < RENEW_AFTER:
             self._renewed_at = time.monotonic()
             slots = self._take_slots()
-            self._slots.extend(finish(_send(slots, [RENEW] * len(slots), False)))
+            finish(_send(slots, [RENEW] * len(slots), False))
+            self._slots.extend(slots)
         if abandoned or self._released:
             finish(self.release(False))
 

@@ -2,14 +2,12 @@
 
 import time
 from collections.abc import Sequence
-from itertools import compress
 from typing import NamedTuple
 
 from ratelimits.callers import Caller
 from ratelimits.core.decision import Budget, Refusal
 from ratelimits.core.orders import AT_ONCE, CHARGE, CLEAR, Entry, Verdict
-from ratelimits.core.policies import LOCAL, REFUSE
-from ratelimits.core.rates import Rate
+from ratelimits.core.policies import ANYONE, LOCAL, REFUSE
 from ratelimits.snapshot.overrides import BLOCK, EXEMPT, RATE, TIER, LiveOverride
 from ratelimits.snapshot.policies import LiveLimit, LivePolicy
 from ratelimits.stores import all_stores, get_store
@@ -69,18 +67,26 @@ def applicable(caller: Caller, policies: Sequence[LivePolicy], applied: set[str]
     found = []
     replaceable = False
     for policy in policies:
-        if caller.is_among(policy.spec.who) and (key := caller.key(policy)):
+        spec, parts = policy.spec, policy.parts
+        if spec.who != ANYONE and not caller.is_among(spec.who):
+            continue
+        if key := caller.mark(parts[0], policy) if len(parts) == 1 else caller.key(policy):
             found.append((policy, key))
-            replaceable = replaceable or bool(policy.spec.replaced_by)
+            if spec.replaced_by:
+                replaceable = True
             if policy.enforced:
                 applied.add(policy.name)
-    return [pair for pair in found if applied.isdisjoint(pair[0].spec.replaced_by)] if replaceable else found
+    return _not_replaced(found, applied) if replaceable else found
+
+
+def _not_replaced(found: list[tuple[LivePolicy, str]], applied: set[str]) -> list[tuple[LivePolicy, str]]:
+    return [pair for pair in found if applied.isdisjoint(pair[0].spec.replaced_by)]
 
 
 class Bill:
-    """The orders of one decision, or the block that makes them needless."""
+    """The budgets of one decision. `rule` fills in their verdicts, the time, and the store that holds them."""
 
-    __slots__ = ("block", "entries", "lines")
+    __slots__ = ("budgets", "entries", "needs_settling", "now", "refusal", "store")
 
     def __init__(
         self,
@@ -90,42 +96,45 @@ class Bill:
         action: int = CHARGE,
     ) -> None:
         """This may call the site's functions and read the database."""
+        self.budgets: list[Budget] = []  # Those of shadow policies too.
         self.entries: list[Entry] = []
-        self.lines: list[tuple[LivePolicy, Rate]] = []
-        self.block: tuple[LiveOverride, LivePolicy | None] | None = None
+        self.needs_settling = False
+        self.now = 0
+        self.store: Guarded | None = None
+        self.refusal: Refusal | None = None  # For what is not a matter of budgets: a block or an outage.
         overrides = caller.snapshot.overrides
         if overrides.blocks:
             for each in caller.overrides():
                 if each.action == BLOCK and each.policy is None:
-                    self.block = each, None
+                    self._block(each, None)
                     return
-        for policy, key in policies:
-            limits = policy.limits
-            if overrides.any or policy.tiers:
+        for policy, marks in policies:
+            limits, spec, price = policy.limits, policy.spec, cost
+            if policy.tiers or (overrides.any and caller.overrides(policy.late)):
                 basis, limits, override, _ = terms(policy, caller)
                 if override and basis == BLOCK and policy.enforced:
-                    self.block = override, policy
+                    self._block(override, policy.name)
                     return
-            price = cost
             if price is None:
-                price = caller.cost(policy.spec.cost) if policy.spec.cost and limits and caller.request else 1
+                price = caller.cost(spec.cost) if spec.cost and limits and caller.request else 1
             for limit in limits:
-                order = limit.order
+                key, order = limit.key(marks), limit.order
                 if price != 1 or action != CHARGE:
                     order = order._replace(action=action, cost=price)
-                self.entries.append((limit.key(key), order))
-                self.lines.append((policy, limit.rate))
+                self.entries.append((key, order))
+                self.budgets.append(Budget(spec, limit.rate, key, order))
+                self.needs_settling |= limit.needs_settling
 
-    @property
-    def needs_settling(self) -> bool:
-        for _, order in self.entries:  # noqa: SIM110  # Each request asks, and a generator costs more.
-            if order.unsettled or order.window == AT_ONCE:
-                return True
-        return False
+    def _block(self, override: LiveOverride, policy: str | None) -> None:
+        wait = None if override.until is None else max(int((override.until - time.time()) * 1000), 1)
+        self.refuse(Refusal(403, "blocked", "Access is blocked.", wait, policy))
 
-    def keep(self, wanted: Sequence[bool]) -> None:
-        self.entries = list(compress(self.entries, wanted))
-        self.lines = list(compress(self.lines, wanted))
+    def refuse(self, refusal: Refusal) -> None:
+        self.refusal = refusal
+        self.keep([])
+
+    def keep(self, budgets: list[Budget]) -> None:
+        self.budgets, self.entries = budgets, [(budget.key, budget.order) for budget in budgets]
 
 
 # Refusals that charged nothing, so that a flood needs no store call: by its entries, when, and the answer.
@@ -145,56 +154,47 @@ def _recall(entries: list[Entry]) -> tuple[int, list[Verdict]] | None:
     return None
 
 
-def _remember(entries: list[Entry], since: int, now: int, verdicts: list[Verdict]) -> None:
+def _remember(entries: list[Entry], now: int, verdicts: list[Verdict]) -> None:
     for (_, order), verdict in zip(entries, verdicts, strict=False):
         if verdict[4] or order.count_refused or order.unsettled or order.window == AT_ONCE or order.action != CHARGE:
             return
     if len(_remembered) >= _MOST_REMEMBERED:
         _remembered.clear()
     good_for = min(REMEMBER_MS, *(verdict[2] for verdict in verdicts if verdict[0]))
-    _remembered[tuple(entries)] = since, good_for, now, verdicts
+    _remembered[tuple(entries)] = now_ms(), good_for, now, verdicts
 
 
-class Ruling(NamedTuple):
-    now: int
-    budgets: list[Budget]  # Those of shadow policies too.
-    store: Guarded | None = None  # Where the charges are.
-    refusal: Refusal | None = None  # For what is not a matter of budgets: a block or an outage.
-
-
-async def rule(bill: Bill, aio: bool) -> Ruling:
+async def rule(bill: Bill, aio: bool) -> None:
     """Put a bill to the store, in one call."""
-    if bill.block:
-        override, policy = bill.block
-        wait = None if override.until is None else max(int((override.until - time.time()) * 1000), 1)
-        return Ruling(
-            now_ms(), [], None, Refusal(403, "blocked", "Access is blocked.", wait, policy.name if policy else None)
-        )
     store: Guarded | None = get_store()
     while store and bill.entries:
+        recalled = _remembered and _recall(bill.entries)
         try:
-            if not _remembered or not (answer := _recall(bill.entries)):
-                since = now_ms()
-                answer = await store.run(bill.entries, aio)
-                for verdict in answer[1]:
-                    if verdict[0]:
-                        _remember(bill.entries, since, *answer)
-                        break
+            bill.now, verdicts = recalled or await store.run(bill.entries, aio)
         except StoreError:
-            for policy, _ in bill.lines:
-                if policy.enforced and policy.spec.on_outage == REFUSE:
-                    message = "The service cannot count requests right now. Try again shortly."
-                    return Ruling(now_ms(), [], None, Refusal(503, "store_unavailable", message, 1000, policy.name))
-            bill.keep([policy.spec.on_outage == LOCAL for policy, _ in bill.lines])
+            _follow_on_outage(bill)
             store = store.fallback
-        else:
-            now, verdicts = answer
-            budgets = [
-                Budget(policy.spec, rate, *entry, *verdict)
-                for (policy, rate), entry, verdict in zip(bill.lines, bill.entries, verdicts, strict=False)
-            ]
-            return Ruling(now, budgets, store)
-    return Ruling(now_ms(), [])
+            continue
+        bill.store, budgets, position, refused = store, bill.budgets, 0, 0
+        for verdict in verdicts:
+            budget = budgets[position]
+            budget.refused, budget.remaining, budget.wait_ms, budget.reset_ms, budget.receipt = verdict
+            position, refused = position + 1, refused or budget.refused
+        if refused:
+            del budgets[position:]  # A refusal leaves later stages unanswered.
+            if not recalled:
+                _remember(bill.entries, bill.now, verdicts)
+        return
+    bill.now, bill.budgets = now_ms(), []
+
+
+def _follow_on_outage(bill: Bill) -> None:
+    for budget in bill.budgets:
+        if budget.policy.on_outage == REFUSE and not budget.order.shadow:
+            message = "The service cannot count requests right now. Try again shortly."
+            bill.refuse(Refusal(503, "store_unavailable", message, 1000, budget.policy.name))
+            return
+    bill.keep([budget for budget in bill.budgets if budget.policy.on_outage == LOCAL])
 
 
 async def clear(entries: Sequence[Entry], aio: bool) -> bool:

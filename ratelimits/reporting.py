@@ -1,10 +1,10 @@
-"""From the store's ruling to a decision, telling the activity record and the log on the way."""
+"""From the store's verdicts to a decision, telling the activity record and the log on the way."""
 
 import logging
 
 from ratelimits.callers import Caller
-from ratelimits.core.decision import Budget, Decision, Refusal, longest_wait
-from ratelimits.limiter import Bill, Ruling
+from ratelimits.core.decision import Decision, Refusal, longest_wait
+from ratelimits.limiter import Bill
 from ratelimits.logs import Quota
 from ratelimits.recorder import ALLOWED, REFUSED, WOULD_REFUSE, Refused, recorder, request_id_for
 from ratelimits.snapshot.policies import LivePolicy
@@ -13,30 +13,27 @@ refusal_log = logging.getLogger("ratelimits.refusals")
 log_quota = Quota(30)
 
 
-def conclude(caller: Caller, bill: Bill, ruling: Ruling, earlier: list[Budget], record: bool = True) -> Decision:
-    """``earlier`` are the budgets that have already counted this request."""
-    now, budgets, _, refusal = ruling
-    shown, refusing, last = earlier.copy(), {}, None
-    for (policy, _rate), budget in zip(bill.lines, budgets, strict=False):
+def conclude(caller: Caller, bill: Bill, earlier: Decision | None, record: bool = True) -> Decision:
+    """``earlier`` holds the budgets that have already counted this request."""
+    policies, now, last = caller.snapshot.planner.policies, bill.now, None
+    decision = Decision(now, earlier.budgets.copy() if earlier else [], bill.refusal)
+    request_ids: dict[str, str] = {}  # By each policy that refuses, or would.
+    for budget in bill.budgets:
+        policy = policies[budget.policy.name]
         if policy.enforced:
-            shown.append(budget)
-        if budget.refused:
-            refusing[policy] = budget
+            decision.budgets.append(budget)
+        if budget.refused and policy.name not in request_ids:
+            marks = budget.key.partition("{")[2][:-1]
+            request_ids[policy.name] = _record(caller, policy, marks, 429, now) if record else ""
         elif budget.receipt and record and policy is not last:
             recorder.count(now, policy.name, policy.uid, ALLOWED)
             last = policy
-    if refusal and record:
-        refuser = caller.snapshot.policies.get(refusal.policy or "")
-        refusal.request_id = _record(caller, refuser, caller.mark("user_or_ip") or "", refusal.status, now)
-    ids = {
-        policy.name: _record(caller, policy, budget.key.partition("{")[2][:-1], 429, now)
-        for policy, budget in refusing.items()
-        if record
-    }
-    if any(policy.enforced for policy in refusing):
-        worst = longest_wait(shown)
-        refusal = Refusal.over_budget(worst, shown, ids.get(worst.policy.name, ""))
-    return Decision(now, shown, refusal)
+    if request_ids and (worst := longest_wait(decision.budgets)):
+        decision.refusal = Refusal.over_budget(worst, decision.budgets, request_ids[worst.policy.name])
+    elif record and (refusal := bill.refusal):
+        marks = caller.mark("user_or_ip") or ""
+        refusal.request_id = _record(caller, policies.get(refusal.policy or ""), marks, refusal.status, now)
+    return decision
 
 
 def _record(caller: Caller, policy: LivePolicy | None, marks: str, status: int, now: int) -> str:

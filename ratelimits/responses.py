@@ -4,6 +4,7 @@ import json
 import math
 from contextlib import suppress
 from datetime import timedelta
+from functools import lru_cache
 from http.client import responses as reasons
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -23,7 +24,12 @@ _to_json = DjangoJSONEncoder().encode
 
 def iso_time(milliseconds: int) -> str:
     """ISO 8601 in UTC, with milliseconds."""
-    return f"{as_datetime(milliseconds).isoformat(timespec='milliseconds')[:-6]}Z"
+    return f"{_iso_second(milliseconds // 1000)}.{milliseconds % 1000:03}Z"
+
+
+@lru_cache(maxsize=64)
+def _iso_second(second: int) -> str:
+    return f"{as_datetime(second * 1000):%Y-%m-%dT%H:%M:%S}"
 
 
 class Responder:
@@ -41,13 +47,13 @@ class Responder:
         """The budget that the headers describe."""
         if decision.refusal and decision.refusal.budget:
             return decision.refusal.budget
-        return fewest_left([budget for budget in decision.budgets if budget.policy.show_in_headers])
+        return fewest_left(decision.budgets, False)
 
     def reset(self, decision: Decision, budget: Budget) -> str:
-        moment = decision.reset_ms(budget)
-        if self.reset_format == "iso":
-            return iso_time(moment)
-        return str(whole_seconds(moment if self.reset_format == "unix" else max(moment - decision.now_ms, 0)))
+        moment = decision.reset_ms(budget) if decision.refusal else budget.reset_ms
+        if self.reset_format == "unix":
+            return str((moment + 999) // 1000)
+        return iso_time(moment) if self.reset_format == "iso" else str(whole_seconds(max(moment - decision.now_ms, 0)))
 
     def headers(self, request: HttpRequest, decision: Decision) -> dict[str, str]:
         """For each counted response, refusals too. Those get ``Retry-After`` and ``Cache-Control`` besides."""

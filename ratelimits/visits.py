@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Self
+from itertools import filterfalse
+from typing import Any
 
 from django.http import HttpRequest, HttpResponseBase
+from rest_framework.request import Request
 
 from ratelimits.answers import add_headers, refusal_response, take_place
 from ratelimits.callers import Caller, is_plainly_anonymous
@@ -32,36 +34,39 @@ current_request: ContextVar[HttpRequest | None] = ContextVar("ratelimits_request
 
 def unwrap(request: Any) -> HttpRequest:
     """Django's request, from under DRF's if need be."""
-    found: HttpRequest = request.__dict__.get("_request", request)
+    found: HttpRequest = request._request if isinstance(request, Request) else request
     return found
 
 
 class Visit:
-    owned = False  # A door around the view will call `leave`.
-    snapshot: Snapshot | None = None
-    plan: Plan | None = None
-    decision: Decision | None = None
-    holding: Holding | None = None
-    # A refusal that code in the view raised. DRF may have answered it in its own words.
-    raised: Decision | None = None
-    # Each is called with the final response, or None if there is none, outside the view's transaction.
-    after_view: tuple[Callable[[HttpResponseBase | None], None], ...] = ()
-    bad_credentials = False
-    # What DRF raised in a site's function, such as for a broken body. It raises that only once, so the door must.
-    api_error: Exception | None = None
+    def __init__(self) -> None:
+        self.owned = False  # A door around the view will call `leave`.
+        self.snapshot: Snapshot | None = None
+        self.plan: Plan | None = None
+        self.decision: Decision | None = None
+        self.holding: Holding | None = None
+        # A refusal that code in the view raised. DRF may have answered it in its own words.
+        self.raised: Decision | None = None
+        # Each is called with the final response, or None if there is none, outside the view's transaction.
+        self.after_view: tuple[Callable[[HttpResponseBase | None], None], ...] = ()
+        self.bad_credentials = False
+        # What DRF raised in a site's function, such as for a broken body. It raises that only once, so the door must.
+        self.api_error: Exception | None = None
 
-    _names: tuple[str, ...] = ()
-    _decided: tuple[LivePolicy, ...] = ()
-    _applied: set[str] | None = None
-    _admitted = False  # A door before the view has been passed.
-    _complete = False  # The late moment has come.
-    _answered = False  # The refusal has been rendered.
+        self._names: tuple[str, ...] = ()
+        self._decided: tuple[LivePolicy, ...] = ()
+        self._applied: set[str] = set()
+        self._admitted = False  # A door before the view has been passed.
+        self._complete = False  # The late moment has come.
+        self._answered = False  # The refusal has been rendered.
 
-    @classmethod
-    def of(cls, request: Any) -> Self:
-        state = unwrap(request).__dict__
-        if (visit := state.get("_ratelimits")) is None:
-            visit = state["_ratelimits"] = cls()
+    @staticmethod
+    def of(request: Any) -> "Visit":
+        if isinstance(request, Request):
+            request = request._request
+        visit: Visit | None = getattr(request, "_ratelimits", None)
+        if visit is None:
+            visit = request._ratelimits = Visit()
         return visit
 
     @property
@@ -106,7 +111,7 @@ class Visit:
             self._complete = True
             return True
         planner, plan = snapshot.planner, self.plan
-        if plan is None or not plan.names.issuperset(names):
+        if plan is None or (names and not plan.names.issuperset(names)):
             self._names += names
             plan = self.plan = planner.plan(unwrap(request), self._names)
         missing = plan.missing or (required and planner.missing(names))
@@ -115,7 +120,7 @@ class Visit:
         ):
             self._complete = identified or not plan.likely_names
             return True
-        if self.refusal:
+        if self.decision and self.decision.refusal:
             return False
         if missing:
             self.refuse(missing_policy(missing))
@@ -123,15 +128,17 @@ class Visit:
 
         late = identified or not (plan.late_in_view or around_api)
         # With no user to load, the two moments can share one call to the store.
-        unknown = late and (aio or not identified) and not is_plainly_anonymous(request)
-        if (unknown or not late) and not await self._decide(request, snapshot, plan, False, False, aio):
+        anonymous = late and is_plainly_anonymous(request)
+        if not (identified or anonymous) and not await self._decide(request, snapshot, plan, False, False, aio):
             return False
-        return not late or await self._decide(request, snapshot, plan, True, unknown, aio)
+        return not late or await self._decide(request, snapshot, plan, True, anonymous, aio)
 
-    async def _decide(self, request: Any, snapshot: Snapshot, plan: Plan, late: bool, unknown: bool, aio: bool) -> bool:
+    async def _decide(
+        self, request: Any, snapshot: Snapshot, plan: Plan, late: bool, anonymous: bool, aio: bool
+    ) -> bool:
         policies = plan.policies if late else plan.early
         if self._decided:
-            policies = tuple([policy for policy in policies if policy not in self._decided])
+            policies = tuple(filterfalse(self._decided.__contains__, policies))
         self._decided += policies
         self._complete = self._complete or late
         overrides = snapshot.overrides
@@ -142,17 +149,17 @@ class Visit:
             return True
 
         caller = Caller(snapshot, request, plan)
-        if aio and ((identify and (unknown or overrides.identity_kinds)) or any(p.may_block for p in policies)):
-            bill = await off_loop(aio, self._bill, caller, policies, identify)
+        if aio and ((identify and (not anonymous or overrides.identity_kinds)) or _may_block(policies)):
+            bill = await off_loop(aio, self._bill, caller, policies, identify, anonymous)
         else:
-            bill = self._bill(caller, policies, identify)
+            bill = self._bill(caller, policies, identify, anonymous)
         self.api_error = self.api_error or caller.api_error
         if bill.needs_settling:
             self.holding = self.holding or Holding()
-            ruling = await self.holding.take(bill, aio)
+            await self.holding.take(bill, aio)
         else:
-            ruling = await rule(bill, aio)
-        decision = self.decision = conclude(caller, bill, ruling, self.budgets)
+            await rule(bill, aio)
+        decision = self.decision = conclude(caller, bill, self.decision)
         if decision.refusal is None:
             if plan.counts_credentials and caller.user_pk is not None:
                 await self.credentials_accepted(aio)
@@ -160,21 +167,14 @@ class Visit:
         await announce(request, decision, aio)
         return False
 
-    def _bill(self, caller: Caller, policies: tuple[LivePolicy, ...], identify: bool) -> Bill:
+    def _bill(self, caller: Caller, policies: tuple[LivePolicy, ...], identify: bool, anonymous: bool) -> Bill:
         if identify:
-            caller.identify()
-        if self._applied is None:
-            self._applied = set()
+            caller.identify(anonymous)
         return Bill(caller, applicable(caller, policies, self._applied))
 
     async def credentials_accepted(self, aio: bool) -> None:
         if self.holding and not self.bad_credentials:
-            self._update(await self.holding.excuse(aio))
-
-    def _update(self, settled: list[Budget]) -> None:
-        if self.decision and settled:
-            by_key = {budget.key: budget for budget in settled}
-            self.decision.budgets = [b if b.refused else by_key.get(b.key, b) for b in self.decision.budgets]
+            await self.holding.excuse(aio)
 
     async def answer(self, request: HttpRequest, aio: bool) -> HttpResponseBase:
         """Render the refusal. Its limit headers are added on the way out."""
@@ -210,8 +210,8 @@ class Visit:
         if self.after_view:
             await off_loop(aio, self._call_after_view, response)
         if self.decision:
-            add_headers(self.responder, request, self.decision, response)
-        request.__dict__.pop("_ratelimits", None)  # A test may hand one request to a view many times.
+            add_headers(self.plan.responder if self.plan else Responder(), request, self.decision, response)
+        request._ratelimits = None  # type: ignore[attr-defined]  # A test may hand one request to a view many times.
         return response
 
     async def _settle(self, holding: Holding, request: HttpRequest, response: HttpResponseBase, aio: bool) -> None:
@@ -220,8 +220,8 @@ class Visit:
         # A wrong guess stays counted when a budget then refuses it, since a right one would have passed.
         if self.bad_credentials and (refusal is None or refusal.budget):
             happened.append(BAD_CREDENTIALS)
-            self._update(await holding.charge_again(aio))
-        self._update(await holding.settle(happened, OUTCOMES, aio))
+            await holding.charge_again(aio)
+        await holding.settle(happened, OUTCOMES, aio)
         if holding.has_slots:
             await release_when_sent(holding, request, response, aio)
 
@@ -249,7 +249,7 @@ async def serve(request: HttpRequest, aio: bool, respond: Callable[..., Any], *a
         if visit.holding or visit.after_view:
             # When an ASGI client leaves, a sync view runs on. This waits behind it, on its thread.
             await off_loop(aio, visit.abandon)
-        request.__dict__.pop("_ratelimits", None)
+        request._ratelimits = None  # type: ignore[attr-defined]
         raise
     finally:
         current_request.reset(token)
@@ -259,6 +259,10 @@ async def announce(request: Any, decision: Decision, aio: bool) -> None:
     if request_refused.receivers:
         arguments = {"request": request and unwrap(request), "decision": decision}
         await off_loop(aio, lambda: request_refused.send_robust(Decision, **arguments))
+
+
+def _may_block(policies: tuple[LivePolicy, ...]) -> bool:
+    return any(policy.may_block for policy in policies)
 
 
 def _is_superuser(request: Any) -> bool:

@@ -1,6 +1,6 @@
 """The site that in-process tests run in. A test module brings its own URLs with ``pytest.mark.urls``."""
 
-SECRET_KEY = "tests"
+SECRET_KEY = "long enough to sign the tokens of the tests"
 ALLOWED_HOSTS = ["*"]
 INSTALLED_APPS = [
     "django.contrib.admin",

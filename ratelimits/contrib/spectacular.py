@@ -1,6 +1,7 @@
 """Adds the 429 and the limit headers to each limited operation in drf-spectacular's schema."""
 
 import json
+from dataclasses import replace
 from functools import lru_cache, wraps
 from typing import Any
 
@@ -67,7 +68,7 @@ def _document(schema: Any, responses: dict[str, Any]) -> None:
         return
 
     # The responder is asked to answer a made-up request, so a site's own is described as well as ours.
-    responder, spent = plan.responder, [budgets[0]._replace(refused=1), *budgets[1:]]
+    responder, spent = plan.responder, [replace(budgets[0], refused=1), *budgets[1:]]
     refusal = Refusal.over_budget(spent[0], spent, "0" * 32)
     decision = Decision(0, spent, refusal)
     refused = refusal_response(responder, request, decision, refusal)

@@ -3,7 +3,6 @@
 import random
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import NamedTuple
 
 from ratelimits.core.orders import NEVER, Order
 from ratelimits.core.policies import PolicySpec
@@ -22,18 +21,19 @@ def new_request_id() -> str:
     return f"{random.getrandbits(128):032x}"
 
 
-class Budget(NamedTuple):
-    """One limit for one caller, as the store left it."""
+@dataclass(slots=True, eq=False)
+class Budget:
+    """One limit for one caller. The fields after ``order`` are the store's verdict."""
 
     policy: PolicySpec
     rate: Rate
     key: str
     order: Order
-    refused: int
-    remaining: int
-    wait_ms: int  # Until another request of this cost fits.
-    reset_ms: int  # When the budget is whole again, in Unix milliseconds.
-    receipt: int
+    refused: int = 0
+    remaining: int = 0
+    wait_ms: int = 0  # Until another request of this cost fits.
+    reset_ms: int = 0  # When the budget is whole again, in Unix milliseconds.
+    receipt: int = 0
 
     @property
     def limit(self) -> int:
@@ -59,7 +59,10 @@ class Refusal:
             )
             return cls(429, policy.code, message, None, policy.name, worst, request_id)
         # A budget that admitted this request may have no room for its retry.
-        wait = max([budget.wait_ms for budget in budgets if budget.refused or not _comes_back(budget)])
+        wait = worst.wait_ms
+        for budget in budgets:
+            if budget.wait_ms > wait and not _comes_back(budget):
+                wait = budget.wait_ms
         seconds = whole_seconds(wait)
         message = policy.message or f"Too many requests. Try again in {seconds} second{'s' * (seconds != 1)}."
         return cls(429, policy.code, message, wait, policy.name, worst, request_id)
@@ -69,16 +72,24 @@ def _comes_back(budget: Budget) -> bool:
     return budget.order.unsettled and bool(budget.receipt)
 
 
-def longest_wait(budgets: list[Budget]) -> Budget:
-    refused = [budget for budget in budgets if budget.refused]
-    return refused[0] if len(refused) == 1 else max(refused, key=lambda b: (b.wait_ms == NEVER, b.wait_ms))
+def longest_wait(budgets: list[Budget]) -> Budget | None:
+    """Of the budgets that refused."""
+    found = None
+    for each in budgets:
+        if each.refused and (found is None or each.wait_ms == NEVER or NEVER < found.wait_ms < each.wait_ms):
+            found = each
+    return found
 
 
-def fewest_left(budgets: list[Budget]) -> Budget | None:
+def fewest_left(budgets: list[Budget], hidden_too: bool) -> Budget | None:
     """Of equals, the one that is whole again last: waiting for its reset is enough for both."""
-    if len(budgets) == 1:
-        return budgets[0]
-    return min(budgets, key=lambda budget: (budget.remaining, -budget.reset_ms), default=None)
+    found = None
+    for each in budgets:
+        if (hidden_too or each.policy.show_in_headers) and (
+            found is None or (each.remaining, found.reset_ms) < (found.remaining, each.reset_ms)
+        ):
+            found = each
+    return found
 
 
 @dataclass(slots=True)
@@ -96,7 +107,7 @@ class Decision:
     @property
     def budget(self) -> Budget | None:
         """The budget that refused, or else the one with the fewest left."""
-        return (self.refusal and self.refusal.budget) or fewest_left(self.budgets)
+        return (self.refusal and self.refusal.budget) or fewest_left(self.budgets, True)
 
     @property
     def limit(self) -> int | None:

@@ -105,7 +105,7 @@ def explain(method: str, path: str, *subjects: str) -> Explanation:
     result.refused = True
     if plan.missing:
         result.outcome = _("Refused (503): the view names the policy %s, which does not exist.") % plan.missing
-    elif Bill(caller, pairs, cost=1).block:
+    elif Bill(caller, pairs, cost=1).refusal:
         result.outcome = _("Refused (403): an override blocks this caller.")
     elif spent:
         worst = max(spent, key=lambda gauge: gauge.wait)

@@ -67,11 +67,15 @@ class Planner:
             RouteTable(exclusions),
             RouteTable(responders),
         )
-        self._literals = {"", *self.routes.literals, *self.exclusions.literals, *self.responders.literals}
+        literals = ("", *self.routes.literals, *self.exclusions.literals, *self.responders.literals)
+        self._literals = {literal: literal for literal in literals}
         self._plans: dict[Hashable, Plan] = {}
 
     def missing(self, names: tuple[str, ...]) -> str | None:
-        return next((name for name in names if name not in self.policies), None)
+        for name in names:
+            if name not in self.policies:
+                return name
+        return None
 
     def plan(self, request: HttpRequest, names: tuple[str, ...] = ()) -> Plan:
         """``names`` are policies that a door names at run time."""
@@ -85,7 +89,7 @@ class Planner:
                 for value in (*match.args, *match.kwargs.values()):
                     if isinstance(value, str | int | UUID):
                         segments += plain_argument(value).split("/")
-            shape = tuple([segment if segment in self._literals else None for segment in segments])
+            shape = tuple(map(self._literals.get, segments))
             key = (request.method, shape, match and (match.route, id(match.func)), names)
         if (plan := self._plans.get(key)) is None:
             plan = Plan(self, request, names)

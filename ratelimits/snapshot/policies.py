@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ratelimits.core.orders import Order
 from ratelimits.core.policies import ENFORCE, PLAIN_PARTS, REQUESTS, SHADOW, PolicySpec, parse_policy
@@ -11,10 +11,12 @@ from ratelimits.logs import report
 from ratelimits.models.policies import StoredPolicy
 
 
-class LiveLimit(NamedTuple):
+@dataclass(slots=True, frozen=True)
+class LiveLimit:
     rate: Rate
     prefix: str
     order: Order
+    needs_settling: bool  # Its charge is a slot, or awaits an outcome.
 
     def key(self, marks: str) -> str:
         """The key of one caller's budget. The braces make the marks a cluster's hash tag."""
@@ -52,6 +54,7 @@ class LivePolicy:
                     count_refused=self.spec.count_refused,
                     unsettled=self.spec.counts != REQUESTS and rate.window != AT_ONCE,
                 ),
+                self.spec.counts != REQUESTS or rate.window == AT_ONCE,
             )
             for rate in rates
         )

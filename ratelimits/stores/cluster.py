@@ -15,7 +15,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from ratelimits.core.orders import Entry, Verdict
 from ratelimits.stores.base import PROBE, Answer, StoreError
 from ratelimits.stores.links import Links
-from ratelimits.stores.redis import Redirected, ScriptStore, send
+from ratelimits.stores.redis import Redirected, ScriptStore, pack, send
 from ratelimits.waiting import finish
 
 Node = tuple[str, int]
@@ -48,7 +48,7 @@ class ClusterStore(ScriptStore):
         failure = StoreError("No node of the cluster has any hash slots.")
         for asked in self._known:
             try:
-                ranges = await send(self._to(asked), ("CLUSTER", "SLOTS"), aio)
+                ranges = await send(self._to(asked), pack("CLUSTER", "SLOTS"), aio)
             except StoreError as error:
                 failure = error
                 continue
@@ -63,12 +63,12 @@ class ClusterStore(ScriptStore):
             return owners
         raise failure
 
-    async def call(self, aio: bool, key: str, *arguments: Any) -> Any:
+    async def call(self, aio: bool, key: str, command: bytes) -> Any:
         owners, slot = self._owners or await self._map(aio), key_slot(key.encode())
         node, asking = owners[slot], False
         for _ in range(_MOST_REDIRECTS):
             try:
-                return await send(self._to(node), arguments, aio, asking)
+                return await send(self._to(node), command, aio, asking)
             except Redirected as redirect:
                 kind, *_, address = str(redirect).split()
             asking = kind == "ASK"

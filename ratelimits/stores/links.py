@@ -11,8 +11,8 @@ import socket
 import ssl
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, cast
 
 import hiredis
@@ -21,6 +21,8 @@ import redis
 MAX_LINKS = 32
 _FITS_BUFFER = 8192
 _LONGEST_QUEUE = 2.0  # Seconds past the timeout. It ends the wait of sync code that blocks the holders' event loop.
+_EAGER_SECONDS, _REST = 0.0001, 20
+_LOOKS = range(1000)  # Ends the looking even on a frozen clock.
 _ASKING = hiredis.pack_command(("ASKING",))
 _NOT_READY = (BlockingIOError, ssl.SSLWantReadError)
 
@@ -37,6 +39,9 @@ class Link:
         self._reader = hiredis.Reader(notEnoughData=_NOT_READY)
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
+        # gevent's poll sees nothing unless it may wait.
+        self._is_native = type(self._poll).__module__ == "select"
+        self._rest = 0  # How many calls to let pass before looking eagerly again.
         self._on_close = weakref.finalize(self, on_close)  # Also if a cancelled task drops the link.
 
     def close(self) -> None:
@@ -45,6 +50,8 @@ class Link:
 
     def is_quiet(self) -> bool:
         """False if the server hung up while the link was idle. Once a command is sent it is too late to ask."""
+        if self._is_native and not self._poll.poll(0):
+            return True
         try:
             self._socket.recv(1)
         except _NOT_READY:
@@ -60,6 +67,8 @@ class Link:
             self._socket.settimeout(self._timeout)
             self._socket.sendall(command)
             self._socket.setblocking(False)
+        if self._is_native and self._answers_at_once() and (reply := self._receive()) is not _NOT_READY:
+            return reply
         left = self._timeout
         deadline = time.monotonic() + left
         while True:
@@ -69,6 +78,23 @@ class Link:
                 return reply
             if not ready or (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError(f"Redis did not answer within {self._timeout} s.")
+
+    def _answers_at_once(self) -> bool:
+        """Look for the reply without sleeping: a server close by answers in less time than waking up takes.
+
+        Where that fails, as for a distant or busy server, the next calls do not try it.
+        """
+        if self._rest:
+            self._rest -= 1
+            return False
+        poll, until = self._poll.poll, time.perf_counter() + _EAGER_SECONDS
+        for _ in _LOOKS:
+            if poll(0):
+                return True
+            if time.perf_counter() > until:
+                break
+        self._rest = _REST
+        return False
 
     def _receive(self) -> Any:
         reply = _NOT_READY
@@ -105,13 +131,13 @@ class Links:
 
     def __init__(self, connection: Callable[[], redis.connection.AbstractConnection], timeout: float) -> None:
         self._connection, self._timeout = connection, timeout
-        self._idle: queue.SimpleQueue[Link] = queue.SimpleQueue()
+        self._idle: deque[Link] = deque()
         self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._failures = 0
         for _ in range(MAX_LINKS):
             self._permits.put(None)
 
-    async def call(self, arguments: tuple[Any, ...], aio: bool, asking: bool = False) -> Any:
+    async def call(self, command: bytes, aio: bool, asking: bool = False) -> Any:
         """Send one command. An error reply is returned, as a ``hiredis.ReplyError``."""
         link, failures = self._take_idle(), self._failures
         try:
@@ -119,7 +145,7 @@ class Links:
                 link = await asyncio.to_thread(self._obtain, failures) if aio else self._obtain(failures)
             if asking:  # How a cluster's node is told that another sent us.
                 await link.call(_ASKING, aio)
-            reply = await link.call(hiredis.pack_command(arguments), aio)
+            reply = await link.call(command, aio)
         except BaseException as error:
             if link:
                 link.close()  # Its reply may yet come, and must not answer another request.
@@ -127,7 +153,7 @@ class Links:
                 self.drop()
             raise
         if failures == self._failures:
-            self._idle.put(link)
+            self._idle.append(link)
         else:
             link.close()  # It may lead to a server that is no longer the primary.
         return reply
@@ -141,8 +167,8 @@ class Links:
     def _take_idle(self) -> Link | None:
         while True:
             try:
-                link = self._idle.get_nowait()
-            except queue.Empty:
+                link = self._idle.pop()
+            except IndexError:
                 return None
             if link.is_quiet():
                 return link
@@ -157,10 +183,9 @@ class Links:
             try:
                 self._permits.get_nowait()
             except queue.Empty:
-                with suppress(queue.Empty):
-                    if (link := self._idle.get(timeout=0.01)).is_quiet():
-                        return link
-                    link.close()
+                if link := self._take_idle():
+                    return link
+                time.sleep(0.001)
                 continue
             try:
                 return Link(self._connection(), self._timeout, lambda: self._permits.put(None))

@@ -4,13 +4,14 @@ import re
 import struct
 from abc import abstractmethod
 from collections.abc import Callable, Coroutine, Sequence
+from functools import cache, lru_cache
 from hashlib import sha1
 from importlib.resources import files
 from typing import Any
 
 import hiredis
 
-from ratelimits.core.orders import Entry
+from ratelimits.core.orders import Entry, Order
 from ratelimits.stores.base import FORMAT, Answer, Store, StoreError
 from ratelimits.stores.links import Links
 from ratelimits.waiting import finish
@@ -25,6 +26,26 @@ _SWAP = """
 """
 _TIME_IN, _ORDER = struct.Struct("<d"), struct.Struct("<BBddddddB???")
 _TIME_OUT, _VERDICT = struct.Struct("<q"), struct.Struct("<5q")
+
+
+_SERVER_TIME = _TIME_IN.pack(0)
+
+
+def pack(*arguments: Any) -> bytes:
+    command: bytes = hiredis.pack_command(arguments)
+    return command
+
+
+@lru_cache(maxsize=4096)
+def _packed(order: Order) -> bytes:
+    return _ORDER.pack(*order)
+
+
+@cache
+def _frame(count: int) -> tuple[bytes, bytes]:
+    """What stands before the keys of a call with so many budgets, and between those and the orders."""
+    start = pack("EVALSHA", _LEDGER_SHA, count).partition(b"\r\n")[2]
+    return b"*%d\r\n%b" % (count + 4, start), b"$%d\r\n" % (_TIME_IN.size + count * _ORDER.size)
 
 
 class NoScript(StoreError):
@@ -42,7 +63,7 @@ class ScriptStore(Store):
         self.prefix = prefix + FORMAT
 
     @abstractmethod
-    def call(self, aio: bool, key: str, *arguments: Any) -> Coroutine[Any, Any, Any]:
+    def call(self, aio: bool, key: str, command: bytes) -> Coroutine[Any, Any, Any]:
         """Have the server that holds the key run a command, at most once."""
 
     @abstractmethod
@@ -50,14 +71,18 @@ class ScriptStore(Store):
         """All that hold keys."""
 
     async def run(self, entries: Sequence[Entry], aio: bool, now: int = 0) -> Answer:
-        keys, orders = [], _TIME_IN.pack(now)
-        for key, order in entries:
-            keys.append(self.prefix + key)
-            orders += _ORDER.pack(*order)
+        # Written out here, because hiredis takes longer to pack this command than Redis takes to run it.
+        keys, orders = b"", _TIME_IN.pack(now) if now else _SERVER_TIME
+        for name, order in entries:
+            key = self.prefix + name
+            keys += b"$%d\r\n%b\r\n" % (len(raw := key.encode()), raw)
+            orders += _packed(order)
+        start, middle = _frame(len(entries))
         try:
-            reply = await self.call(aio, keys[0], "EVALSHA", _LEDGER_SHA, len(keys), *keys, orders)
+            reply = await self.call(aio, key, b"".join((start, keys, middle, orders, b"\r\n")))
         except NoScript:
-            reply = await self.call(aio, keys[0], "EVAL", _LEDGER, len(keys), *keys, orders)
+            names = [self.prefix + name for name, _ in entries]
+            reply = await self.call(aio, key, pack("EVAL", _LEDGER, len(names), *names, orders))
         return _TIME_OUT.unpack_from(reply)[0], list(_VERDICT.iter_unpack(reply[_TIME_OUT.size :]))
 
     def find(self, text: str, most: int) -> list[str]:
@@ -66,7 +91,7 @@ class ScriptStore(Store):
         for links in self.servers():
             cursor = None
             while cursor != b"0" and len(found) < most:
-                cursor, keys = finish(send(links, ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 2000), False))
+                cursor, keys = finish(send(links, pack("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 2000), False))
                 found.update(key.decode(errors="replace").removeprefix(self.prefix) for key in keys)
         return sorted(found)[:most]
 
@@ -75,21 +100,21 @@ class ScriptStore(Store):
 
     def read(self, names: Sequence[str]) -> list[bytes | None]:
         keys = [*map(self._document, names)]
-        return list(finish(self.call(False, keys[0], "MGET", *keys))) if keys else []
+        return list(finish(self.call(False, keys[0], pack("MGET", *keys)))) if keys else []
 
     def edit(self, name: str, change: Callable[[bytes | None], bytes], seconds: int) -> None:
         key = self._document(name)
         for _ in range(20):
             [old] = self.read([name])
             seen = sha1(old or b"", usedforsecurity=False).hexdigest()
-            if finish(self.call(False, key, "EVAL", _SWAP, 1, key, seen, change(old), seconds)):
+            if finish(self.call(False, key, pack("EVAL", _SWAP, 1, key, seen, change(old), seconds))):
                 return
         raise StoreError(f"Other processes kept changing {name}.")
 
 
-async def send(links: Links, arguments: tuple[Any, ...], aio: bool, asking: bool = False) -> Any:
+async def send(links: Links, command: bytes, aio: bool, asking: bool = False) -> Any:
     try:
-        reply = await links.call(arguments, aio, asking)
+        reply = await links.call(command, aio, asking)
     except Exception as error:  # The site's credential provider or connection class may raise anything.
         raise StoreError(str(error) or type(error).__name__) from error
     if isinstance(reply, hiredis.ReplyError):
@@ -110,8 +135,8 @@ class RedisStore(ScriptStore):
         self._links = links
         self.description = description
 
-    def call(self, aio: bool, key: str, *arguments: Any) -> Coroutine[Any, Any, Any]:
-        return send(self._links, arguments, aio)
+    def call(self, aio: bool, key: str, command: bytes) -> Coroutine[Any, Any, Any]:
+        return send(self._links, command, aio)
 
     def servers(self) -> list[Links]:
         return [self._links]
