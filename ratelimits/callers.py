@@ -6,7 +6,8 @@ from typing import Any
 from uuid import UUID
 
 from django.contrib.auth import get_user_model
-from django.db.models import IntegerField, Model
+from django.core.exceptions import ValidationError
+from django.db.models import Model
 from django.http import HttpRequest
 from django.utils.functional import SimpleLazyObject
 from rest_framework.exceptions import AuthenticationFailed, ParseError, UnsupportedMediaType
@@ -59,8 +60,14 @@ def is_plainly_anonymous(request: Any) -> bool:
 
 def user_mark(pk: str, salt: bytes) -> str:
     """Code may give any key in a user's place. One that cannot be a user's may be a secret, so it is hashed."""
-    could_be_user = pk.isdigit() or not isinstance(get_user_model()._meta.pk, IntegerField)
-    return mark("user" if could_be_user else "key", pk, salt)
+    return mark("user" if pk.isdigit() or _fits_primary_key(pk) else "key", pk, salt)
+
+
+def _fits_primary_key(text: str) -> bool:
+    try:
+        return str(get_user_model()._meta.pk.to_python(text)) == text
+    except ValidationError:
+        return False
 
 
 def _credential(auth: object) -> str | None:

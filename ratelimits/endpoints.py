@@ -52,6 +52,7 @@ class Naming(NamedTuple):
     scopes: tuple[str, ...] = ()  # From `throttle_scope`; each may belong to another throttle class.
     late_in_view: bool = False  # A door inside the view runs once DRF has authenticated.
     dynamic: bool = False  # The view picks its scope at run time, so only that door can be sure of it.
+    picks_throttles: bool = False
 
 
 class Endpoint:
@@ -117,6 +118,12 @@ class Endpoint:
             return self._plain_templates[0].removesuffix("/") or "/"
         return "/" + "".join(str(each.pattern) for each in self.chain if not _is_locale(each))
 
+    @cached_property
+    def has_plain_segments(self) -> bool:
+        """Whether each argument is a whole segment, unlike the one in ``/v{version}/``."""
+        segments = [segment for template in self._plain_templates for segment in template.split("/")]
+        return bool(segments) and all(_ARGUMENT.fullmatch(each) or "{" not in each for each in segments)
+
     def paths(self, path: str, match: ResolverMatch) -> list[str]:
         """The forms of a request's path that a route may be written in, the plainest first."""
         bare = path
@@ -139,6 +146,9 @@ class Endpoint:
 
     def _handler(self, method: str) -> Any:
         method = method.lower()
+        # The caller chose the method, and it may be "queryset".
+        if method not in getattr(self.view_class, "http_method_names", ()):
+            return None
         actions = getattr(self.view, "actions", None) or {}
         return getattr(self.view_class, actions.get(method, method), None)
 
@@ -168,17 +178,18 @@ class Endpoint:
             return Naming(required)
         throttles, scope = self.option("throttle_classes"), self.option("throttle_scope")
         computed = hasattr(throttles, "__get__") or hasattr(scope, "__get__")  # Such as a property.
-        dynamic = computed or any(
-            not getattr(self.view_class, name).__module__.startswith("rest_framework.")
-            for name in ("get_throttles", "check_throttles", "initial")
-        )
+        dynamic = computed or any(map(self._overrides, ("get_throttles", "check_throttles", "initial")))
         if dynamic:
             with suppress(Exception):  # The site's code may need a real request; then its attributes must do.
                 view = self._rehearsal(method)
                 throttles, scope = view.get_throttles(), getattr(view, "throttle_scope", None)
         # One that cannot be asked may well pick ours.
         throttled = hasattr(throttles, "__get__") or any(hasattr(each, "enforces_policies") for each in throttles or ())
-        return Naming(required, as_names(scope), throttled or bool(required), dynamic and throttled)
+        picks = self._overrides("get_throttles")  # For some other caller it may pick ours, whatever it did here.
+        return Naming(required, as_names(scope), throttled or picks or bool(required), dynamic and throttled, picks)
+
+    def _overrides(self, method_name: str) -> bool:
+        return not getattr(self.view_class, method_name).__module__.startswith("rest_framework.")
 
     def _rehearsal(self, method: str) -> Any:
         """The view as it stands for an anonymous request, to ask which throttles it would pick."""

@@ -39,7 +39,7 @@ class RateLimitMiddleware:
         if (plan := visit.plan) and plan.endpoint and plan.endpoint.is_drf:
             if plan.counts_credentials:
                 credentials.watch(plan.endpoint.view_class)
-            if plan.dynamic:  # It may pick no throttle for this request, and its late policies have been left to one.
+            if plan.needs_door:  # It may pick no throttle for this request, yet its late policies are left to one.
                 add_door(plan.endpoint.view)
         return None
 

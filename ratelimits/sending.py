@@ -25,13 +25,13 @@ async def release_when_sent(holding: Holding, request: HttpRequest, response: Ht
         close()
 
     request.close = release_and_close  # type: ignore[method-assign]
-    if isinstance(request, ASGIRequest):
-        # Under ASGI, Django drops a response unclosed if its stream raises, or if the client goes before it starts.
-        owner: Any = response
-        if isinstance(response, StreamingHttpResponse):
-            watch: Any = _watch_async if response.is_async else _watch
-            owner = response.streaming_content = watch(holding, response.streaming_content)
-        holding.owner = weakref.ref(owner)
+    # A response is dropped unclosed if the server rejects its headers. Under ASGI that also happens if its stream
+    # raises, or if the client goes before it starts.
+    owner: Any = response
+    if isinstance(request, ASGIRequest) and isinstance(response, StreamingHttpResponse):
+        watch: Any = _watch_async if response.is_async else _watch
+        owner = response.streaming_content = watch(holding, response.streaming_content)
+    holding.owner = weakref.ref(owner)
 
 
 def _watch(holding: Holding, chunks: Iterator[bytes]) -> Iterator[bytes]:

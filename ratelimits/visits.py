@@ -87,8 +87,11 @@ class Visit:
 
     def take_over(self, decision: Decision) -> None:
         """Show the budgets that code in the view has charged, and answer with its refusal if it raised one."""
-        budgets = {budget.key: budget for budget in (*self.budgets, *decision.budgets)}
-        self.decision = Decision(decision.now_ms, list(budgets.values()), decision.refusal or self.refusal)
+        budgets = list({budget.key: budget for budget in (*self.budgets, *decision.budgets)}.values())
+        refusal = decision.refusal
+        if refusal and refusal.budget:  # The retry has to pass the doors' budgets too.
+            refusal = Refusal.over_budget(refusal.budget, budgets, refusal.request_id)
+        self.decision = Decision(decision.now_ms, budgets, refusal or self.refusal)
         self._answered = False
 
     async def admit(
@@ -139,7 +142,6 @@ class Visit:
         policies = plan.policies if late else plan.early
         if self._decided:
             policies = tuple(filterfalse(self._decided.__contains__, policies))
-        self._decided += policies
         self._complete = self._complete or late
         overrides = snapshot.overrides
         identify = late and (
@@ -170,7 +172,10 @@ class Visit:
     def _bill(self, caller: Caller, policies: tuple[LivePolicy, ...], identify: bool, anonymous: bool) -> Bill:
         if identify:
             caller.identify(anonymous)
-        return Bill(caller, applicable(caller, policies, self._applied))
+        found = applicable(caller, policies, self._applied)
+        # A policy that did not apply stays open: a door that nobody foresaw may yet know a token's user.
+        self._decided += policies if len(found) == len(policies) else tuple(dict(found))
+        return Bill(caller, found)
 
     async def credentials_accepted(self, aio: bool) -> None:
         if self.holding and not self.bad_credentials:

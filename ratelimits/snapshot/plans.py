@@ -32,6 +32,7 @@ class Plan:
         # What a view that picks its scope at run time would pick, for a request that never gets that far.
         self.likely_names = naming.scopes if naming.dynamic else ()
         self.late_in_view, self.dynamic = naming.late_in_view, naming.dynamic
+        self.needs_door = naming.dynamic or naming.picks_throttles
         self.is_console = bool(endpoint and endpoint.is_console)
         # By policy, the route that matched and which of the paths it matched.
         self.matched: dict[str, tuple[Route, int]] = {}
@@ -85,7 +86,9 @@ class Planner:
         else:
             # Paths that differ only in segments which no route spells out have the same plan.
             segments = path.split("/")
-            if match:
+            if match and (endpoint := endpoint_of(match)) and not endpoint.has_plain_segments:
+                segments = "//".join(endpoint.paths(path, match)).split("/")
+            elif match:
                 for value in (*match.args, *match.kwargs.values()):
                     if isinstance(value, str | int | UUID):
                         segments += plain_argument(value).split("/")
