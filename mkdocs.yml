@@ -28,6 +28,7 @@ nav:
       - responses.md
       - settings.md
       - checks.md
+      - limits.md
       - testing.md
       - openapi.md
   - About:

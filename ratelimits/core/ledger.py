@@ -181,17 +181,19 @@ class Bucket:
     __slots__ = ("at", "level", "newest", "unsettled", "unsettled_until", "used")
 
     def __init__(self, data: bytes | None, order: Order, now: int) -> None:
-        head = self.HEAD.unpack(data) if data else None
-        if head is None or head[2] <= now:
-            head = (0.0, now, now, 0, 0)
-        level, at, _, self.unsettled, self.unsettled_until = head
+        head = self.HEAD.unpack(data) if data else (0.0, now, now, 0, 0)
+        level, at, empty_at, self.unsettled, self.unsettled_until = head
+        # After a lower rate takes over, the level may be above the brim. It is still empty within one refill.
+        empty_at = min(empty_at, at + math.ceil(float(order.capacity) * order.period / order.amount))
+        if empty_at <= now:
+            level, at, empty_at = 0.0, now, now
         self.at: int = max(at, now)
-        self._fill(min(level, float(order.capacity) * order.period) - float(self.at - at) * order.amount, order)
+        self._fill(level - float(self.at - at) * order.amount, order, empty_at)
 
-    def _fill(self, level: float, order: Order) -> None:
-        self.level = max(0.0, min(level, float(order.capacity) * order.period))
+    def _fill(self, level: float, order: Order, empty_by: int) -> None:
+        self.level = max(0.0, level)
         self.used = min(math.ceil(self.level / order.period), order.capacity)
-        self.newest = self.at + math.ceil(self.level / order.amount)
+        self.newest = min(self.at + math.ceil(self.level / order.amount), empty_by)
 
     def dump(self) -> Write:
         if not self.used:
@@ -200,16 +202,19 @@ class Bucket:
 
     def fits_at(self, order: Order) -> int:
         excess = self.level - float(order.capacity - order.cost) * order.period
-        return self.at + max(math.ceil(excess / order.amount), 1)
+        return min(self.at + max(math.ceil(excess / order.amount), 1), self.newest)
 
     def add(self, order: Order, now: int) -> int:
-        self._fill(self.level + float(order.cost) * order.period, order)
+        brim = float(order.capacity) * order.period
+        if self.level < brim:
+            level = min(self.level + float(order.cost) * order.period, brim)
+            self._fill(level, order, self.at + math.ceil(level / order.amount))
         return self.newest
 
     def remove(self, order: Order, now: int) -> None:
         """Take back as much of the charge as has not drained yet."""
         undrained = float(max(order.receipt - self.at, 0)) * order.amount
-        self._fill(self.level - min(float(order.cost) * order.period, undrained), order)
+        self._fill(self.level - min(float(order.cost) * order.period, undrained), order, self.newest)
 
 
 def _open(data: bytes | None, order: Order, now: int) -> Ledger | Bucket:

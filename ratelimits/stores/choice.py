@@ -36,7 +36,13 @@ def shared_store(conf: Conf) -> Store | None:
         return _shared_store(conf, alias)
     except Exception as error:  # Each backend has its own, and a web server runs no system checks.
         name = "Redis Cluster" if conf.cluster else f"cache {alias!r}"
-        return Unusable(name, f"Its settings cannot be used: {error!r}")
+        # A URL parser's message quotes the part that it could not read, which may be the password.
+        cause = (
+            "a URL or an option is not valid. Percent-encode the password."
+            if isinstance(error, ValueError)
+            else repr(error)
+        )
+        return Unusable(name, f"Its settings cannot be used: {cause}")
 
 
 def _shared_store(conf: Conf, alias: str) -> Store | None:

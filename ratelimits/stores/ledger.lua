@@ -76,10 +76,10 @@ local function carry_out(i, at, admitted, refusing)
   local used, oldest, newest, unsettled, unsettled_until, level, tape = 0, now, now, 0, 0, 0
   if window == BUCKET then -- `oldest` is the time of the level.
     if length == 40 then level, oldest, newest, unsettled, unsettled_until = struct.unpack('<ddddd', data) end
-    if not (newest > now and oldest < now + DAY) then level, oldest = 0, now end
-    level = math.max(math.min(level, capacity * period) - math.max(now - oldest, 0) * amount, 0)
-    oldest = math.max(oldest, now)
-    used, newest = math.min(math.ceil(level / period), capacity), oldest + math.ceil(level / amount)
+    newest = math.min(newest, oldest + math.ceil(capacity * period / amount))
+    if not (newest > now and oldest < now + DAY) then level, oldest, newest = 0, now, now end
+    level, oldest = math.max(level - math.max(now - oldest, 0) * amount, 0), math.max(oldest, now)
+    used = math.min(math.ceil(level / period), capacity)
   else
     local first, stop, room, gap_width, amount_width, size
     if length > HEAD_SIZE then
@@ -139,8 +139,10 @@ local function carry_out(i, at, admitted, refusing)
   -- Add.
   local adds = charged or action == RENEW
   if window == BUCKET then
-    if adds then level = math.min(level + cost * period, capacity * period) end
-    used, newest = math.min(math.ceil(level / period), capacity), oldest + math.ceil(level / amount)
+    if adds and level < capacity * period then
+      level, newest = math.min(level + cost * period, capacity * period), math.huge
+    end
+    used, newest = math.min(math.ceil(level / period), capacity), math.min(oldest + math.ceil(level / amount), newest)
   elseif adds then
     local expiry = now + period
     if window == SLIDING then
@@ -204,7 +206,7 @@ local function carry_out(i, at, admitted, refusing)
     if window == AT_ONCE then
       wait = SHORT_WAIT
     elseif window == BUCKET then
-      wait = oldest + math.max(math.ceil((level - allowed * period) / amount), 1) - now
+      wait = math.min(oldest + math.max(math.ceil((level - allowed * period) / amount), 1), newest) - now
     elseif used - allowed <= allowed then
       local index, left = tape.first, used - select(2, entry(tape, tape.first))
       wait = oldest - now

@@ -21,7 +21,7 @@ import redis
 MAX_LINKS = 32
 _FITS_BUFFER = 8192
 _LONGEST_QUEUE = 2.0  # Seconds past the timeout. It ends the wait of sync code that blocks the holders' event loop.
-_EAGER_SECONDS, _REST = 0.0001, 20
+_EAGER_SECONDS, _LONGEST_REST = 0.0001, 255
 _LOOKS = range(1000)  # Ends the looking even on a frozen clock.
 _ASKING = hiredis.pack_command(("ASKING",))
 _NOT_READY = (BlockingIOError, ssl.SSLWantReadError)
@@ -41,7 +41,7 @@ class Link:
         self._poll.register(self._socket, select.POLLIN)
         # gevent's poll sees nothing unless it may wait.
         self._is_native = type(self._poll).__module__ == "select"
-        self._rest = 0  # How many calls to let pass before looking eagerly again.
+        self._rest = self._next_rest = 0  # Calls to let pass before looking eagerly: now, and after a miss.
         self._on_close = weakref.finalize(self, on_close)  # Also if a cancelled task drops the link.
 
     def close(self) -> None:
@@ -82,7 +82,7 @@ class Link:
     def _answers_at_once(self) -> bool:
         """Look for the reply without sleeping: a server close by answers in less time than waking up takes.
 
-        Where that fails, as for a distant or busy server, the next calls do not try it.
+        Where that keeps failing, as for a distant or busy server, it is tried less and less often.
         """
         if self._rest:
             self._rest -= 1
@@ -90,10 +90,11 @@ class Link:
         poll, until = self._poll.poll, time.perf_counter() + _EAGER_SECONDS
         for _ in _LOOKS:
             if poll(0):
+                self._next_rest = 0
                 return True
             if time.perf_counter() > until:
                 break
-        self._rest = _REST
+        self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest + 1, _LONGEST_REST)
         return False
 
     def _receive(self) -> Any:

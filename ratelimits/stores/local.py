@@ -19,6 +19,7 @@ _DAMAGED = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_IOERR_SHORT_READ")
 _TABLE = f"counts_{FORMAT[:-1]}"
 # `sweep_at` is the expiry rounded up to a minute, so that most charges leave its index alone.
 _SCHEMA = f"""
+    PRAGMA page_size = 1024;
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = OFF;
     PRAGMA journal_size_limit = 8388608;
@@ -118,6 +119,7 @@ class LocalStore(LockingStore):
                     else:
                         cursor.execute(_REPLACE, (key, sweep_at, value))
                         cursor.execute(_SWEEP, (moment,))  # Each new row takes the place of expired ones.
+                cursor.execute("COMMIT")  # Unlike the block's own commit, this statement stays compiled.
                 return result
 
         return self._use(work)

@@ -183,3 +183,11 @@ def test_a_budget_is_small_and_expires(twins, redis_server, text, charges, most)
         twins.run(START + step * order.period // charges, (key, order))
     assert redis_server.client.memory_usage(f"rl1:{key}") <= most
     assert redis_server.client.pttl(f"rl1:{key}") > 0
+
+
+def test_a_smaller_tier_does_not_empty_a_bucket_that_it_shares(twins):
+    large, small = Order.of(Rate.parse("100/min bucket")), Order.of(Rate.parse("10/min bucket"))
+    passed = 0
+    for now in range(START, START + 60_000, 6001):
+        passed += sum(not twins.run(now, ("k", order))[0][0] for order in [small, *[large] * 100])
+    assert passed == 190  # The full bucket, and what drained in 54 s.

@@ -8,8 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import redis
 
+from ratelimits.conf import get_conf
 from ratelimits.core.orders import CLEAR
 from ratelimits.stores.base import StoreError
+from ratelimits.stores.choice import shared_store
 from ratelimits.stores.links import MAX_LINKS
 from tests.servers import Redis, free_port, program
 from tests.sites import ROOT
@@ -177,3 +179,11 @@ def test_settings_that_cannot_be_used_are_an_outage():
     for call in (store.probe, lambda: store.read(["a"]), lambda: store.find("a", 1), lambda: store.edit("a", bytes, 1)):
         with pytest.raises(StoreError, match="settings cannot be used"):
             call()
+
+
+@backends
+def test_a_password_that_breaks_the_url_is_not_quoted(settings, backend):
+    settings.CACHES = {"default": {"BACKEND": backend, "LOCATION": "redis://:hunter2/x@127.0.0.1:1/0"}}
+    with pytest.raises(StoreError, match="Percent-encode") as raised:
+        shared_store(get_conf()).probe()
+    assert "hunter2" not in str(raised.value)
