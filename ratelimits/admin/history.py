@@ -1,6 +1,8 @@
 """The history of values: for one row, and for all of them."""
 
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from django.contrib import admin
@@ -11,9 +13,10 @@ from django.template.defaultfilters import linebreaksbr
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
+from ratelimits.core.errors import InvalidValue
 from ratelimits.models import Change
+from ratelimits.models.overrides import USER_KEY, shown_subjects, stored_subject
 from ratelimits.models.revision import one_change
-from ratelimits.operations.activity import user_names
 from ratelimits.operations.history import Difference, Values, record_change, record_changes
 
 if TYPE_CHECKING:
@@ -21,23 +24,22 @@ if TYPE_CHECKING:
 else:  # Django's classes take no type arguments at run time.
     ModelAdmin = admin.ModelAdmin
 
-USER = "user:pk="
+_USER = re.compile(rf'{USER_KEY}[^\s":]+')
 
 
-def shown_subjects(stored: Iterable[str]) -> dict[str, str]:
-    """``user:alice`` for each ``user:pk=KEY`` whose user still exists, in one query."""
-    names = user_names(subject.replace(USER, "user:", 1) for subject in stored if subject.startswith(USER))
-    return {mark.replace("user:", USER, 1): name for mark, name in names.items()}
-
-
-def name_users(changes: Iterable[Any]) -> None:
-    """Give each change ``who`` made it, and ``what`` it was made to with a user's name in place of the key."""
-    subjects = [change.name.partition(": ")[0] for change in changes]
-    names = shown_subjects([*(USER + change.user_pk for change in changes if change.user_pk), *subjects])
-    for change, subject in zip(changes, subjects, strict=True):
-        nobody = gettext("Deleted user %s") % change.user_pk if change.user_pk else gettext("Command or code")
-        change.who = names.get(USER + change.user_pk, nobody).removeprefix("user:")
-        change.what = names.get(subject, subject) + change.name.removeprefix(subject)
+def _describe(changes: Iterable[Any]) -> None:
+    """Give each change ``who`` made it and ``how``, and put users' names in place of their keys. One query."""
+    mentioned = [key for change in changes for key in _USER.findall(f"{change.name} {change.values}")]
+    shown = shown_subjects([*mentioned, *(USER_KEY + change.user_pk for change in changes if change.user_pk)])
+    for change in changes:
+        if not change.user_pk:
+            change.who = gettext("Command or code")
+        elif (author := shown[USER_KEY + change.user_pk]) == USER_KEY + change.user_pk:
+            change.who = gettext("Deleted user %s") % change.user_pk
+        else:
+            change.who = author.removeprefix("user:")
+        change.how = (gettext("%s by import") if change.imported else "%s") % change.get_action_display()
+        change.name, change.values = (_USER.sub(lambda key: shown[key[0]], t) for t in (change.name, change.values))
 
 
 class HistoryAdmin(ModelAdmin):
@@ -76,34 +78,42 @@ class HistoryAdmin(ModelAdmin):
     def delete_queryset(self, request: HttpRequest, queryset: Any) -> None:
         with one_change():
             values = self.read_values(queryset)
-            gone = [(row.pk, Difference(self.model, str(row), values[row.pk], {})) for row in queryset]
+            gone = [(row.pk, Difference.of(row, values[row.pk], {})) for row in queryset]
             record_changes(request.user, gone)
             queryset.delete()
 
     def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
         changes = Change.objects.filter(kind=str(self.opts.model_name), object_pk=unquote(object_id))
         page = self.get_paginator(request, changes, 100).get_page(request.GET.get("page"))
-        name_users(page)
+        _describe(page)
         return super().history_view(request, object_id, {"changes": page, **(extra_context or {})})
 
 
 class _NamedChanges(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
-        name_users(self.result_list)
+        _describe(self.result_list)
 
 
 class ChangeAdmin(ModelAdmin):
     """Every change, deletions too. Nobody can edit it."""
 
-    list_display = ["made_at", "who", "how", "kind", "what", "difference"]
+    list_display = ["made_at", "who", "how", "kind", "name", "difference"]
     list_display_links = None
     list_filter = ["kind", "action"]
     search_fields = ["name"]
     fields = ["made_at", "action", "kind", "name", "values"]
+    Media = HistoryAdmin.Media
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
         return _NamedChanges
+
+    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
+        found, duplicates = super().get_search_results(request, queryset, search_term)
+        with suppress(InvalidValue):  # A user's overrides are kept under the key.
+            subject = stored_subject(f"user:{search_term.strip().removeprefix('user:')}")
+            found |= queryset.filter(name__startswith=f"{subject}:")
+        return found, duplicates
 
     def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
@@ -115,12 +125,8 @@ class ChangeAdmin(ModelAdmin):
         return change.who
 
     @admin.display(description=_("action"))
-    def how(self, change: Change) -> str:
-        return (gettext("%s by import") if change.imported else "%s") % change.get_action_display()
-
-    @admin.display(description=_("name"), ordering="name")
-    def what(self, change: Any) -> Any:
-        return change.what
+    def how(self, change: Any) -> Any:
+        return change.how
 
     @admin.display(description=_("values"))
     def difference(self, change: Change) -> str:

@@ -15,35 +15,22 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ratelimits.admin.forms import ModelForm
-from ratelimits.admin.history import USER, HistoryAdmin, shown_subjects
+from ratelimits.admin.history import HistoryAdmin
 from ratelimits.core.errors import InvalidValue
-from ratelimits.core.policies import OFF
 from ratelimits.models import Override
-from ratelimits.models.overrides import stored_subject
+from ratelimits.models.overrides import USER_KEY, name_subjects, stored_subject
 from ratelimits.operations.history import Values
+from ratelimits.operations.overrides import out_of_reach
 from ratelimits.snapshot.live import get_snapshot
-from ratelimits.snapshot.loading import Snapshot
 
 _MOST_USERS = 1000
-
-
-def _shown(override: Override) -> str:
-    return shown_subjects([override.subject]).get(override.subject, override.subject)
-
-
-def _out_of_reach(override: Override, snapshot: Snapshot) -> str:
-    """Why an override for one policy does nothing, if that is so."""
-    policy = override.policy and snapshot.policies.get(override.policy.name)
-    if policy and not policy.late and not override.subject.startswith("ip:"):
-        return gettext("No effect: %s is checked before authentication, so it sees only ip: overrides.") % policy.name
-    return ""
 
 
 class OverrideForm(ModelForm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.instance.pk:
-            self.initial["subject"] = _shown(self.instance)
+            self.initial["subject"] = self.instance.shown_subject
 
     def clean_subject(self) -> Any:
         return self.cleaned_data["subject"] if "subject" in self.changed_data else self.instance.subject
@@ -70,10 +57,10 @@ class ExpiryFilter(admin.SimpleListFilter):
 class _OverrideList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
-        shown, snapshot = shown_subjects(each.subject for each in self.result_list), get_snapshot()
+        name_subjects(self.result_list)
+        snapshot = get_snapshot()
         for override in self.result_list:
-            override.shown = shown.get(override.subject, override.subject)
-            override.note = _out_of_reach(override, snapshot)
+            override.note = out_of_reach(override, snapshot) if override.policy else ""
 
 
 class OverrideAdmin(HistoryAdmin):
@@ -90,11 +77,6 @@ class OverrideAdmin(HistoryAdmin):
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
         return _OverrideList
 
-    def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
-        if override := super().get_object(request, object_id, from_field):
-            override.shown = _shown(override)
-        return override
-
     def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
         # A page that cannot be edited has no form to put the user's name in.
         return self.fields if obj is None or self.has_change_permission(request, obj) else ["who", *self.fields[1:]]
@@ -108,35 +90,25 @@ class OverrideAdmin(HistoryAdmin):
         for field in model._meta.fields:
             if field.name in (model.USERNAME_FIELD, model.get_email_field_name()) and isinstance(field, CharField):
                 wanted |= Q(**{f"{field.name}__icontains": name})
-        subjects = [
-            f"{USER}{pk}" for pk in model._default_manager.filter(wanted).values_list("pk", flat=True)[:_MOST_USERS]
-        ]
+        keys = model._default_manager.filter(wanted).values_list("pk", flat=True)
+        subjects = [f"{USER_KEY}{pk}" for pk in keys[:_MOST_USERS]]
         for exact in (term, f"user:{name}"):  # A fingerprint, another spelling of an address, or one user among many.
             with suppress(InvalidValue):
                 subjects.append(str(stored_subject(exact)))
         return found | queryset.filter(subject__in=subjects), duplicates
 
     def read_values(self, rows: Any) -> dict[Any, Values]:
-        found = rows.values("pk", "subject", "action", "rate", "tier__name", "policy__name", "reason", "expires_at")
-        return {row.pop("pk"): {key.removesuffix("__name"): value for key, value in row.items()} for row in found}
+        return {row.pk: row.history_values() for row in rows.select_related("policy", "tier")}
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
         snapshot = get_snapshot()
         super().save_model(request, obj, form, change)
-        note = _out_of_reach(obj, snapshot)
-        if not (obj.policy or obj.subject.startswith("ip:")) and obj.action in (obj.Action.EXEMPT, obj.Action.RATE):
-            early = [name for name, each in snapshot.policies.items() if not each.late and each.spec.mode != OFF]
-            if early:
-                note = gettext(
-                    "This override does not reach %s: a policy that is checked before authentication "
-                    "sees only ip: overrides."
-                ) % ", ".join(early[:10] + ["…"] * (len(early) > 10))
-        if note:
+        if note := out_of_reach(obj, snapshot):
             self.message_user(request, note, messages.WARNING)
 
     @admin.display(description=_("subject"), ordering="subject")
-    def who(self, override: Any) -> Any:
-        return override.shown
+    def who(self, override: Override) -> str:
+        return override.shown_subject
 
     @admin.display(description=_("action"), ordering="action")
     def effect(self, override: Override) -> str:

@@ -21,10 +21,11 @@ from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import ANYONE, ENFORCE, OFF, REQUESTS, SHADOW
 from ratelimits.core.rates import ROLLING, Rate
 from ratelimits.endpoints import named_policies
-from ratelimits.models import Limit, Policy
+from ratelimits.models import Limit, Override, Policy
 from ratelimits.models.policies import stored_policies, stored_tiers
 from ratelimits.models.revision import one_change
 from ratelimits.operations.history import Difference, Values, record_changes
+from ratelimits.operations.overrides import delete_overrides
 from ratelimits.operations.policy_file.exporting import policy_values
 from ratelimits.snapshot.live import get_snapshot
 from ratelimits.validation import validate
@@ -125,6 +126,17 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
         super().save_model(request, obj, form, change)
         if _caller_picks_key(obj) and not _caller_picks_key(Policy(per=form.values_before.get("per"))):
             self.message_user(request, _CALLER_PICKS, messages.WARNING)
+
+    def delete_queryset(self, request: HttpRequest, queryset: Any) -> None:
+        """Their overrides go with them, and so does their place in others' ``replaced_by``. The history keeps both."""
+        with one_change():
+            pks = list(queryset.values_list("pk", flat=True))
+            before = self.read_values(Policy.objects.filter(replaced_by__in=pks).exclude(pk__in=pks))
+            delete_overrides(Override.objects.filter(policy__in=pks), request.user)
+            super().delete_queryset(request, queryset)
+            after = self.read_values(Policy.objects.filter(pk__in=before))
+            changes = [(pk, Difference(Policy, now["name"], before[pk], now)) for pk, now in after.items()]
+            record_changes(request.user, changes)
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         deleted, counts, lacking, protected = super().get_deleted_objects(objs, request)

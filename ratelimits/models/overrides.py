@@ -1,6 +1,9 @@
 """Exceptions for single callers."""
 
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from django.contrib.auth import get_user_model
@@ -15,6 +18,8 @@ from ratelimits.core.rates import AT_ONCE, UNLIMITED, parse_rates
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
 from ratelimits.models.policies import Policy, Tier
 from ratelimits.models.revision import AnnouncingQuerySet, Revision
+
+USER_KEY = "user:pk="  # How a table names a user, whose name may change or be an e-mail address.
 
 
 def find_user(name: str) -> Any:
@@ -38,6 +43,19 @@ def find_user(name: str) -> Any:
         if found:
             return found[0]
     raise InvalidValue(f"No user has the name or e-mail address {quote(name)}.")
+
+
+def shown_subjects(subjects: Iterable[str]) -> dict[str, str]:
+    """Each subject as an operator would type it: ``user:alice`` for ``user:pk=KEY``. One query at most."""
+    model, shown, keys = get_user_model(), {each: each for each in subjects}, []
+    for subject in shown:
+        if subject.startswith(USER_KEY):
+            with suppress(ValidationError):  # Code may give a key that is no user's.
+                key = model._meta.pk.to_python(subject.removeprefix(USER_KEY))
+                model._meta.pk.run_validators(key)
+                keys.append(key)
+    users = model._default_manager.in_bulk(keys)
+    return shown | {f"{USER_KEY}{pk}": f"user:{user.get_username()}" for pk, user in users.items()}
 
 
 def key_named(kind: str, *more: str) -> str:
@@ -122,11 +140,12 @@ class Override(models.Model):
         verbose_name_plural = _("overrides")
 
     def __str__(self) -> str:
-        return f"{self.subject}: {self.action}"
+        return f"{self.shown_subject}: {self.action}"
 
     def save(self, *args: Any, **kwargs: Any) -> None:
-        if not self.subject.startswith("user:pk="):
+        if not self.subject.startswith(USER_KEY):
             self.subject = str(stored_subject(self.subject))
+        vars(self).pop("shown_subject", None)
         super().save(*args, **kwargs)
 
     def clean(self) -> None:
@@ -144,9 +163,20 @@ class Override(models.Model):
         if errors:
             raise ValidationError(errors)
 
+    @cached_property
+    def shown_subject(self) -> str:
+        return shown_subjects([self.subject])[self.subject]
+
+    @property
+    def history_name(self) -> str:
+        return f"{self.subject}: {self.action}"
+
     def history_values(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in ("subject", "action", "rate", "reason", "expires_at")}
-        return values | {"tier": self.tier and self.tier.name, "policy": self.policy and self.policy.name}
+        return {name: getattr(self, name) for name in ("subject", "action", "rate", "reason")} | {
+            "expires_at": self.expires_at and self.expires_at.replace(microsecond=0),  # As the admin's form keeps it.
+            "tier": self.tier and self.tier.name,
+            "policy": self.policy and self.policy.name,
+        }
 
     def _clean_rate(self) -> str:
         if (self.action == self.Action.RATE) != bool(self.rate):
@@ -157,6 +187,13 @@ class Override(models.Model):
         if any(rate.window == AT_ONCE for rate in rates) and not has_middleware():
             raise InvalidValue("A slot acts after the view, so it needs RateLimitMiddleware.")
         return ", ".join(map(str, rates)) or UNLIMITED
+
+
+def name_subjects(overrides: Collection[Override]) -> None:
+    """Fill in each one's ``shown_subject``, in one query."""
+    shown = shown_subjects(each.subject for each in overrides)
+    for each in overrides:
+        each.shown_subject = shown[each.subject]
 
 
 def timestamp(moment: datetime) -> float:

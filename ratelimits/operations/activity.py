@@ -7,12 +7,11 @@ from heapq import nlargest
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from django.contrib.auth import get_user_model
-from django.core.exceptions import ValidationError
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from ratelimits.core.decision import as_datetime
+from ratelimits.models.overrides import USER_KEY, shown_subjects
 from ratelimits.recorder import HOUR, MINUTE, RECENT, Refused, document_name, parse_document, recorder
 from ratelimits.snapshot.loading import Snapshot
 from ratelimits.snapshot.policies import LivePolicy
@@ -94,11 +93,12 @@ def _records(document: dict[str, Any]) -> list[Refused]:
     return [Refused(*row) for row in document.get("callers", ())]
 
 
-def kept_refusals() -> list[Refused]:
+def kept_refusals(snapshot: Snapshot) -> list[Refused]:
     """The latest record for each caller and policy that the last day's documents hold, the newest first."""
     names = [document_name(HOUR, number) for number in SPANS["day"].numbers()]
     latest = {each.id: each for document in read_documents([*names, RECENT]) for each in _records(document)}
-    return sorted(latest.values(), key=attrgetter("last_ms"), reverse=True)
+    known = {"", *by_uid(snapshot)}  # Without its policy, nothing tells what a record's marks stand for.
+    return sorted((each for each in latest.values() if each.policy in known), key=attrgetter("last_ms"), reverse=True)
 
 
 def activity(snapshot: Snapshot, span: Span, only: LivePolicy | None = None) -> Activity:
@@ -136,29 +136,21 @@ def by_uid(snapshot: Snapshot) -> dict[str, LivePolicy]:
     return {policy.uid: policy for policy in snapshot.policies.values()}
 
 
-def user_names(marks: Iterable[str]) -> dict[str, str]:
-    """For each ``user:KEY`` among the marks, the user's subject. One query at most."""
-    model = get_user_model()
-    keys = []
-    for mark in set(marks):
-        if mark.startswith("user:"):
-            try:
-                keys.append(model._meta.pk.to_python(mark.removeprefix("user:")))
-            except ValidationError:
-                continue  # Code gave a key that is no user's.
-    return {f"user:{pk}": f"user:{user.get_username()}" for pk, user in model._default_manager.in_bulk(keys).items()}
+def mark_names(marks: Iterable[str]) -> dict[str, str]:
+    """Each mark as the subject that an operator would type. One query at most."""
+    subjects = {mark: mark.replace("user:", USER_KEY, 1) for mark in marks}
+    shown = shown_subjects(subjects.values())
+    return {mark: shown[subject] for mark, subject in subjects.items()}
 
 
-def name_marks(policy: LivePolicy | None, marks: str, users: dict[str, str]) -> str:
+def name_marks(policy: LivePolicy | None, marks: str, names: dict[str, str]) -> str:
     """A budget's key as the subjects that an operator would type."""
     if policy and not policy.parts:
         return _("everyone")
     each = marks.split(",")
     parts = policy.parts if policy and len(policy.parts) == len(each) else ("user",) * len(each)
     return " ".join(
-        f"{part.removesuffix('_or_ip')}:{mark}"
-        if mark.startswith("#")
-        else users.get(mark, mark.replace("user:", "user:pk="))
+        f"{part.removesuffix('_or_ip')}:{mark}" if mark.startswith("#") else names[mark]
         for part, mark in zip(parts, each, strict=True)
     )
 
@@ -166,14 +158,14 @@ def name_marks(policy: LivePolicy | None, marks: str, users: dict[str, str]) -> 
 def describe(snapshot: Snapshot, records: list[Refused]) -> list[RefusedCaller]:
     policies = by_uid(snapshot)
     marks = [mark for each in records for mark in each.marks.split(",")]
-    users = user_names([*marks, *(f"user:{each.user_pk}" for each in records if each.user_pk)])
+    names = mark_names([*marks, *(f"user:{each.user_pk}" for each in records if each.user_pk)])
     return [
         RefusedCaller(
             each,
             policies.get(each.policy),
             # A block is noted under the caller, whatever the policy counts by.
-            name_marks(policies.get(each.policy) if each.status == 429 else None, each.marks, users),
-            users.get(f"user:{each.user_pk}", ""),
+            name_marks(policies.get(each.policy) if each.status == 429 else None, each.marks, names),
+            names.get(f"user:{each.user_pk}", ""),
             as_datetime(each.last_ms),
         )
         for each in records

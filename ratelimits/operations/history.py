@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from django.db.models import Model
 
@@ -55,6 +55,10 @@ class Difference(NamedTuple):
         keys = [key for key in {**before, **after} if before.get(key) != after.get(key)]
         return [f"{key}: {_show(before.get(key))} -> {_show(after.get(key))}" for key in keys]
 
+    @classmethod
+    def of(cls, row: Model, before: Values, after: Values) -> Self:
+        return cls(type(row), getattr(row, "history_name", None) or str(row), before, after)
+
     def __str__(self) -> str:
         title = f"{self.action.capitalize()} {self.kind} {printable(self.name)}".rstrip()
         return "\n    ".join([title, *self.lines])
@@ -82,4 +86,4 @@ def record_changes(user: Any, differences: Iterable[tuple[Any, Difference]], imp
 
 def record_change(user: Any, obj: Model, before: Values, after: Values) -> None:
     """``user`` is None for a command. ``before`` is empty for a new row, and ``after`` for one about to be deleted."""
-    record_changes(user, [(obj.pk, Difference(type(obj), str(obj), before, after))])
+    record_changes(user, [(obj.pk, Difference.of(obj, before, after))])

@@ -28,6 +28,7 @@ from ratelimits.snapshot.plans import Plan
 from ratelimits.snapshot.policies import LivePolicy
 
 UNKNOWN_ADDRESS = f"ip:{NO_ADDRESS.caller}"
+ANY_KEY = "api_key:any"  # The user's token, if there is one.
 _REQUEST_ID = re.compile(r"[0-9a-f]{32}")
 
 
@@ -129,13 +130,13 @@ def _add_subject(who: Identity, snapshot: Snapshot, subject: Subject) -> None:
         if kind == "api_key" and (tokens := _tokens(pk=value)):
             who.user = who.user or tokens[0].user
         subject = Subject(kind, value)
-        if kind not in snapshot.conf.keys or subject.may_be_secret:
+        if str(subject) != ANY_KEY and (kind not in snapshot.conf.keys or subject.may_be_secret):
             subject = Subject(kind, who.marks[kind])
     who.subjects.append(str(subject))
 
 
 def _add_refusal(who: Identity, snapshot: Snapshot, request_id: str) -> None:
-    records = [each for each in kept_refusals() if request_id.startswith(each.id)]
+    records = [each for each in kept_refusals(snapshot) if request_id.startswith(each.id)]
     if not records:
         raise InvalidValue(
             _(
@@ -177,13 +178,18 @@ class PretendCaller(Caller):
         wrapper: Any = Request(http, authenticators=())
         wrapper.user = who.user or wrapper.user
         # With no request to explain, a user stands for the user's token too.
-        tokens = _tokens(user=who.user) if who.user and (request is None or "api_key" in who.marks) else []
-        wrapper.auth = tokens[0] if tokens else who.marks.get("api_key")
+        self.tokens = _tokens(user=who.user) if who.user else []
+        marks = dict(who.marks)
+        wrapper.auth = marks.get("api_key")
+        if self.tokens and (request is None or wrapper.auth):
+            wrapper.auth = self.tokens[0]
+            if ANY_KEY in who.subjects:
+                del marks["api_key"]
         super().__init__(snapshot, wrapper, plan)
         self.unanswered: set[str] = set()  # Those of the site's functions that need a real request.
         self.identify()
-        self.marks |= who.marks
-        self.own = set(who.marks.values())  # The marks that name this caller, and not a group that it is in.
+        self.marks |= marks
+        self.own = set(marks.values())  # The marks that name this caller, and not a group that it is in.
         if who.user:
             self.own |= {user_mark(str(who.user.pk), snapshot.salt), self.mark("api_key") or ""} - {""}
         if who.network and not who.is_range and not (who.refusal and who.user):

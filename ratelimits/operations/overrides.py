@@ -12,13 +12,14 @@ from django.utils.dateparse import parse_datetime
 from django.utils.translation import gettext as _
 
 from ratelimits.core.errors import InvalidValue, quote
-from ratelimits.core.policies import parse_text
+from ratelimits.core.policies import OFF, parse_text
 from ratelimits.core.rates import Period
 from ratelimits.models import Override, Policy, Tier
 from ratelimits.models.overrides import stored_subject, timestamp
 from ratelimits.models.revision import primary_database
-from ratelimits.operations.history import record_change
+from ratelimits.operations.history import Difference, record_change, record_changes
 from ratelimits.operations.identity import Identity, current_snapshot, identify
+from ratelimits.snapshot.live import get_snapshot, live
 from ratelimits.snapshot.loading import Snapshot
 from ratelimits.snapshot.overrides import BLOCK, EXEMPT, RATE, TIER
 
@@ -91,9 +92,13 @@ def _end(override: Override) -> float:
     return timestamp(override.expires_at) if override.expires_at else float("inf")
 
 
-def delete_override(override: Override, user: Any) -> None:
-    record_change(user, override, override.history_values(), {})
-    override.delete()
+def delete_overrides(rows: Any, user: Any) -> list[Override]:
+    """Delete those of a queryset, keep each in the history, and return them."""
+    gone: list[Override] = list(rows.select_related("policy", "tier"))
+    with transaction.atomic(primary_database()):
+        record_changes(user, [(each.pk, Difference.of(each, each.history_values(), {})) for each in gone])
+        rows.delete()
+    return gone
 
 
 def set_override(
@@ -125,33 +130,38 @@ def set_override(
                     continue  # The newest counts, and this one again after it.
                 if user and not user.has_perm("ratelimits.change_override"):
                     raise PermissionDenied
-                delete_override(old, user)
-            elif old.action in _PRECEDENCE[: _PRECEDENCE.index(action)] and _end(old) > timestamp(timezone.now()):
+                delete_overrides(Override.objects.filter(pk=old.pk), user)
+            elif _comes_first(old, new):
                 told.append(_("Another override comes first while it lasts: %s.") % in_words(old))
-    return told + _blind_policies(new)
+    live.expire()  # Another worker may have saved a policy a moment ago.
+    return [*told, *filter(None, [out_of_reach(new, get_snapshot())])]
 
 
-def _blind_policies(override: Override) -> list[str]:
-    if override.subject.startswith("ip:") or (override.action in (BLOCK, TIER) and not override.policy):
-        return []
-    with suppress(InvalidValue):  # With limits off there is nothing to warn of.
-        policies = current_snapshot().policies.values()
-        early = [each.name for each in policies if not each.late and override.policy_id in (None, each.pk)]
+def _comes_first(old: Override, new: Override) -> bool:
+    meet = None in (old.policy, new.policy) or old.policy == new.policy
+    return meet and old.action in _PRECEDENCE[: _PRECEDENCE.index(new.action)] and _end(old) > timestamp(timezone.now())
+
+
+def out_of_reach(override: Override, snapshot: Snapshot) -> str:
+    """A warning if the override is meant for policies that cannot see it, else ""."""
+    if override.subject.startswith("ip:"):
+        return ""
+    if override.policy:
+        if (policy := snapshot.policies.get(override.policy.name)) and not policy.late:
+            return _("No effect: %s is checked before authentication, so it sees only ip: overrides.") % policy.name
+    elif override.action in (EXEMPT, RATE):
+        early = [name for name, each in snapshot.policies.items() if not each.late and each.spec.mode != OFF]
         if early:
-            names = ", ".join(early[:10]) + "…" * (len(early) > 10)
-            warning = _("It has no effect on policies checked before authentication, which see only ip: overrides: %s.")
-            return [warning % names]
-    return []
+            warning = _("It does not reach %s: a policy that is checked before authentication sees only ip: overrides.")
+            return warning % ", ".join(early[:10] + ["…"] * (len(early) > 10))
+    return ""
 
 
 def remove_overrides(subject: str, policy: str = "", user: Any = None) -> list[str]:
     """Remove the subject's overrides: those for one policy, or else all."""
     stored, shown = _subject(subject)
-    rows = Override.objects.filter(subject=stored).select_related("policy", "tier")
-    found = list(rows.filter(policy=_named(Policy, policy)) if policy else rows)
+    rows = Override.objects.filter(subject=stored)
+    found = delete_overrides(rows.filter(policy=_named(Policy, policy)) if policy else rows, user)
     if not found:
         raise InvalidValue(_("%s has no such override. `usage` lists those in force, a range's too.") % shown)
-    with transaction.atomic(primary_database()):
-        for each in found:
-            delete_override(each, user)
     return [_("Removed from %(subject)s: %(what)s.") % {"subject": shown, "what": in_words(each)} for each in found]

@@ -11,11 +11,13 @@ from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import NAMED_PARTS
 from ratelimits.limiter import clear, terms
 from ratelimits.models import Override, Policy
-from ratelimits.operations.activity import RefusedCaller, describe, kept_refusals, name_marks, user_names
+from ratelimits.models.overrides import USER_KEY, name_subjects
+from ratelimits.operations.activity import RefusedCaller, describe, kept_refusals, mark_names, name_marks
 from ratelimits.operations.budgets import BATCH, Gauge, find_keys, find_source, gauges_for, is_own, read_gauges
 from ratelimits.operations.history import Difference, record_changes
 from ratelimits.operations.identity import Identity, PretendCaller, current_snapshot, find_policy, identify
 from ratelimits.snapshot.overrides import TIER
+from ratelimits.snapshot.policies import LivePolicy
 from ratelimits.stores.base import StoreError
 from ratelimits.waiting import finish
 
@@ -28,7 +30,7 @@ _MOST_RESET = 1_000_000
 class Usage:
     who: Identity
     tier: str  # And why.
-    overrides: list[tuple[str, Override]]  # With the subject, as an operator would type it.
+    overrides: list[Override]
     lock: lockout.LockStatus | None
     gauges: list[Gauge]  # The emptiest first.
     left_out: int
@@ -60,7 +62,7 @@ def look_up(text: str) -> Usage:
     pairs, note = find_keys(source.store, who, caller, snapshot.policies.values(), MOST_KEYS)
     records = [
         each
-        for each in (() if source.outage else kept_refusals())
+        for each in (() if source.outage else kept_refusals(snapshot))
         if is_own(who, caller, f"{each.marks},user:{each.user_pk},ip:{each.address}")
     ]
     refusals = describe(snapshot, records[:MOST_REFUSALS])
@@ -73,18 +75,17 @@ def look_up(text: str) -> Usage:
     untouched = [gauge for gauge in gauges if not gauge.used and _is_expected(gauge, who, caller)]
     untouched.sort(key=lambda gauge: not gauge.why)
     shown = in_use[:MOST_IN_USE] + untouched[:MOST_UNTOUCHED]
-    users = user_names(mark for gauge in shown for mark in gauge.marks.split(","))
+    names = mark_names(mark for gauge in shown for mark in gauge.marks.split(","))
     for gauge in shown:
-        gauge.name = name_marks(gauge.policy, gauge.marks, users)
+        gauge.name = name_marks(gauge.policy, gauge.marks, names)
 
     in_force = [each.pk for each in caller.overrides()][:MOST_OVERRIDES]
-    overrides = Override.objects.filter(pk__in=in_force).select_related("policy", "tier")
-    if who.user:
-        users[f"user:{who.user.pk}"] = f"user:{who.user.get_username()}"
+    overrides = list(Override.objects.filter(pk__in=in_force).select_related("policy", "tier"))
+    name_subjects(overrides)
     return Usage(
         who,
         tier_in_words(caller),
-        [(users.get(each.subject.replace("user:pk=", "user:"), each.subject), each) for each in overrides],
+        overrides,
         lockout.lock_status(who.user) if who.user and lockout.is_on() else None,
         shown,
         len(in_use) + len(untouched) - len(shown),
@@ -115,7 +116,7 @@ def reset(text: str, policy_name: str = "", user: Any = None) -> list[str]:
         raise InvalidValue(_("Nothing was reset. %s") % source.outage)
     pairs, note = find_keys(source.store, who, caller, [only] if only else snapshot.policies.values(), _MOST_RESET)
     if only:
-        refused = [each for each in kept_refusals() if each.policy == only.uid and each.status == 429]
+        refused = [each for each in kept_refusals(snapshot) if each.policy == only.uid and each.status == 429]
         pairs += [(only, r.marks) for r in refused if is_own(who, caller, f"user:{r.user_pk},ip:{r.address}")]
     elif who.refusal and who.refusal.policy:
         pairs.append((who.refusal.policy, who.refusal.record.marks))
@@ -136,9 +137,8 @@ def reset(text: str, policy_name: str = "", user: Any = None) -> list[str]:
         if not finish(clear(entries[start : start + BATCH], False)):
             raise StoreError(_("It failed during the reset. Try again."))
 
-    policies = dict.fromkeys(gauge.policy for gauge in cleared)
-    change = {f"budget of {who}": "in use"}, {f"budget of {who}": "reset"}
-    record_changes(user, [(policy.pk, Difference(Policy, policy.name, *change)) for policy in policies])
+    policies = list(dict.fromkeys(gauge.policy for gauge in cleared))
+    _record_reset(who, policies, user)
     done = ngettext("Reset %(count)d budget of %(who)s.", "Reset %(count)d budgets of %(who)s.", len(cleared))
     told = [done % {"count": len(cleared), "who": who}, *source.notes, *filter(None, [note])]
     if shared := sorted({gauge.policy.name for gauge in used if not only} - {policy.name for policy in policies}):
@@ -146,3 +146,10 @@ def reset(text: str, policy_name: str = "", user: Any = None) -> list[str]:
             _("Budgets shared with others were left, under: %s. Name a policy to reset it.") % ", ".join(shared)
         )
     return told
+
+
+def _record_reset(who: Identity, policies: list[LivePolicy], user: Any) -> None:
+    keys = {f"user:{who.user.get_username()}": f"{USER_KEY}{who.user.pk}"} if who.user else {}
+    what = "budget of " + " ".join(keys.get(each, each) for each in dict.fromkeys(who.subjects))
+    change = {what: "in use"}, {what: "reset"}
+    record_changes(user, [(policy.pk, Difference(Policy, policy.name, *change)) for policy in policies])

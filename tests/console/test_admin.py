@@ -104,6 +104,14 @@ def test_junk_is_shown_as_text_and_breaks_nothing(admin_client, junk):
     assert "<script>x" not in admin_client.get(url("usage"), {"q": "::1"}).text
 
 
+def test_a_deleted_policys_refusals_are_not_taken_for_blocks(admin_client, alice):
+    policy = make_policy("teams", "1/day", per=["team"], routes=["/api/**"])
+    assert statuses(lambda: alice.get("/api/items"), 2) == [200, 429]
+    assert "Recent refusals" in admin_client.get(url("usage"), FILLED).text
+    policy.delete()
+    assert "Recent refusals" not in admin_client.get(url("usage"), FILLED).text
+
+
 def test_pages_say_when_limits_are_off(admin_client, alice, settings):
     settings.RATELIMITS = {"ENABLED": False}
     for name in PAGES:

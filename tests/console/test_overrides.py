@@ -3,7 +3,7 @@ from django.core.management import CommandError
 from freezegun import freeze_time
 
 from ratelimits.models import Change, Override
-from tests.console.kit import run
+from tests.console.kit import run, url
 from tests.helpers import make_policy, statuses
 
 
@@ -45,8 +45,25 @@ def test_exempt_then_remove_with_history(alice):
 
 def test_it_warns_of_an_override_that_will_not_count(alice):
     make_policy("edge", "1/day", per=["ip"])
-    assert "only ip: overrides: edge" in run("override", "alice", "--exempt")
+    assert "does not reach edge" in run("override", "alice", "--exempt")
     assert "comes first while it lasts: exempt" in run("override", "alice", "--rate", "5/day")
+
+
+def test_an_override_for_another_policy_does_not_come_first(alice):
+    make_policy("other", "1/day")
+    run("override", "alice", "--block", "--policy", "other")
+    assert "comes first" not in run("override", "alice", "--rate", "5/day", "--policy", "api")
+    assert "comes first" in run("override", "alice", "--rate", "5/day", "--policy", "other")
+
+
+def test_the_history_keeps_a_users_key_and_shows_the_name(alice, admin_client):
+    alice.get("/api/items")
+    run("reset", "alice")
+    run("override", "alice", "--block")
+    assert "alice" not in str(list(Change.objects.values()))
+    page = admin_client.get(url("change_changelist")).text
+    assert "budget of user:alice" in page and "user:alice: block" in page and "user:pk" not in page
+    assert admin_client.get(url("change_changelist"), {"q": "alice"}).context["cl"].result_count == 1
 
 
 def test_a_request_id_names_whom_to_block(alice):

@@ -247,6 +247,48 @@ def test_overrides_show_and_find_users_by_name(admin_client, django_user_model):
     assert "user:alice" in text(admin_client.get("/admin/ratelimits/change/"))
 
 
+def test_an_overrides_pages_name_the_user(admin_client, django_user_model):
+    django_user_model.objects.create(username="<i>alice")
+    override = Override.objects.create(subject="user:admin", action="block")
+    own = f"{OVERRIDES}{override.pk}"
+    saved = submit(admin_client, f"{own}/change/", subject="user:<i>alice")
+    assert "user:<i>alice: block</a>” was changed" in text(saved)
+    pages = [f"{own}/change/", f"{own}/history/", f"{own}/delete/", "/admin/", "/admin/ratelimits/change/"]
+    for html in [saved.text, *(admin_client.get(page).text for page in pages)]:
+        assert "user:&lt;i&gt;alice" in html and "user:pk=" not in html and "<i>" not in html
+    endless = submit(admin_client, f"{own}/change/", subject="user:pk=" + "9" * 30)
+    assert "No user" in errors(endless)["subject"]
+
+
+@pytest.mark.parametrize("in_bulk", [False, True])
+def test_what_goes_with_a_deleted_policy_is_in_the_history(admin_client, admin_user, in_bulk):
+    policy = make_policy("p", "1/s")
+    make_policy("wide", "9/s", replaced_by=["p"])
+    Override.objects.create(subject="203.0.113.5", action="block", policy=policy)
+    if in_bulk:
+        act(admin_client, "delete_selected", policy, post="yes")
+    else:
+        admin_client.post(f"{POLICIES}{policy.pk}/delete/", {"post": "yes"})
+    assert dict(Change.objects.filter(user_pk=admin_user.pk).values_list("name", "values")) == {
+        "p": 'name: "p"\nlimits: ["1/s"]',
+        "wide": 'replaced_by: ["p"] -> []',
+        "ip:203.0.113.5: block": 'subject: "ip:203.0.113.5"\naction: "block"\npolicy: "p"',
+    }
+
+
+def test_the_tabs_show_only_to_those_who_may_open_them(staff):
+    assert "Look up a caller" not in text(staff("view_override").get(OVERRIDES))
+    assert "Look up a caller" in text(staff("view_override", "view_policy").get(OVERRIDES))
+
+
+def test_saving_an_untouched_override_leaves_no_history(admin_client):
+    end = timezone.now().replace(microsecond=5) + timedelta(days=1)
+    override = Override.objects.create(subject="user:admin", action="exempt", expires_at=end)
+    typed = dict(zip(("expires_at_0", "expires_at_1"), f"{timezone.localtime(end):%F %T}".split(), strict=True))
+    assert errors(submit(admin_client, f"{OVERRIDES}{override.pk}/change/", **typed)) == {}
+    assert not Change.objects.exists()
+
+
 def test_override_expiry(admin_client):
     past = {"expires_at_0": "2001-01-01", "expires_at_1": "10:00"}
     response = submit(admin_client, f"{OVERRIDES}add/", subject="203.0.113.5", action="block", **past)

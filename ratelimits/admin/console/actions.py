@@ -5,7 +5,6 @@ from urllib.parse import urlencode
 
 from django.contrib import messages
 from django.contrib.admin.models import CHANGE, LogEntry
-from django.db import transaction
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import reverse
@@ -17,8 +16,7 @@ from ratelimits.core.policies import parse_text
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH
 from ratelimits.models import Override
 from ratelimits.models.overrides import find_user
-from ratelimits.models.revision import primary_database
-from ratelimits.operations.overrides import delete_override, in_words, set_override
+from ratelimits.operations.overrides import delete_overrides, in_words, set_override
 from ratelimits.operations.usage import reset
 from ratelimits.stores.base import StoreError
 
@@ -52,12 +50,10 @@ def add_override(request: HttpRequest) -> list[str]:
 
 def remove_override(request: HttpRequest) -> list[str]:
     pk = request.POST.get("override", "")
-    override = Override.objects.filter(pk=int(pk)).first() if pk.isdecimal() and len(pk) < 19 else None
-    if override is None:
+    rows = Override.objects.filter(pk__in=[int(pk)] if pk.isdecimal() and len(pk) < 19 else [])
+    if not (gone := delete_overrides(rows, request.user)):
         raise InvalidValue(_("That override has already been removed."))
-    with transaction.atomic(primary_database()):
-        delete_override(override, request.user)
-    return [_("Removed: %s.") % in_words(override)]
+    return [_("Removed: %s.") % in_words(gone[0])]
 
 
 def unlock_account(request: HttpRequest) -> list[str]:

@@ -56,7 +56,7 @@ def usage_page(request: HttpRequest) -> Context:
     return {
         "usage": usage,
         "notes": usage.notes,
-        "overrides": [(each, name, in_words(each)) for name, each in usage.overrides],
+        "overrides": [(each, in_words(each)) for each in usage.overrides],
         "subject": overridable(snapshot, usage.who),
         "override_actions": sorted(Override.Action.choices, key=lambda choice: choice[0] != Override.Action.RATE),
         "policies": list(snapshot.policies),

@@ -19,7 +19,7 @@ def run(command: BaseCommand, subject: str, **options: Any) -> None:
     if lock := usage.lock:
         state = f"locked until {local_time(lock.locked_until)}" if lock.locked_until else "open"
         say(command, f"Sign-in: {state}, failed attempts: {lock.failures}")
-    overrides = ((name, in_words(each), each.reason) for name, each in usage.overrides)
+    overrides = ((each.shown_subject, in_words(each), each.reason) for each in usage.overrides)
     table(command, "Overrides", ("SUBJECT", "OVERRIDE", "REASON"), overrides)
     budgets = (
         (
