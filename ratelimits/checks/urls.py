@@ -8,21 +8,22 @@ from django.core import checks
 from rest_framework.authentication import SessionAuthentication
 from rest_framework.throttling import ScopedRateThrottle
 
-from ratelimits.checks.wiring import ADD_MIDDLEWARE, Findings, has_own_door
-from ratelimits.conf import has_middleware
+from ratelimits.checks.wiring import ADD_MIDDLEWARE, Findings
+from ratelimits.conf import Conf, has_middleware
 from ratelimits.core.errors import quote
 from ratelimits.core.policies import ANYONE, OFF, PolicySpec
-from ratelimits.core.routes import METHODS, RouteTable
-from ratelimits.endpoints import Endpoint, all_endpoints, decorated, named_policies
+from ratelimits.endpoints import Endpoint, decorated, named_policies
+from ratelimits.operations.coverage import has_own_door, places, plans
+from ratelimits.snapshot.plans import Planner
+from ratelimits.snapshot.policies import LivePolicy
 
 
 def check_against_urls(specs: Mapping[str, PolicySpec]) -> Findings:
-    named = named_policies()
-    for name, endpoints in named.items():
+    for name, endpoints in named_policies().items():
         if name not in specs:
             yield from _missing(name, endpoints)
     live = {name: spec for name, spec in specs.items() if spec.mode != OFF}
-    covered = _covered(live, named)
+    covered = _covered(live)
     middleware = has_middleware()
     for name, spec in live.items():
         yield from _check_url_parts(spec, covered[name])
@@ -70,18 +71,13 @@ def _drf_throttles(endpoint: Endpoint, scope: str) -> bool:
     )
 
 
-def _covered(specs: Mapping[str, PolicySpec], named: Mapping[str, list[Endpoint]]) -> dict[str, list[Endpoint]]:
-    """By policy, the endpoints that name it or that its routes match."""
-    routes = RouteTable((route, name) for name, spec in specs.items() for route in spec.routes)
-    exclusions = RouteTable((route, name) for name, spec in specs.items() for route in spec.exclude)
-    covered = defaultdict(list, {name: list(endpoints) for name, endpoints in named.items()})
-    for endpoint in all_endpoints():
-        names = set()
-        for method in endpoint.methods or METHODS:
-            request = [method], [endpoint.path], endpoint.url_names
-            names |= {name for _, name in routes.find(*request)} - {name for _, name in exclusions.find(*request)}
-        for name in names:
-            covered[name].append(endpoint)
+def _covered(specs: Mapping[str, PolicySpec]) -> dict[str, list[Endpoint]]:
+    """By policy, its endpoints. The planner is our own: a check must not load a snapshot, or trust the settings."""
+    planner = Planner({name: LivePolicy(0, "", spec, late=False) for name, spec in specs.items()}, Conf())
+    covered = defaultdict(list)
+    for endpoint, path in places(planner)[0]:
+        for policy in {policy for _, plan in plans(planner, endpoint, path) for policy in plan.policies}:
+            covered[policy.name].append(endpoint)
     return covered
 
 

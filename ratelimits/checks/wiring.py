@@ -15,9 +15,10 @@ from django.utils.module_loading import import_string
 from django_redis.client import ShardClient
 
 from ratelimits.conf import Conf, has_middleware, read_settings
-from ratelimits.endpoints import Endpoint, all_endpoints
+from ratelimits.endpoints import all_endpoints
 from ratelimits.isolation import under_test
 from ratelimits.middleware import RateLimitMiddleware
+from ratelimits.operations.coverage import has_own_door
 from ratelimits.responses import Responder
 
 ADD_MIDDLEWARE = "Add 'ratelimits.middleware.RateLimitMiddleware' to MIDDLEWARE, after AuthenticationMiddleware."
@@ -27,12 +28,6 @@ Findings = Iterator[checks.CheckMessage]
 def before_a_test_run() -> bool:
     """Django's runner checks a site whose tables are empty and whose store will be private. pytest runs no checks."""
     return under_test() and "pytest_django" not in sys.modules
-
-
-def has_own_door(endpoint: Endpoint) -> bool:
-    """Whether the throttle or the decorator guards the view."""
-    namings = map(endpoint.naming, endpoint.methods or ("GET",))
-    return any(naming.required or naming.late_in_view for naming in namings)
 
 
 def _is_a(path: object, base: type | tuple[type, ...]) -> bool:

@@ -2,6 +2,8 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,15 +11,13 @@ from uuid import UUID
 
 from django.conf import settings
 from django.http import HttpRequest
-from django.urls import Resolver404, ResolverMatch, resolve
+from django.urls import ResolverMatch, resolve
 from django.utils import translation
 
 from ratelimits.conf import has_middleware
 from ratelimits.core.policies import OFF
 from ratelimits.core.routes import METHODS, REST, Route
 from ratelimits.endpoints import Endpoint, all_endpoints, endpoint_of, named_policies
-from ratelimits.operations.explain import has_door
-from ratelimits.operations.identity import pretend_request
 from ratelimits.snapshot.plans import Plan, Planner
 from ratelimits.snapshot.policies import LivePolicy
 
@@ -53,49 +53,65 @@ class Coverage:
     missing: dict[str, list[str]]  # Policies that do not exist, with the paths of the views that name them.
 
 
+def has_own_door(endpoint: Endpoint, *methods: str) -> bool:
+    """Whether the throttle or the decorator guards the view: for one of these methods, or else for any."""
+    namings = map(endpoint.naming, methods or endpoint.methods or ("GET",))
+    return any(naming.required or naming.late_in_view for naming in namings)
+
+
 @lru_cache(maxsize=1)
 def coverage(planner: Planner) -> Coverage:
     """A planner lasts as long as the policies and the URLs do."""
-    rows: list[Covered] = []
-    reached: set[Route] = set()
+    found, strays = places(planner)
     middleware = has_middleware()
+    rows: dict[tuple[str, tuple[str, ...]], Covered] = {}
+    for endpoint, path in found:
+        by_policies = defaultdict(list)
+        for method, plan in plans(planner, endpoint, path):
+            by_policies[plan.policies if middleware or has_own_door(endpoint, method) else ()].append((method, plan))
+        for policies, alike in by_policies.items():
+            methods = tuple(method for method, _ in alike)
+            row = Covered(endpoint, path, () if methods == _ANY_METHOD else methods, alike[0][1], policies)
+            rows.setdefault((path, row.methods), row)  # Format suffixes repeat a path.
+    named = named_policies().items()
+    missing = {name: [each.path for each in endpoints] for name, endpoints in named if name not in planner.policies}
+    return Coverage(sorted(rows.values(), key=lambda row: (row.in_admin, row.path, row.methods)), strays, missing)
+
+
+def places(planner: Planner) -> tuple[list[tuple[Endpoint, str]], list[tuple[LivePolicy, Route]]]:
+    """Each endpoint with its path, then the parts of them that routes single out; and the routes that match none."""
+    found: list[tuple[Endpoint, str]] = []
+    reached: set[Route] = set()
 
     def add(endpoint: Endpoint, path: str) -> None:
-        by_policies = defaultdict(list)
-        methods = endpoint.methods or _ANY_METHOD
-        for method in methods:
-            plan = Plan(planner, _request(method, path, endpoint), ())
-            by_policies[plan.policies if has_door(plan, method, middleware) else ()].append((method, plan))
-        for policies, found in by_policies.items():
-            own = tuple(method for method, _ in found)
-            rows.append(Covered(endpoint, path, () if own == _ANY_METHOD else own, found[0][1], policies))
+        found.append((endpoint, path))
         answered = [method for method in METHODS if endpoint.runs_as(method) in (*endpoint.methods, "OPTIONS")]
         for table in (planner.routes, planner.exclusions):
             matches = table.find(answered if endpoint.methods else METHODS, [path], endpoint.url_names)
             reached.update(route for route, _ in matches)
 
+    live = [policy for policy in planner.policies.values() if policy.spec.mode != OFF]
+    routes = [(policy, route) for policy in live for route in (*policy.spec.routes, *policy.spec.exclude)]
     with translation.override(settings.LANGUAGE_CODE):
         for endpoint in all_endpoints():
             add(endpoint, endpoint.path)
-        live = [policy for policy in planner.policies.values() if policy.spec.mode != OFF]
-        routes = [(policy, route) for policy in live for route in (*policy.spec.routes, *policy.spec.exclude)]
-        listed = {row.path for row in rows}
+        listed = {path for _, path in found}
         for _, route in routes:
-            if route not in reached and (found := _singled_out(route)) and found[1] not in listed:
-                listed.add(found[1])
-                add(*found)
-    named = named_policies().items()
-    missing = {name: [each.path for each in endpoints] for name, endpoints in named if name not in planner.policies}
-    rows = list({(row.path, row.methods): row for row in reversed(rows)}.values())  # Format suffixes repeat a path.
-    rows.sort(key=lambda row: (row.in_admin, row.path, row.methods))
-    return Coverage(rows, [(policy, route) for policy, route in routes if route not in reached], missing)
+            if route not in reached and (part := _singled_out(route)) and part[1] not in listed:
+                listed.add(part[1])
+                add(*part)
+    return found, [(policy, route) for policy, route in routes if route not in reached]
 
 
-def _request(method: str, path: str, endpoint: Endpoint) -> HttpRequest:
-    request = pretend_request(method, "/")
+def plans(planner: Planner, endpoint: Endpoint, path: str) -> Iterator[tuple[str, Plan]]:
+    """For each method of the view. One that picks its scope at run time is taken to pick its usual one."""
+    request = HttpRequest()
     request.path_info = path
     request.resolver_match = ResolverMatch(endpoint.view, (), {}, tried=[list(endpoint.chain)])
-    return request
+    for method in endpoint.methods or _ANY_METHOD:
+        request.method = method
+        plan = Plan(planner, request, ())
+        yield method, Plan(planner, request, plan.likely_names) if plan.likely_names else plan
 
 
 def _singled_out(route: Route) -> tuple[Endpoint, str] | None:
@@ -104,11 +120,9 @@ def _singled_out(route: Route) -> tuple[Endpoint, str] | None:
     for sample in _SAMPLES if path else ():
         filled = re.sub(r"\{[\w-]+\}|\*\*", sample, path)
         for attempt in (filled, f"{filled}/"):
-            try:
+            with suppress(Exception):  # No such URL, or the site's own converter balks at a made-up value.
                 if endpoint := endpoint_of(resolve(attempt)):
                     return endpoint, path
-            except Resolver404:
-                continue
     wanted = [segment for segment in route.segments if segment != REST]
     for endpoint in all_endpoints() if path.endswith(REST) else ():
         segments = endpoint.path.split("/")[1:]

@@ -15,7 +15,9 @@ from ratelimits.core.policies import ANONYMOUS, OFF, SIGNED_IN, parse_text
 from ratelimits.core.routes import METHODS
 from ratelimits.limiter import Bill, applicable, terms
 from ratelimits.operations.budgets import Gauge, find_source, gauges_for, read_gauges, terms_in_words
+from ratelimits.operations.coverage import has_own_door
 from ratelimits.operations.identity import (
+    ANY_KEY,
     UNKNOWN_ADDRESS,
     Identity,
     PretendCaller,
@@ -51,11 +53,6 @@ class Explanation:
     notes: list[str] = field(default_factory=list)
 
 
-def has_door(plan: Plan, method: str, middleware: bool) -> bool:
-    """Whether anything of ours sees the request."""
-    return middleware or plan.late_in_view or bool(plan.endpoint and plan.endpoint.naming(method).required)
-
-
 def _resolved(method: str, path: str) -> HttpRequest:
     if (method := method.strip().upper()) not in METHODS:
         raise InvalidValue(_("%s is not an HTTP method.") % quote(method))
@@ -74,11 +71,17 @@ def explain(method: str, path: str, *subjects: str) -> Explanation:
     """With no subject the caller is anonymous. A user has a session, unless an ``api_key:`` is given too."""
     snapshot = current_snapshot()
     request = _resolved(method, path)
-    plan = snapshot.planner.plan(request)
+    plan = snapshot.planner.plan(request, snapshot.planner.plan(request).likely_names)
     who = identify(snapshot, *subjects)
     caller = PretendCaller(snapshot, who, request, plan)
     result = Explanation(plan.route, who, tier_in_words(caller), notes=unanswered_notes(caller))
-    if not has_door(plan, request.method or "", has_middleware()):
+    if caller.tokens and "api_key" not in who.marks:
+        result.notes.append(
+            _("This is the user with a session. For a request with the user's token, add %s.") % ANY_KEY
+        )
+    if plan.dynamic:
+        result.notes.append(_("The view may pick its throttle_scope at run time. This is its usual choice."))
+    if not (has_middleware() or (plan.endpoint and has_own_door(plan.endpoint, request.method or ""))):
         result.outcome = _("Allowed: there is no RateLimitMiddleware, and the view has no PolicyThrottle or decorator.")
         return result
     if plan.is_console and getattr(who.user, "is_superuser", False):

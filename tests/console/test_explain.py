@@ -4,7 +4,7 @@ from django.core.management import CommandError
 from ratelimits.operations.coverage import coverage
 from ratelimits.snapshot.live import get_snapshot
 from tests.console.kit import run
-from tests.helpers import make_policy
+from tests.helpers import make_policy, statuses
 
 pytestmark = pytest.mark.usefixtures("site")
 
@@ -52,6 +52,21 @@ def test_the_outcome_is_what_the_request_then_gets(client):
     assert seen == [200, 429, 200, 503, 403]
 
 
+def test_any_key_is_the_users_own_token(alice):
+    make_policy("keys", "1/hour", per=["api_key"], routes=["/api/**"])
+    alice.get("/api/items")
+    assert "add api_key:any" in run("explain", "GET", "/api/items", "alice")
+    assert "Refused (429) by keys" in run("explain", "GET", "/api/items", "alice", "api_key:any")
+    assert "Allowed now" in run("explain", "GET", "/api/items", "alice", "api_key:another")
+
+
+def test_a_view_that_may_pick_its_scope_is_covered_by_its_usual_one(alice):
+    make_policy("export", "1/hour")
+    assert statuses(lambda: alice.get("/audited"), 2) == [200, 429]
+    assert "Refused (429) by export" in run("explain", "GET", "/audited", "alice")
+    assert "- `GET,POST /audited`" in run("docs")
+
+
 def test_nothing_applies_where_no_door_is(settings):
     make_policy("all", "1/hour", routes=["/**"])
     settings.MIDDLEWARE = settings.MIDDLEWARE[:-1]
@@ -78,4 +93,4 @@ def test_coverage_flags_gaps_strays_and_missing_policies():
     assert rows["GET /api/items/7"] == rows["/plugins/mail/logs/{id}"] == (True, ["mail"])
     assert rows["/search"] == (False, ["trial"])
     assert [str(route) for _, route in found.stray_routes] == ["/gone", "DELETE /api/items"]
-    assert (found.missing["contact"], found.missing["export"]) == (["/contact"], ["/api/export"])
+    assert (found.missing["contact"], found.missing["export"]) == (["/contact"], ["/api/export", "/audited"])

@@ -43,6 +43,14 @@ class Export(Items):
     throttle_scope = "export"
 
 
+class Audited(Items):
+    throttle_scope = "export"
+
+    def initial(self, request, *args, **kwargs):
+        """Code that runs here could change the scope."""
+        super().initial(request, *args, **kwargs)
+
+
 urlpatterns = [
     path("back-office/", admin.site.urls),
     path("static/<path:path>", serve, {"insecure": True}),
@@ -53,5 +61,6 @@ urlpatterns = [
     path("api/items", Items.as_view()),
     path("api/items/<int:id>", Items.as_view()),
     path("api/export", Export.as_view()),
+    path("audited", Audited.as_view()),
     path("plugins/<slug:plugin>/logs/<int:id>", page),
 ]

@@ -4,6 +4,7 @@ import pytest
 from django.core.management import CommandError, call_command
 from django.core.management.base import SystemCheckError
 from django.urls import path
+from django.urls.converters import StringConverter
 from rest_framework.authtoken.views import obtain_auth_token
 from rest_framework.throttling import ScopedRateThrottle
 
@@ -143,11 +144,34 @@ def test_a_tier_whose_group_does_not_exist(django_user_model):
 
 @pytest.mark.parametrize(
     ("routes", "part", "supplied"),
-    [(["/vps/{id}"], "id", True), (["/vps/**"], "vps_id", True), (["/vps/**"], "id", False), ([], "id", True)],
+    [
+        (["/vps/{id}"], "id", True),
+        (["/vps/**"], "vps_id", True),
+        (["/vps/7"], "vps_id", True),
+        (["/vps/**"], "id", False),
+        ([], "id", True),
+    ],
 )
 def test_url_parts(routes, part, supplied):
     make_policy("p", "1/s", routes=routes, per=[f"url:{part}"])
     assert list(found()) == ([] if supplied else ["W008"])
+
+
+def test_a_converter_that_looks_rows_up_breaks_no_check(serve):
+    class TierConverter(StringConverter):
+        def to_python(self, value):
+            return Tier.objects.get(name=value)
+
+    serve(pattern := path("plans/<str:tier>", page))
+    pattern.pattern.converters = {"tier": TierConverter()}
+    make_policy("p", "1/s", routes=["/plans/gone"])
+    assert found() == {}
+
+
+def test_routes_on_a_site_with_no_urls(settings):
+    make_policy("p", "1/s", routes=["/page"])
+    settings.ROOT_URLCONF = None
+    assert found() == {}
 
 
 @pytest.mark.live
