@@ -11,7 +11,7 @@ def main():
         import throttled
 
         from ratelimits import charge
-        from tests.benchmarks.contenders import floor, timed
+        from tests.benchmarks.contenders import FLOOR, empty_script, timed
         from tests.helpers import make_policy
 
         make_policy("rolling", "100000/min")
@@ -33,7 +33,7 @@ def main():
             return Contender(name, timed(lambda: call(*arguments, next(keys))))
 
         contenders = [
-            floor(server),
+            Contender(FLOOR, timed(empty_script(server))),
             contender("limits, fixed window", with_limits, limits.strategies.FixedWindowRateLimiter(storage)),
             contender("limits, moving window", with_limits, limits.strategies.MovingWindowRateLimiter(storage)),
             contender("throttled-py, fixed window", lambda key: throttle.limit(key).state),

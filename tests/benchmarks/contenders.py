@@ -62,7 +62,10 @@ def timed(call):
     return block
 
 
-def floor(server):
+FLOOR = "The floor: an empty script on a held redis-py connection"
+
+
+def empty_script(server):
     connection = redis.Connection(host="127.0.0.1", port=server.port)
     sha = server.client.script_load("return 1")
 
@@ -70,7 +73,7 @@ def floor(server):
         connection.send_command("EVALSHA", sha, 0)
         connection.read_response()
 
-    return Contender("The floor: an empty script on a held redis-py connection", timed(call))
+    return call
 
 
 class Traffic:
@@ -161,6 +164,19 @@ class Traffic:
         contender = self._contender(name, view, [OURS] if "middleware" in door else [], kind, place)
         contender.policies = names
         return contender
+
+    def floor(self, server):
+        """Inside a request, where it costs about twice what it does in a tight loop."""
+        call = empty_script(server)
+
+        def view(request):
+            call()
+            return plain_view(request)
+
+        async def blocking_view(request):
+            return view(request)
+
+        return self._contender(FLOOR, blocking_view if self.asgi else view, baseline="async" if self.asgi else "plain")
 
     def peers(self, rates):
         """Each peer keeps its counts in the same Redis, keyed by user or address."""

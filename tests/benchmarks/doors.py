@@ -28,12 +28,12 @@ def compare(work, peers, ours, extra=(), rounds=ROUNDS):
 
 
 def headline(server, folder):
-    from tests.benchmarks.contenders import Traffic, floor
+    from tests.benchmarks.contenders import Traffic
 
     traffic = Traffic()
     ours = [traffic.ours(door, one()) for door in DOORS]
     ours.append(traffic.ours("middleware", [], "ours, a request that no policy covers"))
-    yield from compare("One limit", traffic.peers(PEER_RATES[:1]), ours, [floor(server)])
+    yield from compare("One limit", traffic.peers(PEER_RATES[:1]), ours, [traffic.floor(server)])
     ours = [traffic.ours(door, several(3)) for door in DOORS]
     yield from compare("Three policies", traffic.peers(PEER_RATES), ours)
     flood = Traffic(callers=1, status=429)
@@ -44,7 +44,8 @@ def asgi(server, folder):
     from tests.benchmarks.contenders import Traffic
 
     traffic = Traffic(asgi=True)
-    yield from compare("One limit, ASGI", traffic.peers(PEER_RATES[:1]), [traffic.ours(d, one()) for d in DOORS[:3]])
+    ours = [traffic.ours(door, one()) for door in DOORS[:3]]
+    yield from compare("One limit, ASGI", traffic.peers(PEER_RATES[:1]), ours, [traffic.floor(server)])
 
 
 def stores(server, folder):
