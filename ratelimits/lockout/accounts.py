@@ -1,11 +1,14 @@
 """Which counters a sign-in is counted on, found before any password is checked."""
 
+import re
 import unicodedata
 from contextlib import suppress
 from typing import Any
 
 from django.apps import apps
 from django.contrib.auth import get_user_model
+from django.contrib.auth.base_user import BaseUserManager
+from django.core.exceptions import MultipleObjectsReturned, ObjectDoesNotExist, ValidationError
 from django.db.models import Q
 from django.http import HttpRequest
 from django.utils.crypto import salted_hmac
@@ -13,12 +16,14 @@ from django.utils.module_loading import import_string
 from django.views.decorators.debug import sensitive_variables
 
 from ratelimits.conf import get_conf
+from ratelimits.isolation import unseen_queries
 from ratelimits.lockout.browsers import browser_account
 from ratelimits.lockout.counters import Target
 from ratelimits.lockout.matching import matching_users
 from ratelimits.logs import report
 
 LONGEST_NAME = 1000
+_SECRET = re.compile("otp|token|secret|password|captcha", re.IGNORECASE)
 
 
 def target_of(pk: Any, password_hash: str, request: HttpRequest | None) -> Target:
@@ -28,10 +33,13 @@ def target_of(pk: Any, password_hash: str, request: HttpRequest | None) -> Targe
 @sensitive_variables()
 def names_in(credentials: dict[str, Any]) -> dict[str, str]:
     """The credentials that name the account: the usual ones or, failing those, all but the password."""
-    model: Any = get_user_model()
     given = {key: value for key, value in credentials.items() if key != "password" and value is not None}
-    usual = ("username", model.USERNAME_FIELD, "email", model.get_email_field_name(), "phone")
-    return {key: str(given[key]) for key in [key for key in usual if key in given] or given}
+    return {key: str(given[key]) for key in [key for key in _usual_keys() if key in given] or given}
+
+
+def _usual_keys() -> tuple[str, ...]:
+    model: Any = get_user_model()
+    return "username", model.USERNAME_FIELD, "email", model.get_email_field_name(), "phone"
 
 
 def is_possible(name: str) -> bool:
@@ -47,7 +55,16 @@ def find_targets(request: Any, http: HttpRequest | None, credentials: dict[str, 
     if found is None:
         found = [match for key, name in names.items() if is_possible(name) for match in _by_name(key, name)]
     targets = {target_of(pk, password_hash, http) for pk, password_hash in found}
-    return sorted(targets or map(unknown_name, list(names.values())[:1]))
+    return sorted(targets) or ([unknown_name(_whole_name(names))] if names else [])
+
+
+def _whole_name(names: dict[str, str]) -> str:
+    if next(iter(names)) in _usual_keys():  # Alternatives, of which a form leaves some blank.
+        return next(filter(_tidy, names.values()), "")
+    # Parts, such as a company and a badge. One alone may be shared by many people, and a secret changes at will.
+    return "\n".join(_tidy(name) for key, name in sorted(names.items()) if not _SECRET.search(key)) or min(
+        names.values()
+    )
 
 
 def _tidy(name: str) -> str:
@@ -80,7 +97,20 @@ def _by_name(key: str, name: str) -> list[Any]:
     others = _by_allauth(key, tidy)
     # Where a backend tries e-mail addresses first, taking someone's as a user name must not divert the count.
     by_email = others is not None or (key in ("email", model.get_email_field_name()) and key != model.USERNAME_FIELD)
-    return matching_users(None if by_email else name, spellings, others)
+    return matching_users(None if by_email else name, spellings, others) or _by_natural_key(name)
+
+
+def _by_natural_key(name: str) -> list[Any]:
+    """`ModelBackend` asks the user manager, which a site may have taught other spellings, as of a phone number."""
+    manager: Any = get_user_model()._default_manager
+    if getattr(type(manager), "get_by_natural_key", None) not in (None, BaseUserManager.get_by_natural_key):
+        with (
+            suppress(ObjectDoesNotExist, MultipleObjectsReturned, ValidationError, ValueError),
+            unseen_queries(manager.db),
+        ):
+            user = manager.get_by_natural_key(name)
+            return [(user.pk, user.password)] if user else []
+    return []
 
 
 def _by_allauth(key: str, name: str) -> Q | None:

@@ -21,6 +21,7 @@ from ratelimits.lockout import counters, pruning
 from ratelimits.lockout.browsers import remember
 from ratelimits.lockout.counters import Row, Target, now_ms
 from ratelimits.lockout.database import apart, in_transaction, may_roll_back
+from ratelimits.lockout.sqlite import keeps_counts
 from ratelimits.logs import Quota, logger, report
 from ratelimits.models import SignInCounter
 from ratelimits.signals import account_locked
@@ -126,7 +127,8 @@ class Attempt:
         self._user = user
         with refusing_on_outage(), apart() as connection:
             rows = self._write(connection)
-            if self._visit and may_roll_back(connection) and (rows or any(row.failures for row in self._held)):
+            changed = rows or any(row.failures for row in self._held)
+            if self._visit and may_roll_back(connection) and not keeps_counts(connection) and changed:
                 self._write_again_if_rolled_back(connection)
         if self._visit and self._request and any(map(self._trusts, self._held)):
             self._visit.after_view += (partial(remember, self._request, self._user),)
@@ -149,6 +151,7 @@ class Attempt:
         return []
 
     def _write_again_if_rolled_back(self, connection: Any) -> None:
+        """For a `TestCase`, and for SQLite with autocommit off."""
         committed: list[bool] = []
         connection.on_commit(witness := partial(committed.append, True))
 

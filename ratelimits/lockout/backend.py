@@ -13,10 +13,12 @@ from django.views.decorators.debug import sensitive_variables
 from rest_framework.permissions import SAFE_METHODS
 
 from ratelimits.conf import get_conf
+from ratelimits.core.decision import Decision
+from ratelimits.core.policies import BAD_CREDENTIALS
 from ratelimits.exceptions import RateLimited
 from ratelimits.isolation import under_test
 from ratelimits.lockout.accounts import find_targets, is_possible, names_in, target_of
-from ratelimits.lockout.attempts import Attempt, http_request, refusing_on_outage
+from ratelimits.lockout.attempts import AccountLocked, Attempt, http_request, refusing_on_outage
 from ratelimits.lockout.database import apart
 from ratelimits.visits import Visit
 from ratelimits.waiting import finish, off_loop
@@ -56,6 +58,7 @@ class _SignIn:
         self.request, self.credentials, self.aio = request, credentials, aio
         self.http = http_request(request)
         self.user: Any = None
+        self.checked = False
 
     async def run(self) -> Any:
         """None leaves the credentials to Django's own loop. `PermissionDenied` keeps it from checking them again."""
@@ -68,9 +71,13 @@ class _SignIn:
         except RateLimited as refused:
             if self.http:
                 Visit.of(self.http).refuse(refused.refusal)
+                if self.checked and isinstance(refused, AccountLocked):
+                    await _keep_charge(Visit.of(self.http), self.aio)
             raise PermissionDenied from None
         if self.user is None:
             raise PermissionDenied
+        if self.http:
+            _withdraw_refusal(Visit.of(self.http))
         return self.user
 
     async def _counted(self, stack: ExitStack) -> bool:
@@ -78,7 +85,8 @@ class _SignIn:
             with refusing_on_outage():
                 if not self.aio:  # Async views have no transaction.
                     stack.enter_context(apart(lambda: self.user is not None and _may_write(self.http)))
-                targets = await off_loop(self.aio, find_targets, self.request, self.http, self.credentials)
+                # Not as arguments, which an error report would show.
+                targets = await off_loop(self.aio, lambda: find_targets(self.request, self.http, self.credentials))
             if not targets:
                 return False
             attempt = Attempt(targets, self.http)
@@ -87,7 +95,7 @@ class _SignIn:
             if under_test():
                 return False
             raise
-        user = None
+        user, self.checked = None, True
         try:
             user = await self._ask_backends()
         finally:
@@ -104,21 +112,46 @@ class _SignIn:
         if not all(map(is_possible, names_in(self.credentials).values())):
             return None
         for path, backend in site_backends().items():
-            try:
-                inspect.signature(backend.authenticate).bind(self.request, **self.credentials)
-            except TypeError:
+            if not _accepts(backend, self.request, self.credentials):
                 continue
             try:
                 if self.aio:
                     user = await backend.aauthenticate(self.request, **self.credentials)
                 else:
-                    user = backend.authenticate(self.request, **self.credentials)
+                    user = _ask(backend, self.request, self.credentials)
             except PermissionDenied:
                 return None
             if user is not None:
                 user.backend = path
                 return user
         return None
+
+
+def _accepts(backend: Any, request: Any, credentials: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(backend.authenticate).bind(request, **credentials)
+    except TypeError:
+        return False
+    return True
+
+
+@sensitive_variables()
+def _ask(backend: Any, request: Any, credentials: dict[str, Any]) -> Any:
+    """An error report looks for that decorator up the stack, and cannot see past a coroutine."""
+    return backend.authenticate(request, **credentials)
+
+
+async def _keep_charge(visit: Visit, aio: bool) -> None:
+    """A refusal gives ``bad_credentials`` charges back, but this one follows a guess that was checked."""
+    if visit.holding:
+        await visit.holding.charge_again(aio)
+        await visit.holding.settle((BAD_CREDENTIALS,), (), aio)
+
+
+def _withdraw_refusal(visit: Visit) -> None:
+    """A view may try one name after another. It has signed the user in, so an earlier refusal would be a lie."""
+    if visit.decision and visit.refusal and visit.refusal.code.startswith("SIGN_IN_"):
+        visit.decision, visit.raised = Decision(visit.decision.now_ms, visit.budgets), None
 
 
 def _may_write(request: HttpRequest | None) -> bool:

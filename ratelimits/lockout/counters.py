@@ -13,6 +13,7 @@ from django.db import OperationalError
 
 from ratelimits.isolation import unseen_queries
 from ratelimits.lockout.database import in_transaction
+from ratelimits.lockout.sqlite import keep
 from ratelimits.models import LockoutRule, SignInCounter
 
 LEASE_MS = 45_000
@@ -173,6 +174,8 @@ def _run(connection: Any, sql: str, values: dict[str, Any] | None = None, retrie
     try:
         with unseen_queries(connection.alias), connection.cursor() as cursor:
             cursor.execute(sql, values)
+            if sql.startswith(("INSERT", "UPDATE", "DELETE")):
+                keep(connection, sql, values)
             return cursor.rowcount, cursor.fetchall() if cursor.description else []
     except OperationalError as error:
         # InnoDB's locks on gaps let an insert and a delete of one key deadlock. The loser has changed nothing.

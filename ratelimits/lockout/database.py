@@ -1,6 +1,5 @@
 """Writing outside the site's transaction, where other workers see a count at once and no rollback loses it."""
 
-import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from django.db import connections, router
 
 from ratelimits.isolation import under_test
+from ratelimits.lockout.sqlite import is_unwritten, stepped_out
 from ratelimits.models import SignInCounter
 
 
@@ -16,7 +16,7 @@ def site_connection() -> Any:
 
 
 def in_transaction(connection: Any) -> bool:
-    if connection.vendor == "sqlite":  # Django does not know when `_stepped_out` has ended one.
+    if connection.vendor == "sqlite":  # Django does not know when `stepped_out` has ended one.
         return bool(connection.connection and connection.connection.in_transaction)
     return bool(connection.in_atomic_block or not connection.get_autocommit())
 
@@ -39,8 +39,8 @@ def apart(will_write: Callable[[], bool] = bool) -> Iterator[Any]:
     elif connection.vendor != "sqlite":
         with _second(connection) as second:
             yield second
-    elif getattr(connection, "ratelimits_changes", None) == connection.connection.total_changes:
-        with _stepped_out(connection, will_write):
+    elif is_unwritten(connection):
+        with stepped_out(connection, will_write):
             yield connection
     else:
         yield connection
@@ -65,39 +65,3 @@ def _second(connection: Any) -> Iterator[Any]:
         second.in_use = False
         if second.settings_dict["CONN_MAX_AGE"] == 0 or under_test():
             second.close()
-
-
-@contextmanager
-def _stepped_out(connection: Any, will_write: Callable[[], bool]) -> Iterator[None]:
-    """End a SQLite transaction that has written nothing, and begin it again afterwards.
-
-    A second connection is no use here: this transaction's locks would keep it from committing.
-    """
-    raw = connection.connection
-    with connection.wrap_database_errors:
-        raw.execute("COMMIT")
-    try:
-        yield
-    finally:
-        # A transaction that reads and then writes fails at once if another worker is counting. IMMEDIATE waits.
-        mode = connection.transaction_mode or ("IMMEDIATE" if will_write() else "DEFERRED")
-        try:
-            raw.execute(f"BEGIN {mode}")
-        except sqlite3.OperationalError:  # Still busy. The rest of the view must be atomic all the same.
-            raw.execute("BEGIN")
-        for savepoint in filter(None, connection.savepoint_ids):
-            raw.execute(connection.ops.savepoint_create_sql(savepoint))
-        connection.ratelimits_changes = raw.total_changes
-
-
-def watch_transactions(connection: Any) -> None:
-    """Python cannot ask SQLite whether a transaction has written, so note the count of changes as each begins."""
-    if connection.vendor == "sqlite" and _note_begin not in connection.execute_wrappers:
-        connection.execute_wrappers.insert(0, _note_begin)  # A site's `execute_wrapper` block pops the last.
-
-
-def _note_begin(execute: Callable[..., Any], sql: str, params: Any, many: bool, context: dict[str, Any]) -> Any:
-    if sql.startswith("BEGIN"):
-        connection = context["connection"]
-        connection.ratelimits_changes = connection.connection.total_changes
-    return execute(sql, params, many, context)

@@ -9,7 +9,7 @@ from typing import Any
 from django.contrib.auth import get_user_model
 from django.core.exceptions import EmptyResultSet, ValidationError
 from django.db import connections, router
-from django.db.models import CharField, Manager, Q, TextField
+from django.db.models import CharField, Manager, Q, TextField, Value
 
 from ratelimits.isolation import unseen_queries
 
@@ -85,7 +85,9 @@ def _all_users(fields: list[Any], connection: Any) -> Any:
     constant = type(manager).get_queryset is Manager.get_queryset
     kept = vars(connection).setdefault("ratelimits_users", {}) if constant else {}
     if manager.model not in kept:
-        users = manager.order_by().values_list("pk", "password", *[field.attname for field in fields])
+        # A site whose directory keeps the passwords may have dropped the field.
+        password = "password" if getattr(manager.model, "password", None) else Value(None, CharField())
+        users = manager.order_by().values_list("pk", password, *[field.attname for field in fields])
         compiler = users.query.get_compiler(connection=connection)
         kept[manager.model] = users, compiler, *compiler.as_sql()
     return kept[manager.model]

@@ -15,8 +15,8 @@ from django.db.models.signals import post_save
 
 from ratelimits.isolation import under_test
 from ratelimits.lockout.backend import NO_DATABASE_IN_TEST, first_with_sessions, site_backends
-from ratelimits.lockout.database import watch_transactions
 from ratelimits.lockout.service import clear, is_wired
+from ratelimits.lockout.sqlite import watch_transactions
 from ratelimits.logs import report
 
 

@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import nullcontext
 from pathlib import Path
+from uuid import uuid4
 
 from django.contrib import admin
 from django.contrib.auth import aauthenticate, alogin, authenticate, get_user_model, login
@@ -73,16 +74,26 @@ def basic(request):
 @api_view(["POST"])
 def own(request):
     """Reads or writes, signs in without passing the request, writes, and rolls back unless the password is right."""
+    if "write" in request.GET:  # With no read first, after which SQLite would not wait for its lock.
+        Group.objects.create(name=f"before {uuid4()}")
     Group.objects.exists()
-    if "write" in request.GET:
-        Group.objects.create(name=f"before {time.time_ns()}")
     with transaction.atomic() if "nested" in request.GET else nullcontext():
         user = authenticate(username=request.data["username"], password=request.data["password"])
     if "write" in request.GET or "nested" in request.GET:
-        Group.objects.create(name=f"after {time.time_ns()}")
+        Group.objects.create(name=f"after {uuid4()}")
     if user is None:
         raise AuthenticationFailed
     return Response()
+
+
+@transaction.non_atomic_requests
+def lingering(request):
+    """Goes on after its rollback, while other workers have the database."""
+    with transaction.atomic():
+        response = own(request)
+        transaction.set_rollback(True)
+    time.sleep(0.2)
+    return response
 
 
 @transaction.non_atomic_requests
@@ -94,8 +105,9 @@ async def own_async(request):
 
 @api_view(["POST"])
 def code(request):
-    with guard(get_user_model().objects.get(username=request.data["username"])) as attempt:
-        if request.data["password"] != "right":
+    user = get_user_model().objects.get(username=request.data["username"])
+    with guard(user) as attempt:
+        if not user.check_password(request.data["password"]):
             raise AuthenticationFailed
         attempt.succeed()
     return Response()
@@ -114,6 +126,7 @@ urlpatterns = [
     path("token/", obtain_auth_token),
     path("jwt/", TokenObtainPairView.as_view()),
     path("own/", own),
+    path("lingering/", lingering),
     path("async/", own_async),
     path("code/", code),
     path("sign-up/", sign_up),

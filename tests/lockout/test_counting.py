@@ -301,3 +301,11 @@ def test_a_user_that_the_sites_manager_hides_is_not_counted(client, alice, djang
     tenant["last_name"] = "Another"
     fail(client, 1)
     assert lock_status(alice).failures == 1
+
+
+def test_spellings_that_the_sites_manager_knows_have_one_counter(client, alice, django_user_model, monkeypatch):
+    manager = type(django_user_model._default_manager)
+    monkeypatch.setattr(manager, "get_by_natural_key", lambda self, name: self.get(username=name.replace(".", "")))
+    assert [sign_in(client, name=f"a{'.' * dots}lice").status_code for dots in range(5)] == LOCKS
+    assert lock_status(alice).locked
+    assert fail(client, 5, "ghost") == LOCKS

@@ -5,13 +5,13 @@ from asgiref.sync import async_to_sync
 from django.contrib.auth import BACKEND_SESSION_KEY, authenticate, get_user, login
 from django.contrib.auth.models import Group
 from django.core import checks
-from django.db import connection
+from django.db import connection, connections
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
 from freezegun import freeze_time
 
 from ratelimits.lockout import AccountLocked, LockoutBackend, aguard, alock_status, aunlock, guard, lock_status
-from ratelimits.lockout.database import watch_transactions
+from ratelimits.lockout.sqlite import watch_transactions
 from ratelimits.models import SignInCounter
 from tests.lockout.conftest import LOCKOUT, MODEL, fail, sign_in
 
@@ -145,7 +145,7 @@ def test_a_test_without_a_database_can_still_authenticate(settings):
 @pytest.mark.django_db(transaction=True)
 @pytest.mark.parametrize("door", ["/own/?write", "/own/?nested"])
 def test_the_views_own_writes_stay_atomic(alice, client, monkeypatch, door):
-    watch_transactions(connection)  # It was opened before the backend was listed.
+    watch_transactions(connections["default"])  # It was opened before the backend was listed.
     monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
     assert fail(client, 2, door=door) == [401, 401]
     assert (Group.objects.count(), lock_status(alice).failures) == (0, 2)

@@ -118,3 +118,45 @@ def test_uuid_keys_local_time_a_replica_and_no_admin(tmp_path):
         "Unlocked 'alice@example.com'.",
         "200",
     ]
+
+
+def test_users_with_a_number_for_a_name_and_no_password_field(tmp_path):
+    (tmp_path / "staff").mkdir()
+    (tmp_path / "staff/models.py").write_text(
+        dedent("""
+            from django.contrib.auth.base_user import AbstractBaseUser
+            from django.db import models
+
+            class Employee(AbstractBaseUser):
+                USERNAME_FIELD = "number"
+                number = models.IntegerField(primary_key=True, db_column="NR")
+                email = models.EmailField(db_column="MAIL")
+                password = None
+
+            class Directory:
+                def authenticate(self, request, username, password):
+                    return Employee.objects.get(number=username) if password == "right" else None
+        """)
+    )
+    site = Site(
+        tmp_path,
+        INSTALLED_APPS=["django.contrib.auth", "django.contrib.contenttypes", "staff", "ratelimits"],
+        MIDDLEWARE=["ratelimits.middleware.RateLimitMiddleware"],
+        AUTHENTICATION_BACKENDS=[LOCKOUT, "staff.models.Directory"],
+        AUTH_USER_MODEL="staff.Employee",
+        ROOT_URLCONF=None,
+    )
+    story = """
+        from django.contrib.auth import authenticate
+        from django.core.management import call_command
+        from ratelimits.lockout import lock_status
+        from staff.models import Employee
+
+        call_command("migrate", verbosity=0, run_syncdb=True)
+        employee = Employee.objects.create(number=7, email="seven@example.com")
+        print(authenticate(username=7, password="right").pk)
+        for name in [7, "7", "007", " 7", "Seven@example.com", "seven", "9" * 30]:
+            authenticate(username=name, password="wrong")
+        print(lock_status(employee).failures, authenticate(username=7, password="right"))
+    """
+    assert site.python(dedent(story)).split() == ["7", "5", "None"]

@@ -84,7 +84,9 @@ def checked(site, password):
     return [int(line.split()[0]) for line in lines if line.split()[1] == password]
 
 
-@pytest.mark.parametrize(("door", "wrong"), [("/token/", 400), ("/own/", 401), ("/login/", 200)])
+@pytest.mark.parametrize(
+    ("door", "wrong"), [("/token/", 400), ("/own/", 401), ("/lingering/?write", 401), ("/login/", 200)]
+)
 def test_fifty_wrong_passwords_at_once_are_five_checks(server, name, door, wrong):
     assert at_once(50, server, name, f"not-{name}", door) == {wrong: 4, 423: 46}
     assert len(checked(server.site, f"not-{name}")) == 5
@@ -108,7 +110,9 @@ def test_a_rollback_loses_no_failure(server, name, door):
 
 
 def test_fifty_codes_at_once(server, name):
-    assert at_once(50, server, name, "wrong", "/code/") == {401: 4, 423: 46}
+    # A code is on two counts, and two of the five failures may each be the last on one of them.
+    assert at_once(50, server, name, f"not-{name}", "/code/") in ({401: 4, 423: 46}, {401: 3, 423: 47})
+    assert len(checked(server.site, f"not-{name}")) == 5
 
 
 def test_odd_names(server):
@@ -125,13 +129,14 @@ def test_under_asgi(database, tmp_path, name):
     assert len(checked(site, "wrong")) == 5
 
 
-def test_sqlite_with_immediate_transactions_and_wal(tmp_path, name):
+@pytest.mark.parametrize(("door", "wrong"), [("/token/", 400), ("/lingering/?write", 401)])
+def test_sqlite_with_immediate_transactions_and_wal(tmp_path, name, door, wrong):
     database = sqlite(tmp_path, transaction_mode="IMMEDIATE", init_command="PRAGMA journal_mode=WAL")
     site = make_site(tmp_path, database | {"ATOMIC_REQUESTS": True})
     site.python(SET_UP)
     with site.gunicorn(*WORKERS) as server:
-        assert at_once(20, server, name, "right") == {200: 20}
-        assert at_once(50, server, name, "wrong") == {400: 4, 423: 46}
+        assert at_once(20, server, name, "right", door) == {200: 20}
+        assert at_once(50, server, name, "wrong", door) == {wrong: 4, 423: 46}
     assert len(checked(site, "wrong")) == 5
     assert site.python("from ratelimits.models import SignInCounter\nprint(SignInCounter.objects.count())") == "1"
 

@@ -1,0 +1,130 @@
+"""Less usual ways in which a site's code calls ``authenticate()``."""
+
+import sys
+from contextlib import suppress
+
+import pytest
+from django.contrib.auth import authenticate, get_user_model, login
+from django.contrib.auth.backends import ModelBackend
+from django.contrib.auth.models import Group
+from django.db import IntegrityError, connections, transaction
+from django.http import HttpResponse
+from django.urls import path
+from django.views.debug import ExceptionReporter
+
+from ratelimits.lockout import guard, lock_status
+from ratelimits.lockout.sqlite import watch_transactions
+from ratelimits.models import LockoutRule, SignInCounter
+from tests.helpers import make_policy
+from tests.lockout.conftest import LOCKOUT, fail, sign_in
+
+pytestmark = pytest.mark.usefixtures("alice")
+
+
+class BadgeBackend(ModelBackend):
+    def authenticate(self, request, company, badge, password, otp=None):
+        return super().authenticate(request, {"1": "alice"}.get(badge, "nobody"), password)
+
+
+def by_name_or_alias(request):
+    name, password = request.POST["username"], request.POST["password"]
+    user = authenticate(request, username=name, password=password) or authenticate(
+        request, username={"al": "alice"}.get(name, name), password=password
+    )
+    if user:
+        login(request, user)
+    return HttpResponse(status=200 if user else 401)
+
+
+def by_name_or_email(request):
+    fields = {key: request.POST[key] for key in ("username", "email", "password")}
+    return HttpResponse(status=200 if authenticate(request, **fields) else 401)
+
+
+urlpatterns = [path("alias/", by_name_or_alias), path("either/", by_name_or_email)]
+
+
+@pytest.mark.parametrize("door", ["/token/", "/async/"])
+def test_the_guess_that_locks_is_charged_to_the_address_and_unchecked_ones_are_not(client, door):
+    LockoutRule(max_failed_attempts=1).save()
+    make_policy("guesses", "3/hour", routes=["/**"], counts="bad_credentials", per=["ip"])
+    assert fail(client, 5, door=door) == [423] * 5
+    assert [sign_in(client, name=f"user{n}", door=door).status_code for n in range(3)] == [423, 423, 429]
+
+
+def test_a_view_that_tries_a_second_name_keeps_signing_in(client, settings):
+    settings.ROOT_URLCONF = __name__
+    assert [sign_in(client, "right", "al", "/alias/").status_code for _ in range(7)] == [200] * 7
+
+
+def test_a_blank_name_beside_another_does_not_reveal_who_has_an_account(client, settings):
+    settings.ROOT_URLCONF = __name__
+
+    def post(email):
+        return client.post("/either/", {"username": "", "email": email, "password": "wrong"}).status_code
+
+    assert [post("ghost@example.com") for _ in range(5)][-1] == 423
+    assert post("alice@example.com") == post("nobody@example.com")
+
+
+def test_a_credential_that_people_share_does_not_lock_them_all(settings, alice):
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, f"{__name__}.BadgeBackend"]
+    for _ in range(5):
+        authenticate(company="acme", badge="2", password="wrong")
+    assert authenticate(company="acme", badge="1", password="right") == alice
+    for otp in range(5):
+        authenticate(company="acme", badge="1", password="wrong", otp=otp)
+    assert authenticate(company="acme", badge="1", password="right") is None
+
+
+def test_an_error_report_hides_the_credentials(settings, rf):
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.lockout.site.RaisingBackend"]
+    try:
+        authenticate(username="alice", password="secret"[::-1])
+    except ConnectionError:
+        page = ExceptionReporter(rf.get("/"), *sys.exc_info(), is_email=True).get_traceback_data()
+    assert "terces" not in str([frame["vars"] for frame in page["frames"]])
+
+
+@pytest.mark.django_db(transaction=True)
+class TestTransactionsOutsideARequest:
+    @pytest.fixture(autouse=True)
+    def watched(self, alice):
+        watch_transactions(connections["default"])  # It was opened before the backend was listed.
+
+    @pytest.mark.parametrize("writes_first", [False, True])
+    @pytest.mark.parametrize("commits", [False, True])
+    def test_a_failure_is_counted_once_whatever_is_rolled_back(self, alice, writes_first, commits):
+        with transaction.atomic():
+            if writes_first:
+                Group.objects.create(name="before")
+            savepoint = transaction.savepoint()
+            with suppress(KeyError), transaction.atomic():
+                authenticate(username="alice", password="wrong")
+                Group.objects.create(name="inner")
+                raise KeyError
+            transaction.savepoint_rollback(savepoint)
+            with suppress(KeyError), transaction.atomic():
+                raise KeyError
+            transaction.set_rollback(not commits)
+        assert list(SignInCounter.objects.values_list("failures", "reserved")) == [(1, 0)]
+        assert [group.name for group in Group.objects.all()] == ["before"] * (writes_first and commits)
+        with transaction.atomic():
+            transaction.set_rollback(True)
+        assert lock_status(alice).failures == 1
+
+    def test_a_guarded_block_that_writes_and_rolls_back(self, alice):
+        with suppress(KeyError), transaction.atomic(), guard(alice):
+            get_user_model().objects.update(first_name="Lost")
+            raise KeyError
+        assert list(SignInCounter.objects.values_list("failures", "reserved")) == [(1, 0), (1, 0)]
+        assert get_user_model().objects.get().first_name == ""
+
+    def test_a_commit_that_fails(self, alice):
+        def view():
+            alice.groups.add(999)
+            authenticate(username="alice", password="wrong")
+
+        with pytest.raises(IntegrityError):
+            transaction.atomic(view)()
+        assert (lock_status(alice).failures, alice.groups.through.objects.count()) == (1, 0)
