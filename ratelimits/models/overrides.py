@@ -20,6 +20,7 @@ from ratelimits.models.policies import Policy, Tier
 from ratelimits.models.revision import AnnouncingQuerySet, Revision
 
 USER_KEY = "user:pk="  # How a table names a user, whose name may change or be an e-mail address.
+LAST_YEAR = 9000  # Later dates overflow when they move between time zones.
 
 
 def find_user(name: str) -> Any:
@@ -160,6 +161,8 @@ class Override(models.Model):
             errors["rate"] = str(error)
         if (self.action == self.Action.TIER) != (self.tier_id is not None):
             errors["tier"] = "Choose a tier when the action is to put the subject in one, and only then."
+        if self.expires_at and self.expires_at.year > LAST_YEAR:
+            errors["expires_at"] = "This is too far off. For an override with no end, leave it empty."
         if errors:
             raise ValidationError(errors)
 

@@ -15,7 +15,7 @@ from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import OFF, parse_text
 from ratelimits.core.rates import Period
 from ratelimits.models import Override, Policy, Tier
-from ratelimits.models.overrides import stored_subject, timestamp
+from ratelimits.models.overrides import LAST_YEAR, USER_KEY, stored_subject, timestamp
 from ratelimits.models.revision import primary_database
 from ratelimits.operations.history import Difference, record_change, record_changes
 from ratelimits.operations.identity import Identity, current_snapshot, identify
@@ -24,7 +24,6 @@ from ratelimits.snapshot.loading import Snapshot
 from ratelimits.snapshot.overrides import BLOCK, EXEMPT, RATE, TIER
 
 _PRECEDENCE = (BLOCK, EXEMPT, RATE, TIER)
-_LAST_YEAR = 9000  # Later dates overflow when they move between time zones.
 
 
 def parse_until(text: str) -> datetime | None:
@@ -37,7 +36,7 @@ def parse_until(text: str) -> datetime | None:
     moment = None
     with suppress(ValueError):
         moment = parse_datetime(text.upper())
-    if moment is None or moment.year > _LAST_YEAR:
+    if moment is None or moment.year > LAST_YEAR:
         raise InvalidValue(_("%s is not a time. Write one like 30min, 2h, 7d or 2031-01-31 18:00.") % quote(text))
     moment = timezone.make_aware(moment) if timezone.is_naive(moment) else moment
     if moment.timestamp() <= timestamp(timezone.now()):
@@ -159,7 +158,8 @@ def out_of_reach(override: Override, snapshot: Snapshot) -> str:
 
 def remove_overrides(subject: str, policy: str = "", user: Any = None) -> list[str]:
     """Remove the subject's overrides: those for one policy, or else all."""
-    stored, shown = _subject(subject)
+    key = parse_text(subject)  # A user who has been deleted has only that left.
+    stored, shown = (key, key) if key.startswith(USER_KEY) else _subject(subject)
     rows = Override.objects.filter(subject=stored)
     found = delete_overrides(rows.filter(policy=_named(Policy, policy)) if policy else rows, user)
     if not found:

@@ -66,6 +66,13 @@ def test_the_history_keeps_a_users_key_and_shows_the_name(alice, admin_client):
     assert admin_client.get(url("change_changelist"), {"q": "alice"}).context["cl"].result_count == 1
 
 
+def test_a_deleted_users_override_is_removed_by_its_key(alice):
+    run("override", "alice", "--block")
+    alice.user.delete()
+    run("override", Override.objects.get().subject, "--remove")
+    assert not Override.objects.exists()
+
+
 def test_a_request_id_names_whom_to_block(alice):
     alice.get("/api/items")
     assert "user:alice: blocked" in run("override", alice.get("/api/items").json()["requestId"], "--block")

@@ -289,6 +289,13 @@ def test_saving_an_untouched_override_leaves_no_history(admin_client):
     assert not Change.objects.exists()
 
 
+def test_the_last_day_of_the_calendar_is_no_expiry(admin_client, settings):
+    settings.TIME_ZONE = "America/Chicago"
+    never = {"expires_at_0": "9999-12-31", "expires_at_1": "23:59"}
+    response = submit(admin_client, f"{OVERRIDES}add/", subject="203.0.113.5", action="block", **never)
+    assert "leave it empty" in errors(response)["expires_at"]
+
+
 def test_override_expiry(admin_client):
     past = {"expires_at_0": "2001-01-01", "expires_at_1": "10:00"}
     response = submit(admin_client, f"{OVERRIDES}add/", subject="203.0.113.5", action="block", **past)
