@@ -1,4 +1,4 @@
-"""Exceptions for single callers."""
+"""Exceptions for single callers, and the subjects that name them."""
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -17,7 +17,7 @@ from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.rates import AT_ONCE, UNLIMITED, parse_rates
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
 from ratelimits.models.policies import Policy, Tier
-from ratelimits.models.revision import AnnouncingQuerySet, Revision
+from ratelimits.models.revision import AnnouncingManager, Revision
 
 USER_KEY = "user:pk="  # How a table names a user, whose name may change or be an e-mail address.
 LAST_YEAR = 9000  # Later dates overflow when they move between time zones.
@@ -133,7 +133,7 @@ class Override(models.Model):
         _("expires at"), null=True, blank=True, help_text=_("With none, it holds until it is deleted.")
     )
 
-    objects = AnnouncingQuerySet.as_manager()
+    objects = AnnouncingManager()
 
     class Meta:
         ordering = ["-pk"]

@@ -10,7 +10,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ratelimits.core import policies as spec
 from ratelimits.core import rates
-from ratelimits.models.revision import AnnouncingQuerySet, primary_database
+from ratelimits.models.revision import AnnouncingManager, primary_database
 
 
 def new_uid() -> str:
@@ -40,7 +40,7 @@ class Tier(models.Model):
         help_text=_("A user whose groups reach several tiers gets the one with the highest priority."),
     )
 
-    objects = AnnouncingQuerySet.as_manager()
+    objects = AnnouncingManager()
 
     class Meta:
         ordering = ["-priority", "name"]
@@ -173,7 +173,7 @@ class Policy(models.Model):
         help_text=_("What to do while the store that holds the counts cannot be reached."),
     )
 
-    objects = AnnouncingQuerySet.as_manager()
+    objects = AnnouncingManager()
 
     class Meta:
         ordering = ["name"]
@@ -231,7 +231,7 @@ class Limit(models.Model):
         help_text=_("With a tier, its callers get that tier's limits instead of the ordinary ones."),
     )
 
-    objects = AnnouncingQuerySet.as_manager()
+    objects = AnnouncingManager()
 
     class Meta:
         ordering = ["pk"]

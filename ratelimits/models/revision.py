@@ -105,3 +105,9 @@ class AnnouncingQuerySet(models.QuerySet[Any]):
         created = super().bulk_create(*args, **kwargs)
         announce(self.model, self.db)
         return created
+
+
+class AnnouncingManager(models.Manager[Any]):
+    """Written out, because django-stubs loses the class that ``as_manager()`` makes when mypy's cache is warm."""
+
+    _queryset_class = AnnouncingQuerySet
