@@ -85,6 +85,10 @@ class Visit:
         """Answer with this, whatever the view returns."""
         self.decision, self._answered = Decision(now_ms(), self.budgets, refusal), False
 
+    def withdraw_refusal(self, code_prefix: str) -> None:
+        if self.refusal and self.refusal.code.startswith(code_prefix):
+            self.decision, self.raised = Decision(now_ms(), self.budgets), None
+
     def take_over(self, decision: Decision) -> None:
         """Show the budgets that code in the view has charged, and answer with its refusal if it raised one."""
         budgets = list({budget.key: budget for budget in (*self.budgets, *decision.budgets)}.values())
@@ -181,6 +185,12 @@ class Visit:
         if self.holding and not self.bad_credentials:
             await self.holding.excuse(aio)
 
+    async def credentials_rejected(self, aio: bool) -> None:
+        """Keep the ``bad_credentials`` charges, whatever the answer: a guess was checked."""
+        if self.holding:
+            await self.holding.charge_again(aio)
+            await self.holding.settle((BAD_CREDENTIALS,), (), aio)
+
     async def answer(self, request: HttpRequest, aio: bool) -> HttpResponseBase:
         """Render the refusal. Its limit headers are added on the way out."""
         assert self.decision
@@ -224,8 +234,7 @@ class Visit:
         happened = [] if refusal else [SUCCESSES if response.status_code < 400 else FAILURES]
         # A wrong guess stays counted when a budget then refuses it, since a right one would have passed.
         if self.bad_credentials and (refusal is None or refusal.budget):
-            happened.append(BAD_CREDENTIALS)
-            await holding.charge_again(aio)
+            await self.credentials_rejected(aio)
         await holding.settle(happened, OUTCOMES, aio)
         if holding.has_slots:
             await release_when_sent(holding, request, response, aio)

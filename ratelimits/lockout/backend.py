@@ -13,8 +13,6 @@ from django.views.decorators.debug import sensitive_variables
 from rest_framework.permissions import SAFE_METHODS
 
 from ratelimits.conf import get_conf
-from ratelimits.core.decision import Decision
-from ratelimits.core.policies import BAD_CREDENTIALS
 from ratelimits.exceptions import RateLimited
 from ratelimits.isolation import under_test
 from ratelimits.lockout.accounts import find_targets, is_possible, names_in, target_of
@@ -72,12 +70,13 @@ class _SignIn:
             if self.http:
                 Visit.of(self.http).refuse(refused.refusal)
                 if self.checked and isinstance(refused, AccountLocked):
-                    await _keep_charge(Visit.of(self.http), self.aio)
+                    await Visit.of(self.http).credentials_rejected(self.aio)
             raise PermissionDenied from None
         if self.user is None:
             raise PermissionDenied
         if self.http:
-            _withdraw_refusal(Visit.of(self.http))
+            # A view may try one name after another. It has signed the user in, so an earlier refusal would be a lie.
+            Visit.of(self.http).withdraw_refusal("SIGN_IN_")
         return self.user
 
     async def _counted(self, stack: ExitStack) -> bool:
@@ -139,19 +138,6 @@ def _accepts(backend: Any, request: Any, credentials: dict[str, Any]) -> bool:
 def _ask(backend: Any, request: Any, credentials: dict[str, Any]) -> Any:
     """An error report looks for that decorator up the stack, and cannot see past a coroutine."""
     return backend.authenticate(request, **credentials)
-
-
-async def _keep_charge(visit: Visit, aio: bool) -> None:
-    """A refusal gives ``bad_credentials`` charges back, but this one follows a guess that was checked."""
-    if visit.holding:
-        await visit.holding.charge_again(aio)
-        await visit.holding.settle((BAD_CREDENTIALS,), (), aio)
-
-
-def _withdraw_refusal(visit: Visit) -> None:
-    """A view may try one name after another. It has signed the user in, so an earlier refusal would be a lie."""
-    if visit.decision and visit.refusal and visit.refusal.code.startswith("SIGN_IN_"):
-        visit.decision, visit.raised = Decision(visit.decision.now_ms, visit.budgets), None
 
 
 def _may_write(request: HttpRequest | None) -> bool:
