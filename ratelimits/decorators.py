@@ -102,7 +102,7 @@ async def _call(view: Callable[[], Any], request: Any, names: tuple[str, ...], a
     guarded = _guard(visit, view, request, names, around_api, aio)
     if visit.owned:
         return await guarded
-    return await serve(request, aio, lambda: guarded if aio else finish(guarded))
+    return await serve(request, aio, lambda _: guarded if aio else finish(guarded))
 
 
 async def _guard(

@@ -26,7 +26,7 @@ class RateLimitMiddleware:
             self.process_view = self._before_view  # type: ignore[assignment]
 
     def __call__(self, request: HttpRequest) -> Any:
-        work = serve(request, self._aio, self.get_response, request)
+        work = serve(request, self._aio, self.get_response)
         return work if self._aio else finish(work)
 
     def process_view(self, request: HttpRequest, *view: Any) -> HttpResponseBase | None:

@@ -252,13 +252,13 @@ class Visit:
             callback(response)
 
 
-async def serve(request: HttpRequest, aio: bool, respond: Callable[..., Any], *args: Any) -> HttpResponseBase:
+async def serve(request: HttpRequest, aio: bool, respond: Callable[[HttpRequest], Any]) -> HttpResponseBase:
     """Be the door around ``respond``: the one that sees the request out."""
     visit = Visit.of(request)
     visit.owned = True
     token = current_request.set(request)
     try:
-        return await visit.leave(request, await respond(*args) if aio else respond(*args), aio)
+        return await visit.leave(request, await respond(request) if aio else respond(request), aio)
     except BaseException:
         if visit.holding or visit.after_view:
             # When an ASGI client leaves, a sync view runs on. This waits behind it, on its thread.

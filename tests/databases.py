@@ -6,11 +6,12 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import psycopg
 
-from tests.servers import AS_ROOT, Server, free_port, program
+from tests.servers import AS_ROOT, Server, free_port, missing, program
 
 
 class Database(Server):
@@ -62,6 +63,8 @@ class MariaDB(Database):
 
     def __init__(self):
         server, port = program("mariadbd"), free_port()
+        if not find_spec("MySQLdb"):  # It needs a compiler, so `make test` does not install it.
+            missing("mysqlclient", "apt-get install libmariadb-dev && .venv/bin/pip install mysqlclient")
         self.folder = Path(tempfile.mkdtemp())
         common = ["--no-defaults", f"--datadir={self.folder}/data", f"--user={getpass.getuser()}"]
         subprocess.run([program("mariadb-install-db"), *common, "--skip-test-db"], check=True, capture_output=True)

@@ -32,7 +32,11 @@ def program(name):
     folders = [*sorted(glob("/usr/lib/postgresql/*/bin"), reverse=True), os.environ["PATH"], "/usr/sbin"]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
         return found
-    message = f"{name} is not installed. Install it with: {INSTALL.get(name, f'apt-get install {name}')}"
+    return missing(name, INSTALL.get(name, f"apt-get install {name}"))
+
+
+def missing(name, command):
+    message = f"{name} is not installed. Install it with: {command}"
     return (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(message)
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 else:  # Django's classes take no type arguments at run time.
     ModelAdmin = admin.ModelAdmin
 
+_ROW_KEY = re.compile(r"[0-9]{1,18}")
 _USER = re.compile(rf'{USER_KEY}[^\s":]+')
 
 
@@ -49,6 +50,13 @@ class HistoryAdmin(ModelAdmin):
 
     class Media:
         css = {"all": ["ratelimits/policies.css"]}
+
+    def formfield_for_dbfield(self, db_field: Any, request: Any, **kwargs: Any) -> Any:
+        field: Any = super().formfield_for_dbfield(db_field, request, **kwargs)
+        if db_field.name in self.autocomplete_fields:  # Django's widget queries for whatever was posted, and raises.
+            widget = getattr(field.widget, "widget", field.widget)
+            widget.format_value = lambda value: [*filter(_ROW_KEY.fullmatch, type(widget).format_value(widget, value))]
+        return field
 
     def read_values(self, rows: Any) -> dict[Any, Values]:
         """By primary key, what the database holds for the rows of a queryset."""

@@ -85,7 +85,7 @@ class Proxies:
 
     def __init__(self, count: int, networks: Iterable[str]) -> None:
         names = list(networks)
-        self.count = count
+        self.count, self._hops = count, range(count)
         self._unix = UNIX in names
         self._networks = [Network.of(canonical_network(name)) for name in names if name != UNIX]
         self._trusts = lru_cache(maxsize=256)(self.trusts)
@@ -98,7 +98,7 @@ class Proxies:
         address = parse_address(peer) if peer else NO_ADDRESS
         if address is None:  # uvicorn copies even junk from the header to the peer.
             return NO_ADDRESS
-        for _ in range(self.count):
+        for _ in self._hops:
             if not self._trusts(address):
                 break
             forwarded_for, _comma, entry = forwarded_for.rpartition(",")

@@ -341,3 +341,8 @@ def test_every_field_has_help(admin_client):
         context = admin_client.get(f"{url}add/").context
         forms = [context["adminform"].form, *(inline.formset.form() for inline in context["inline_admin_formsets"])]
         assert [field.name for form in forms for field in form if not field.help_text] == []
+
+
+def test_a_posted_policy_key_that_is_no_number_is_a_form_error(admin_client):
+    fields = {"subject": "ip:203.0.113.5", "action": "block", "policy": "abc"}
+    assert set(errors(submit(admin_client, "/admin/ratelimits/override/add/", **fields))) == {"policy"}
