@@ -20,13 +20,18 @@ class _Exposing(ResponseHeaders):
         super().__setitem__(key, value)
 
 
+def _set_unchecked(response: HttpResponseBase, headers: dict[str, str]) -> None:
+    """For our own words and numbers, which need none of Django's checks."""
+    stored = response.headers._store
+    for name in headers:
+        stored[name.lower()] = name, headers[name]
+
+
 def add_headers(responder: Responder, request: HttpRequest, decision: Decision, response: HttpResponseBase) -> None:
     try:
         headers = responder.headers(request, decision)
-        if type(responder) is Responder:  # Its values are numbers, which need none of Django's checks.
-            stored = response.headers._store
-            for name in headers:
-                stored[name.lower()] = name, headers[name]
+        if type(responder) is Responder:
+            _set_unchecked(response, headers)
         else:
             for name, value in headers.items():
                 response.headers[name] = value
@@ -49,9 +54,10 @@ def refusal_response(responder: Responder, request: HttpRequest, decision: Decis
     except Exception:  # A site's responder or template must not turn a refusal into a 500.
         report(_FAILED, type(responder).__name__, exc_info=True)
         response = _PlainResponder().refuse(request, decision, refusal)
-    response.headers["Cache-Control"] = "no-store"
-    if wait := decision.retry_after:
-        response.headers["Retry-After"] = str(wait)
+    wait = decision.retry_after
+    _set_unchecked(
+        response, {"Cache-Control": "no-store", "Retry-After": str(wait)} if wait else {"Cache-Control": "no-store"}
+    )
     # Django would log each refusal with its raw path. Ours are logged within bounds, without it.
     response._has_been_logged = True  # type: ignore[attr-defined]
     return response

@@ -19,7 +19,7 @@ from ratelimits.core.decision import Budget, Decision, Refusal, as_datetime, few
 
 __all__ = ["IetfResponder", "JsonRpcResponder", "LaravelResponder", "Responder", "iso_time"]
 
-_to_json = DjangoJSONEncoder().encode
+_to_json = DjangoJSONEncoder(check_circular=False).encode
 
 
 def iso_time(milliseconds: int) -> str:

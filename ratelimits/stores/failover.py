@@ -32,7 +32,7 @@ class Guarded:
     async def run(self, entries: Sequence[Entry], aio: bool) -> Answer:
         if self._outage:
             raise StoreDown(self.error)
-        started = time.perf_counter()
+        started = time.perf_counter() if latency_observers else 0
         try:
             answer = await self.store.run(entries, aio)
         except StoreError as error:

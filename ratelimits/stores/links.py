@@ -5,6 +5,7 @@ reply, which costs a fraction of redis-py's own path, can wait on an event loop,
 """
 
 import asyncio
+import os
 import queue
 import select
 import socket
@@ -94,6 +95,7 @@ class Link:
                 return True
             if time.perf_counter() > until:
                 break
+            os.sched_yield()  # The server may be waiting for this very core.
         self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest + 1, _LONGEST_REST)
         return False
 
