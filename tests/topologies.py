@@ -51,6 +51,8 @@ class Cluster(ExitStack):
     def add_replica(self, primary):
         replica = self._join()
         wait_until(lambda: primary.id.encode() in replica.client.execute_command("CLUSTER", "NODES"))
+        # One that takes over before it has heard who owns the hash slots gets none of them.
+        wait_until(lambda: b"cluster_slots_assigned:16384" in replica.client.execute_command("CLUSTER", "INFO"))
         replica.client.execute_command("CLUSTER", "REPLICATE", primary.id)
         wait_until(lambda: is_in_step(replica))
         for node in self.nodes:

@@ -293,7 +293,7 @@ ODD_REQUESTS = [
     {"path": "/echo", "QUERY_STRING": "q=1&" * 2000},
     {"path": "/plain", "HTTP_X_Q": "\udcff\0", "HTTP_X_TEAM": "\udcff"},
     {"path": "/plain", "HTTP_ACCEPT": "text/html;q=nan, */*;q=x, ;;;, text/html;a*=b'c'%ff"},
-    {"path": "/plain", "HTTP_ACCEPT": "text/html", "HTTP_ORIGIN": "null\n", "HTTP_COOKIE": "sessionid=" + "\0" * 9},
+    {"path": "/plain", "HTTP_ACCEPT": "text/html", "HTTP_ORIGIN": "null\n", "HTTP_COOKIE": "sessionid=" + "\1" * 9},
     {"path": "/echo", "data": '{"q": "\\ud800"}', "content_type": JSON},
     {"path": "/echo", "data": "[" * 100_000, "content_type": JSON},
     {"path": "/plain", "data": "x", "content_type": "multipart/form-data"},
