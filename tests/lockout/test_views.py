@@ -121,6 +121,9 @@ class TestTransactionsOutsideARequest:
         assert get_user_model().objects.get().first_name == ""
 
     def test_a_commit_that_fails(self, alice):
+        if not connections["default"].features.can_defer_constraint_checks:
+            pytest.skip("This database checks foreign keys before the commit.")
+
         def view():
             alice.groups.add(999)
             authenticate(username="alice", password="wrong")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import uuid
 
 import pytest
@@ -92,6 +93,7 @@ def test_a_user_has_one_budget_wherever_and_however_it_signs_in(client, alice):
     assert [left(client.get("/api")), left(client.get("/plain"))] == [8, 7]
 
 
+@pytest.mark.skipif(os.environ.get("TEST_DATABASE") == "mariadb", reason="MariaDB has no primary key 0.")
 def test_the_user_with_primary_key_zero_is_counted_by_it(client, django_user_model):
     limit("user")
     client.get("/api", **token(django_user_model.objects.create_user("root", pk=0)))
