@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 from ratelimits.callers import Caller, is_plainly_anonymous
+from ratelimits.clock import now_ms
 from ratelimits.core.decision import Decision
 from ratelimits.core.orders import AT_ONCE, CHARGE, PEEK
 from ratelimits.core.policies import FAILURES, OFF, SUCCESSES
@@ -16,7 +17,6 @@ from ratelimits.reporting import conclude
 from ratelimits.snapshot.live import live
 from ratelimits.snapshot.loading import Snapshot
 from ratelimits.snapshot.policies import LivePolicy
-from ratelimits.stores.base import now_ms
 from ratelimits.visits import OUTCOMES, Visit, announce, current_request, unwrap
 from ratelimits.waiting import finish, off_loop
 

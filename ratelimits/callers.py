@@ -187,9 +187,8 @@ class Caller:
     def _read(self, part: str) -> str | None:
         source, colon, name = part.partition(":")
         if colon:
-            return self._or_address(
-                part, read_field(self.request, source, name, self.plan.endpoint if self.plan else None)
-            )
+            endpoint = self.plan.endpoint if self.plan else None
+            return self._or_address(part, read_field(self.http, self.request, source, name, endpoint))
         if part == "route":
             return self._or_address(part, self.plan.route if self.plan else None)
         if part == "api_key":

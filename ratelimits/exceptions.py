@@ -4,9 +4,9 @@ from typing import Any
 
 from rest_framework.exceptions import APIException, ErrorDetail, Throttled
 
+from ratelimits.clock import now_ms
 from ratelimits.core.decision import Decision, Refusal
 from ratelimits.logs import report
-from ratelimits.stores.base import now_ms
 
 
 class RateLimited(Throttled):

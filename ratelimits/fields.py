@@ -27,9 +27,8 @@ def fold(value: object) -> str | None:
     return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold()).strip() or None
 
 
-def read_field(given: Any, source: str, name: str, endpoint: Endpoint | None) -> str | None:
-    """``given`` is Django's request or DRF's."""
-    request: HttpRequest = given.__dict__.get("_request", given)
+def read_field(request: HttpRequest, given: Any, source: str, name: str, endpoint: Endpoint | None) -> str | None:
+    """``given`` is the same request as the door has it, which may be in DRF's wrapper."""
     if source == "header":
         return fold(request.headers.get(name))
     if source == "query":

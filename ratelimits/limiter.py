@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ratelimits.callers import Caller
+from ratelimits.clock import now_ms
 from ratelimits.core.decision import Budget, Refusal
 from ratelimits.core.orders import AT_ONCE, CHARGE, CLEAR, Entry, Verdict
 from ratelimits.core.policies import ANYONE, LOCAL, REFUSE
 from ratelimits.snapshot.overrides import BLOCK, EXEMPT, RATE, TIER, LiveOverride
 from ratelimits.snapshot.policies import LiveLimit, LivePolicy
 from ratelimits.stores import all_stores, get_store
-from ratelimits.stores.base import StoreError, now_ms
+from ratelimits.stores.base import StoreError
 from ratelimits.stores.failover import Guarded
 
 ORDINARY = "ordinary"

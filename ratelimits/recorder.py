@@ -14,10 +14,11 @@ from typing import Any
 
 from ratelimits import callers
 from ratelimits.background import Job
+from ratelimits.clock import now_ms
 from ratelimits.core.decision import new_request_id
 from ratelimits.isolation import under_test
 from ratelimits.stores import get_store
-from ratelimits.stores.base import StoreError, now_ms
+from ratelimits.stores.base import StoreError
 
 ALLOWED, REFUSED, WOULD_REFUSE = range(3)
 MINUTE, HOUR = 60_000, 3_600_000

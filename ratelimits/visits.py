@@ -10,6 +10,7 @@ from rest_framework.request import Request
 
 from ratelimits.answers import add_headers, refusal_response, take_place
 from ratelimits.callers import Caller, is_plainly_anonymous
+from ratelimits.clock import now_ms
 from ratelimits.core.decision import Budget, Decision, Refusal
 from ratelimits.core.policies import BAD_CREDENTIALS, FAILURES, SUCCESSES
 from ratelimits.exceptions import missing_policy
@@ -23,7 +24,6 @@ from ratelimits.snapshot.live import live
 from ratelimits.snapshot.loading import Snapshot
 from ratelimits.snapshot.plans import Plan
 from ratelimits.snapshot.policies import LivePolicy
-from ratelimits.stores.base import now_ms
 from ratelimits.waiting import finish, off_loop
 
 OUTCOMES = (SUCCESSES, FAILURES, BAD_CREDENTIALS)

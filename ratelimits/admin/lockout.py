@@ -16,11 +16,11 @@ from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from ratelimits.admin.history import HistoryAdmin, ModelAdmin
+from ratelimits.clock import now_ms
 from ratelimits.core.decision import as_datetime, whole_seconds
 from ratelimits.core.errors import InvalidValue
 from ratelimits.lockout import LockStatus, is_on, unlock
 from ratelimits.lockout.accounts import is_possible, unknown_name
-from ratelimits.lockout.counters import now_ms
 from ratelimits.lockout.matching import name_fields
 from ratelimits.lockout.pruning import all_counters
 from ratelimits.lockout.service import forget

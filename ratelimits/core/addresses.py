@@ -85,7 +85,7 @@ class Proxies:
 
     def __init__(self, count: int, networks: Iterable[str]) -> None:
         names = list(networks)
-        self.count, self._hops = count, range(count)
+        self._hops = range(count)
         self._unix = UNIX in names
         self._networks = [Network.of(canonical_network(name)) for name in names if name != UNIX]
         self._trusts = lru_cache(maxsize=256)(self.trusts)

@@ -14,12 +14,13 @@ from django.http import HttpRequest
 from django.utils.translation import gettext, ngettext
 
 from ratelimits.callers import client_address
+from ratelimits.clock import now_ms
 from ratelimits.core.decision import Decision, Refusal, as_datetime
 from ratelimits.exceptions import RateLimited
 from ratelimits.isolation import unseen_queries
 from ratelimits.lockout import counters, pruning
 from ratelimits.lockout.browsers import remember
-from ratelimits.lockout.counters import Row, Target, now_ms
+from ratelimits.lockout.counters import Row, Target
 from ratelimits.lockout.database import apart, in_transaction, may_roll_back
 from ratelimits.lockout.sqlite import keeps_counts
 from ratelimits.logs import Quota, logger, report

@@ -4,7 +4,6 @@ They are SQL because the ORM has no upsert that computes from the old row and re
 """
 
 import secrets
-import time
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -19,10 +18,6 @@ from ratelimits.models import LockoutRule, SignInCounter
 LEASE_MS = 45_000
 _MYSQL_DEADLOCK = 1213
 _TABLE = SignInCounter._meta.db_table
-
-
-def now_ms() -> int:
-    return int(time.time() * 1000)
 
 
 def _rule(name: str) -> str:

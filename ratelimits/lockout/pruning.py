@@ -7,8 +7,9 @@ from django.contrib.auth import get_user_model
 from django.db import router
 from django.db.models import Q, QuerySet
 
+from ratelimits.clock import now_ms
 from ratelimits.isolation import unseen_queries
-from ratelimits.lockout.counters import Row, now_ms
+from ratelimits.lockout.counters import Row
 from ratelimits.lockout.database import may_roll_back, site_connection
 from ratelimits.models import SignInCounter
 

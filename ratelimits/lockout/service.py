@@ -10,6 +10,7 @@ from typing import Any
 from asgiref.sync import sync_to_async
 from django.conf import settings
 
+from ratelimits.clock import now_ms
 from ratelimits.conf import get_conf, is_listed
 from ratelimits.core.decision import as_datetime
 from ratelimits.lockout import counters
@@ -17,7 +18,7 @@ from ratelimits.lockout.accounts import target_of
 from ratelimits.lockout.attempts import Attempt, http_request, refusing_on_outage
 from ratelimits.lockout.backend import LockoutBackend
 from ratelimits.lockout.browsers import browser_accounts
-from ratelimits.lockout.counters import Target, now_ms
+from ratelimits.lockout.counters import Target
 from ratelimits.lockout.database import apart
 from ratelimits.lockout.pruning import all_counters
 from ratelimits.logs import logger

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
+from ratelimits.clock import now_ms
 from ratelimits.core.decision import as_datetime
 from ratelimits.models.overrides import USER_KEY, shown_subjects
 from ratelimits.recorder import HOUR, MINUTE, RECENT, Refused, document_name, parse_document, recorder
 from ratelimits.snapshot.loading import Snapshot
 from ratelimits.snapshot.policies import LivePolicy
 from ratelimits.stores import get_store
-from ratelimits.stores.base import StoreDown, now_ms
+from ratelimits.stores.base import StoreDown
 
 MOST_SHOWN = 25
 

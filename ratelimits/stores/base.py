@@ -1,7 +1,6 @@
 """The contract of a store, and what the two stores that run the Python ledger share."""
 
 import asyncio
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
@@ -27,10 +26,6 @@ class StoreError(Exception):
 
 class StoreDown(StoreError):
     """The store is known to be away, and the call was not sent."""
-
-
-def now_ms() -> int:
-    return int(time.time() * 1000)
 
 
 class Store(ABC):

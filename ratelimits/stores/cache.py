@@ -18,7 +18,8 @@ from django.core.cache.backends.memcached import PyMemcacheCache
 from django.db import close_old_connections
 from django.utils.module_loading import import_string
 
-from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreError, now_ms
+from ratelimits.clock import now_ms
+from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreError
 
 T = TypeVar("T")
 

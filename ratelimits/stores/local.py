@@ -8,8 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from ratelimits.clock import now_ms
 from ratelimits.logs import logger
-from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreError, now_ms
+from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreError
 from ratelimits.stores.local_file import inode, parts, prepare
 
 T = TypeVar("T")

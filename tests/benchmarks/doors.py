@@ -101,10 +101,10 @@ def users(server, folder):
 def sizes(server, folder):
     from django.db import transaction
 
+    from ratelimits.clock import now_ms
     from ratelimits.models import Policy
     from ratelimits.snapshot.live import get_snapshot
     from ratelimits.stores import get_store
-    from ratelimits.stores.base import now_ms
     from ratelimits.waiting import finish
     from tests.benchmarks.contenders import Traffic
     from tests.helpers import make_policy

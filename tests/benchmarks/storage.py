@@ -18,10 +18,10 @@ def main():
     with site_on_redis() as (server, _):
         from django.core.cache import cache
 
+        from ratelimits.clock import now_ms
         from ratelimits.core.rates import Rate
         from ratelimits.snapshot.live import get_snapshot
         from ratelimits.stores import get_store
-        from ratelimits.stores.base import now_ms
         from ratelimits.waiting import finish
         from tests.helpers import make_policy
 

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from django.core.cache.backends.memcached import PyMemcacheCache
 
+from ratelimits.clock import now_ms
 from ratelimits.stores import cache as cache_store
-from ratelimits.stores.base import StoreDown, StoreError, now_ms
+from ratelimits.stores.base import StoreDown, StoreError
 from ratelimits.waiting import finish
 from tests.servers import Memcached
 from tests.stores.kit import charge, new_key, open_store, order
