@@ -86,11 +86,12 @@ class Recorder:
             self.job.ask()
 
     def note(self, refused: Refused) -> None:
-        if known := self._refused.get(refused.id):
+        batch = self._refused  # If a flush swaps it meanwhile, its count must not carry over into the next.
+        if known := batch.get(refused.id):
             refused.count += known.count
-        elif len(self._refused) >= MOST_CALLERS * 5:
+        elif len(batch) >= MOST_CALLERS * 5:
             return
-        self._refused[refused.id] = refused
+        batch[refused.id] = refused
 
     def _on_schedule(self) -> bool:
         return not under_test() and not self.flush()  # Under test, whoever reads flushes first.
