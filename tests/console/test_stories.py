@@ -64,7 +64,10 @@ def test_shell_a_customer_gets_429s(shell):
 def test_shell_a_scraper_hammers_one_endpoint(shell):
     web, run = shell
     assert web.flood("/search", 200, headers=SCRAPER) == {200: 10, 429: 190}
-    wait_until(lambda: re.search(r"Refused most\n.*\n ip:203.0.113.66 search 190 429", run("activity")))
+    # By policy, since the customer of another story on this site may have been refused more often.
+    wait_until(
+        lambda: re.search(r"Refused most\n.*\n ip:203.0.113.66 search 190 429", run("activity", "--policy", "search"))
+    )
     run("override", "203.0.113.66", "--block", "--until", "1d")
     until_all(web, "/search", 403, SCRAPER)
     assert web.get("/search", headers=VISITOR).status == 200
@@ -146,6 +149,7 @@ def test_browser_a_scraper_hammers_one_endpoint(browser):
     web, page = browser
     assert web.flood("/search", 200, headers=SCRAPER) == {200: 10, 429: 190}
     open_tab(page, "Activity")
+    page.goto(f"{page.url}?policy=search")  # The customer of another story may have been refused more often.
     worst = page.get_by_role("table", name="Refused most").locator("tbody tr").first
     reload_until(page, worst.get_by_role("cell", name="190", exact=True))
     worst.get_by_role("link", name="ip:203.0.113.66").click()
