@@ -30,6 +30,7 @@ def _require_runner() -> None:
 def reset() -> None:
     """Clear all counts."""
     from ratelimits import limiter, logs, reporting, stores
+    from ratelimits.lockout import saving
     from ratelimits.recorder import recorder
 
     _require_runner()
@@ -37,6 +38,7 @@ def reset() -> None:
     stores.use_store(None)
     limiter.forget_refusals()
     recorder.clear()
+    saving.discard()
     logs.errors.clear()
     reporting.log_quota.clear()
 

@@ -40,6 +40,7 @@ def unwrap(request: Any) -> HttpRequest:
 
 class Visit:
     def __init__(self) -> None:
+        self.began_ms = now_ms()
         self.owned = False  # A door around the view will call `leave`.
         self.snapshot: Snapshot | None = None
         self.plan: Plan | None = None

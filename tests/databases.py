@@ -58,6 +58,23 @@ class Postgres(Database):
         self.process.wait()
 
 
+class PgBouncer(Database):
+    """In transaction mode."""
+
+    def __init__(self, postgres, pool_size):
+        port, self.folder = free_port(), Path(tempfile.mkdtemp())
+        self.folder.chmod(0o755)
+        (self.folder / "users").write_text(f'"{postgres.user}" ""')
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={postgres.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = trust\nauth_file = {self.folder}/users\n"
+            f"pool_mode = transaction\ndefault_pool_size = {pool_size}\nmax_client_conn = 500\n"
+        )
+        owner = ["-u", "nobody"] if AS_ROOT else []
+        super().__init__([program("pgbouncer"), *owner, self.folder / "pgbouncer.ini"], port, self.folder)
+
+
 class MariaDB(Database):
     engine, user = "django.db.backends.mysql", "root"
 

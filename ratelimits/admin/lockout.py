@@ -19,13 +19,13 @@ from ratelimits.admin.history import HistoryAdmin, ModelAdmin
 from ratelimits.clock import now_ms
 from ratelimits.core.decision import as_datetime, whole_seconds
 from ratelimits.core.errors import InvalidValue
-from ratelimits.lockout import LockStatus, is_on, unlock
-from ratelimits.lockout.accounts import is_possible, unknown_name
-from ratelimits.lockout.matching import name_fields
-from ratelimits.lockout.pruning import all_counters
-from ratelimits.lockout.service import forget
+from ratelimits.lockout import is_on, unlock
+from ratelimits.lockout.accounts import is_possible, name_accounts, name_fields, user_key
+from ratelimits.lockout.counters import all_counters
+from ratelimits.lockout.service import remove_counters
 from ratelimits.models import LockoutRule, SignInCounter
 from ratelimits.models.overrides import find_user
+from ratelimits.tenants import local_key, tenant_suffix
 
 _MOST_FOUND = 2000
 _COUNTS = {"user": _("Passwords"), "name": _("Passwords"), "browser": _("A known browser"), "check": _("Codes")}
@@ -86,8 +86,8 @@ class StateFilter(admin.SimpleListFilter):
 
 def _with_users(counters: Iterable[Any]) -> list[Any]:
     counters = list(counters)
-    found = get_user_model()._base_manager.in_bulk({each.user_pk for each in counters} - {""})
-    users = {str(pk): user for pk, user in found.items()}
+    found = get_user_model()._base_manager.in_bulk({local_key(each.user_pk) for each in counters} - {"", None})
+    users = {user_key(pk): user for pk, user in found.items()}
     for each in counters:
         each.user = users.get(each.user_pk)
     return counters
@@ -111,7 +111,8 @@ class SignInCounterAdmin(ModelAdmin):
     show_facets = admin.ShowFacets.NEVER
 
     def get_queryset(self, request: HttpRequest) -> Any:
-        return all_counters().filter(failures__gt=0).exclude(locked_until_ms__range=(1, now_ms()))
+        counters = all_counters().filter(failures__gt=0).exclude(locked_until_ms__range=(1, now_ms()))
+        return counters.filter(account__endswith=suffix) if (suffix := tenant_suffix()) else counters
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> Any:
         return _CounterList
@@ -135,13 +136,15 @@ class SignInCounterAdmin(ModelAdmin):
         )
         with suppress(InvalidValue):  # The whole name finds its account however many others contain it.
             keys.append(find_user(term).pk)
-        found = Q(user_pk__in=list(map(str, keys))) | Q(last_address=term) | Q(account=unknown_name(term).account)
+        found = Q(user_pk__in=list(map(user_key, keys))) | Q(last_address=term) | Q(account__in=name_accounts(term))
         return queryset.filter(found), False
 
     @admin.display(description=_("account"))
     def who(self, counter: Any) -> str:
         if counter.user is not None:
             return str(counter.user.get_username())
+        if counter.user_pk and local_key(counter.user_pk) is None:
+            return gettext("(a tenant's user, %s)") % str(counter.user_pk)
         return gettext("(deleted account)") if counter.user_pk else gettext("(no such account)")
 
     @admin.display(description=_("counts"))
@@ -150,7 +153,7 @@ class SignInCounterAdmin(ModelAdmin):
 
     @admin.display(description=_("locked for"), ordering="locked_until_ms")
     def time_left(self, counter: SignInCounter) -> str:
-        if not LockStatus.of(counter).locked:
+        if not counter.locked_until_ms:
             return gettext("Not locked")
         minutes, seconds = divmod(whole_seconds(counter.locked_until_ms - now_ms()), 60)
         return gettext("%(minutes)d min %(seconds)d s") % {"minutes": minutes, "seconds": seconds}
@@ -164,7 +167,7 @@ class SignInCounterAdmin(ModelAdmin):
         chosen = {each.user or each.account: each for each in _with_users(queryset)}.values()
         for counter in chosen:
             if counter.user is None:
-                forget(counter.account)
+                remove_counters(counter.account)
             else:
                 unlock(counter.user)
             # On the user's own History page, which outlives the counter.

@@ -4,43 +4,18 @@ from typing import Any
 
 from django.apps import apps
 from django.conf import settings
-from django.contrib.auth import get_user_model
 from django.core import checks
-from django.db import Error
 
 from ratelimits.checks.wiring import ADD_MIDDLEWARE, Findings
 from ratelimits.conf import has_middleware, read_settings
-from ratelimits.lockout.backend import site_backends
-from ratelimits.lockout.database import site_connection
-from ratelimits.lockout.matching import reads_every_user
+from ratelimits.lockout.accounts import site_backends
+from ratelimits.lockout.counters import site_connection
 from ratelimits.lockout.service import is_wired
-
-MANY_USERS = 20_000
 
 
 @checks.register("ratelimits")
 def check_lockout(**kwargs: Any) -> list[checks.CheckMessage]:
     return list(_findings()) if is_wired() and read_settings()[0].enabled else []
-
-
-@checks.register("ratelimits", checks.Tags.database)
-def check_user_indexes(databases: Any = None, **kwargs: Any) -> list[checks.CheckMessage]:
-    if not (databases and is_wired() and read_settings()[0].enabled):
-        return []
-    users = get_user_model()._default_manager.order_by().values("pk")
-    try:
-        if not (users[MANY_USERS : MANY_USERS + 1] and reads_every_user()):
-            return []
-    except Error:  # Before `migrate`.
-        return []
-    return [
-        checks.Warning(
-            "A sign-in that is not by exact user name reads every user. That is slow, and the delay tells an "
-            "invented name from a real one.",
-            hint="Index the user name and e-mail address without regard to case, as the manual's Lockout page shows.",
-            id="ratelimits.W021",
-        )
-    ]
 
 
 def _findings() -> Findings:

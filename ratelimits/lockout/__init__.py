@@ -1,4 +1,4 @@
-"""Sign-in lockout. It lives in the database alone, and knows nothing of stores."""
+"""Sign-in lockout. The database keeps the counts, and the store keeps parallel attempts within the rule."""
 
 from ratelimits.lockout.attempts import AccountLocked
 from ratelimits.lockout.backend import LockoutBackend

@@ -1,4 +1,8 @@
-"""Which counters a sign-in is counted on, found before any password is checked."""
+"""Which counters a sign-in is counted on, found before any password is checked.
+
+A name that matches no account is counted too, under the same spellings as a real one and for the same work. Otherwise
+the answers, or the time that they take, would tell who has an account.
+"""
 
 import re
 import unicodedata
@@ -6,10 +10,13 @@ from contextlib import suppress
 from typing import Any
 
 from django.apps import apps
-from django.contrib.auth import get_user_model
+from django.conf import settings
+from django.contrib.auth import get_user_model, load_backend
+from django.contrib.auth.backends import BaseBackend, ModelBackend
 from django.contrib.auth.base_user import BaseUserManager
 from django.core.exceptions import MultipleObjectsReturned, ObjectDoesNotExist, ValidationError
-from django.db.models import Q
+from django.db import connections
+from django.db.models import CharField, Q, TextField, Value
 from django.http import HttpRequest
 from django.utils.crypto import salted_hmac
 from django.utils.module_loading import import_string
@@ -19,27 +26,34 @@ from ratelimits.conf import get_conf
 from ratelimits.isolation import unseen_queries
 from ratelimits.lockout.browsers import browser_account
 from ratelimits.lockout.counters import Target
-from ratelimits.lockout.matching import matching_users
 from ratelimits.logs import report
+from ratelimits.tenants import tenant_suffix
 
 LONGEST_NAME = 1000
+MOST_MATCHES = 20
 _SECRET = re.compile("otp|token|secret|password|captcha", re.IGNORECASE)
 
-
-def target_of(pk: Any, password_hash: str, request: HttpRequest | None) -> Target:
-    return Target(f"user:{pk}", str(pk), browser_account(request, pk, password_hash))
+Match = tuple[Any, str | None]  # A user's primary key and password hash.
 
 
-@sensitive_variables()
-def names_in(credentials: dict[str, Any]) -> dict[str, str]:
-    """The credentials that name the account: the usual ones or, failing those, all but the password."""
-    given = {key: value for key, value in credentials.items() if key != "password" and value is not None}
-    return {key: str(given[key]) for key in [key for key in _usual_keys() if key in given] or given}
+def site_backends() -> dict[str, Any]:
+    backends = {path: load_backend(path) for path in settings.AUTHENTICATION_BACKENDS}
+    return {path: backend for path, backend in backends.items() if not hasattr(backend, "counts_sign_ins")}
 
 
-def _usual_keys() -> tuple[str, ...]:
+def user_key(pk: Any) -> str:
+    return f"{pk}{tenant_suffix()}"
+
+
+def target_of(pk: Any, password_hash: str | None, request: HttpRequest | None) -> Target:
+    return Target(f"user:{user_key(pk)}", user_key(pk), browser_account(request, pk, password_hash))
+
+
+def name_fields() -> list[Any]:
+    """The user name's field, then the e-mail address's if that is another."""
     model: Any = get_user_model()
-    return "username", model.USERNAME_FIELD, "email", model.get_email_field_name(), "phone"
+    names = dict.fromkeys([model.USERNAME_FIELD, model.get_email_field_name()])
+    return [field for name in names for field in model._meta.fields if field.name == name]
 
 
 def is_possible(name: str) -> bool:
@@ -47,37 +61,113 @@ def is_possible(name: str) -> bool:
     return len(name) <= LONGEST_NAME and not any(char == "\0" or "\ud800" <= char <= "\udfff" for char in name)
 
 
-@sensitive_variables()
-def find_targets(request: Any, http: HttpRequest | None, credentials: dict[str, Any]) -> list[Target]:
-    """Every account that the backends may try the password on. Sorted, so that attempts reserve in one order."""
-    names = names_in(credentials)
-    found = _by_site(request, credentials)
-    if found is None:
-        found = [match for key, name in names.items() if is_possible(name) for match in _by_name(key, name)]
-    targets = {target_of(pk, password_hash, http) for pk, password_hash in found}
-    return sorted(targets) or ([unknown_name(_whole_name(names))] if names else [])
+def unknown_name(name: str, *, exact: bool = False) -> Target:
+    # People type passwords into the name field, so the hash's key is not in the database.
+    text = (name[:LONGEST_NAME] if exact else _tidy(name).casefold()).encode(errors="surrogatepass")
+    digest = salted_hmac("ratelimits.lockout.accounts", text, algorithm="sha256").hexdigest()
+    return Target(f"name:{digest[:32]}{tenant_suffix()}")
 
 
-def _whole_name(names: dict[str, str]) -> str:
-    if next(iter(names)) in _usual_keys():  # Alternatives, of which a form leaves some blank.
-        return next(filter(_tidy, names.values()), "")
-    # Parts, such as a company and a badge. One alone may be shared by many people, and a secret changes at will.
-    return "\n".join(_tidy(name) for key, name in sorted(names.items()) if not _SECRET.search(key)) or min(
-        names.values()
-    )
+def name_accounts(name: str) -> list[str]:
+    """The counters that a name with no account may be on."""
+    return [unknown_name(name).account, unknown_name(name, exact=True).account]
+
+
+class Search:
+    """The search for the accounts that the backends may try one password on."""
+
+    @sensitive_variables()
+    def __init__(self, credentials: dict[str, Any], backends: list[Any]) -> None:
+        given = {key: value for key, value in credentials.items() if key != "password" and value is not None}
+        # The credentials that name the account: the usual ones or, failing those, all but the password.
+        self.names = {key: str(given[key]) for key in [key for key in _usual_keys() if key in given] or given}
+        self.matches: list[Match] = []
+        self._by_natural_key = all(map(_is_djangos, backends))
+        self._skipped: list[str] = []
+
+    @sensitive_variables()
+    def targets(self, request: Any, http: HttpRequest | None, credentials: dict[str, Any]) -> list[Target]:
+        """Sorted, so that attempts take their slots in one order."""
+        by_site = _by_site(request, credentials)
+        with unseen_queries(_users().db):
+            self.matches = self._by_names() if by_site is None else by_site
+        if self.matches or not self.names:
+            return sorted({target_of(pk, password_hash, http) for pk, password_hash in self.matches})
+        return [unknown_name(self._whole_name(), exact=by_site is None and self._by_natural_key and _is_exact())]
+
+    @sensitive_variables()
+    def finish(self) -> None:
+        """After a refusal, run the slow queries that an exact name was spared and an invented one was not."""
+        with unseen_queries(_users().db):
+            for name in self._skipped:
+                _in_any_case(name)
+
+    def _by_names(self) -> list[Match]:
+        names = {key: name for key, name in self.names.items() if is_possible(name) and _tidy(name)}
+        if not self._by_natural_key:
+            return [match for key, name in names.items() for match in self._by_any_name(key, name)]
+        if not (name := names.get("username") or names.get(name_fields()[0].name)):
+            return []
+        spellings = [name] if _is_exact() else dict.fromkeys([name, _tidy(name).casefold()])
+        return [match for spelling in spellings for match in _by_natural_key(spelling)][:1]
+
+    def _by_any_name(self, key: str, name: str) -> list[Match]:
+        username, *email = (field.name for field in name_fields())
+        others = _by_allauth(key, _tidy(name))
+        # Where a backend tries e-mail addresses first, taking someone's as a user name must not divert the count.
+        by_email = others is not None or (key in ("email", *email) and key != username)
+        if not by_email and (exact := _by_natural_key(name)):
+            self._skipped.append(name)
+            return exact
+        return sorted({*_in_any_case(name), *(others or ())})[:MOST_MATCHES] or (
+            _by_natural_key(name) if by_email else []
+        )
+
+    def _whole_name(self) -> str:
+        if next(iter(self.names)) in _usual_keys():  # Alternatives, of which a form leaves some blank.
+            return next(filter(_tidy, self.names.values()), "")
+        # Parts, such as a company and a badge. One alone may be shared by many people, and a secret changes at will.
+        parts = [_tidy(name) for key, name in sorted(self.names.items()) if not _SECRET.search(key)]
+        return "\n".join(parts) or min(self.names.values())
+
+
+def _usual_keys() -> tuple[str, ...]:
+    return "username", "email", *(field.name for field in name_fields()), "phone"
 
 
 def _tidy(name: str) -> str:
     return unicodedata.normalize("NFKC", name[:LONGEST_NAME]).strip()
 
 
-def unknown_name(name: str) -> Target:
-    # People type passwords into the name field, so the hash's key is not in the database.
-    text = _tidy(name).casefold().encode(errors="surrogatepass")
-    return Target(f"name:{salted_hmac(__name__, text, algorithm='sha256').hexdigest()[:32]}")
+def _users() -> Any:
+    return get_user_model()._default_manager
 
 
-def _by_site(request: Any, credentials: dict[str, Any]) -> list[Any] | None:
+def _is_djangos(backend: Any) -> bool:
+    """Whether the backend finds users as `ModelBackend` does, or signs nobody in."""
+    return all(
+        getattr(type(backend), name, None) in (getattr(ModelBackend, name), getattr(BaseBackend, name))
+        for name in ("authenticate", "aauthenticate")
+    )
+
+
+def _is_exact() -> bool:
+    """Whether only one spelling of a name reaches its account by ``get_by_natural_key``."""
+    field, connection = name_fields()[0], connections[_users().db]
+    return (
+        getattr(type(_users()), "get_by_natural_key", None) is BaseUserManager.get_by_natural_key
+        and type(field).get_prep_value in (CharField.get_prep_value, TextField.get_prep_value)
+        and not (field.db_collation or connection.vendor == "mysql" or field.db_type(connection) == "citext")
+    )
+
+
+def _matches(wanted: Q) -> list[Match]:
+    # A site whose directory keeps the passwords may have dropped the field.
+    password = "password" if getattr(get_user_model(), "password", None) else Value(None, CharField())
+    return list(_users().filter(wanted).order_by().values_list("pk", password))
+
+
+def _by_site(request: Any, credentials: dict[str, Any]) -> list[Match] | None:
     if (find := get_conf().find_account) is None:
         return None
     try:
@@ -88,37 +178,31 @@ def _by_site(request: Any, credentials: dict[str, Any]) -> list[Any] | None:
         return None
 
 
-def _by_name(key: str, name: str) -> list[Any]:
-    if not (tidy := _tidy(name)):
-        return []
-    model: Any = get_user_model()
-    # Databases differ on the case of letters outside ASCII, and a backend may fold it in Python.
-    spellings = [tidy] if name.isascii() else list({name, tidy, tidy.lower(), tidy.casefold()})
-    others = _by_allauth(key, tidy)
-    # Where a backend tries e-mail addresses first, taking someone's as a user name must not divert the count.
-    by_email = others is not None or (key in ("email", model.get_email_field_name()) and key != model.USERNAME_FIELD)
-    return matching_users(None if by_email else name, spellings, others) or _by_natural_key(name)
-
-
-def _by_natural_key(name: str) -> list[Any]:
-    """`ModelBackend` asks the user manager, which a site may have taught other spellings, as of a phone number."""
-    manager: Any = get_user_model()._default_manager
-    if getattr(type(manager), "get_by_natural_key", None) not in (None, BaseUserManager.get_by_natural_key):
-        with (
-            suppress(ObjectDoesNotExist, MultipleObjectsReturned, ValidationError, ValueError),
-            unseen_queries(manager.db),
-        ):
-            user = manager.get_by_natural_key(name)
-            return [(user.pk, user.password)] if user else []
+def _by_natural_key(name: str) -> list[Match]:
+    """A site may have taught its user manager other spellings, as of a phone number."""
+    with suppress(ObjectDoesNotExist, MultipleObjectsReturned, ValidationError, ValueError):
+        if getattr(type(_users()), "get_by_natural_key", None) in (None, BaseUserManager.get_by_natural_key):
+            return _matches(Q((name_fields()[0].name, name)))
+        if user := _users().get_by_natural_key(name):
+            return [(user.pk, user.password)]
     return []
 
 
-def _by_allauth(key: str, name: str) -> Q | None:
-    """django-allauth also signs in by a user's other e-mail addresses, and by phone."""
+def _in_any_case(name: str) -> list[Match]:
+    # Databases differ on the case of letters outside ASCII, and a backend may fold it in Python.
+    tidy = _tidy(name)
+    spellings = [tidy] if name.isascii() else {name, tidy, tidy.lower(), tidy.casefold()}
+    fields = [field.name for field in name_fields() if isinstance(field, CharField | TextField)]
+    lookups = [(f"{field}__iexact", spelling) for field in fields for spelling in spellings]
+    return _matches(Q(*lookups, _connector=Q.OR)) if lookups else []
+
+
+def _by_allauth(key: str, name: str) -> list[Match] | None:
+    """django-allauth also signs in by a user's other e-mail addresses, and by phone. None where it does neither."""
     if not apps.is_installed("allauth.account"):
         return None
     if key == "phone":
         adapter = import_string("allauth.account.adapter.get_adapter")()
         with suppress(NotImplementedError):
-            return Q(pk=user.pk) if (user := adapter.get_user_by_phone(name)) else None
-    return Q(emailaddress__email=name.lower()) if "@" in name else None
+            return [(user.pk, user.password)] if (user := adapter.get_user_by_phone(name)) else []
+    return _matches(Q(emailaddress__email=name.lower())) if "@" in name else None

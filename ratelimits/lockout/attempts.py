@@ -1,13 +1,17 @@
-"""One attempt: reserved before the secret is checked, which is what stops parallel guesses, and settled after."""
+"""One attempt. It takes a slot before the secret is checked, which is what stops parallel guesses."""
 
 import asyncio
 import random
+import re
+import secrets
+import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
+from asgiref.sync import sync_to_async
 from django.contrib.auth import get_user_model
 from django.db import Error
 from django.http import HttpRequest
@@ -18,18 +22,21 @@ from ratelimits.clock import now_ms
 from ratelimits.core.decision import Decision, Refusal, as_datetime
 from ratelimits.exceptions import RateLimited
 from ratelimits.isolation import unseen_queries
-from ratelimits.lockout import counters, pruning
+from ratelimits.lockout import counters, progress, pruning, saving
+from ratelimits.lockout.accounts import user_key
 from ratelimits.lockout.browsers import remember
 from ratelimits.lockout.counters import Row, Target
-from ratelimits.lockout.database import apart, in_transaction, may_roll_back
-from ratelimits.lockout.sqlite import keeps_counts
+from ratelimits.lockout.progress import LEASE_MS, Progress
 from ratelimits.logs import Quota, logger, report
 from ratelimits.models import SignInCounter
 from ratelimits.signals import account_locked
+from ratelimits.tenants import local_key
 from ratelimits.visits import Visit, current_request, unwrap
-from ratelimits.waiting import off_loop
+from ratelimits.waiting import finish
 
 PATIENCE = 10.0
+# HTTP and LDAP clients each have classes of their own for these, which do not derive from Python's.
+_UNREACHABLE = re.compile("Connect(ion)?Error|Timeout|TIMEOUT|SERVER_DOWN|LDAPCommunicationError")
 _unknown_locks = Quota(10)
 
 
@@ -62,7 +69,7 @@ def _busy() -> RateLimited:
 
 @contextmanager
 def refusing_on_outage() -> Iterator[None]:
-    """A guess that cannot be counted gets no verdict."""
+    """A guess is not checked while nobody can tell whether its account is locked."""
     try:
         yield
     except Error as error:
@@ -72,6 +79,19 @@ def refusing_on_outage() -> Iterator[None]:
         raise _refused(RateLimited, Refusal(503, "SIGN_IN_UNAVAILABLE", message, 5000)) from None
 
 
+def is_outage(error: BaseException | None) -> bool:
+    """Whether the error, or one that led to it, says that a server could not be reached."""
+    for _ in range(10):
+        if error is None:
+            break
+        if isinstance(error, Error | socket.gaierror) or any(
+            _UNREACHABLE.search(kind.__name__) for kind in type(error).__mro__
+        ):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
 def http_request(request: Any) -> HttpRequest | None:
     """The request that the middleware is serving, whatever the site's code has passed."""
     found = current_request.get() or (request and hasattr(request, "__dict__") and unwrap(request))
@@ -79,115 +99,170 @@ def http_request(request: Any) -> HttpRequest | None:
 
 
 class Attempt:
-    """Settle it as a failure if the check raises, since that error is an answer too."""
+    """A ``with`` or ``async with`` block around one check. It is a failure unless the block calls `succeed`.
 
-    def __init__(self, targets: list[Target], request: HttpRequest | None) -> None:
-        self._user: Any = None
+    Raises `AccountLocked` before the block if the account is locked, and after it if this failure locks it.
+    """
+
+    def __init__(self, targets: list[Target], request: HttpRequest | None, user: Any = None) -> None:
+        self.user = user  # Whom a success signs in.
+        self.succeeded = False
+        self.rejected = False  # The secret was found wrong, so this counts even if the block then meets an outage.
         self._wanted, self._request = list(targets), request
         self._held: list[Row] = []
+        self._id = secrets.token_hex(6)
         self._address = client_address(request).text if request else ""
         self._visit = visit if request and (visit := Visit.of(request)).owned else None
 
-    async def reserve(self, aio: bool) -> None:
-        started, slept = time.monotonic(), 0.0
+    def succeed(self) -> None:
+        self.succeeded = True
+
+    def __enter__(self) -> Self:
+        pauses = _pauses()
+        while pause := self._take_slots(pauses):
+            time.sleep(pause)
+        return self
+
+    async def __aenter__(self) -> Self:
+        pauses = _pauses()
+        while pause := await sync_to_async(self._take_slots)(pauses):
+            await asyncio.sleep(pause)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self.succeeded:
+            self._succeed()
+        elif is_outage(error) and not self.rejected:
+            self._free_slots()
+        elif self._held:
+            self._fail()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await sync_to_async(self.__exit__)(kind, error, traceback)
+
+    def _take_slots(self, pauses: Iterator[float]) -> float:
+        """Returns 0 once there is a slot for every target, and otherwise how long to wait before the next try."""
         try:
-            while self._wanted and not await off_loop(aio, self._try_to_reserve):
-                if max(time.monotonic() - started, slept) >= PATIENCE:  # A site's tests may freeze the clock.
-                    raise _busy()
-                pause = random.uniform(0.01, min(0.02 + slept / 4, 0.15))
-                slept += pause
-                await asyncio.sleep(pause) if aio else time.sleep(pause)
-        except RateLimited:
-            if self._held:
-                await off_loop(aio, self._give_back)
+            while self._wanted and self._take_slot(self._wanted[0]):
+                del self._wanted[0]
+            if not self._wanted:
+                return 0
+            if pause := next(pauses, 0):
+                return pause
+            raise _busy()
+        except BaseException:
+            self._free_slots()
             raise
 
-    def _try_to_reserve(self) -> bool:
-        with refusing_on_outage(), apart() as connection:
-            while self._wanted:
-                row = counters.reserve(connection, self._wanted[0], now_ms(), self._address)
-                if row.locked_until_ms:
-                    raise _locked(row.locked_until_ms)
-                if not row.won:
-                    if in_transaction(connection):  # It holds the lock that the others need in order to settle.
-                        raise _busy()
-                    return False
-                self._held.append(row)
-                del self._wanted[0]
-        return True
+    def _take_slot(self, target: Target) -> bool:
+        saving.save_waiting()
+        before = progress.read(*filter(None, [target.account, target.browser]))
+        with refusing_on_outage():
+            row = counters.read(target, now_ms(), self._visit.began_ms if self._visit else 0)
 
-    def _give_back(self) -> None:
-        with refusing_on_outage(), apart() as connection:
-            for row in self._held:
-                counters.release(connection, row, clear=False)
+        def take(state: Progress) -> int:
+            """Returns the end of a lock, or 0."""
+            state.checking.pop(self._id, None)
+            if not state.is_ahead_of(row):
+                if state.saves != before[row.account].saves:  # The row has changed since it was read.
+                    return 0
+                state.take_count(row)
+            # With no attempt in progress there is room: a lowered limit must not leave an account shut but unlocked.
+            has_room = not state.checking or state.failures + len(state.checking) < row.rule.max_failed_attempts
+            if has_room and not state.locked_until_ms:
+                state.checking[self._id] = now_ms() + LEASE_MS
+            return state.locked_until_ms
 
-    def settle(self, user: Any) -> None:
-        """``user`` is who has signed in, or None for a failure. Raises `AccountLocked` if that locks the account."""
-        if not self._held:
-            return
-        self._user = user
-        with refusing_on_outage(), apart() as connection:
-            rows = self._write(connection)
-            changed = rows or any(row.failures for row in self._held)
-            if self._visit and may_roll_back(connection) and not keeps_counts(connection) and changed:
-                self._write_again_if_rolled_back(connection)
-        if self._visit and self._request and any(map(self._trusts, self._held)):
-            self._visit.after_view += (partial(remember, self._request, self._user),)
-        for row in {row.user_pk: row for row in rows if row.won}.values():
-            self._later(partial(self._announce, row))
-        if any(map(pruning.is_due, rows)):
-            self._later(pruning.prune_in_passing)
-        if until := max((row.locked_until_ms for row in rows), default=0):
+        if until := row.locked_until_ms:
+            if row.last_attempt_ms // 1000 != now_ms() // 1000:  # So that most of a flood writes nothing.
+                saving.save(row.account, partial(counters.note_attempt, row, now_ms(), self._address), self._visit)
             raise _locked(until)
+        until, taken = progress.update(row.account, lambda state: (take(state), self._id in state.checking))
+        if until:
+            raise _locked(until)
+        if taken:
+            self._held.append(row)
+        return taken
 
-    def _trusts(self, row: Row) -> bool:
-        return bool(row.trust_devices) and row.user_pk == str(getattr(self._user, "pk", None))
-
-    def _write(self, connection: Any) -> list[Row]:
-        if self._user is None:
-            return [counters.fail(connection, row, now_ms(), self._address) for row in self._held]
+    def _free_slots(self) -> None:
         for row in self._held:
+            progress.update(row.account, lambda state: state.checking.pop(self._id, None))
+
+    def _end(self, row: Row, state: Progress) -> None:
+        state.checking.pop(self._id, None)
+        if state.schema is None:  # The store has lost the account, or another has taken its place.
+            state.take_count(row)
+
+    def _succeed(self) -> None:
+        key = user_key(getattr(self.user, "pk", None))
+
+        def clear(row: Row, state: Progress) -> int:
+            self._end(row, state)
             # Signing in to one account says nothing for another that shares its e-mail address.
-            counters.release(connection, row, clear=row.user_pk in ("", str(getattr(self._user, "pk", ""))))
-        return []
+            if (failures := state.failures) and row.user_pk in ("", key):
+                state.failures = state.locked_until_ms = 0
+                state.unsaved[self._id] = now_ms() + LEASE_MS
+                return failures
+            return 0
 
-    def _write_again_if_rolled_back(self, connection: Any) -> None:
-        """For a `TestCase`, and for SQLite with autocommit off."""
-        committed: list[bool] = []
-        connection.on_commit(witness := partial(committed.append, True))
+        for row in self._held:
+            if failures := progress.update(row.account, partial(clear, row)):
+                saving.save(row.account, partial(self._save_success, row, failures), self._visit)
+        if self._visit and self._request and any(row.rule.trust_devices and row.user_pk == key for row in self._held):
+            self._visit.after_view += (partial(remember, self._request, self.user),)
 
-        def write_again() -> None:
-            # Under `TestCase` nothing commits, but a rollback still drops its callbacks.
-            if not committed and not any(entry[1] is witness for entry in connection.run_on_commit):
-                self._write(connection)
+    def _fail(self) -> None:
+        now, locked_until, announced = now_ms(), 0, set()
 
-        self._later(write_again)
+        def count(row: Row, state: Progress) -> tuple[int, int, bool]:
+            self._end(row, state)
+            state.failures += 1
+            state.unsaved[self._id] = now + LEASE_MS
+            if locks := state.failures >= row.rule.max_failed_attempts and not state.locked_until_ms:
+                state.locked_until_ms = now + row.rule.minutes * 60_000
+            return state.failures, state.locked_until_ms, locks
 
-    def _later(self, work: Callable[[], None]) -> None:
-        """After the view's transaction, if there is a view."""
+        for row in self._held:
+            failures, until, locks = progress.update(row.account, partial(count, row))
+            saving.save(row.account, partial(self._save_failure, row, until, now), self._visit)
+            if locks and row.user_pk not in announced:
+                announced.add(row.user_pk)
+                saving.save(row.account, partial(self._announce, row, failures, until), self._visit)
+            if pruning.is_due(row):
+                saving.save(row.account, pruning.drop_spent, self._visit)
+            locked_until = max(locked_until, until)
+        if locked_until:
+            if self._visit:
+                finish(self._visit.credentials_rejected(False))
+            raise _locked(locked_until)
 
-        def run(response: object = None) -> None:
-            try:
-                work()
-            except Error:
-                report("The lockout could not finish its work after a sign-in.", exc_info=True)
+    def _save_success(self, row: Row, failures: int) -> None:
+        counters.subtract_failures(row, failures)
+        progress.update(row.account, lambda state: state.note_saved(row.schema, self._id))
 
-        if self._visit:
-            self._visit.after_view += (run,)
-        else:
-            run()
+    def _save_failure(self, row: Row, locked_until: int, now: int) -> None:
+        counters.add_failure(row, locked_until, now, self._address)
+        progress.update(row.account, lambda state: state.note_saved(row.schema, self._id))
 
-    def _announce(self, row: Row) -> None:
-        until = as_datetime(row.locked_until_ms)
+    def _announce(self, row: Row, failures: int, until_ms: int) -> None:
+        until = as_datetime(until_ms)
         if row.user_pk or _unknown_locks.admits(row.account):
             # The key, not the user name, which may be an e-mail address.
             logger.warning(
                 "Locked %s until %s after %d failed sign-ins, the last from %s.",
-                *(row.account, until.isoformat(timespec="seconds"), row.failures, self._address or "no address"),
+                *(row.account, until.isoformat(timespec="seconds"), failures, self._address or "no address"),
             )
         if row.user_pk and account_locked.has_listeners(SignInCounter):
-            users = get_user_model()._base_manager.filter(pk=row.user_pk)
+            users = get_user_model()._base_manager.filter(pk=str(local_key(row.user_pk)))
             with unseen_queries(users.db):
                 user = users.first()
             if user is not None:
                 account_locked.send_robust(SignInCounter, user=user, request=self._request, locked_until=until)
+
+
+def _pauses() -> Iterator[float]:
+    """Growing waits, until the patience is spent."""
+    started, slept = time.monotonic(), 0.0
+    while max(time.monotonic() - started, slept) < PATIENCE:  # A site's tests may freeze the clock.
+        yield (pause := random.uniform(0.01, min(0.02 + slept / 4, 0.15)))
+        slept += pause

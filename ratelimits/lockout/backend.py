@@ -1,40 +1,75 @@
-"""The door that every password goes through."""
+"""The authentication backend that every password goes through."""
 
 import inspect
-from contextlib import ExitStack
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from django.conf import settings
+from asgiref.sync import sync_to_async
 from django.contrib.auth import load_backend
 from django.contrib.auth.backends import BaseBackend
+from django.contrib.auth.hashers import is_password_usable
 from django.core.exceptions import PermissionDenied
+from django.db import Error
 from django.http import HttpRequest
 from django.views.decorators.debug import sensitive_variables
-from rest_framework.permissions import SAFE_METHODS
 
 from ratelimits.conf import get_conf
 from ratelimits.exceptions import RateLimited
 from ratelimits.isolation import under_test
-from ratelimits.lockout.accounts import find_targets, is_possible, names_in, target_of
-from ratelimits.lockout.attempts import AccountLocked, Attempt, http_request, refusing_on_outage
-from ratelimits.lockout.database import apart
+from ratelimits.lockout.accounts import Search, is_possible, site_backends, target_of, user_key
+from ratelimits.lockout.attempts import Attempt, http_request, refusing_on_outage
 from ratelimits.visits import Visit
-from ratelimits.waiting import finish, off_loop
 
 # What Django's runner and pytest-django raise in a test that may not use the database.
 NO_DATABASE_IN_TEST = (AssertionError, RuntimeError)
 
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    _UNEVALUATED = {"annotation_format": Format.FORWARDREF}  # An annotation may name what only a type checker imports.
+else:
+    _UNEVALUATED: dict[str, Any] = {}
+
 
 class LockoutBackend(BaseBackend):
-    """List it first. It calls the site's backends itself, since Django tells nobody when one of them succeeds."""
+    """List it first. It calls the site's backends itself, since Django tells nobody when one of them succeeds.
+
+    None leaves the credentials to Django's own loop. `PermissionDenied` keeps that from checking them again.
+    """
+
+    counts_sign_ins = True
 
     @sensitive_variables()
     def authenticate(self, request: Any, **credentials: Any) -> Any:
-        return finish(_SignIn(request, credentials, aio=False).run())
+        sign_in = _SignIn(request, credentials)
+        with answering(sign_in.http, PermissionDenied()):
+            if not sign_in.prepare():
+                return None
+            try:
+                with sign_in.attempt:
+                    for path, backend in sign_in.backends.items():
+                        if sign_in.accept(path, backend.authenticate(request, **credentials)):
+                            break
+            finally:
+                sign_in.even_out()
+            return sign_in.result()
 
     @sensitive_variables()
     async def aauthenticate(self, request: Any, **credentials: Any) -> Any:
-        return await _SignIn(request, credentials, aio=True).run()
+        sign_in = _SignIn(request, credentials)
+        with answering(sign_in.http, PermissionDenied()):
+            if not await sync_to_async(sign_in.prepare)():
+                return None
+            try:
+                async with sign_in.attempt:
+                    for path, backend in sign_in.backends.items():
+                        if sign_in.accept(path, await backend.aauthenticate(request, **credentials)):
+                            break
+            finally:
+                await sync_to_async(sign_in.even_out)()
+            return await sync_to_async(sign_in.result)()
 
     def get_user(self, user_id: Any) -> Any:
         """For code that names the first backend, and so means the first of the site's own."""
@@ -42,103 +77,79 @@ class LockoutBackend(BaseBackend):
         return load_backend(path).get_user(user_id) if path else None
 
 
-def site_backends() -> dict[str, Any]:
-    backends = {path: load_backend(path) for path in settings.AUTHENTICATION_BACKENDS}
-    return {path: backend for path, backend in backends.items() if not isinstance(backend, LockoutBackend)}
-
-
 def first_with_sessions() -> str | None:
     return next((path for path, backend in site_backends().items() if hasattr(backend, "get_user")), None)
 
 
+@contextmanager
+def answering(request: HttpRequest | None, instead: Exception) -> Iterator[None]:
+    """Leave a refusal to the middleware, and give the site's code the error that it expects of a wrong password."""
+    try:
+        yield
+    except RateLimited as refused:
+        if request:
+            Visit.of(request).refuse(refused.refusal)
+        raise instead from None
+
+
 class _SignIn:
-    def __init__(self, request: Any, credentials: dict[str, Any], aio: bool) -> None:
-        self.request, self.credentials, self.aio = request, credentials, aio
-        self.http = http_request(request)
-        self.user: Any = None
-        self.checked = False
+    """The steps that the sync and the async backend share."""
 
-    async def run(self) -> Any:
-        """None leaves the credentials to Django's own loop. `PermissionDenied` keeps it from checking them again."""
+    attempt: Attempt
+
+    def __init__(self, request: Any, credentials: dict[str, Any]) -> None:
+        self.request, self.credentials, self.http = request, credentials, http_request(request)
+
+    @sensitive_variables()
+    def prepare(self) -> bool:
+        """Find the accounts. False for credentials that are not ours to count."""
         if self.credentials.get("password") is None or not get_conf().enabled:
-            return None
-        try:
-            with ExitStack() as stack:
-                if not await self._counted(stack):
-                    return None
-        except RateLimited as refused:
-            if self.http:
-                Visit.of(self.http).refuse(refused.refusal)
-                if self.checked and isinstance(refused, AccountLocked):
-                    await Visit.of(self.http).credentials_rejected(self.aio)
-            raise PermissionDenied from None
-        if self.user is None:
-            raise PermissionDenied
-        if self.http:
-            # A view may try one name after another. It has signed the user in, so an earlier refusal would be a lie.
-            Visit.of(self.http).withdraw_refusal("SIGN_IN_")
-        return self.user
-
-    async def _counted(self, stack: ExitStack) -> bool:
+            return False
+        self.backends = {path: backend for path, backend in site_backends().items() if self._fits(backend)}
+        self._search = Search(self.credentials, list(self.backends.values()))
         try:
             with refusing_on_outage():
-                if not self.aio:  # Async views have no transaction.
-                    stack.enter_context(apart(lambda: self.user is not None and _may_write(self.http)))
-                # Not as arguments, which an error report would show.
-                targets = await off_loop(self.aio, lambda: find_targets(self.request, self.http, self.credentials))
-            if not targets:
-                return False
-            attempt = Attempt(targets, self.http)
-            await attempt.reserve(self.aio)
+                self._targets = self._search.targets(self.request, self.http, self.credentials)
         except NO_DATABASE_IN_TEST:
             if under_test():
                 return False
             raise
-        user, self.checked = None, True
+        if not all(map(is_possible, self._search.names.values())):
+            self.backends = {}
+        self.attempt = Attempt(self._targets, self.http)
+        return bool(self._targets)
+
+    def _fits(self, backend: Any) -> bool:
         try:
-            user = await self._ask_backends()
-        finally:
-            await off_loop(self.aio, attempt.settle, user)
-        if getattr(user, "pk", None) is not None and all(target.user_pk != str(user.pk) for target in targets):
-            # A backend knows this account by a name that we do not. Its lock holds all the same.
-            own = Attempt([target_of(user.pk, getattr(user, "password", ""), self.http)], self.http)
-            await own.reserve(self.aio)
-            await off_loop(self.aio, own.settle, user)
-        self.user = user
+            inspect.signature(backend.authenticate, **_UNEVALUATED).bind(self.request, **self.credentials)
+        except TypeError:
+            return False
         return True
 
-    async def _ask_backends(self) -> Any:
-        if not all(map(is_possible, names_in(self.credentials).values())):
-            return None
-        for path, backend in site_backends().items():
-            if not _accepts(backend, self.request, self.credentials):
-                continue
-            try:
-                if self.aio:
-                    user = await backend.aauthenticate(self.request, **self.credentials)
-                else:
-                    user = _ask(backend, self.request, self.credentials)
-            except PermissionDenied:
-                return None
-            if user is not None:
-                user.backend = path
-                return user
-        return None
+    def accept(self, path: str, user: Any) -> bool:
+        """Take one backend's answer. True if it has signed the user in."""
+        if user is None:
+            # A password that this site keeps has been tried. If the next backend is down, it was still a guess.
+            self.attempt.rejected = any(each and is_password_usable(each) for _, each in self._search.matches)
+            return False
+        user.backend, self.attempt.user = path, user
+        self.attempt.succeed()
+        return True
 
+    def even_out(self) -> None:
+        if not self.attempt.succeeded:
+            with suppress(Error):  # The attempt has met the same outage, and answers for it.
+                self._search.finish()
 
-def _accepts(backend: Any, request: Any, credentials: dict[str, Any]) -> bool:
-    try:
-        inspect.signature(backend.authenticate).bind(request, **credentials)
-    except TypeError:
-        return False
-    return True
-
-
-@sensitive_variables()
-def _ask(backend: Any, request: Any, credentials: dict[str, Any]) -> Any:
-    """An error report looks for that decorator up the stack, and cannot see past a coroutine."""
-    return backend.authenticate(request, **credentials)
-
-
-def _may_write(request: HttpRequest | None) -> bool:
-    return request is not None and request.method not in SAFE_METHODS
+    def result(self) -> Any:
+        if (user := self.attempt.user) is None:
+            raise PermissionDenied
+        pk = getattr(user, "pk", None)
+        if pk is not None and all(target.user_pk != user_key(pk) for target in self._targets):
+            # A backend knows this account by a name that we do not. Its lock holds all the same.
+            with Attempt([target_of(pk, getattr(user, "password", ""), self.http)], self.http, user) as own:
+                own.succeed()
+        if self.http:
+            # A view may try one name after another. It has signed the user in, so an earlier refusal would be a lie.
+            Visit.of(self.http).withdraw_refusal("SIGN_IN_")
+        return user

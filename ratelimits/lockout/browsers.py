@@ -7,6 +7,8 @@ from typing import Any
 from django.conf import settings
 from django.http import HttpRequest, HttpResponseBase
 
+from ratelimits.tenants import tenant_suffix
+
 # Each browser draws one of this many counts. So signing in again and again buys neither rows nor guesses.
 NUMBERS = 16
 MAX_AGE = 365 * 24 * 3600
@@ -16,22 +18,22 @@ def _cookie(pk: Any) -> str:
     return f"ratelimits_browser_{hashlib.sha256(str(pk).encode()).hexdigest()[:8]}"
 
 
-def _salt(pk: Any, password_hash: str) -> str:
-    return f"{__name__} {pk} {password_hash}"  # A new password ends the trust in all browsers.
+def _salt(pk: Any, password_hash: str | None) -> str:
+    return f"ratelimits.lockout.browsers {pk} {password_hash}"  # A new password ends the trust in all browsers.
 
 
-def _number(request: HttpRequest, pk: Any, password_hash: str) -> str | None:
+def _number(request: HttpRequest, pk: Any, password_hash: str | None) -> str | None:
     return request.get_signed_cookie(_cookie(pk), None, _salt(pk, password_hash), MAX_AGE)
 
 
-def browser_account(request: HttpRequest | None, pk: Any, password_hash: str) -> str:
+def browser_account(request: HttpRequest | None, pk: Any, password_hash: str | None) -> str:
     """The ``account`` of this browser's own counter, or nothing if it is not known."""
     number = request and request.COOKIES and _number(request, pk, password_hash)
-    return f"browser:{number}:{pk}" if number else ""
+    return f"browser:{number}:{pk}{tenant_suffix()}" if number else ""
 
 
 def browser_accounts(pk: Any) -> list[str]:
-    return [f"browser:{number}:{pk}" for number in range(NUMBERS)]
+    return [f"browser:{number}:{pk}{tenant_suffix()}" for number in range(NUMBERS)]
 
 
 def remember(request: HttpRequest, user: Any, response: HttpResponseBase | None) -> None:

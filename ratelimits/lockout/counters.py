@@ -1,36 +1,37 @@
-"""The statements that change a count. Each decides and writes in one step, so workers cannot race.
+"""The counts in the database, read and written on the site's own connection.
 
-They are SQL because the ORM has no upsert that computes from the old row and returns the new one.
+The two statements of a failed sign-in are SQL, because the ORM has no upsert that adds to the old row and needs two
+queries for the row and the rule.
 """
 
-import secrets
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from django.db import OperationalError
+from django.contrib.auth import get_user_model
+from django.db import connections, router
+from django.db.models import F, QuerySet
 
 from ratelimits.isolation import unseen_queries
-from ratelimits.lockout.database import in_transaction
-from ratelimits.lockout.sqlite import keep
 from ratelimits.models import LockoutRule, SignInCounter
+from ratelimits.tenants import has_table, schema_of, use_schema
 
-LEASE_MS = 45_000
-_MYSQL_DEADLOCK = 1213
 _TABLE = SignInCounter._meta.db_table
-
-
-def _rule(name: str) -> str:
-    default = getattr(LockoutRule(), name)
-    return f"COALESCE((SELECT {name} FROM {LockoutRule._meta.db_table} WHERE id = 1), {default})"
-
-
-# The row as it is now: a lock that has ended takes its failures with it, and reservations expire.
-_FAILURES = f"CASE WHEN {_TABLE}.locked_until_ms BETWEEN 1 AND %(now)s THEN 0 ELSE {_TABLE}.failures END"
-_RESERVED = f"CASE WHEN {_TABLE}.reserved_until_ms <= %(now)s THEN 0 ELSE {_TABLE}.reserved END"
-_LOCKED_UNTIL = f"CASE WHEN {_TABLE}.locked_until_ms <= %(now)s THEN 0 ELSE {_TABLE}.locked_until_ms END"
-_OPEN = f"{_TABLE}.locked_until_ms <= %(now)s"
-_RELEASED = f"{_TABLE}.reserved - CASE WHEN {_TABLE}.batch = %(batch)s AND {_TABLE}.reserved > 0 THEN 1 ELSE 0 END"
+_READ = f"""
+    SELECT c.failures, c.locked_until_ms, c.last_attempt_ms, (SELECT MAX(id) FROM {_TABLE}),
+        r.max_failed_attempts, r.minutes, r.trust_devices
+    FROM (SELECT 1) one
+    LEFT JOIN {LockoutRule._meta.db_table} r ON r.id = 1
+    LEFT JOIN {_TABLE} c ON c.account = CASE WHEN r.trust_devices THEN %s ELSE %s END
+"""
+# A lock that has ended takes its failures with it. In MySQL an assignment sees those before it, so the order matters.
+_ADD_FAILURE = f"""
+    INSERT INTO {_TABLE} (account, user_pk, failures, locked_until_ms, last_attempt_ms, last_address)
+    VALUES (%(account)s, %(user_pk)s, 1, %(until)s, %(now)s, %(address)s) {{}}
+    failures = CASE WHEN {_TABLE}.locked_until_ms BETWEEN 1 AND %(now)s THEN 1 ELSE {_TABLE}.failures + 1 END,
+    locked_until_ms = CASE WHEN {_TABLE}.locked_until_ms > %(now)s THEN {_TABLE}.locked_until_ms ELSE %(until)s END,
+    last_attempt_ms = %(now)s, last_address = %(address)s
+"""
 
 
 class Target(NamedTuple):
@@ -41,139 +42,81 @@ class Target(NamedTuple):
     browser: str = ""
 
 
-@dataclass(slots=True)
-class Row:
-    """A counter as a statement left it and, from `reserve`, the rule."""
+class Row(NamedTuple):
+    """A counter as the site's connection sees it, with the rule."""
 
-    pk: int
     account: str
     user_pk: str
     failures: int
     locked_until_ms: int
-    batch: int
-    won: bool  # The statement reserved the attempt, or began the lock.
-    limit: int = 0
-    minutes: int = 0
-    trust_devices: bool = False
+    last_attempt_ms: int
+    highest_pk: int  # Of the whole table, which therefore has no more rows than this.
+    rule: LockoutRule
+    schema: str
+    # A transaction may read the database as it was when it began. This is how early that can be; None outside one.
+    snapshot_ms: int | None
 
 
-def reserve(connection: Any, target: Target, now: int, address: str) -> Row:
-    """Take one of the attempts that are left, unless the account is locked or all of them are taken."""
-    values = {"account": target.account, "browser": target.browser, "user_pk": target.user_pk}
-    return _upsert(connection, _reserving(connection.vendor, bool(target.browser)), values, now, address)
+def site_connection() -> Any:
+    return connections[router.db_for_write(SignInCounter)]
 
 
-def fail(connection: Any, row: Row, now: int, address: str) -> Row:
-    values = {"account": row.account, "user_pk": row.user_pk, "batch": row.batch, "limit": row.limit}
-    values["until"] = now + row.minutes * 60_000
-    return _upsert(connection, _failing(connection.vendor), values, now, address)
+def in_transaction() -> bool:
+    """Whether the site could roll back what is written now. The blocks of a ``TestCase`` are not the site's."""
+    connection = site_connection()
+    if connection.atomic_blocks:
+        return not all(block._from_testcase for block in connection.atomic_blocks)
+    return not connection.get_autocommit()
 
 
-def release(connection: Any, row: Row, clear: bool) -> None:
-    """Give the attempt back and, if ``clear``, start the count from zero."""
-    values = {"account": row.account, "batch": row.batch}
-    alone = "account = %(account)s AND batch = %(batch)s AND reserved <= 1" + ("" if clear else " AND failures = 0")
-    if not _run(connection, f"DELETE FROM {_TABLE} WHERE {alone}", values)[0]:
-        cleared = ", failures = 0, locked_until_ms = 0" if clear else ""
-        _run(connection, f"UPDATE {_TABLE} SET reserved = {_RELEASED}{cleared} WHERE account = %(account)s", values)
+def counters_schema() -> str:
+    """A user whom all tenants share has one count, in the shared table if there is one."""
+    own = schema_of(SignInCounter)
+    return "" if own and not schema_of(get_user_model()) and has_table("", SignInCounter) else own
 
 
-def remove(connection: Any, accounts: list[str], now: int) -> tuple[bool, bool]:
-    """Delete counters. Returns whether any had failures, and whether any was locked."""
-    values: dict[str, Any] = {f"a{number}": account for number, account in enumerate(accounts)}
-    source = f"FROM {_TABLE} WHERE account IN ({', '.join(f'%({name})s' for name in values)})"
-    rows = _run(connection, f"SELECT {_FAILURES}, {_LOCKED_UNTIL} {source}", values | {"now": now})[1]
-    if rows:
-        _run(connection, f"DELETE {source}", values)
-    return any(row[0] for row in rows), any(row[1] for row in rows)
+def all_counters() -> QuerySet[SignInCounter]:
+    """On the primary: a replica may lag."""
+    return SignInCounter.objects.using(router.db_for_write(SignInCounter))
 
 
-class _Upsert(NamedTuple):
-    write: str
-    columns: str
-    account: str
+@contextmanager
+def counters_table() -> Iterator[Any]:
+    connection = site_connection()
+    with use_schema(counters_schema()), unseen_queries(connection.alias):
+        yield connection
 
 
-@cache
-def _reserving(vendor: str, known_browser: bool) -> _Upsert:
-    # With nothing reserved there is always room: a lowered limit must not leave an account neither open nor locked.
-    room = f"{_OPEN} AND ({_RESERVED} = 0 OR {_FAILURES} + {_RESERVED} < {_rule('max_failed_attempts')})"
-    account = "%(account)s"
-    if known_browser:
-        account = f"CASE WHEN {_rule('trust_devices')} THEN %(browser)s ELSE {account} END"
-    until = f"%(now)s + {LEASE_MS}"
-    new = {"account": account, "reserved": "1", "reserved_until_ms": until, "batch": "%(ticket)s"}
-    changes = {
-        "batch": f"CASE WHEN {_OPEN} AND {_RESERVED} = 0 THEN %(ticket)s ELSE {_TABLE}.batch END",
-        "reserved": f"{_RESERVED} + CASE WHEN WON THEN 1 ELSE 0 END",
-        "reserved_until_ms": f"CASE WHEN WON THEN {until} ELSE {_TABLE}.reserved_until_ms END",
-        "failures": _FAILURES,
-        "locked_until_ms": _LOCKED_UNTIL,
-    }
-    rule = [_rule(name) for name in ("max_failed_attempts", "minutes", "trust_devices")]
-    return _compose(vendor, new | {"ticket": "%(ticket)s"}, room, changes, *rule)
-
-
-@cache
-def _failing(vendor: str) -> _Upsert:
-    new = {
-        "account": "%(account)s",
-        "failures": "1",
-        "locked_until_ms": "CASE WHEN %(limit)s <= 1 THEN %(until)s ELSE 0 END",
-        "ticket": "CASE WHEN %(limit)s <= 1 THEN %(ticket)s ELSE 0 END",
-    }
-    changes = {
-        "reserved": _RELEASED,
-        "failures": f"{_FAILURES} + 1",
-        "locked_until_ms": f"CASE WHEN WON THEN %(until)s ELSE {_LOCKED_UNTIL} END",
-    }
-    return _compose(vendor, new, f"{_OPEN} AND {_FAILURES} + 1 >= %(limit)s", changes)
-
-
-def _compose(vendor: str, new: dict[str, str], wins: str, changes: dict[str, str], *more: str) -> _Upsert:
-    """Insert ``new``, or else make the ``changes``, in which WON stands for ``wins``. Also returns ``more``."""
-    seen = {"last_attempt_ms": "%(second)s", "last_address": "%(address)s"}
-    zeros = dict.fromkeys(("failures", "locked_until_ms", "reserved", "reserved_until_ms", "batch"), "0")
-    new = zeros | seen | {"user_pk": "%(user_pk)s"} | new
-    changes = {"ticket": f"CASE WHEN {wins} THEN %(ticket)s ELSE {_TABLE}.ticket END"} | changes | seen
-    # In MySQL an assignment sees those before it. So the ticket goes first, and each column after its readers.
-    won = f"{_TABLE}.ticket = %(ticket)s" if vendor == "mysql" else wins
-    clause = "ON DUPLICATE KEY UPDATE" if vendor == "mysql" else "ON CONFLICT (account) DO UPDATE SET"
-    assignments = ", ".join(f"{name} = {value.replace('WON', f'({won})')}" for name, value in changes.items())
-    return _Upsert(
-        f"INSERT INTO {_TABLE} ({', '.join(new)}) VALUES ({', '.join(new.values())}) {clause} {assignments}",
-        ", ".join(["id, account, user_pk, failures, locked_until_ms, batch, ticket = %(ticket)s", *more]),
-        new["account"],
+def read(target: Target, now: int, request_began_ms: int = 0) -> Row:
+    with counters_table() as connection, connection.cursor() as cursor:
+        cursor.execute(_READ, [target.browser or target.account, target.account])
+        found = cursor.fetchone()
+    failures, locked_until, last_attempt, highest_pk = (value or 0 for value in found[:4])
+    rule = LockoutRule() if found[4] is None else LockoutRule(1, *found[4:])
+    if 0 < locked_until <= now:
+        failures = locked_until = 0
+    account = (rule.trust_devices and target.browser) or target.account
+    snapshot = request_began_ms if in_transaction() else None
+    return Row(
+        account, target.user_pk, failures, locked_until, last_attempt, highest_pk, rule, counters_schema(), snapshot
     )
 
 
-def _upsert(connection: Any, upsert: _Upsert, values: dict[str, Any], now: int, address: str) -> Row:
-    # In whole seconds, so that most of a flood on a locked account changes nothing on disk.
-    values |= {"now": now, "second": now - now % 1000, "address": address, "ticket": secrets.randbits(62) + 1}
-    if connection.features.can_return_columns_from_insert:
-        return Row(*_run(connection, f"{upsert.write} RETURNING {upsert.columns}", values)[1][0])
-    own = not in_transaction(connection)  # MySQL has no RETURNING, so hold the row until it has been read.
-    if own:
-        _run(connection, "BEGIN")
-    try:
-        _run(connection, upsert.write, values)
-        read = f"SELECT {upsert.columns} FROM {_TABLE} WHERE account = {upsert.account}"
-        return Row(*_run(connection, read, values)[1][0])
-    finally:
-        if own:
-            _run(connection, "COMMIT")
+def add_failure(row: Row, locked_until: int, now: int, address: str) -> None:
+    values = {"account": row.account, "user_pk": row.user_pk, "until": locked_until, "now": now, "address": address}
+    with counters_table() as connection, connection.cursor() as cursor:
+        upsert = "ON DUPLICATE KEY UPDATE" if connection.vendor == "mysql" else "ON CONFLICT (account) DO UPDATE SET"
+        cursor.execute(_ADD_FAILURE.format(upsert), values)
 
 
-def _run(connection: Any, sql: str, values: dict[str, Any] | None = None, retries: int = 5) -> tuple[int, list[Any]]:
-    """The number of rows changed, and the rows returned."""
-    try:
-        with unseen_queries(connection.alias), connection.cursor() as cursor:
-            cursor.execute(sql, values)
-            if sql.startswith(("INSERT", "UPDATE", "DELETE")):
-                keep(connection, sql, values)
-            return cursor.rowcount, cursor.fetchall() if cursor.description else []
-    except OperationalError as error:
-        # InnoDB's locks on gaps let an insert and a delete of one key deadlock. The loser has changed nothing.
-        if error.args[:1] != (_MYSQL_DEADLOCK,) or not retries or in_transaction(connection):
-            raise
-        return _run(connection, sql, values, retries - 1)
+def subtract_failures(row: Row, failures: int) -> None:
+    """Take off those that a success has cleared. Later ones may have been saved first, and they stay."""
+    with counters_table():
+        counter = all_counters().filter(account=row.account)
+        if not counter.filter(failures__lte=failures).delete()[0]:
+            counter.filter(failures__gt=failures).update(failures=F("failures") - failures)
+
+
+def note_attempt(row: Row, now: int, address: str) -> None:
+    with counters_table():
+        all_counters().filter(account=row.account).update(last_attempt_ms=now, last_address=address)

@@ -5,13 +5,11 @@ from typing import Any
 
 from django.contrib.auth import get_user_model
 from django.db import router
-from django.db.models import Q, QuerySet
+from django.db.models import Q
 
 from ratelimits.clock import now_ms
-from ratelimits.isolation import unseen_queries
-from ratelimits.lockout.counters import Row
-from ratelimits.lockout.database import may_roll_back, site_connection
-from ratelimits.models import SignInCounter
+from ratelimits.lockout.counters import Row, all_counters, counters_table
+from ratelimits.tenants import local_key
 
 # Names that match no account: this many locked ones are kept, and as many that are not.
 MOST_UNKNOWN = 10_000
@@ -20,21 +18,14 @@ _CHUNK = 500
 _new_names = count()
 
 
-def all_counters() -> QuerySet[SignInCounter]:
-    """On the primary: a replica may lag."""
-    return SignInCounter.objects.using(router.db_for_write(SignInCounter))
-
-
 def is_due(row: Row) -> bool:
     """True for a process's first new unknown name, since it may not live long, and for one in `EVERY` after."""
-    return not row.user_pk and row.failures == 1 and row.pk > MOST_UNKNOWN and next(_new_names) % EVERY == 0
+    return not (row.user_pk or row.failures) and row.highest_pk >= MOST_UNKNOWN and next(_new_names) % EVERY == 0
 
 
-def prune_in_passing() -> None:
-    connection = site_connection()
-    if not may_roll_back(connection):  # A transaction's locks on these rows would hold up other sign-ins.
-        with unseen_queries(connection.alias):
-            _drop_spent()
+def drop_spent() -> None:
+    with counters_table():
+        _drop_spent()
 
 
 def prune() -> int:
@@ -44,17 +35,16 @@ def prune() -> int:
     users = model._base_manager.using(router.db_for_write(model))
     keys = list(all_counters().exclude(user_pk="").values_list("user_pk", flat=True).distinct())
     for start in range(0, len(keys), _CHUNK):
-        chunk = set(keys[start : start + _CHUNK])
-        gone = chunk - set(map(str, users.filter(pk__in=chunk).values_list("pk", flat=True)))
+        chunk = {pk: key for key in keys[start : start + _CHUNK] if (pk := local_key(key))}
+        present = set(map(str, users.filter(pk__in=chunk).values_list("pk", flat=True)))
+        gone = [key for pk, key in chunk.items() if pk not in present]
         dropped += all_counters().filter(user_pk__in=gone).delete()[0]
     return dropped
 
 
 def _drop_spent() -> int:
-    now = now_ms()
-    idle = all_counters().filter(Q(reserved=0) | Q(reserved_until_ms__lte=now))
-    dropped = idle.filter(Q(failures=0) | Q(locked_until_ms__range=(1, now))).delete()[0]
-    unknown = idle.filter(user_pk="")
+    dropped = all_counters().filter(Q(failures=0) | Q(locked_until_ms__range=(1, now_ms()))).delete()[0]
+    unknown = all_counters().filter(user_pk="")
     for group in (unknown.filter(locked_until_ms=0), unknown.exclude(locked_until_ms=0)):
         newest_first = group.order_by("-last_attempt_ms", "-pk").values_list("last_attempt_ms", "pk")
         for moment, pk in newest_first[MOST_UNKNOWN : MOST_UNKNOWN + 1]:

@@ -1,7 +1,7 @@
 """The lockout, for a site's own code."""
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
@@ -13,18 +13,14 @@ from django.conf import settings
 from ratelimits.clock import now_ms
 from ratelimits.conf import get_conf, is_listed
 from ratelimits.core.decision import as_datetime
-from ratelimits.lockout import counters
-from ratelimits.lockout.accounts import target_of
-from ratelimits.lockout.attempts import Attempt, http_request, refusing_on_outage
+from ratelimits.lockout import counters, progress, saving
+from ratelimits.lockout.accounts import target_of, user_key
+from ratelimits.lockout.attempts import Attempt, http_request
 from ratelimits.lockout.backend import LockoutBackend
 from ratelimits.lockout.browsers import browser_accounts
-from ratelimits.lockout.counters import Target
-from ratelimits.lockout.database import apart
-from ratelimits.lockout.pruning import all_counters
 from ratelimits.logs import logger
 from ratelimits.models import SignInCounter
 from ratelimits.signals import account_unlocked
-from ratelimits.waiting import finish
 
 
 def is_wired() -> bool:
@@ -50,79 +46,67 @@ class LockStatus:
     def locked(self) -> bool:
         return self.locked_until is not None
 
-    @classmethod
-    def of(cls, counter: SignInCounter | None) -> "LockStatus":
-        if counter is None or 0 < counter.locked_until_ms <= now_ms():
-            return cls()
-        return cls(counter.failures, as_datetime(counter.locked_until_ms) if counter.locked_until_ms else None)
-
 
 def lock_status(user: Any) -> LockStatus:
     """The account as a browser that it does not know would find it."""
-    return LockStatus.of(all_counters().filter(account=f"user:{user.pk}").first() if is_on() else None)
+    if not is_on():
+        return LockStatus()
+    saving.save_waiting()
+    row = counters.read(target_of(user.pk, None, None), now_ms(), now_ms())
+    state = progress.read(row.account)[row.account]
+    if row.locked_until_ms or not state.is_ahead_of(row):
+        state.take_count(row)
+    return LockStatus(state.failures, as_datetime(state.locked_until_ms) if state.locked_until_ms else None)
 
 
 def unlock(user: Any) -> bool:
     """End the account's lock and clear all its counts. False if there was nothing to clear."""
-    return clear(user, f"check:{user.pk}")
+    return clear_passwords(user, f"check:{user_key(user.pk)}")
 
 
-def clear(user: Any, *more: str) -> bool:
+def clear_passwords(user: Any, *more: str) -> bool:
     """Remove the counts of wrong passwords, and ``more``."""
-    with apart() as connection:
-        failing, locked = counters.remove(connection, [f"user:{user.pk}", *browser_accounts(user.pk), *more], now_ms())
-    if locked:
-        logger.info("Unlocked user:%s.", user.pk)
+    locks = remove_counters(f"user:{user_key(user.pk)}", *browser_accounts(user.pk), *more)
+    if any(locks):
+        logger.info("Unlocked user:%s.", user_key(user.pk))
         account_unlocked.send_robust(SignInCounter, user=user)
-    return failing
+    return bool(locks)
 
 
-def forget(account: str) -> bool:
-    """Remove a counter that has no user: that of an unknown name, or of a deleted account."""
-    with apart() as connection:
-        return counters.remove(connection, [account], now_ms())[0]
+def remove_counters(*accounts: str) -> list[int]:
+    """Delete counters, as a part of the site's transaction. For each that had failures: the end of its lock, or 0."""
+    saving.save_waiting()
+    saving.discard(*accounts)
+    schema, states = counters.counters_schema(), progress.read(*accounts)
+    with counters.counters_table():
+        rows = counters.all_counters().filter(account__in=accounts)
+        found = {account: rest for account, *rest in rows.values_list("account", "failures", "locked_until_ms")}
+        if found:
+            rows.delete()
+    for account, state in states.items():
+        if state.unsaved:
+            found[account] = [state.failures, state.locked_until_ms]
+        if state.failures or account in found:
+            progress.update(account, lambda state: state.clear(schema))
+    return [until for failures, until in found.values() if failures and not 0 < until <= now_ms()]
 
 
 alock_status = sync_to_async(lock_status)
 aunlock = sync_to_async(unlock)
 
 
-class Guarded:
-    """What `guard` yields."""
-
-    succeeded = False
-
-    def succeed(self) -> None:
-        self.succeeded = True
-
-
-@contextmanager
-def guard(user: Any, request: Any = None) -> Iterator[Guarded]:
+def guard(user: Any, request: Any = None) -> Attempt:
     """Count a check of the site's own, such as a one-time code. It fails unless the block calls ``succeed()``.
 
     Raises `AccountLocked` before the block if the account is locked, and after it if this failure locks it.
     """
-    attempt, guarded = _attempt(user, request), Guarded()
-    with refusing_on_outage(), apart(lambda: True) if is_on() else nullcontext():
-        finish(attempt.reserve(False))
-    try:
-        yield guarded
-    finally:
-        attempt.settle(user if guarded.succeeded else None)
+    http, key = http_request(request), user_key(user.pk)
+    # The first count is one that a right password does not clear, or knowing it would buy endless guesses.
+    targets = [counters.Target(f"check:{key}", key), target_of(user.pk, user.password, http)]
+    return Attempt(targets if is_on() else [], http, user)
 
 
 @asynccontextmanager
-async def aguard(user: Any, request: Any = None) -> AsyncIterator[Guarded]:
-    attempt, guarded = _attempt(user, request), Guarded()
-    await attempt.reserve(True)
-    try:
-        yield guarded
-    finally:
-        await sync_to_async(attempt.settle)(user if guarded.succeeded else None)
-
-
-def _attempt(user: Any, request: Any) -> Attempt:
-    http = http_request(request)
-    # The first count is one that a right password does not clear, or knowing it would buy endless guesses.
-    targets = [Target(f"check:{user.pk}", str(user.pk)), target_of(user.pk, user.password, http)]
-    return Attempt(targets if is_on() else [], http)
+async def aguard(user: Any, request: Any = None) -> AsyncIterator[Attempt]:
+    async with await sync_to_async(guard)(user, request) as attempt:
+        yield attempt

@@ -1,6 +1,10 @@
-"""Hooks into Django, so that a site behaves as it did before it listed one more backend."""
+"""Hooks into Django, so that a site behaves as it did before it listed one more backend.
+
+Nothing of Django is patched unless the backend is listed.
+"""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import wraps
 from typing import Any
 
@@ -9,40 +13,78 @@ from django.conf import settings
 from django.contrib.auth import BACKEND_SESSION_KEY, get_user_model
 from django.contrib.auth.models import UserManager
 from django.contrib.auth.signals import user_logged_in
-from django.db import Error
-from django.db.backends.signals import connection_created
+from django.core.exceptions import ValidationError
+from django.core.signals import setting_changed
+from django.db import Error, transaction
 from django.db.models.signals import post_save
+from django.views.decorators.debug import sensitive_variables
 
-from ratelimits.isolation import under_test
-from ratelimits.lockout.backend import NO_DATABASE_IN_TEST, first_with_sessions, site_backends
-from ratelimits.lockout.service import clear, is_wired
-from ratelimits.lockout.sqlite import watch_transactions
+from ratelimits.isolation import under_test, unseen_queries
+from ratelimits.lockout.accounts import site_backends, target_of
+from ratelimits.lockout.attempts import Attempt, http_request
+from ratelimits.lockout.backend import NO_DATABASE_IN_TEST, answering, first_with_sessions
+from ratelimits.lockout.counters import site_connection
+from ratelimits.lockout.service import clear_passwords, is_on, is_wired
 from ratelimits.logs import report
+
+_patches = ExitStack()
 
 
 def connect() -> None:
-    user_model: Any = get_user_model()
     for model in apps.get_models():
-        if issubclass(model, user_model):  # A proxy sends signals in its own name.
+        if issubclass(model, get_user_model()):  # A proxy sends signals in its own name.
             post_save.connect(_user_saved, model)
     user_logged_in.connect(_signed_in)
-    connection_created.connect(_connected)
+    setting_changed.connect(_patch_django)
+    _patch_django()
+
+
+def _patch_django(setting: str = "AUTHENTICATION_BACKENDS", **kwargs: Any) -> None:
+    if setting != "AUTHENTICATION_BACKENDS":
+        return
+    _patches.close()
+    if not is_wired():
+        return
+    from django.contrib.auth.forms import PasswordChangeForm
+
+    _wrap(PasswordChangeForm, "clean_old_password", _counting_old_password)
+    user_model: Any = get_user_model()
     if not hasattr(user_model, "backend"):
         user_model.backend = property(_get_backend, _set_backend, _delete_backend)
-        UserManager.with_perm = _with_sole_backend(UserManager.with_perm)  # type: ignore[method-assign]
+        _patches.callback(delattr, user_model, "backend")
+        _wrap(UserManager, "with_perm", _with_sole_backend)
 
 
-def _connected(connection: Any, **kwargs: Any) -> None:
-    if is_wired():
-        watch_transactions(connection)
+def _wrap(cls: type, name: str, decorator: Callable[[Any], Any]) -> None:
+    _patches.callback(setattr, cls, name, method := getattr(cls, name))
+    setattr(cls, name, wraps(method)(decorator(method)))
+
+
+def _counting_old_password(clean: Callable[[Any], str]) -> Any:
+    """Django's password change form checks a password without asking any backend."""
+
+    @sensitive_variables()
+    def wrapper(form: Any) -> str:
+        user, request = form.user, http_request(None)
+        if not is_on() or user.pk is None:
+            return clean(form)
+        incorrect = ValidationError(form.error_messages["password_incorrect"], "password_incorrect")
+        with answering(request, incorrect), Attempt([target_of(user.pk, user.password, request)], request, user) as it:
+            password = clean(form)
+            it.succeed()
+        return password
+
+    return wrapper
 
 
 def _user_saved(instance: Any, created: bool, **kwargs: Any) -> None:
     # `set_password` leaves `_password` until the save is over. A hash upgrade does not.
     if created or getattr(instance, "_password", None) is None or not is_wired():
         return
+    alias = site_connection().alias
     try:
-        clear(instance)
+        with unseen_queries(alias), transaction.atomic(alias):  # So that an error leaves the site's transaction usable.
+            clear_passwords(instance)
     except Error:
         report("A password was changed, but the account's count could not be cleared.", exc_info=True)
     except NO_DATABASE_IN_TEST:
@@ -87,7 +129,6 @@ def _signed_in(request: Any, user: Any, **kwargs: Any) -> None:
 
 
 def _with_sole_backend(with_perm: Callable[..., Any]) -> Any:
-    @wraps(with_perm)
     def wrapper(
         self: Any,
         perm: Any,

@@ -59,12 +59,6 @@ class SignInCounter(models.Model):
     locked_until_ms = models.BigIntegerField(default=0)
     last_attempt_ms = models.BigIntegerField(default=0)
     last_address = models.CharField(_("last address"), max_length=45, blank=True, default="")
-    # Attempts whose password is being checked. They expire together, and the next one starts a new batch.
-    reserved = models.IntegerField(default=0)
-    reserved_until_ms = models.BigIntegerField(default=0)
-    batch = models.BigIntegerField(default=0)
-    # The random number of the last statement that reserved or locked: how that statement knows that it did.
-    ticket = models.BigIntegerField(default=0)
 
     class Meta:
         default_permissions = ("view",)

@@ -4,11 +4,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 from ratelimits.core.orders import Entry
 from ratelimits.logs import logger
 from ratelimits.stores.base import Answer, Store, StoreDown, StoreError
 from ratelimits.waiting import finish
+
+T = TypeVar("T")
 
 # Called with the seconds that each store call took. Optional integrations add to this.
 latency_observers: list[Callable[[float], None]] = []
@@ -41,6 +44,15 @@ class Guarded:
         for observe in latency_observers:
             observe(time.perf_counter() - started)
         return answer
+
+    def call(self, work: Callable[[Store], T]) -> T:
+        if self._outage:
+            raise StoreDown(self.error)
+        try:
+            return work(self.store)
+        except StoreError as error:
+            self._fail(error)
+            raise
 
     async def settle(self, entries: Sequence[Entry], aio: bool) -> Answer | None:
         """Run orders that only this store can carry out. Those that were never sent wait for its return."""

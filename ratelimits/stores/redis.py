@@ -104,12 +104,11 @@ class ScriptStore(Store):
 
     def edit(self, name: str, change: Callable[[bytes | None], bytes], seconds: int) -> None:
         key = self._document(name)
-        for _ in range(20):
+        while True:  # A swap fails only because another has succeeded.
             [old] = self.read([name])
-            seen = sha1(old or b"", usedforsecurity=False).hexdigest()
-            if finish(self.call(False, key, pack("EVAL", _SWAP, 1, key, seen, change(old), seconds))):
+            new, seen = change(old), sha1(old or b"", usedforsecurity=False).hexdigest()
+            if new == old or finish(self.call(False, key, pack("EVAL", _SWAP, 1, key, seen, new, seconds))):
                 return
-        raise StoreError(f"Other processes kept changing {name}.")
 
 
 async def send(links: Links, command: bytes, aio: bool, asking: bool = False) -> Any:

@@ -9,7 +9,7 @@ from uuid import uuid4
 from django.contrib import admin
 from django.contrib.auth import aauthenticate, alogin, authenticate, get_user_model, login
 from django.contrib.auth import views as auth_views
-from django.contrib.auth.backends import ModelBackend
+from django.contrib.auth.backends import BaseBackend, ModelBackend
 from django.contrib.auth.hashers import MD5PasswordHasher
 from django.contrib.auth.models import Group
 from django.db import transaction
@@ -53,9 +53,14 @@ def by_nickname(request, credentials):
     return get_user_model().objects.filter(first_name__iexact=credentials["nickname"]).first()
 
 
-class RaisingBackend(ModelBackend):
+class RaisingBackend(BaseBackend):
     def authenticate(self, request, **credentials):
-        raise ConnectionError("The directory is away.")
+        raise ConnectionError("The directory is down.")
+
+
+class NoOneBackend(BaseBackend):
+    def authenticate(self, request, **credentials):
+        return None
 
 
 class RowlessBackend:
@@ -121,6 +126,7 @@ def sign_up(request):
 urlpatterns = [
     path("admin/", admin.site.urls),
     path("login/", auth_views.LoginView.as_view(template_name="admin/login.html")),
+    path("change/", auth_views.PasswordChangeView.as_view(success_url="/")),
     path("reset/<uidb64>/<token>/", auth_views.PasswordResetConfirmView.as_view(success_url="/")),
     path("basic/", basic),
     path("token/", obtain_auth_token),

@@ -2,12 +2,16 @@
 
 import json
 import logging
+import socket
 from datetime import UTC, datetime
 from itertools import count
 from unittest import mock
 
 import pytest
-from django.contrib.auth import authenticate
+import redis
+import urllib3
+from asgiref.sync import async_to_sync
+from django.contrib.auth import aauthenticate, authenticate
 from django.contrib.auth.hashers import MD5PasswordHasher
 from django.db import OperationalError, connection
 from django.test import Client
@@ -79,7 +83,8 @@ def test_any_spelling_that_reaches_the_account_has_one_counter(client, settings,
     assert sign_in(client, "right", "ALICE@example.com").status_code == 423
 
 
-def test_case_outside_ascii_reaches_the_same_counter(client, django_user_model):
+def test_case_outside_ascii_reaches_the_same_counter(client, settings, django_user_model):
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.lockout.site.AnyCaseBackend"]
     user = django_user_model.objects.create_user("émile")
     fail(client, 1, "ÉMILE")
     assert lock_status(user).failures == 1
@@ -123,17 +128,32 @@ def test_a_lock_holds_for_a_name_that_only_the_backend_knows(client, settings, a
     assert authenticate(nickname="AL", password="right") is None
 
 
-def test_an_invented_name_gets_the_same_answers_for_the_same_work(client, hashes, statements):
+@pytest.mark.parametrize("more", [[], ["tests.lockout.site.NoOneBackend"]], ids=["Django's", "another"])
+@pytest.mark.parametrize("real", ["alice", "Bob"])
+def test_an_invented_name_gets_the_same_answers_for_the_same_work(
+    client, settings, hashes, statements, django_user_model, more, real
+):
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, MODEL, *more]
+    django_user_model.objects.create_user("Bob", password="right")
+
     def story(name):
-        for spelling in [name, name.upper(), f" {name}", name, name, name]:
+        for spelling in [name, name.upper(), f" {name}", name.lower(), name, name, name, name]:
             hashes.reset_mock()
             statements.clear()
             response = sign_in(client, "wrong", spelling)
             body = {key: value for key, value in response.json().items() if key != "requestId"}
-            yield response.status_code, dict(response.headers), body, hashes.call_count, len(statements)
+            yield response.status_code, dict(response.headers), body, hashes.call_count, sorted(statements)
 
     with freeze_time():
-        assert list(story("alice")) == list(story("ghost"))
+        assert list(story(real)) == list(story({"alice": "ghost", "Bob": "Ghost"}[real]))
+
+
+def test_a_site_with_only_djangos_backend_scans_no_table(statements):
+    for name in ("alice", "ghost", "Ghost@example.com"):
+        authenticate(username=name, password="wrong")
+    lookups = [sql.partition("WHERE")[2] for sql in statements if "auth_user" in sql]
+    assert lookups
+    assert not [each for each in lookups if "email" in each or "LIKE" in each or "UPPER" in each]
 
 
 def test_an_inactive_account_does_not_tell_a_right_password(client, alice):
@@ -196,9 +216,11 @@ def test_the_query_budget(hashes, statements):
         return len(statements), hashes.call_count
 
     backends_own = 1
+    assert cost("alice", "right") == (backends_own + 2, 1)
     assert cost("alice", "wrong") == cost("alice", "right") == cost("ghost", "wrong") == (backends_own + 3, 1)
-    assert {cost("alice@example.com", "wrong") for _ in range(5)} == {(backends_own + 3, 1)}
-    assert cost("alice", "right") == (2, 0)
+    with freeze_time():
+        assert {cost("alice", "wrong") for _ in range(5)} == {(backends_own + 3, 1)}
+        assert cost("alice", "right") == (2, 0)
 
 
 def test_attempts_in_flight_give_a_429_until_they_are_abandoned(client, alice, monkeypatch, hashes):
@@ -214,32 +236,79 @@ def test_attempts_in_flight_give_a_429_until_they_are_abandoned(client, alice, m
         assert lock_status(alice).failures == 1
 
 
-def test_a_backend_that_raises_gives_no_free_guess(settings, alice):
+def raising(error):
+    return mock.patch("tests.lockout.site.RaisingBackend.authenticate", autospec=True, side_effect=error)
+
+
+def caused_by(cause):
+    error = RuntimeError("The directory's client failed.")
+    error.__cause__ = cause
+    return error
+
+
+OUTAGES = [
+    ConnectionRefusedError(),
+    TimeoutError(),
+    OperationalError(),
+    socket.gaierror(),
+    urllib3.exceptions.ReadTimeoutError(None, "/", "slow"),
+    redis.ConnectionError(),
+    caused_by(ConnectionResetError()),
+]
+
+
+@pytest.mark.parametrize("error", OUTAGES, ids=lambda error: type(error).__name__)
+@pytest.mark.parametrize("call", [authenticate, async_to_sync(aauthenticate)], ids=["sync", "async"])
+def test_a_directory_that_cannot_be_reached_gives_no_verdict(settings, alice, error, call):
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.lockout.site.RaisingBackend", MODEL]
+    with raising(error):
+        for _ in range(6):
+            with pytest.raises(type(error)):
+                call(username="alice", password="right")
+    assert lock_status(alice).failures == 0
+    with raising([None]):
+        assert authenticate(username="alice", password="right") == alice
+
+
+@pytest.mark.parametrize(("local_password", "failures"), [("right", 1), (None, 0)])
+def test_an_outage_gives_no_free_guess_at_a_local_password(settings, alice, local_password, failures):
     settings.AUTHENTICATION_BACKENDS = [LOCKOUT, MODEL, "tests.lockout.site.RaisingBackend"]
+    alice.set_password(local_password)
+    alice.save()
     with pytest.raises(ConnectionError):
+        authenticate(username="alice", password="wrong")
+    assert lock_status(alice).failures == failures
+
+
+def test_any_other_exception_counts(settings, alice):
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.lockout.site.RaisingBackend"]
+    with raising(KeyError), pytest.raises(KeyError):
         authenticate(username="alice", password="wrong")
     assert lock_status(alice).failures == 1
 
 
-@pytest.mark.parametrize("password", ["right", "wrong"])
-@pytest.mark.parametrize("working", [0, 1])
-def test_a_guess_that_cannot_be_counted_gets_no_verdict(client, hashes, password, working):
-    reached = count()
-
+def broken(*verbs):
     def break_down(execute, sql, *rest):
-        if "signincounter" in sql and next(reached) >= working:
+        if "signincounter" in sql and sql.split()[0] in verbs:
             raise OperationalError
         return execute(sql, *rest)
 
+    return connection.execute_wrapper(break_down)
+
+
+@pytest.mark.parametrize("password", ["right", "wrong"])
+def test_no_guess_is_checked_while_the_count_cannot_be_read(client, hashes, password):
     hashes.reset_mock()
-    with connection.execute_wrapper(break_down):
+    with broken("SELECT"):
         response = sign_in(client, password)
-    assert (response.status_code, response.json()["code"], hashes.call_count) == (503, "SIGN_IN_UNAVAILABLE", working)
+    assert (response.status_code, response.json()["code"], hashes.call_count) == (503, "SIGN_IN_UNAVAILABLE", 0)
 
 
-def test_a_database_without_returning(client, monkeypatch):
-    monkeypatch.setattr(connection.features, "can_return_columns_from_insert", False, raising=False)
-    assert fail(client, 6) == [*LOCKS, 423]
+def test_failures_that_cannot_be_saved_yet_still_lock(client, alice):
+    with broken("INSERT"):
+        assert fail(client, 6) == [*LOCKS, 423]
+    assert lock_status(alice).locked
+    assert SignInCounter.objects.get().failures == 5
 
 
 def test_the_off_switch(client, settings, alice):
@@ -297,7 +366,7 @@ def test_a_user_that_the_sites_manager_hides_is_not_counted(client, alice, djang
     manager = type(django_user_model._default_manager)
     everyone, tenant = manager.get_queryset, {"last_name": ""}
     monkeypatch.setattr(manager, "get_queryset", lambda self: everyone(self).filter(**tenant), raising=False)
-    fail(client, 1, "ALICE")
+    fail(client, 1)
     tenant["last_name"] = "Another"
     fail(client, 1)
     assert lock_status(alice).failures == 1

@@ -1,17 +1,20 @@
 """Every way to sign in, and what a site could do before it listed the backend."""
 
+import inspect
+import sys
+
 import pytest
 from asgiref.sync import async_to_sync
 from django.contrib.auth import BACKEND_SESSION_KEY, authenticate, get_user, login
-from django.contrib.auth.models import Group
+from django.contrib.auth.forms import PasswordChangeForm
+from django.contrib.auth.models import Group, UserManager
 from django.core import checks
-from django.db import connection, connections
+from django.db import connection
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
 from freezegun import freeze_time
 
 from ratelimits.lockout import AccountLocked, LockoutBackend, aguard, alock_status, aunlock, guard, lock_status
-from ratelimits.lockout.sqlite import watch_transactions
 from ratelimits.models import SignInCounter
 from tests.lockout.conftest import LOCKOUT, MODEL, fail, sign_in
 
@@ -145,7 +148,6 @@ def test_a_test_without_a_database_can_still_authenticate(settings):
 @pytest.mark.django_db(transaction=True)
 @pytest.mark.parametrize("door", ["/own/?write", "/own/?nested"])
 def test_the_views_own_writes_stay_atomic(alice, client, monkeypatch, door):
-    watch_transactions(connections["default"])  # It was opened before the backend was listed.
     monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
     assert fail(client, 2, door=door) == [401, 401]
     assert (Group.objects.count(), lock_status(alice).failures) == (0, 2)
@@ -205,17 +207,45 @@ def test_the_check_for_another_database(lockout, monkeypatch):
     assert "ratelimits.E023" in [each.id for each in checks.run_checks(tags=["ratelimits"])]
 
 
-@pytest.mark.django_db(transaction=True)
-def test_the_check_for_indexes(lockout, django_user_model, monkeypatch):
-    def warned():
-        return "ratelimits.W021" in [each.id for each in checks.run_checks(tags=["ratelimits"], databases=["default"])]
+@pytest.mark.parametrize("page", ["/change/", "/admin/password_change/"])
+def test_an_old_password_is_a_guess_like_any(alice, client, page):
+    def change(old):
+        return client.post(page, {"old_password": old, "new_password1": "new", "new_password2": "other"}).status_code
 
-    monkeypatch.setattr("ratelimits.checks.lockout.MANY_USERS", 3000)
-    assert not warned()
-    django_user_model.objects.bulk_create(django_user_model(username=n, email=f"{n}@example.com") for n in range(3001))
-    assert warned()
-    form = {"sqlite": "{} COLLATE NOCASE", "postgresql": "UPPER({})", "mysql": "{}"}[connection.vendor]
-    with connection.cursor() as cursor:
-        for column in ("username", "email"):
-            cursor.execute(f"CREATE INDEX {column}_any_case ON auth_user ({form.format(column)})")
-        assert not warned()
+    client.force_login(alice)
+    assert [change("wrong"), change("right"), lock_status(alice).failures] == [200, 200, 0]
+    assert [change("wrong") for _ in range(6)] == [200] * 4 + [423] * 2
+    fields = {"old_password": "right", "new_password1": "new", "new_password2": "new"}
+    assert client.post(page, fields).status_code == sign_in(Client(), "right").status_code == 423
+    alice.refresh_from_db()
+    assert alice.check_password("right")
+
+
+def test_nothing_of_django_is_patched_unless_the_backend_is_listed(settings, django_user_model):
+    def patched():
+        methods = [UserManager.with_perm, PasswordChangeForm.clean_old_password]
+        files = [each.__code__.co_filename for method in methods for each in unwrapped(method)]
+        return hasattr(django_user_model, "backend"), any("ratelimits/lockout" in each for each in files)
+
+    def unwrapped(method):
+        cells = [cell.cell_contents for cell in method.__closure__ or ()]
+        return [method, *filter(inspect.isfunction, cells)]
+
+    assert patched() == (False, False)
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, MODEL]
+    assert patched() == (True, True)
+    settings.AUTHENTICATION_BACKENDS = [MODEL]
+    assert patched() == (False, False)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Earlier versions evaluate annotations at once.")
+def test_a_backend_whose_annotations_only_a_type_checker_imports(alice, settings, tmp_path, monkeypatch):
+    (tmp_path / "annotated.py").write_text(
+        "from django.contrib.auth.backends import ModelBackend\n"
+        "class Backend(ModelBackend):\n"
+        "    def authenticate(self, request: HttpRequest, **credentials) -> User | None:\n"
+        "        return super().authenticate(request, **credentials)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "annotated.Backend"]
+    assert authenticate(username="alice", password="right") == alice

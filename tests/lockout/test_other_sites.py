@@ -105,7 +105,7 @@ def test_uuid_keys_local_time_a_replica_and_no_admin(tmp_path):
         def sign_in(password, name="alice@example.com"):
             return Client().get("/basic/", headers=basic_header(name, password)).status_code
 
-        print(sign_in("wrong"), sign_in("wrong", "ALICE@example.com"), sign_in("wrong"), sign_in("right"))
+        print(sign_in("wrong"), sign_in("wrong"), sign_in("wrong"), sign_in("right"))
         print(round((lock_status(member).locked_until.timestamp() - time.time()) / 300))
         call_command("ratelimits", "prune")
         call_command("ratelimits", "unlock", "alice@example.com")

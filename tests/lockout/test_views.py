@@ -12,8 +12,7 @@ from django.http import HttpResponse
 from django.urls import path
 from django.views.debug import ExceptionReporter
 
-from ratelimits.lockout import guard, lock_status
-from ratelimits.lockout.sqlite import watch_transactions
+from ratelimits.lockout import guard, lock_status, unlock
 from ratelimits.models import LockoutRule, SignInCounter
 from tests.helpers import make_policy
 from tests.lockout.conftest import LOCKOUT, fail, sign_in
@@ -88,10 +87,6 @@ def test_an_error_report_hides_the_credentials(settings, rf):
 
 @pytest.mark.django_db(transaction=True)
 class TestTransactionsOutsideARequest:
-    @pytest.fixture(autouse=True)
-    def watched(self, alice):
-        watch_transactions(connections["default"])  # It was opened before the backend was listed.
-
     @pytest.mark.parametrize("writes_first", [False, True])
     @pytest.mark.parametrize("commits", [False, True])
     def test_a_failure_is_counted_once_whatever_is_rolled_back(self, alice, writes_first, commits):
@@ -107,7 +102,7 @@ class TestTransactionsOutsideARequest:
             with suppress(KeyError), transaction.atomic():
                 raise KeyError
             transaction.set_rollback(not commits)
-        assert list(SignInCounter.objects.values_list("failures", "reserved")) == [(1, 0)]
+        assert lock_status(alice).failures == SignInCounter.objects.get().failures == 1
         assert [group.name for group in Group.objects.all()] == ["before"] * (writes_first and commits)
         with transaction.atomic():
             transaction.set_rollback(True)
@@ -117,8 +112,26 @@ class TestTransactionsOutsideARequest:
         with suppress(KeyError), transaction.atomic(), guard(alice):
             get_user_model().objects.update(first_name="Lost")
             raise KeyError
-        assert list(SignInCounter.objects.values_list("failures", "reserved")) == [(1, 0), (1, 0)]
+        assert lock_status(alice).failures == 1
+        assert list(SignInCounter.objects.values_list("failures", flat=True)) == [1, 1]
         assert get_user_model().objects.get().first_name == ""
+
+    def test_failures_in_one_transaction_lock_and_an_unlock_there_holds(self, alice):
+        with transaction.atomic():
+            for _ in range(5):
+                authenticate(username="alice", password="wrong")
+            assert authenticate(username="alice", password="right") is None
+            assert unlock(alice)
+        assert authenticate(username="alice", password="right") == alice
+
+    def test_a_new_password_that_is_rolled_back_ends_no_lock(self, alice, client):
+        fail(client)
+        with transaction.atomic():
+            alice.set_password("new")
+            alice.save()
+            assert authenticate(username="alice", password="new") == alice
+            transaction.set_rollback(True)
+        assert lock_status(alice).locked
 
     def test_a_commit_that_fails(self, alice):
         if not connections["default"].features.can_defer_constraint_checks:

@@ -6,8 +6,8 @@ from django.core.management.base import BaseCommand, CommandParser
 
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.lockout import unlock
-from ratelimits.lockout.accounts import is_possible, unknown_name
-from ratelimits.lockout.service import forget
+from ratelimits.lockout.accounts import is_possible, name_accounts
+from ratelimits.lockout.service import remove_counters
 from ratelimits.models.overrides import find_user
 
 
@@ -23,6 +23,6 @@ def run(command: BaseCommand, username: str, **options: Any) -> None:
         cleared = unlock(find_user(name))
     except InvalidValue:
         # A backend such as LDAP's may know a name that has no user row yet.
-        if not (cleared := forget(unknown_name(name).account)):
+        if not (cleared := bool(remove_counters(*name_accounts(name)))):
             raise
     command.stdout.write(f"Unlocked {quote(name)}." if cleared else f"{quote(name)} has no lock or failed sign-ins.")

@@ -1,0 +1,100 @@
+"""Saving verdicts once the site's transaction has ended, so that we neither hold it up nor go down with it."""
+
+import atexit
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.db import Error, connections
+
+from ratelimits.background import Job
+from ratelimits.isolation import notice_test, under_test
+from ratelimits.lockout.counters import in_transaction, site_connection
+from ratelimits.logs import report
+from ratelimits.tenants import current_schema, use_schema
+from ratelimits.visits import Visit
+
+MOST_TRIES = 60
+
+
+@dataclass(eq=False)
+class _Write:
+    account: str
+    run: Callable[[], None]
+    connection: Any = field(default_factory=site_connection)
+    schema: str = field(default_factory=current_schema)
+    tries: int = 0
+
+
+_waiting: list[_Write] = []
+
+
+def save(account: str, write: Callable[[], None], visit: Visit | None) -> None:
+    """Call ``write`` as soon as this thread is outside a transaction."""
+    _waiting.append(waiting := _Write(account, write))
+    if not in_transaction():
+        _run([waiting])
+        return
+    if visit:
+        visit.after_view += (lambda response: save_waiting(),)
+    elif waiting.connection.in_atomic_block:
+        waiting.connection.on_commit(save_waiting)
+    _ask_for_job()  # Django has no hook for a rollback.
+
+
+def save_waiting() -> None:
+    """Run what this thread's transactions have left."""
+    if under_test():
+        notice_test()
+    if _waiting and not in_transaction():
+        _run([write for write in _waiting.copy() if write.connection is site_connection()])
+
+
+def discard(*accounts: str) -> None:
+    """Forget the writes for these accounts, or all."""
+    for write in _waiting.copy():
+        if write.account in accounts or not accounts:
+            _take(write)
+
+
+def _take(write: _Write) -> bool:
+    """Whoever takes a write off the list owns it, so two threads cannot both run it."""
+    with suppress(ValueError):
+        _waiting.remove(write)
+        return True
+    return False
+
+
+def _run(writes: list[_Write]) -> None:
+    for write in filter(_take, writes):
+        try:
+            with use_schema(write.schema):
+                write.run()
+        except Error:
+            report("A sign-in's count cannot be saved yet. The store keeps it meanwhile.", exc_info=True)
+            write.tries += 1
+            if write.tries < MOST_TRIES:
+                _waiting.append(write)
+                _ask_for_job()
+
+
+def _ask_for_job() -> None:
+    if not under_test():  # A test's rows must go with its transaction.
+        _job.ask()
+
+
+def _save_leftovers() -> bool:
+    """Those of a transaction that was rolled back outside a request, and those that the database has refused."""
+    if not under_test() and (due := [write for write in _waiting.copy() if not write.connection.in_atomic_block]):
+        with suppress(Error):
+            site_connection().set_autocommit(True)
+        _run(due)
+        connections.close_all()
+    return bool(_waiting)
+
+
+_job = Job("sign-ins", 1.0, _save_leftovers)
+os.register_at_fork(after_in_child=_waiting.clear)
+atexit.register(_save_leftovers)
