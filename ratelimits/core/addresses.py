@@ -10,15 +10,42 @@ from typing import NamedTuple
 from ratelimits.core.errors import InvalidValue, quote
 
 UNIX = "unix"
-_IPV4_IN_IPV6 = b"\0" * 10 + b"\xff\xff"
+_IPV4 = 1 << 128  # IPv4 is numbered above all of IPv6, so that no range of one holds an address of the other.
+_MAPPED = bytes(10) + b"\xff\xff"  # How a dual-stack socket writes an IPv4 peer.
+_NAT64 = bytes.fromhex("0064ff9b")
+_LOCAL_NAT64 = _NAT64 + b"\0\1"
+_TEREDO = bytes.fromhex("20010000")
+# Prefixes whose addresses stand for an IPv4 client, and the byte at which it starts. Replies are routed to that
+# client, so a caller cannot name another's. An ISATAP interface id is not here, since anyone can choose one.
+_EMBEDDING = {
+    _NAT64 + bytes(8): 12,  # RFC 6052
+    _LOCAL_NAT64: 12,  # RFC 8215
+    _TEREDO: 12,  # RFC 4380
+    bytes.fromhex("2002"): 2,  # 6to4, RFC 3056
+    bytes(12): 12,  # IPv4-compatible, RFC 4291
+    bytes(8) + b"\xff\xff\0\0": 12,  # IPv4-translated, RFC 2765
+}
+_INTERNAL = (
+    "0.0.0.0/8",
+    "10.0.0.0/8",
+    "100.64.0.0/10",
+    "127.0.0.0/8",
+    "169.254.0.0/16",
+    "172.16.0.0/12",
+    "192.168.0.0/16",
+)
 _LONGEST = 100
 _DECORATED = re.compile(r"\[([^]]+)\](?::[0-9]+)?|([0-9.]+):[0-9]+")
 
 
 class Address(NamedTuple):
     text: str
-    number: int  # In IPv6's space, where IPv4 is ::ffff:0:0/96.
+    number: int
     caller: str  # What is counted: an IPv4 address, or the /64 that one IPv6 customer is given.
+    # Where an IPv6 address stands for an IPv4 client, the two fields above are the client's. These are the address's
+    # own number, and the shift of its translator's or tunnel's prefix: no wider IPv6 range holds it.
+    ipv6_number: int = -1
+    ipv6_shift: int = -1
 
 
 # A unix socket's peer, or a peer that is no address. All such callers share one budget.
@@ -37,10 +64,20 @@ class Network(NamedTuple):
         text, _, length = canonical.partition("/")
         width, packed = (128, inet_pton(AF_INET6, text)) if ":" in text else (32, inet_pton(AF_INET, text))
         shift = width - int(length or width)
-        return cls(shift, int.from_bytes(packed if width == 128 else _IPV4_IN_IPV6 + packed) >> shift)
+        is_ipv4 = width == 32 or (packed.startswith(_MAPPED) and shift <= 32)
+        return cls(shift, (_IPV4 + int.from_bytes(packed[-4:]) if is_ipv4 else int.from_bytes(packed)) >> shift)
 
     def holds(self, address: Address) -> bool:
-        return address.number >> self.shift == self.prefix
+        return address.number >> self.shift == self.prefix or self.holds_as_written(address)
+
+    def holds_as_written(self, address: Address) -> bool:
+        """Leaving aside any IPv4 client that the address stands for."""
+        if address.ipv6_shift < 0:
+            return address.number >> self.shift == self.prefix
+        return self.shift <= address.ipv6_shift and address.ipv6_number >> self.shift == self.prefix
+
+
+_internal = [Network.of(name) for name in _INTERNAL]
 
 
 def parse_address(text: str) -> Address | None:
@@ -53,26 +90,46 @@ def _parse_address(text: str) -> Address | None:
     text = text.strip()
     try:
         if ":" not in text:
-            return Address(text, int.from_bytes(_IPV4_IN_IPV6 + inet_pton(AF_INET, text)), text)
+            return Address(text, _IPV4 + int.from_bytes(inet_pton(AF_INET, text)), text)
         if decorated := _DECORATED.fullmatch(text):
             return _parse_address(decorated[1] or decorated[2])
         packed = inet_pton(AF_INET6, text.partition("%")[0])
     except (OSError, ValueError):
         return None
-    if packed.startswith(_IPV4_IN_IPV6):
-        return _parse_address(inet_ntop(AF_INET, packed[12:]))
-    caller = f"{inet_ntop(AF_INET6, packed[:8] + bytes(8))}/64"
-    return Address(inet_ntop(AF_INET6, packed), int.from_bytes(packed), caller)
+    return _ipv4(packed[12:]) if packed.startswith(_MAPPED) else _ipv6(packed)
+
+
+def _ipv4(packed: bytes) -> Address:
+    text = inet_ntop(AF_INET, packed)
+    return Address(text, _IPV4 + int.from_bytes(packed), text)
+
+
+def _ipv6(packed: bytes) -> Address:
+    text, number = inet_ntop(AF_INET6, packed), int.from_bytes(packed)
+    for prefix, start in _EMBEDDING.items():
+        if not packed.startswith(prefix):
+            continue
+        embedded = packed[start : start + 4]
+        client = _ipv4(bytes(byte ^ 0xFF for byte in embedded) if prefix == _TEREDO else embedded)
+        # Under the local prefix only a /96 can be told, by leaving no zeros at the end. The others may carry only
+        # public addresses, and must not pass for a host of the site's own network.
+        if any(packed[13:]) if prefix == _LOCAL_NAT64 else not any(network.holds(client) for network in _internal):
+            return Address(text, client.number, client.caller, number, 128 - 8 * len(prefix))
+        if prefix.startswith(_NAT64):  # One client, though we cannot say which.
+            return Address(text, number, text)
+    return Address(text, number, f"{inet_ntop(AF_INET6, packed[:8] + bytes(8))}/64")
 
 
 def canonical_network(text: str) -> str:
     """The one spelling of an address or a range."""
-    host, slash, length = text.strip().partition("/")
+    host, slash, length = (piece.strip() for piece in text.partition("/"))
     address = parse_address(host)
     try:
         if address is None:
             raise ValueError
-        network = ipaddress.ip_network(f"{address.text}{slash}{length.strip()}", strict=False)
+        if ":" in host and ":" not in address.text and length.isdigit() and int(length) >= 96:
+            length = str(int(length) - 96)  # ::ffff:203.0.113.0/120 is 203.0.113.0/24.
+        network = ipaddress.ip_network(f"{address.text}{slash}{length}", strict=False)
     except ValueError:
         raise InvalidValue(
             f"{quote(text)} is not an address or a range. Write one like 203.0.113.5 or 203.0.113.0/24."
@@ -91,7 +148,9 @@ class Proxies:
         self._trusts = lru_cache(maxsize=256)(self.trusts)
 
     def trusts(self, address: Address) -> bool:
-        return self._unix if address is NO_ADDRESS else any(net.holds(address) for net in self._networks)
+        if address is NO_ADDRESS:
+            return self._unix
+        return any(network.holds_as_written(address) for network in self._networks)
 
     def caller(self, peer: str, forwarded_for: str) -> Address:
         """Walk ``X-Forwarded-For`` from the right, for as long as a trusted proxy vouches for the next entry."""

@@ -126,4 +126,6 @@ class Overrides:
             for shift in self._shifts:
                 if (place := (shift, address.number >> shift)) in index:
                     found += index[place]
+                if shift <= address.ipv6_shift:
+                    found += index.get((shift, address.ipv6_number >> shift), ())
         return [LiveOverride(*each) for each in found if each[-1] is None or each[-1] > time.time()] if found else []
