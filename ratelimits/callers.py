@@ -2,11 +2,13 @@
 
 import re
 from ipaddress import IPv4Address, IPv6Address
+from itertools import product
+from math import prod
 from typing import Any
 from uuid import UUID
 
 from django.contrib.auth import get_user_model
-from django.core.exceptions import ValidationError
+from django.core.exceptions import BadRequest, ValidationError
 from django.db.models import Model
 from django.http import HttpRequest
 from django.utils.functional import SimpleLazyObject
@@ -21,7 +23,7 @@ from ratelimits.core.rates import MAX_AMOUNT
 from ratelimits.core.routes import split_path
 from ratelimits.core.subjects import mark
 from ratelimits.endpoints import plain_argument
-from ratelimits.fields import fold, read_field
+from ratelimits.fields import MAX_VALUES, fold, read_field
 from ratelimits.logs import logger, report
 from ratelimits.snapshot.loading import Snapshot
 from ratelimits.snapshot.overrides import LiveOverride
@@ -30,6 +32,7 @@ from ratelimits.snapshot.policies import LivePolicy
 from ratelimits.tiers import tier_by_groups
 
 EVERYONE = "all"
+_FIELDS = ("header:", "query:", "body:")
 _JWT = re.compile(r"eyJ[\w-]*\.[\w-]*\.[\w.-]*")
 _warned: set[str] = set()
 
@@ -161,8 +164,27 @@ class Caller:
             return self.user_pk is None and self.auth is None
         return (self.user_pk if who == SIGNED_IN else self.auth) is not None
 
+    def keys(self, policy: LivePolicy) -> list[str]:
+        """The keys to charge: more than one where the view may see any of several values in a field."""
+        choices = []
+        for part in policy.parts:
+            if self._is_field(part):
+                choices.append(self._field_marks(part))
+            elif found := self.mark(part, policy):
+                choices.append([found])
+            else:
+                return []
+        if 0 < prod(map(len, choices)) <= MAX_VALUES:
+            return [",".join(marks) or EVERYONE for marks in product(*choices)]
+        if policy.enforced:
+            raise BadRequest(
+                f"The policy {policy.name!r} cannot count this request: it has more than {MAX_VALUES} values "
+                f"for {', '.join(policy.parts)}, or a body that is too large or too deeply nested to read."
+            )
+        return [key] if (key := self.key(policy)) else []
+
     def key(self, policy: LivePolicy) -> str | None:
-        """The marks that pick this caller's budget, or None if the policy needs a part that it has not got."""
+        """The marks that pick this caller's own budget, or None if the policy needs a part that it has not got."""
         marks = [found for part in policy.parts if (found := self.mark(part, policy))]
         return ",".join(marks) or EVERYONE if len(marks) == len(policy.parts) else None
 
@@ -175,8 +197,18 @@ class Caller:
             return None if self.user_pk is None else user_mark(self.user_pk, self.snapshot.salt)
         if part.startswith("url:"):  # Not remembered: each policy's route may place the name elsewhere.
             return self._or_address(part, self._url_argument(part[4:], policy))
+        if self._is_field(part):  # Naming someone else as well must not make their budget the caller's to reset.
+            marks = self._field_marks(part)
+            return marks[0] if len(marks) == 1 else self._by_address()
         found = self.marks[part] = self._read(part)
         return found
+
+    def _is_field(self, part: str) -> bool:
+        return part.startswith(_FIELDS) and part not in self.marks and self.request is not None
+
+    def _field_marks(self, part: str) -> list[str]:
+        values = read_field(self.http, self.request, part, self.plan.endpoint if self.plan else None)
+        return [self._or_address(part, value) for value in values]
 
     def _by_address(self) -> str:
         return f"ip:{self.address and self.address.caller}"
@@ -185,10 +217,6 @@ class Caller:
         return self._by_address() if value is None else mark(part, value, self.snapshot.salt)
 
     def _read(self, part: str) -> str | None:
-        source, colon, name = part.partition(":")
-        if colon:
-            endpoint = self.plan.endpoint if self.plan else None
-            return self._or_address(part, read_field(self.http, self.request, source, name, endpoint))
         if part == "route":
             return self._or_address(part, self.plan.route if self.plan else None)
         if part == "api_key":

@@ -64,14 +64,17 @@ def _same_kind(policy: LivePolicy, rates: str) -> bool:
 
 
 def applicable(caller: Caller, policies: Sequence[LivePolicy], applied: set[str]) -> list[tuple[LivePolicy, str]]:
-    """The policies that count this caller, each with the caller's key. Adds the enforced ones to ``applied``."""
+    """The policies that count this caller, once for each of its keys. Adds the enforced ones to ``applied``."""
     found = []
     replaceable = False
     for policy in policies:
         spec, parts = policy.spec, policy.parts
         if spec.who != ANYONE and not caller.is_among(spec.who):
             continue
-        if key := caller.mark(parts[0], policy) if len(parts) == 1 else caller.key(policy):
+        simple = len(parts) == 1 and ":" not in parts[0]
+        for key in (caller.mark(parts[0], policy),) if simple else caller.keys(policy):
+            if not key:
+                continue
             found.append((policy, key))
             if spec.replaced_by:
                 replaceable = True
