@@ -3,12 +3,12 @@
 import atexit
 import json
 import os
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from hashlib import blake2b
 from operator import attrgetter
 from typing import Any
 
@@ -27,6 +27,7 @@ FLUSH_EVERY = 2.0
 MOST_CALLERS = 200  # In each hour's document, and in the list of recent refusals.
 RECENT = "activity:recent"
 FORWARDED = "activity:forwarded"  # Exists while some worker has seen forwarded headers that it does not believe.
+ID_LENGTH = 16  # Of a record's id: too long for two callers to meet on one, by chance or by design.
 _MOST_UNSENT = 500
 
 # By the minute's number, the policy's name and its uid, and the outcome.
@@ -38,7 +39,7 @@ count_observers: list[Callable[[Counts], None]] = []
 
 @dataclass(slots=True)
 class Refused:
-    """The refusals of one caller by one policy. It holds no raw path, and no value that the caller chose."""
+    """The refusals of one caller by one budget. It holds no raw path, and no value that the caller chose."""
 
     id: str  # How the `requestId` of each of these refusals begins.
     policy: str  # Its uid, or "" for a block on the whole site.
@@ -50,6 +51,9 @@ class Refused:
     status: int
     count: int
     last_ms: int
+
+
+BUDGET_OF = attrgetter("policy", "marks")  # An hour's list sums the callers who share one, and names the last.
 
 
 def document_name(span: int, number: int) -> str:
@@ -64,9 +68,10 @@ def parse_document(data: bytes | None) -> dict[str, Any]:
     return {}
 
 
-def request_id_for(uid: str, marks: str) -> str:
-    """A new id whose start names the policy and the caller, so that all of a flood's ids need one record."""
-    return f"{zlib.crc32(f'{uid}{marks}'.encode()):08x}{new_request_id()[8:]}"
+def request_id_for(uid: str, marks: str, sender: str) -> str:
+    """A new id whose start names the budget and who was refused, so that all of a flood's ids need one record."""
+    start = blake2b(f"{uid} {marks} {sender}".encode(), digest_size=ID_LENGTH // 2).hexdigest()
+    return start + new_request_id()[ID_LENGTH:]
 
 
 class Recorder:
@@ -125,23 +130,29 @@ def _edits(counts: Counts, refused: list[Refused]) -> list[_Edit]:
     for each in refused:
         refusals[HOUR, each.last_ms // HOUR].append(each)
     edits: list[_Edit] = [
-        (document_name(*key), partial(_merge, totals[key], refusals[key], "count"), KEEP_SECONDS[key[0]])
+        (document_name(*key), partial(_merge, totals[key], refusals[key], BUDGET_OF, "count"), KEEP_SECONDS[key[0]])
         for key in {*totals, *refusals}
     ]
     if refused:
-        edits.append((RECENT, partial(_merge, [], refused, "last_ms"), KEEP_SECONDS[HOUR]))
+        edits.append((RECENT, partial(_merge, [], refused, attrgetter("id"), "last_ms"), KEEP_SECONDS[HOUR]))
     return edits
 
 
-def _merge(totals: list[tuple[str, int, int]], refused: list[Refused], rank: str, data: bytes | None) -> bytes:
+def _merge(
+    totals: list[tuple[str, int, int]],
+    refused: list[Refused],
+    key: Callable[[Refused], object],
+    rank: str,
+    data: bytes | None,
+) -> bytes:
     document = parse_document(data)
     for uid, outcome, count in totals:
         document.setdefault("counts", {}).setdefault(uid, [0, 0, 0])[outcome] += count
     if refused:
-        known = {row[0]: Refused(*row) for row in document.get("callers", ())}
-        for each in refused:
-            before = known.get(each.id)
-            known[each.id] = replace(each, count=each.count + before.count) if before else each
+        known: dict[object, Refused] = {}
+        for each in [*(Refused(*row) for row in document.get("callers", ())), *refused]:
+            before = known.get(key(each))
+            known[key(each)] = replace(each, count=each.count + before.count) if before else each
         kept = sorted(known.values(), key=attrgetter(rank, "last_ms"), reverse=True)[:MOST_CALLERS]
         document["callers"] = [[getattr(each, name) for name in Refused.__slots__] for each in kept]
     return json.dumps(document, separators=(",", ":")).encode()

@@ -6,7 +6,7 @@ from ratelimits.callers import Caller
 from ratelimits.core.decision import Decision, Refusal, longest_wait
 from ratelimits.limiter import Bill
 from ratelimits.logs import Quota
-from ratelimits.recorder import ALLOWED, REFUSED, WOULD_REFUSE, Refused, recorder, request_id_for
+from ratelimits.recorder import ALLOWED, ID_LENGTH, REFUSED, WOULD_REFUSE, Refused, recorder, request_id_for
 from ratelimits.snapshot.policies import LivePolicy
 
 refusal_log = logging.getLogger("ratelimits.refusals")
@@ -39,12 +39,12 @@ def conclude(caller: Caller, bill: Bill, earlier: Decision | None, record: bool 
 def _record(caller: Caller, policy: LivePolicy | None, marks: str, status: int, now: int) -> str:
     """Note one refusal, real or shadow, and return its request id."""
     name, uid, shadow = (policy.name, policy.uid, not policy.enforced) if policy else ("", "", False)
-    request_id = request_id_for(uid, marks)
     address, route = caller.address.caller if caller.address else "", caller.plan.route if caller.plan else ""
     # A key that code supplied may be anything, even where it stands in a user's place.
     user_pk = caller.user_pk if caller.user_pk and caller.mark("user") == f"user:{caller.user_pk}" else None
+    request_id = request_id_for(uid, marks, user_pk or address)
     recorder.count(now, name, uid, WOULD_REFUSE if shadow else REFUSED)
-    recorder.note(Refused(request_id[:8], uid, marks, address, user_pk, route, shadow, status, 1, now))
+    recorder.note(Refused(request_id[:ID_LENGTH], uid, marks, address, user_pk, route, shadow, status, 1, now))
     if log_quota.admits((uid, marks)):
         refusal_log.log(
             logging.INFO if shadow else logging.WARNING,

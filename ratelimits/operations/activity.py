@@ -13,7 +13,7 @@ from django.utils.translation import gettext_lazy
 from ratelimits.clock import now_ms
 from ratelimits.core.decision import as_datetime
 from ratelimits.models.overrides import USER_KEY, shown_subjects
-from ratelimits.recorder import HOUR, MINUTE, RECENT, Refused, document_name, parse_document, recorder
+from ratelimits.recorder import BUDGET_OF, HOUR, MINUTE, RECENT, Refused, document_name, parse_document, recorder
 from ratelimits.snapshot.loading import Snapshot
 from ratelimits.snapshot.policies import LivePolicy
 from ratelimits.stores import get_store
@@ -95,7 +95,7 @@ def _records(document: dict[str, Any]) -> list[Refused]:
 
 
 def kept_refusals(snapshot: Snapshot) -> list[Refused]:
-    """The latest record for each caller and policy that the last day's documents hold, the newest first."""
+    """The latest record for each caller and budget that the last day's documents hold, the newest first."""
     names = [document_name(HOUR, number) for number in SPANS["day"].numbers()]
     latest = {each.id: each for document in read_documents([*names, RECENT]) for each in _records(document)}
     known = {"", *by_uid(snapshot)}  # Without its policy, nothing tells what a record's marks stand for.
@@ -113,7 +113,7 @@ def activity(snapshot: Snapshot, span: Span, only: LivePolicy | None = None) -> 
 
     series: list[Tally] = []
     sums: dict[str, tuple[int, int, int]] = {}
-    callers: dict[str, Refused] = {}
+    callers: dict[object, Refused] = {}
     for name, document in zip(names, read_documents(names), strict=True):
         records = [each for each in _records(document) if each.policy in policies and each.last_ms >= since]
         if name in steps:
@@ -123,8 +123,8 @@ def activity(snapshot: Snapshot, span: Span, only: LivePolicy | None = None) -> 
                 before = sums.get(uid, (0, 0, 0))
                 sums[uid] = before[0] + allowed, before[1] + refused, before[2] + would_refuse
         for each in records if name in hours else ():
-            each.count += callers[each.id].count if each.id in callers else 0
-            callers[each.id] = each
+            each.count += earlier.count if (earlier := callers.get(BUDGET_OF(each))) else 0
+            callers[BUDGET_OF(each)] = each
     totals = [(policies[uid], Tally(*each)) for uid, each in sums.items()]
     totals.sort(key=lambda pair: (pair[1].refused + pair[1].would_refuse, pair[1].allowed), reverse=True)
     most = nlargest(MOST_SHOWN, callers.values(), attrgetter("count"))

@@ -6,12 +6,12 @@ from datetime import datetime
 
 from django.utils.translation import gettext as _
 
-from ratelimits.core.addresses import Network, parse_address
 from ratelimits.core.decision import as_datetime, whole_seconds
 from ratelimits.core.orders import PEEK
 from ratelimits.core.policies import OFF
 from ratelimits.limiter import Terms, terms
-from ratelimits.operations.identity import UNKNOWN_ADDRESS, Identity, PretendCaller
+from ratelimits.operations.identity import UNKNOWN_ADDRESS, PretendCaller, personal_marks
+from ratelimits.recorder import Refused
 from ratelimits.snapshot.overrides import BLOCK, EXEMPT, RATE, TIER
 from ratelimits.snapshot.policies import LiveLimit, LivePolicy
 from ratelimits.stores import all_stores
@@ -34,6 +34,10 @@ class Gauge:
     left: int = 0
     wait: int = 0  # Seconds until the next request fits.
     whole_at: datetime | None = None
+
+    @property
+    def key(self) -> str:
+        return self.limit.key(self.marks)
 
     @property
     def capacity(self) -> int:
@@ -85,58 +89,54 @@ def read_gauges(store: Store, gauges: Sequence[Gauge]) -> None:
     for start in range(0, len(gauges), BATCH):
         batch = gauges[start : start + BATCH]
         # As shadows in one stage, so that a spent budget leaves none of the others unanswered.
-        entries = [(g.limit.key(g.marks), g.limit.order._replace(action=PEEK, stage=0, shadow=True)) for g in batch]
+        entries = [(g.key, g.limit.order._replace(action=PEEK, stage=0, shadow=True)) for g in batch]
         for gauge, (_no, left, wait, whole, _receipt) in zip(batch, finish(store.run(entries, False))[1], strict=True):
             gauge.left, gauge.wait = left, whole_seconds(wait)
             gauge.whole_at = as_datetime(whole) if gauge.used else None
 
 
-def _search(store: Store, who: Identity, caller: PretendCaller, most: int) -> tuple[set[str], str]:
+def _search(store: Store, caller: PretendCaller, most: int) -> tuple[set[str], str]:
     """The keys that hold one of the caller's own marks, and a note if there may be more."""
     texts = [mark for mark in caller.own if mark.startswith("#")]
     # With what follows it, so that ip:10.0.0.1 does not find ip:10.0.0.12.
     texts += [mark + end for mark in caller.own if not mark.startswith("#") for end in ",}"]
-    if who.is_range:
-        start, _slash, bits = who.network.partition("/")
+    if caller.who.is_range:
+        start, _slash, bits = caller.who.network.partition("/")
         whole = start.split(":")[: int(bits) >= 16] if ":" in start else start.split(".")[: int(bits) // 8]
-        texts.append(f"ip:{'.'.join(whole)}")
+        texts = [f"ip:{'.'.join(whole)}"]
     keys: set[str] = set()
     note = ""
     for text in texts:
         if (found := store.find(text, most)) is None:
-            return keys, _("This store cannot list its keys, so ranges and budgets with combined keys are left out.")
+            return keys, _("This store cannot list its keys, so ranges and combined keys are found only by refusals.")
         if len(found) >= most:
             note = _("The search stopped at %d keys, so there may be more budgets than these.") % most
         keys.update(found)
     return keys, note
 
 
-def is_own(who: Identity, caller: PretendCaller, marks: str) -> bool:
-    """Whether the budget is the caller's, as against one that it shares, such as its team's."""
-    each = marks.split(",")
-    if who.is_range:
-        addresses = (parse_address(mark[3:].partition("/")[0]) for mark in each if mark.startswith("ip:"))
-        return any(address and Network.of(who.network).holds(address) for address in addresses)
-    return not caller.own.isdisjoint(each)
-
-
 def find_keys(
-    store: Store, who: Identity, caller: PretendCaller, policies: Iterable[LivePolicy], most: int
+    store: Store, caller: PretendCaller, policies: Iterable[LivePolicy], refusals: Iterable[Refused], most: int
 ) -> tuple[list[tuple[LivePolicy, str]], str]:
-    """The policies and marks under which the caller may have budgets, and a note if there may be more."""
-    by_uid = {policy.uid: policy for policy in policies}
-    pairs: dict[tuple[LivePolicy, str], None] = {}
-    for policy in by_uid.values() if not who.is_range else ():
-        if (marks := caller.key(policy)) and (UNKNOWN_ADDRESS not in marks or is_own(who, caller, marks)):
-            pairs[policy, marks] = None
-    if not (who.is_range or any(len(policy.parts) > 1 for policy in by_uid.values())):
-        return list(pairs), ""
-    keys, note = _search(store, who, caller, most)
+    """The policies and marks of the budgets that the caller owns or shares, and a note if there may be more."""
+    by_uid, is_range = {policy.uid: policy for policy in policies}, caller.who.is_range
+    combined = any(len(policy.parts) > 1 for policy in by_uid.values())
+    keys, note = _search(store, caller, most) if is_range or combined else ((), "")
+    pairs = []
+    for policy in by_uid.values() if not is_range else ():
+        marks = caller.key(policy) or ""
+        if caller.owns(policy, marks) or (marks and UNKNOWN_ADDRESS not in marks and caller.is_among(policy.spec.who)):
+            pairs.append((policy, marks))
     for key in sorted(keys):
         marks = key.partition("{")[2].removesuffix("}")
-        if (found := by_uid.get(key.partition(":")[0])) and is_own(who, caller, marks):
-            pairs[found, marks] = None
-    return list(pairs), note
+        if (found := by_uid.get(key.partition(":")[0])) and caller.owns(found, marks):
+            pairs.append((found, marks))
+    # A refusal also tells of budgets that no search finds, such as that of a key which only a request gives.
+    for each in refusals:
+        found = by_uid.get(each.policy) if each.status == 429 else None
+        if found and (caller.owns(found, each.marks) or not personal_marks(found, each.marks)):
+            pairs.append((found, each.marks))
+    return list(dict.fromkeys(pairs)), note
 
 
 def gauges_for(caller: PretendCaller, policy: LivePolicy, marks: str) -> list[Gauge]:

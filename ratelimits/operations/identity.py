@@ -1,10 +1,12 @@
 """From what an operator types to a caller that the limiter's own code can be asked about."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
 from io import BytesIO
+from itertools import zip_longest
 from typing import Any, Self
 from urllib.parse import unquote_to_bytes, urlsplit
 
@@ -16,7 +18,7 @@ from django.utils.translation import gettext as _
 from rest_framework.request import Request
 
 from ratelimits.callers import Caller, user_mark
-from ratelimits.core.addresses import NO_ADDRESS, Address, parse_address
+from ratelimits.core.addresses import NO_ADDRESS, Address, Network, parse_address
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import NAMED_PARTS, parse_key_part, parse_text
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
@@ -58,10 +60,12 @@ class Identity:
     user: Any = None
     network: str = ""  # An address or a range.
     marks: dict[str, str] = field(default_factory=dict)  # By key part.
+    own: set[str] = field(default_factory=set)  # The marks that name this caller, and not a group that it is in.
     refusal: RefusedCaller | None = None
+    sender: str = ""  # Of the refused request, as a subject.
 
     def __str__(self) -> str:
-        return " ".join(dict.fromkeys(self.subjects))
+        return " ".join(dict.fromkeys([*self.subjects, *self.sender.split()]))
 
     @property
     def address(self) -> Address | None:
@@ -81,6 +85,7 @@ def identify(snapshot: Snapshot, *texts: str) -> Identity:
             _add_refusal(who, snapshot, text.lower())
         elif text == UNKNOWN_ADDRESS:  # Callers on a unix socket, who share one budget.
             who.marks["ip"] = text
+            who.own.add(text)
             who.subjects.append(text)
         elif text and ":" not in text and not parse_address(text.partition("/")[0]):
             _add_subject(who, snapshot, Subject("user", text))
@@ -105,6 +110,7 @@ def _add_subject(who: Identity, snapshot: Snapshot, subject: Subject) -> None:
     kind, value = subject
     if kind == "ip":
         who.network = value
+        who.own.add(str(subject))
     elif kind == "user" and not subject.is_fingerprint:
         who.user = find_user(value)
         subject = Subject(kind, who.user.get_username())
@@ -125,6 +131,7 @@ def _add_subject(who: Identity, snapshot: Snapshot, subject: Subject) -> None:
             except ValueError as error:
                 raise InvalidValue(str(error)) from error
             who.marks[kind] = supplied.marks[kind] or ""
+        who.own.add(who.marks[kind])
         if kind == "user":
             who.marks["user_or_ip"] = value
         if kind == "api_key" and (tokens := _tokens(pk=value)):
@@ -148,9 +155,22 @@ def _add_refusal(who: Identity, snapshot: Snapshot, request_id: str) -> None:
     record, who.refusal = refusal.record, refusal
     who.user = _user_or_none(f"pk={record.user_pk}") if record.user_pk else None
     who.network = record.address if record.address != NO_ADDRESS.caller else ""
-    if refusal.policy and record.status == 429:
-        who.marks |= zip(refusal.policy.parts, record.marks.split(","), strict=False)
+    policy = refusal.policy if record.status == 429 else None  # A block is noted under the caller.
+    if policy:
+        who.marks |= zip(policy.parts, record.marks.split(","), strict=False)
     who.subjects += refusal.name.split()
+    # The other parts of the budget's key, such as a team or a URL's argument, are other callers' too.
+    own = personal_marks(policy, record.marks) | ({f"user:{record.user_pk}"} if record.user_pk else set())
+    who.sender = refusal.user or ("" if own or not record.address else f"ip:{record.address}")
+    who.own |= own or set(who.sender.split())
+
+
+def personal_marks(policy: LivePolicy | None, marks: str) -> set[str]:
+    """Those that stand for one user or one credential."""
+    pairs = zip_longest(marks.split(","), policy.parts if policy else (), fillvalue="user")
+    return {
+        mark for mark, part in pairs if part in ("user", "user_or_ip", "api_key") and mark.startswith(("user:", "#"))
+    }
 
 
 def pretend_request(method: str, url: str) -> WSGIRequest:
@@ -189,11 +209,10 @@ class PretendCaller(Caller):
         self.unanswered: set[str] = set()  # Those of the site's functions that need a real request.
         self.identify()
         self.marks |= marks
-        self.own = set(marks.values())  # The marks that name this caller, and not a group that it is in.
+        self.who, self.own = who, set(who.own)
         if who.user:
             self.own |= {user_mark(str(who.user.pk), snapshot.salt), self.mark("api_key") or ""} - {""}
-        if who.network and not who.is_range and not (who.refusal and who.user):
-            self.own.add(f"ip:{who.network}")
+        self._range = Network.of(who.network) if who.is_range else None
         for name in snapshot.conf.keys:
             self.mark(name)
         self.marks |= dict.fromkeys(self.unanswered)
@@ -205,11 +224,21 @@ class PretendCaller(Caller):
     def plan_tier(self) -> tuple[str | None, str]:
         return self._tier
 
+    def owns(self, policy: LivePolicy | None, marks: str) -> bool:
+        """Whether a budget is this caller's, and neither shared nor another's. A user's is never an address's."""
+        each = marks.split(",")
+        if personal_marks(policy, marks):
+            each = [mark for mark in each if not mark.startswith("ip:")]
+        if self._range:
+            return any(map(self._range.holds, _addresses(each)))
+        return not self.own.isdisjoint(each)
+
     def holding(self, marks: list[str]) -> Self:
         """This caller at the address in a budget's key, whose overrides then count too."""
-        for mark in marks:
-            if mark.startswith("ip:") and (address := parse_address(mark[3:].partition("/")[0])):
-                moved = copy(self)
-                moved.address, moved._overrides = address, None
-                return moved
-        return self
+        moved = copy(self)
+        moved.address, moved._overrides = next(_addresses(marks), self.address), None
+        return moved
+
+
+def _addresses(marks: list[str]) -> Iterator[Address]:
+    return filter(None, (parse_address(mark[3:].partition("/")[0]) for mark in marks if mark.startswith("ip:")))

@@ -1,5 +1,6 @@
 """Looking a caller up, and making its budgets whole."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,11 @@ from ratelimits.core.policies import NAMED_PARTS
 from ratelimits.limiter import clear, terms
 from ratelimits.models import Override, Policy
 from ratelimits.models.overrides import USER_KEY, name_subjects
-from ratelimits.operations.activity import RefusedCaller, describe, kept_refusals, mark_names, name_marks
-from ratelimits.operations.budgets import BATCH, Gauge, find_keys, find_source, gauges_for, is_own, read_gauges
+from ratelimits.operations.activity import RefusedCaller, by_uid, describe, kept_refusals, mark_names, name_marks
+from ratelimits.operations.budgets import BATCH, Gauge, find_keys, find_source, gauges_for, read_gauges
 from ratelimits.operations.history import Difference, record_changes
 from ratelimits.operations.identity import Identity, PretendCaller, current_snapshot, find_policy, identify
+from ratelimits.recorder import Refused
 from ratelimits.snapshot.overrides import TIER
 from ratelimits.snapshot.policies import LivePolicy
 from ratelimits.stores.base import StoreError
@@ -23,7 +25,7 @@ from ratelimits.waiting import finish
 
 MOST_KEYS = 2000
 MOST_IN_USE, MOST_UNTOUCHED, MOST_REFUSALS, MOST_OVERRIDES = 200, 20, 10, 100
-_MOST_RESET = 1_000_000
+_MOST_RESET, _MOST_IN_HISTORY = 1_000_000, 20
 
 
 @dataclass
@@ -54,22 +56,27 @@ def unanswered_notes(caller: PretendCaller) -> list[str]:
     return [note % name for name in sorted(caller.unanswered)]
 
 
+def _refusals(caller: PretendCaller, with_users: bool) -> list[Refused]:
+    """Those of the caller's budgets or requests. ``with_users`` adds those of an address's signed-in users."""
+    policies = by_uid(caller.snapshot)
+    return [
+        each
+        for each in kept_refusals(caller.snapshot)
+        if caller.owns(policies.get(each.policy), each.marks)
+        or caller.owns(None, f"user:{each.user_pk}" if each.user_pk else f"ip:{each.address}")
+        or (with_users and caller.owns(None, f"ip:{each.address}"))
+        or (caller.who.refusal and caller.who.refusal.record.id == each.id)
+    ]
+
+
 def look_up(text: str) -> Usage:
     snapshot = current_snapshot()
     who = identify(snapshot, text)
     caller = PretendCaller(snapshot, who)
     source = find_source()
-    pairs, note = find_keys(source.store, who, caller, snapshot.policies.values(), MOST_KEYS)
-    records = [
-        each
-        for each in (() if source.outage else kept_refusals(snapshot))
-        if is_own(who, caller, f"{each.marks},user:{each.user_pk},ip:{each.address}")
-    ]
-    refusals = describe(snapshot, records[:MOST_REFUSALS])
-    # A refusal also tells of budgets that no search finds, such as that of a key which only a request gives.
-    pairs += [(each.policy, each.record.marks) for each in refusals if each.policy and each.record.status == 429]
-
-    gauges = [gauge for pair in dict.fromkeys(pairs) for gauge in gauges_for(caller, *pair)]
+    records = [] if source.outage else _refusals(caller, with_users=not who.refusal)[:MOST_KEYS]
+    pairs, note = find_keys(source.store, caller, snapshot.policies.values(), records, MOST_KEYS)
+    gauges = [gauge for pair in pairs for gauge in gauges_for(caller, *pair)]
     read_gauges(source.store, gauges)
     in_use = sorted((gauge for gauge in gauges if gauge.used), key=lambda gauge: gauge.left / gauge.capacity)
     untouched = [gauge for gauge in gauges if not gauge.used and _is_expected(gauge, who, caller)]
@@ -89,7 +96,7 @@ def look_up(text: str) -> Usage:
         lockout.lock_status(who.user) if who.user and lockout.is_on() else None,
         shown,
         len(in_use) + len(untouched) - len(shown),
-        refusals,
+        describe(snapshot, records[:MOST_REFUSALS]),
         [*source.notes, *filter(None, [note]), *(unanswered_notes(caller) if who.user else ())],
         source.outage,
     )
@@ -105,8 +112,11 @@ def _is_expected(gauge: Gauge, who: Identity, caller: PretendCaller) -> bool:
     )
 
 
-def reset(text: str, policy_name: str = "", user: Any = None) -> list[str]:
-    """Clear the caller's own budgets or, under one policy, those that it shares too. Returns what to tell."""
+def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = None) -> list[str]:
+    """Clear the caller's own budgets or, under one policy, those that it shares too. Returns what to tell.
+
+    With a ``key``, clear only that one of the budgets that `look_up` shows.
+    """
     snapshot = current_snapshot()
     only = find_policy(snapshot, policy_name) if policy_name else None
     who = identify(snapshot, text)
@@ -114,13 +124,8 @@ def reset(text: str, policy_name: str = "", user: Any = None) -> list[str]:
     source = find_source()
     if source.outage:
         raise InvalidValue(_("Nothing was reset. %s") % source.outage)
-    pairs, note = find_keys(source.store, who, caller, [only] if only else snapshot.policies.values(), _MOST_RESET)
-    if only:
-        refused = [each for each in kept_refusals(snapshot) if each.policy == only.uid and each.status == 429]
-        pairs += [(only, r.marks) for r in refused if is_own(who, caller, f"user:{r.user_pk},ip:{r.address}")]
-    elif who.refusal and who.refusal.policy:
-        pairs.append((who.refusal.policy, who.refusal.record.marks))
-
+    records = _refusals(caller, with_users=key is not None)
+    pairs, note = find_keys(source.store, caller, [only] if only else snapshot.policies.values(), records, _MOST_RESET)
     gauges: dict[str, Gauge] = {}
     for policy, marks in pairs:
         held = terms(policy, caller.holding(marks.split(",")))
@@ -128,28 +133,48 @@ def reset(text: str, policy_name: str = "", user: Any = None) -> list[str]:
         for limits in (held.limits, policy.limits, *policy.tiers.values()):
             for limit in limits:
                 gauges.setdefault(limit.key(marks), Gauge(policy, marks, limit, held))
+    if key is not None:
+        if key not in gauges:
+            raise InvalidValue(_("Nothing was reset. That budget is not one of those in use by %s.") % who)
+        gauges, note = {key: gauges[key]}, ""
     read_gauges(source.store, list(gauges.values()))
-    named = who.refusal and who.refusal.record.marks
-    used = [gauge for gauge in gauges.values() if gauge.used]
-    cleared = [gauge for gauge in used if only or gauge.marks == named or is_own(who, caller, gauge.marks)]
-    entries = [(gauge.limit.key(gauge.marks), gauge.limit.order) for gauge in cleared]
+    refused_by = who.refusal and (who.refusal.policy, who.refusal.record.marks)
+    cleared, shared = [], set()
+    for gauge in (each for each in gauges.values() if each.used):
+        if key or only or (gauge.policy, gauge.marks) == refused_by or caller.owns(gauge.policy, gauge.marks):
+            cleared.append(gauge)
+        else:
+            shared.add(gauge.policy.name)
+    entries = [(gauge.key, gauge.limit.order) for gauge in cleared]
     for start in range(0, len(entries), BATCH):
         if not finish(clear(entries[start : start + BATCH], False)):
             raise StoreError(_("It failed during the reset. Try again."))
 
-    policies = list(dict.fromkeys(gauge.policy for gauge in cleared))
-    _record_reset(who, policies, user)
+    _record_reset(who, cleared, user)
     done = ngettext("Reset %(count)d budget of %(who)s.", "Reset %(count)d budgets of %(who)s.", len(cleared))
     told = [done % {"count": len(cleared), "who": who}, *source.notes, *filter(None, [note])]
-    if shared := sorted({gauge.policy.name for gauge in used if not only} - {policy.name for policy in policies}):
-        told.append(
-            _("Budgets shared with others were left, under: %s. Name a policy to reset it.") % ", ".join(shared)
-        )
+    if shared:
+        left = _("Budgets shared with others were left, under: %s. Name a policy to reset it.")
+        told.append(left % ", ".join(sorted(shared)))
     return told
 
 
-def _record_reset(who: Identity, policies: list[LivePolicy], user: Any) -> None:
-    keys = {f"user:{who.user.get_username()}": f"{USER_KEY}{who.user.pk}"} if who.user else {}
-    what = "budget of " + " ".join(keys.get(each, each) for each in dict.fromkeys(who.subjects))
-    change = {what: "in use"}, {what: "reset"}
-    record_changes(user, [(policy.pk, Difference(Policy, policy.name, *change)) for policy in policies])
+def _record_reset(who: Identity, cleared: list[Gauge], user: Any) -> None:
+    """One entry for each policy, which names its budgets. The history keeps a user by primary key."""
+    asked = str(who).replace(f"user:{who.user.get_username()}", f"{USER_KEY}{who.user.pk}") if who.user else str(who)
+    by_policy: defaultdict[LivePolicy, list[str]] = defaultdict(list)
+    for gauge in cleared:
+        names = {mark: mark.replace("user:", USER_KEY, 1) for mark in gauge.marks.split(",")}
+        name = name_marks(gauge.policy, gauge.marks, names)
+        for kind, mark in () if who.refusal else who.marks.items():  # As it was typed, in place of its fingerprint.
+            name = name.replace(f"{kind}:{mark}", asked)
+        by_policy[gauge.policy].append(
+            f"budget of {name} ({gauge.limit.rate})" + ("" if asked in name else f" for {asked}")
+        )
+    changes = []
+    for policy, lines in by_policy.items():
+        if more := lines[_MOST_IN_HISTORY:]:
+            lines[_MOST_IN_HISTORY:] = [f"{len(more)} more budgets for {asked}"]
+        change = dict.fromkeys(lines, "in use"), dict.fromkeys(lines, "reset")
+        changes.append((policy.pk, Difference(Policy, policy.name, *change)))
+    record_changes(user, changes)

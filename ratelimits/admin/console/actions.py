@@ -37,7 +37,7 @@ def perform(act: Callable[[HttpRequest], list[str]], request: HttpRequest, site:
 
 
 def reset_budgets(request: HttpRequest) -> list[str]:
-    return reset(request.POST.get("q", ""), request.POST.get("policy", ""), request.user)
+    return reset(request.POST.get("q", ""), request.POST.get("policy", ""), request.user, request.POST.get("budget"))
 
 
 def add_override(request: HttpRequest) -> list[str]:
