@@ -1,5 +1,6 @@
 """The history of values: for one row, and for all of them."""
 
+import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -8,11 +9,14 @@ from typing import TYPE_CHECKING, Any
 from django.contrib import admin
 from django.contrib.admin.utils import unquote
 from django.contrib.admin.views.main import ChangeList
+from django.forms import model_to_dict
 from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import linebreaksbr
+from django.urls import reverse
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
+from ratelimits.admin.merging import NOTHING, OPENED, Page, merge
 from ratelimits.core.errors import InvalidValue
 from ratelimits.models import Change
 from ratelimits.models.overrides import USER_KEY, shown_subjects, stored_subject
@@ -44,7 +48,10 @@ def _describe(changes: Iterable[Any]) -> None:
 
 
 class HistoryAdmin(ModelAdmin):
-    """Records the values before and after each save and deletion, and shows them as the row's history."""
+    """Records the values before and after each save and deletion, and shows them as the row's history.
+
+    A form carries the values that it was opened with, so that saving it undoes nothing that has changed since.
+    """
 
     object_history_template = "admin/ratelimits/history.html"
 
@@ -66,11 +73,66 @@ class HistoryAdmin(ModelAdmin):
     def _values_of(self, obj: Any) -> Values:
         return self.read_values(self.model._default_manager.using(obj._state.db).filter(pk=obj.pk)).get(obj.pk, {})
 
-    def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+    def changeform_view(
+        self, request: HttpRequest, object_id: str | None = None, form_url: str = "", extra_context: Any = None
+    ) -> Any:
         if request.method != "POST":
-            return super().changeform_view(request, *args, **kwargs)
+            return super().changeform_view(request, object_id, form_url, extra_context)
         with one_change():
-            return super().changeform_view(request, *args, **kwargs)
+            context = {}
+            if object_id is not None and "_saveasnew" not in request.POST:
+                context = self._catch_up(request, self.get_object(request, unquote(object_id)))
+            if context.get("deleted_meanwhile"):
+                object_id, form_url = None, reverse(f"{self.admin_site.name}:ratelimits_{self.opts.model_name}_add")
+            return super().changeform_view(request, object_id, form_url, context | (extra_context or {}))
+
+    def _catch_up(self, request: Any, obj: Any) -> dict[str, Any]:
+        """Bring what has changed since the form was opened into the POST. Returns what the page must say of it."""
+        if not self.has_change_permission(request, obj):
+            return {}
+        if obj is None and not (OPENED in request.POST and self.has_add_permission(request)):
+            return {}
+
+        def forms(data: Any) -> tuple[Any, list[Any]]:
+            formsets = [formset(data, instance=obj) for formset, _ in self.get_formsets_with_inlines(request, obj)]
+            return self.get_form(request, obj, change=bool(obj))(data, instance=obj), formsets
+
+        if obj is None:
+            request.POST = merge(request.POST, *forms(request.POST), NOTHING, NOTHING)[0]
+            request.ratelimits_stale = True
+            return {"deleted_meanwhile": True}
+        now = Page.of(*forms(None), self._shown_values(obj))
+        context: dict[str, Any] = {"opened": now.sign(obj)}
+        if OPENED in request.POST:
+            opened, bound = Page.unsign(request.POST[OPENED], obj), forms(request.POST)
+            request.POST, clashes = merge(request.POST, *bound, opened, now)
+            lines = Difference.of(obj, opened.values, now.values).lines
+            # A form that holds just what is saved, as after a double click, can undo nothing.
+            if (lines or clashes) and not Page.of(*bound).holds_the_same(now):
+                request.ratelimits_stale = True
+                names = shown_subjects(_USER.findall(" ".join(lines)))
+                changes = [_USER.sub(lambda key: names[key[0]], line) for line in lines]
+                context |= {"stale": True, "changed_meanwhile": changes, "clashes": clashes}
+        return context
+
+    def _shown_values(self, obj: Any) -> Values:
+        """The row's values as they come back from a page. The lockout rule has them before it is first saved."""
+        values: Values = json.loads(json.dumps(self._values_of(obj) or model_to_dict(obj, exclude=["id"]), default=str))
+        return values
+
+    def get_form(self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:
+        form = super().get_form(request, obj, change, **kwargs)
+        if not hasattr(request, "ratelimits_stale"):
+            return form
+        # The admin shows it again, with whatever errors it has, and saves nothing.
+        return type(form.__name__, (form,), {"is_valid": lambda self: form.is_valid(self) and False})
+
+    def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        form, obj = context["adminform"].form, context["original"]
+        if obj and not form.is_bound and self.has_change_permission(request, obj):
+            formsets = [inline.formset for inline in context["inline_admin_formsets"]]
+            context["opened"] = Page.of(form, formsets, self._shown_values(obj)).sign(obj)
+        return super().render_change_form(request, context, *args, **kwargs)
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
         form.values_before = self._values_of(obj) if change else {}

@@ -14,7 +14,7 @@ from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from ratelimits.admin.console import ConsoleMixin, sparklines
-from ratelimits.admin.forms import LimitForm, LimitFormSet, PolicyForm, as_texts
+from ratelimits.admin.forms import LimitFormSet, PolicyForm, as_texts
 from ratelimits.admin.history import HistoryAdmin
 from ratelimits.admin.transfer import TransferMixin
 from ratelimits.core.errors import InvalidValue
@@ -24,11 +24,11 @@ from ratelimits.endpoints import named_policies
 from ratelimits.models import Limit, Override, Policy
 from ratelimits.models.policies import stored_policies, stored_tiers
 from ratelimits.models.revision import one_change
+from ratelimits.models.validation import validate
 from ratelimits.operations.history import Difference, Values, record_changes
 from ratelimits.operations.overrides import delete_overrides
 from ratelimits.operations.policy_file.exporting import policy_values
 from ratelimits.snapshot.live import get_snapshot
-from ratelimits.validation import validate
 
 if TYPE_CHECKING:
     TabularInline = admin.TabularInline[Any, Any]
@@ -61,7 +61,7 @@ def _in_words(limit: Limit) -> str:
 
 class LimitInline(TabularInline):
     model = Limit
-    form, formset = LimitForm, LimitFormSet
+    formset = LimitFormSet
     fields = ["amount", "period", "window", "burst", "tier"]
     extra, min_num = 0, 1
 

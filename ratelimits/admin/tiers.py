@@ -11,11 +11,8 @@ from django.utils.translation import gettext_lazy as _
 
 from ratelimits.admin.forms import ModelForm, as_texts, described
 from ratelimits.admin.history import HistoryAdmin
-from ratelimits.core.policies import parse_tier
 from ratelimits.models import Tier
-from ratelimits.models.policies import stored_tiers
 from ratelimits.operations.groups import group_names
-from ratelimits.validation import check_names
 
 
 class TierForm(ModelForm):
@@ -26,18 +23,6 @@ class TierForm(ModelForm):
         choices = {name: gettext("%s (no such group)") % name for name in as_texts(self.instance.groups)}
         field: Any = self.fields["groups"]
         field.choices = sorted((choices | {name: name for name in group_names()}).items())
-
-    def clean(self) -> None:
-        super().clean()
-        if self.errors:
-            return
-        name = self.cleaned_data["name"]
-        values, faults = parse_tier(name, {key: self.cleaned_data[key] for key in ("groups", "priority")})
-        others = [other for other in stored_tiers() if other not in (name, self.instance.name)]
-        self.cleaned_data.update(values)
-        for fault in (*faults, *check_names([*others, name], "Tier")):
-            if fault.policy == name:
-                self.add_error(fault.field, fault.message)
 
 
 class TierAdmin(HistoryAdmin):

@@ -17,8 +17,8 @@ from ratelimits.core.subjects import Subject
 from ratelimits.models import LockoutRule, Override, Policy
 from ratelimits.models.policies import stored_policies, stored_tiers
 from ratelimits.models.revision import primary_database
+from ratelimits.models.validation import validate
 from ratelimits.operations.groups import group_names
-from ratelimits.validation import validate
 
 _MEND = "Mend it in the admin, or with `manage.py ratelimits import`."
 

@@ -1,14 +1,18 @@
 """Exceptions for single callers, and the subjects that name them."""
 
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from django.contrib.auth import get_user_model
 from django.core.exceptions import ValidationError
 from django.db import models
+from django.db.models.functions import Lower
+from django.db.models.signals import pre_save
+from django.dispatch import receiver
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
@@ -17,10 +21,12 @@ from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.rates import AT_ONCE, UNLIMITED, parse_rates
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
 from ratelimits.models.policies import Policy, Tier
-from ratelimits.models.revision import AnnouncingManager, Revision
+from ratelimits.models.revision import AnnouncingManager, AnnouncingQuerySet, Revision
+from ratelimits.models.validation import ValidatedModel
 
 USER_KEY = "user:pk="  # How a table names a user, whose name may change or be an e-mail address.
 LAST_YEAR = 9000  # Later dates overflow when they move between time zones.
+_BATCH = 900  # Names in one query.
 
 
 def find_user(name: str) -> Any:
@@ -46,6 +52,29 @@ def find_user(name: str) -> Any:
     raise InvalidValue(f"No user has the name or e-mail address {quote(name)}.")
 
 
+def _find_users(names: Iterable[str]) -> dict[str, Any]:
+    """What `find_user` would answer, in a few queries for all. It leaves out the names that it cannot settle."""
+    model: Any = get_user_model()
+    texts = {field.name for field in model._meta.fields if isinstance(field, models.CharField | models.TextField)}
+    username, email = model.USERNAME_FIELD, model.get_email_field_name()
+    if username not in texts:
+        return {}
+    lookups: list[tuple[Any, Callable[[str], str]]] = [(models.F(username), str), (Lower(username), str.lower)]
+    if email in texts:
+        lookups.append((Lower(email), str.lower))
+    left = {name: model.normalize_username(name) for name in names if not name.startswith("pk=")}
+    found: dict[str, list[Any]] = {}
+    for column, fold in lookups:
+        values, users = list({fold(value) for value in left.values()}), defaultdict(list)
+        for start in range(0, len(values), _BATCH):
+            rows = model._default_manager.annotate(ratelimits_name=column)
+            for user in rows.filter(ratelimits_name__in=values[start : start + _BATCH]):
+                users[user.ratelimits_name].append(user)
+        found |= {name: users[fold(value)] for name, value in left.items() if fold(value) in users}
+        left = {name: value for name, value in left.items() if name not in found}
+    return {name: matches[0] for name, matches in found.items() if len(matches) == 1}
+
+
 def shown_subjects(subjects: Iterable[str]) -> dict[str, str]:
     """Each subject as an operator would type it: ``user:alice`` for ``user:pk=KEY``. One query at most."""
     model, shown, keys = get_user_model(), {each: each for each in subjects}, []
@@ -67,7 +96,9 @@ def key_named(kind: str, *more: str) -> str:
     raise InvalidValue(f"{quote(kind)} is not one of: {', '.join(kinds)}.")
 
 
-def stored_subject(text: str) -> Subject:
+def stored_subject(
+    text: str, find_user: Callable[[str], Any] = find_user, revision: Callable[[], Revision] = Revision.load
+) -> Subject:
     """What an operator typed, as an override keeps it: a user as ``user:pk=KEY``, a secret as a fingerprint."""
     subject = Subject.parse(text)
     if subject.kind == "ip":
@@ -76,11 +107,64 @@ def stored_subject(text: str) -> Subject:
         return Subject("user", f"pk={find_user(subject.value).pk}")
     subject = Subject(key_named(subject.kind), subject.value)
     if subject.may_be_secret:
-        return Subject(subject.kind, subject.mark(Revision.load().salt.encode()))
+        return Subject(subject.kind, subject.mark(revision().salt.encode()))
     return subject
 
 
-class Override(models.Model):
+def _stored_subjects(texts: Iterable[str]) -> dict[str, str]:
+    """What to write for each subject that code gives, in a few queries for all. A user's key is taken on trust."""
+    stored = {text: text for text in texts}
+    typed = {text: Subject.parse(text) for text in stored if not str(text).startswith(USER_KEY)}
+    users, revision = _find_users(each.value for each in typed.values() if each.kind == "user"), cache(Revision.load)
+    for text in typed:
+        stored[text] = str(stored_subject(text, lambda name: users.get(name) or find_user(name), revision))
+    return stored
+
+
+def _store_subjects(overrides: Collection["Override"]) -> None:
+    stored = _stored_subjects(each.subject for each in overrides)
+    for each in overrides:
+        each.subject = stored[each.subject]
+        vars(each).pop("shown_subject", None)
+
+
+class OverrideQuerySet(AnnouncingQuerySet):
+    """Writes subjects as ``save()`` does. All are read before any is written, so a bad one changes nothing."""
+
+    def bulk_create(self, objs: Iterable[Any], *args: Any, **kwargs: Any) -> list[Any]:
+        _store_subjects(objs := list(objs))
+        return super().bulk_create(objs, *args, **kwargs)
+
+    def bulk_update(self, objs: Iterable[Any], fields: Iterable[str], batch_size: int | None = None) -> int:
+        objs, fields = list(objs), list(fields)
+        if "subject" in fields:
+            _store_subjects([each for each in objs if isinstance(each.subject, str)])
+        return super().bulk_update(objs, fields, batch_size)
+
+    def update(self, **kwargs: Any) -> int:
+        subject: Any = kwargs.get("subject")
+        if hasattr(subject, "resolve_expression"):
+            texts = dict(self.annotate(new_subject=subject).values_list("pk", "new_subject"))
+            stored = _stored_subjects(texts.values())
+            whens = [models.When(pk=pk, then=models.Value(stored[t])) for pk, t in texts.items() if stored[t] != t]
+            kwargs["subject"] = models.Case(*whens, default=subject, output_field=models.CharField())
+        elif subject is not None:
+            kwargs["subject"] = _stored_subjects([subject])[subject]
+        return super().update(**kwargs)
+
+    def get_or_create(self, defaults: Any = None, **kwargs: Any) -> tuple[Any, bool]:
+        """``update_or_create()`` comes through here too."""
+        if isinstance(subject := kwargs.get("subject"), str):
+            with suppress(InvalidValue):  # A row may still have it. If none does, creating one raises.
+                kwargs["subject"] = _stored_subjects([subject])[subject]
+        return super().get_or_create(defaults, **kwargs)
+
+
+class OverrideManager(AnnouncingManager):
+    _queryset_class = OverrideQuerySet
+
+
+class Override(ValidatedModel):
     class Action(models.TextChoices):
         BLOCK = "block", _("Block (403)")
         EXEMPT = "exempt", _("Exempt")
@@ -133,7 +217,7 @@ class Override(models.Model):
         _("expires at"), null=True, blank=True, help_text=_("With none, it holds until it is deleted.")
     )
 
-    objects = AnnouncingManager()
+    objects = OverrideManager()
 
     class Meta:
         ordering = ["-pk"]
@@ -144,9 +228,7 @@ class Override(models.Model):
         return f"{self.shown_subject}: {self.action}"
 
     def save(self, *args: Any, **kwargs: Any) -> None:
-        if not self.subject.startswith(USER_KEY):
-            self.subject = str(stored_subject(self.subject))
-        vars(self).pop("shown_subject", None)
+        _store_subjects([self])
         super().save(*args, **kwargs)
 
     def clean(self) -> None:
@@ -161,7 +243,7 @@ class Override(models.Model):
             errors["rate"] = str(error)
         if (self.action == self.Action.TIER) != (self.tier_id is not None):
             errors["tier"] = "Choose a tier when the action is to put the subject in one, and only then."
-        if self.expires_at and self.expires_at.year > LAST_YEAR:
+        if isinstance(self.expires_at, datetime) and self.expires_at.year > LAST_YEAR:
             errors["expires_at"] = "This is too far off. For an override with no end, leave it empty."
         if errors:
             raise ValidationError(errors)
@@ -190,6 +272,14 @@ class Override(models.Model):
         if any(rate.window == AT_ONCE for rate in rates) and not has_middleware():
             raise InvalidValue("A slot acts after the view, so it needs RateLimitMiddleware.")
         return ", ".join(map(str, rates)) or UNLIMITED
+
+
+@receiver(pre_save, sender=Override)
+def _store_loaded_subject(instance: Override, raw: bool, **kwargs: Any) -> None:
+    """``loaddata`` goes around ``save()``. A dump may hold a key that the settings have lost, which loads as it is."""
+    kinds = {kind.lower() for kind in ("ip", "user", *get_conf().keys)}
+    if raw and Subject.parse(instance.subject).kind.lower() in kinds:
+        _store_subjects([instance])
 
 
 def name_subjects(overrides: Collection[Override]) -> None:

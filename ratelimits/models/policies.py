@@ -2,15 +2,21 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
+from django.core.exceptions import NON_FIELD_ERRORS, ObjectDoesNotExist, ValidationError
 from django.db import models
+from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ratelimits.core import policies as spec
 from ratelimits.core import rates
+from ratelimits.core.errors import InvalidValue
+from ratelimits.endpoints import named_policies
 from ratelimits.models.revision import AnnouncingManager, primary_database
+from ratelimits.models.validation import ValidatedModel, check_names, validate_change
 
 
 def new_uid() -> str:
@@ -21,7 +27,28 @@ def default_per() -> list[str]:
     return list(spec.PolicySpec.per)
 
 
-class Tier(models.Model):
+def _raise(errors: Iterable[tuple[str, str]]) -> None:
+    """Raise these pairs of a field and a message, if there are any."""
+    by_field = defaultdict(list)
+    for field, message in dict.fromkeys(errors):
+        by_field[field].append(message)
+    if by_field:
+        raise ValidationError(dict(by_field))
+
+
+def _is_of_limits(fault: spec.Fault) -> bool:
+    return fault.field.startswith(("limits", "tiers"))
+
+
+def _with_value(fault: spec.Fault) -> str:
+    """The message, made to say which of a field's several values is meant."""
+    one_of_many = _is_of_limits(fault) or fault.field in ("routes", "exclude", "per", "replaced_by")
+    if one_of_many and isinstance(fault.value, str) and repr(fault.value) not in fault.message:
+        return f"{fault.value}: {fault.message}"
+    return fault.message
+
+
+class Tier(ValidatedModel):
     name = models.CharField(
         _("name"),
         max_length=spec.MAX_NAME_LENGTH,
@@ -50,8 +77,16 @@ class Tier(models.Model):
     def __str__(self) -> str:
         return self.name
 
+    def clean(self) -> None:
+        values, faults = spec.parse_tier(self.name, {"groups": self.groups, "priority": self.priority})
+        if not any(fault.field == "name" for fault in faults):
+            others = Tier.objects.exclude(pk=self.pk).values_list("name", flat=True)
+            faults += (fault for fault in check_names([*others, self.name], "Tier") if fault.policy == self.name)
+        _raise((fault.field, fault.message) for fault in faults)
+        self.name, self.groups = self.name.strip(), values["groups"]
 
-class Policy(models.Model):
+
+class Policy(ValidatedModel):
     # Budgets are kept under this, so that a renamed policy keeps its counts and a new one starts clean.
     uid = models.CharField(max_length=10, unique=True, default=new_uid, editable=False)
     name = models.CharField(
@@ -175,6 +210,10 @@ class Policy(models.Model):
 
     objects = AnnouncingManager()
 
+    # Set by a form that saves more than the columns. The formset validates the limits, through `limit_faults`.
+    limit_formset: Any = None
+    new_replaced_by: Iterable["Policy"] | None = None
+
     class Meta:
         ordering = ["name"]
         verbose_name = _("policy")
@@ -184,8 +223,57 @@ class Policy(models.Model):
     def __str__(self) -> str:
         return self.name
 
+    def clean(self) -> None:
+        """Validate the columns with the saved limits, which a new policy cannot have yet, and the other policies."""
+        saved_name = Policy.objects.filter(pk=self.pk).values_list("name", flat=True).first()
+        errors = []
+        if saved_name not in (None, self.name) and saved_name in named_policies():
+            errors.append(
+                ("name", gettext("A view names this policy, so it cannot be renamed. Change the view first."))
+            )
+        parsed, own, others = self._validate(self.saved_limits())
+        for fault in own:
+            if not _is_of_limits(fault):
+                errors.append((fault.field, _with_value(fault)))
+            elif saved_name and self.limit_formset is None:
+                errors.append(("capped_by" if fault.cap else NON_FIELD_ERRORS, _with_value(fault)))
+        # A policy's own fault, such as a circle, shows in the others too.
+        _raise(errors or ((NON_FIELD_ERRORS, str(fault)) for fault in others if not _is_of_limits(fault)))
+        if parsed:
+            vars(self).update({name: value for name, value in parsed.to_fields().items() if name in COLUMNS})
+            self.name = self.name and str(self.name).strip()
 
-class Limit(models.Model):
+    def saved_limits(self) -> list["Limit"]:
+        return list(Limit.objects.filter(policy=self.pk).select_related("tier")) if self.pk else []
+
+    def limit_faults(self, limits: Sequence["Limit"]) -> list[tuple["Limit | None", spec.Fault]]:
+        """What would be wrong if these were all its limits. A fault of a single limit comes with that limit."""
+        _, own, others = self._validate(limits)
+        places: dict[Any, Limit] = {(limit.file_field, limit.text): limit for limit in limits}
+        found = [(places.get((fault.field, str(fault.value))), fault) for fault in own if _is_of_limits(fault)]
+        message = gettext("This caps %(policy)r, which allows %(value)s. Lower that policy first.")
+        capped = [fault._replace(message=message % fault._asdict()) for fault in others if fault.cap]
+        return found + [(places.get(fault.cap), fault) for fault in capped]
+
+    def _validate(self, limits: Sequence["Limit"]) -> tuple[spec.PolicySpec | None, list[spec.Fault], list[spec.Fault]]:
+        """This policy as it reads with these limits, its own faults, and those that it causes in other policies."""
+        rows = stored_policies()
+        names = {row.pk: name for name, row in rows.items()}
+        saved_name = names.get(self.pk, "")
+        # A name that is missing or taken is Django's to report.
+        name = str(self.name) if self.name and str(self.name) not in rows else saved_name or new_uid()
+        names[self.pk] = name
+        stored = {names[row.pk]: _renamed(row.fields, saved_name, name) for row in rows.values()}
+        given = stored.get(name, {}) | {column: getattr(self, column) for column in COLUMNS}
+        given |= limit_fields((limit.tier.name if limit.tier else None, limit.text) for limit in limits)
+        given["capped_by"] = names.get(self.capped_by_id, "") if self.capped_by_id else ""
+        if self.new_replaced_by is not None:
+            given["replaced_by"] = [names[other.pk] for other in self.new_replaced_by if other.pk in names]
+        specs, faults = validate_change(stored, {name: given}, (), stored_tiers())
+        return specs.get(name), [f for f in faults if f.policy == name], [f for f in faults if f.policy != name]
+
+
+class Limit(ValidatedModel):
     policy = models.ForeignKey(Policy, on_delete=models.CASCADE, related_name="limits")
     amount = models.BigIntegerField(
         _("amount"), null=True, blank=True, help_text=_("How many requests fit in the period.")
@@ -242,6 +330,60 @@ class Limit(models.Model):
     def __str__(self) -> str:
         return rate_text(self.amount, self.period, self.window, self.burst)
 
+    def clean(self) -> None:
+        """Validate the columns, and then the limit among its policy's other limits and under the caps."""
+        self._clean_columns()
+        try:
+            policy, field = self.policy, self.file_field
+        except (ObjectDoesNotExist, ValueError):  # Django's to report.
+            return
+        if policy.limit_formset is not None:
+            return
+        saved = policy.saved_limits()
+        old = [fault for _, fault in policy.limit_faults(saved)]
+        errors = []
+        for limit, fault in policy.limit_faults([*(each for each in saved if each.pk != self.pk), self]):
+            if limit is self:
+                errors.append(("amount" if fault.cap else "window", fault.message))
+            elif fault.field == field and isinstance(fault.value, list):  # These limits do not go together.
+                errors.append(("period", fault.message))
+            elif fault not in old:
+                errors.append((NON_FIELD_ERRORS, _with_value(fault)))
+        _raise(errors)
+
+    def _clean_columns(self) -> None:
+        if self.window == rates.UNLIMITED:
+            filled = [name for name in ("amount", "period", "burst") if getattr(self, name) not in (None, "")]
+            errors = [(name, gettext("Leave this empty for an unlimited tier.")) for name in filled]
+            if self.tier_id is None:
+                errors.append(("tier", gettext("Only a tier can be unlimited. Choose one.")))
+            _raise(errors)
+            return
+        # One column is added at a time, so that each error lands on the column that causes it.
+        column, amount = "amount", self.amount if isinstance(self.amount, int) else 0
+        try:
+            rates.Rate(amount, None, rates.AT_ONCE)
+            column = "period"
+            period = rates.Period.parse(str(self.period)) if self.period else None
+            column = "period" if self.window in rates.WINDOWS else "window"
+            rates.Rate(amount, period, self.window)
+            column = "burst"
+            rates.Rate(amount, period, self.window, self.burst if isinstance(self.burst, int | None) else 0)
+        except InvalidValue as error:
+            raise ValidationError({column: str(error)}) from None
+        self.period = str(period or "")
+
+    @property
+    def text(self) -> str:
+        """The rate in its one spelling, or as it stands if it cannot be read."""
+        with suppress(InvalidValue):
+            return str(rates.Rate.parse(str(self)))
+        return str(self)
+
+    @property
+    def file_field(self) -> str:
+        return f"tiers.{self.tier.name}" if self.tier else "limits"
+
     @classmethod
     def of(cls, rate: rates.Rate | None, policy: Policy, tier: Tier | None = None) -> Self:
         """An unsaved row for the rate. None is ``unlimited``."""
@@ -265,6 +407,12 @@ def limit_fields(limits: Iterable[tuple[str | None, str]]) -> dict[str, Any]:
     for tier, text in limits:
         tiers[tier].append(text)
     return {"limits": tiers.pop(None, []), "tiers": dict(tiers)}
+
+
+def _renamed(fields: dict[str, Any], old: str, new: str) -> dict[str, Any]:
+    """A policy's fields after another policy has been renamed."""
+    capped_by, *replaced_by = (new if old and n == old else n for n in (fields["capped_by"], *fields["replaced_by"]))
+    return fields | {"capped_by": capped_by, "replaced_by": replaced_by}
 
 
 class StoredPolicy(NamedTuple):

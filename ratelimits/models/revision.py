@@ -1,7 +1,7 @@
 """The row that tells every process when to read the policies again."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -101,8 +101,8 @@ class AnnouncingQuerySet(models.QuerySet[Any]):
         announce(self.model, self.db)
         return count
 
-    def bulk_create(self, *args: Any, **kwargs: Any) -> list[Any]:
-        created = super().bulk_create(*args, **kwargs)
+    def bulk_create(self, objs: Iterable[Any], *args: Any, **kwargs: Any) -> list[Any]:
+        created = super().bulk_create(objs, *args, **kwargs)
         announce(self.model, self.db)
         return created
 

@@ -346,3 +346,28 @@ def test_every_field_has_help(admin_client):
 def test_a_posted_policy_key_that_is_no_number_is_a_form_error(admin_client):
     fields = {"subject": "ip:203.0.113.5", "action": "block", "policy": "abc"}
     assert set(errors(submit(admin_client, "/admin/ratelimits/override/add/", **fields))) == {"policy"}
+
+
+def test_a_policy_and_its_limits_change_together(admin_client):
+    make_policy("wide", "100/min")
+    policy = make_policy("p", "5/min", "50/hour", capped_by="wide")
+    assert errors(edit(admin_client, policy, capped_by="", limits_0_amount=500)) == {}
+    assert errors(edit(admin_client, policy, limits_0_period="hour", limits_1_period="min")) == {}
+    narrow = make_policy("narrow", "1/min")
+    assert errors(edit(admin_client, policy, capped_by=narrow.pk, limits_0_amount=60, limits_1_amount=1)) == {}
+
+
+@pytest.mark.parametrize(
+    ("url", "fields"),
+    [
+        (POLICIES, {"name": "wide", "routes": "x", "mode": "x", "limits_0_amount": "x", "limits_0_period": "min"}),
+        (POLICIES, {"name": "", "code": "", "limits_0_amount": 1, "limits_0_period": "s", "limits_0_window": "x"}),
+        (TIERS, {"name": "", "priority": "x"}),
+        (OVERRIDES, {"subject": "", "action": "rate", "rate": "x" * 300}),
+    ],
+)
+def test_a_mistake_is_told_once(admin_client, url, fields):
+    make_policy("wide", "100/min")
+    response = submit(admin_client, f"{url}add/", **fields)
+    assert [len(each) for each in response.context["errors"]] == [1] * len(errors(response)) != []
+    assert "no spaces" not in text(response)

@@ -113,3 +113,24 @@ def test_a_file_is_previewed_imported_and_exported(page, tmp_path):
     with page.expect_download() as export:
         page.get_by_role("link", name="Export", exact=True).click()
     assert "[policies.uploads]" in export.value.path().read_text()
+
+
+def test_a_stale_save_undoes_nothing(page):
+    page.goto("policy/add/")
+    fill(page, name="shared", **{"limits-0-amount": "60", "limits-0-period": "min"})
+    press(page, "Save and continue editing")
+    with page.context.browser.new_context(storage_state=page.context.storage_state()) as context:
+        other = context.new_page()
+        other.goto(page.url)
+        other.get_by_text("Add another Limit").click()
+        fill(other, message="Theirs", **{"limits-0-amount": "600", "limits-1-amount": "9", "limits-1-period": "s"})
+        press(other, "Save")
+    fill(page, description=MARKUP, message="Mine")
+    press(page, "Save")
+    for words in ('["60/min"] -> ["600/min", "9/s"]', "in place of the new ones: Message."):
+        expect(page.get_by_role("alert")).to_contain_text(words)
+    page.get_by_text("Add another Limit").click()
+    fill(page, **{"limits-2-amount": "7000", "limits-2-period": "day"})
+    press(page, "Save")
+    for words in ("600 per minute", "9 per second", "7,000 per day", MARKUP):
+        expect(page.locator("#result_list tr", has_text="shared")).to_contain_text(words)

@@ -92,7 +92,7 @@ def test_invalid_rows_stop_a_deploy(command):
     Limit.objects.update(amount=0)
     Tier.objects.create(name="t", groups=5)
     LockoutRule.objects.create(minutes=0)
-    Override.objects.bulk_create([Override(subject="gone:1", action="rate", rate="lots")])
+    Override(subject="gone:1", action="rate", rate="lots").save_base(raw=True)  # As loaddata does.
     call_command("check")
     with pytest.raises(SystemCheckError, match="Policy 'p', limits = '0/min rolling'"):
         call_command("check", "--database", "default")

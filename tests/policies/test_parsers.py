@@ -8,8 +8,8 @@ from ratelimits.core.policies import FIELDS, parse_policy, parse_tier
 from ratelimits.core.rates import Rate, parse_rates
 from ratelimits.core.routes import Route, RouteTable
 from ratelimits.core.subjects import Subject
+from ratelimits.models.validation import validate
 from ratelimits.operations.policy_file import import_policies
-from ratelimits.validation import validate
 
 DAY = 86_400
 

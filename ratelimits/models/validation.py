@@ -1,7 +1,11 @@
-"""The one validation of policies, shared by the admin, the policy file and the system checks."""
+"""The one validation of policies, shared by ``full_clean()``, the admin, the policy file and the system checks."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.db import models
 
 from ratelimits.conf import has_middleware, read_settings
 from ratelimits.core.errors import quote
@@ -12,6 +16,20 @@ MAX_POLICIES = 10_000
 _NEEDS_MIDDLEWARE = "acts after the view, so add ratelimits.middleware.RateLimitMiddleware to MIDDLEWARE."
 
 Policies = Mapping[str, Mapping[str, object]]  # The file's fields, by name.
+
+
+class ValidatedModel(models.Model):
+    class Meta:
+        abstract = True
+
+    def full_clean(self, exclude: Iterable[str] | None = None, *args: Any, **kwargs: Any) -> None:
+        """``exclude`` holds for ``clean()`` too. A form names in it the fields that it lacks or has refused already."""
+        excluded = set(exclude or ())
+        try:
+            super().full_clean(excluded, *args, **kwargs)
+        except ValidationError as error:
+            if errors := {field: each for field, each in error.error_dict.items() if field not in excluded}:
+                raise ValidationError(errors) from None
 
 
 def validate(policies: Policies, tiers: Collection[str]) -> tuple[dict[str, PolicySpec], list[Fault]]:
