@@ -179,7 +179,7 @@ class Visit:
             caller.identify(anonymous)
         found = applicable(caller, policies, self._applied)
         # A policy that did not apply stays open: a door that nobody foresaw may yet know a token's user.
-        self._decided += policies if len(found) == len(policies) else tuple(dict(found))
+        self._decided += tuple(dict(found))
         return Bill(caller, found)
 
     async def credentials_accepted(self, aio: bool) -> None:

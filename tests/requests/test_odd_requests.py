@@ -108,3 +108,9 @@ def test_a_secret_key_is_not_taken_for_a_uuid_user(caplog, monkeypatch):
 def test_a_token_user_is_counted_by_a_throttle_that_the_middleware_did_not_foresee(client, alice, url, per):
     make_policy("p", "1/min", routes=["/**"], per=[per])
     assert statuses(lambda: client.get(url, **token(alice)), 2) == [200, 429]
+
+
+def test_a_second_value_does_not_close_a_policy_that_has_yet_to_apply(client, alice):
+    make_policy("p", "1/min", routes=["/**"], per=["user"])
+    make_policy("q", "9/min", routes=["/**"], per=["query:q"])
+    assert statuses(lambda: client.get("/wrapped?q=a&q=b", **token(alice)), 2) == [200, 429]
