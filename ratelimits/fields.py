@@ -21,14 +21,13 @@ from django.utils.datastructures import MultiValueDict
 from rest_framework import parsers
 from rest_framework.request import Request
 
-from ratelimits.endpoints import Endpoint, plain_argument
+from ratelimits.endpoints import Endpoint
 
 MAX_VALUES = 20
 MAX_VALUE_LENGTH = 1024
 MAX_PARSED = 10 * 2**20  # Of a body that Django would not hold, but that a view may parse from the stream.
 # Normalising takes quadratic time. It joins at most four characters, so longer text never becomes a short value.
 _LONGEST_NORMALISED = 4 * MAX_VALUE_LENGTH
-_WHOLE_NUMBER = re.compile(r"([+-]?[\d_]++)\.0*")
 _MAY_BE_OBJECT = re.compile(r'\s*+(\{\s*+"|\{?\s*+$)')
 _decode_json = json.JSONDecoder(object_pairs_hook=tuple, strict=False).raw_decode
 _FORM = "application/x-www-form-urlencoded"
@@ -46,8 +45,7 @@ def fold(text: str) -> str | None:
     text = text.strip()
     if len(text) <= _LONGEST_NORMALISED:
         text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold()).strip()
-    whole = _WHOLE_NUMBER.fullmatch(text)
-    return plain_argument(whole[1] if whole else text.casefold()) or None
+    return text.casefold() or None
 
 
 def read_field(request: HttpRequest, given: Any, part: str, endpoint: Endpoint | None) -> list[str | None]:
@@ -73,6 +71,8 @@ def read_field(request: HttpRequest, given: Any, part: str, endpoint: Endpoint |
     texts: dict[str | None, None] = {}
     for value in found:
         for each in (None, *value) if isinstance(value, list) else (value,):
+            if isinstance(each, float) and each.is_integer():  # A look-up by number takes 7.0 for 7.
+                texts[str(int(each))] = None
             texts[str(each) if isinstance(each, str | int | float) else None] = None
             if len(texts) > MAX_VALUES + (None in texts):
                 return []

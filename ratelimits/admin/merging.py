@@ -104,7 +104,7 @@ def _merge_rows(data: QueryDict, formset: Any, opened: Mapping[str, Fields], now
 
 
 def _salt(obj: Any) -> str:
-    return f"{__name__}:{obj._meta.label}:{obj.pk}"
+    return f"ratelimits.admin:{obj._meta.label}:{obj.pk}"
 
 
 def _key(row: Any) -> str:

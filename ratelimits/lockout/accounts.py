@@ -16,7 +16,7 @@ from django.contrib.auth.backends import BaseBackend, ModelBackend
 from django.contrib.auth.base_user import BaseUserManager
 from django.core.exceptions import MultipleObjectsReturned, ObjectDoesNotExist, ValidationError
 from django.db import connections
-from django.db.models import CharField, Q, TextField, Value
+from django.db.models import CharField, Manager, Q, TextField, Value
 from django.http import HttpRequest
 from django.utils.crypto import salted_hmac
 from django.utils.module_loading import import_string
@@ -108,6 +108,8 @@ class Search:
             return [match for key, name in names.items() for match in self._by_any_name(key, name)]
         if not (name := names.get("username") or names.get(name_fields()[0].name)):
             return []
+        if _is_exact() and _is_plain_table():
+            return _by_column(name)
         spellings = [name] if _is_exact() else dict.fromkeys([name, _tidy(name).casefold()])
         return [match for spelling in spellings for match in _by_natural_key(spelling)][:1]
 
@@ -161,10 +163,29 @@ def _is_exact() -> bool:
     )
 
 
+def _is_plain_table() -> bool:
+    meta = _users().model._meta
+    hides_none = type(_users()).get_queryset is Manager.get_queryset
+    return hides_none and not meta.parents and not hasattr(meta.pk, "from_db_value")
+
+
 def _matches(wanted: Q) -> list[Match]:
     # A site whose directory keeps the passwords may have dropped the field.
     password = "password" if getattr(get_user_model(), "password", None) else Value(None, CharField())
     return list(_users().filter(wanted).order_by().values_list("pk", password))
+
+
+def _by_column(name: str) -> list[Match]:
+    """What `_by_natural_key` finds in a plain table. The ORM would add half again to a successful sign-in's time."""
+    meta, connection = _users().model._meta, connections[_users().db]
+    columns = {field.name: connection.ops.quote_name(field.column) for field in meta.fields}
+    with connection.cursor() as cursor:
+        cursor.execute(
+            f"SELECT {columns[meta.pk.name]}, {columns.get('password', 'NULL')} "
+            f"FROM {connection.ops.quote_name(meta.db_table)} WHERE {columns[name_fields()[0].name]} = %s",
+            [name],
+        )
+        return [(meta.pk.to_python(pk), password_hash) for pk, password_hash in cursor.fetchall()]
 
 
 def _by_site(request: Any, credentials: dict[str, Any]) -> list[Match] | None:

@@ -140,13 +140,12 @@ def test_the_value_that_the_view_sees_is_charged(client, way, late):
 @pytest.mark.parametrize(
     "spellings",
     [
-        (7, "007", 7.0),
-        ("+7", "7.00", "0" * 4200 + "7"),
+        (7, " 7", 7.0),
         ("x" * 2000, "X" * 2000, "\uff58" * 2000),
         ("y" * 9000, "Y" * 9000, " " + "y" * 9000),
         ("\ud55c" * 400, "\u1112\u1161\u11ab" * 400, "\ud55c" * 400),
     ],
-    ids=range(5),
+    ids=range(4),
 )
 def test_spellings_of_one_value_share_its_budget(client, spellings):
     limit()
