@@ -4,21 +4,21 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
-from ratelimits.callers import Caller, is_plainly_anonymous
-from ratelimits.clock import now_ms
+from ratelimits.callers.caller import Caller, is_plainly_anonymous
 from ratelimits.core.decision import Decision
 from ratelimits.core.orders import AT_ONCE, CHARGE, PEEK
 from ratelimits.core.policies import FAILURES, OFF, SUCCESSES
 from ratelimits.core.rates import MAX_AMOUNT
+from ratelimits.engine.limiter import Charges, applicable, clear, rule, terms
+from ratelimits.engine.reporting import conclude
+from ratelimits.engine.reservations import Reservation
 from ratelimits.exceptions import REFUSALS, PolicyMissing, RateLimited
-from ratelimits.holding import Holding
-from ratelimits.limiter import Bill, applicable, clear, rule, terms
-from ratelimits.reporting import conclude
-from ratelimits.snapshot.live import live
-from ratelimits.snapshot.loading import Snapshot
-from ratelimits.snapshot.policies import LivePolicy
-from ratelimits.visits import OUTCOMES, Visit, announce, current_request, unwrap
-from ratelimits.waiting import finish, off_loop
+from ratelimits.http.state import OUTCOMES, RequestState, announce, current_request, unwrap
+from ratelimits.rules.cache import live
+from ratelimits.rules.loading import RuleSet
+from ratelimits.rules.policies import LivePolicy
+from ratelimits.utils.aio import off_loop, run_sync
+from ratelimits.utils.clock import now_ms
 
 
 def charge(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Decision:
@@ -27,7 +27,7 @@ def charge(policy: str, *, key: Any = None, request: Any = None, cost: int | Non
     ``key`` is the value of the policy's ``per``, or a tuple for several parts; ``request`` works them out.
     The cost is 1 unless it is given, or the policy has a cost function and there is a request.
     """
-    return finish(_decide(policy, key, request, cost, CHARGE, False))
+    return run_sync(_decide(policy, key, request, cost, CHARGE, False))
 
 
 async def acharge(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Decision:
@@ -36,7 +36,7 @@ async def acharge(policy: str, *, key: Any = None, request: Any = None, cost: in
 
 def peek(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Decision:
     """Whether a charge would pass now. It spends nothing, and a refusal is returned, not raised."""
-    return finish(_decide(policy, key, request, cost, PEEK, False))
+    return run_sync(_decide(policy, key, request, cost, PEEK, False))
 
 
 async def apeek(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Decision:
@@ -46,20 +46,20 @@ async def apeek(policy: str, *, key: Any = None, request: Any = None, cost: int 
 @contextmanager
 def hold(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Iterator[Decision]:
     """Charge the policy and keep its slots until the block ends. An exception is a failure; none, a success."""
-    holding = Holding()
+    holding = Reservation()
     try:
-        yield finish(_decide(policy, key, request, cost, CHARGE, False, holding))
+        yield run_sync(_decide(policy, key, request, cost, CHARGE, False, holding))
     except BaseException as error:
-        finish(_let_go(holding, error, False))
+        run_sync(_let_go(holding, error, False))
         raise
-    finish(_let_go(holding, None, False))
+    run_sync(_let_go(holding, None, False))
 
 
 @asynccontextmanager
 async def ahold(
     policy: str, *, key: Any = None, request: Any = None, cost: int | None = None
 ) -> AsyncIterator[Decision]:
-    holding = Holding()
+    holding = Reservation()
     try:
         yield await _decide(policy, key, request, cost, CHARGE, True, holding)
     except BaseException as error:
@@ -70,14 +70,14 @@ async def ahold(
 
 def reset(policy: str, *, key: Any = None, request: Any = None) -> None:
     """Make a caller's budgets under the policy whole."""
-    finish(_reset(policy, key, request, False))
+    run_sync(_reset(policy, key, request, False))
 
 
 async def areset(policy: str, *, key: Any = None, request: Any = None) -> None:
     await _reset(policy, key, request, True)
 
 
-async def _let_go(holding: Holding, error: BaseException | None, aio: bool) -> None:
+async def _let_go(holding: Reservation, error: BaseException | None, aio: bool) -> None:
     happened = () if isinstance(error, REFUSALS) else (SUCCESSES if error is None else FAILURES,)
     await holding.release(aio)
     await holding.settle(happened, OUTCOMES, aio)
@@ -86,21 +86,21 @@ async def _let_go(holding: Holding, error: BaseException | None, aio: bool) -> N
 def _note_raised(request: Any, decision: Decision) -> None:
     """Let the door answer in the responder's words, even if DRF handles the exception first."""
     if request := request or current_request.get():
-        Visit.of(request).raised = decision
+        RequestState.of(request).raised = decision
 
 
-def _find(snapshot: Snapshot, name: str, request: Any) -> LivePolicy | None:
-    if not snapshot.enabled:
+def _find(rules: RuleSet, name: str, request: Any) -> LivePolicy | None:
+    if not rules.enabled:
         return None
-    if name not in snapshot.policies:
+    if name not in rules.policies:
         error = PolicyMissing(name)
         _note_raised(request, error.decision)
         raise error
-    return snapshot.policies[name]
+    return rules.policies[name]
 
 
-def _caller(snapshot: Snapshot, policy: LivePolicy, key: Any, request: Any) -> Caller:
-    caller = Caller(snapshot, request, request and snapshot.planner.plan(unwrap(request)))
+def _caller(rules: RuleSet, policy: LivePolicy, key: Any, request: Any) -> Caller:
+    caller = Caller(rules, request, request and rules.matcher.plan(unwrap(request)))
     if request is not None:
         caller.identify(is_plainly_anonymous(request))
     per = policy.spec.per
@@ -122,20 +122,20 @@ async def _decide(
     cost: int | None,
     action: int,
     aio: bool,
-    holding: Holding | None = None,
+    holding: Reservation | None = None,
 ) -> Decision:
     if cost is not None:
         if not isinstance(cost, int) or cost < 0:
             raise ValueError(f"A cost is a whole number of 0 or more, not {cost!r}.")
         cost = min(cost, MAX_AMOUNT + 1)
-    snapshot = live.fresh() or await live.refresh(aio)
-    policy = _find(snapshot, name, request)
+    rules = live.fresh() or await live.refresh(aio)
+    policy = _find(rules, name, request)
     if policy is None or policy.spec.mode == OFF:
         return Decision(now_ms(), [])
 
-    def prepare() -> tuple[Caller, Bill]:
-        caller = _caller(snapshot, policy, key, request)
-        return caller, Bill(caller, applicable(caller, (policy,), set()), cost, action)
+    def prepare() -> tuple[Caller, Charges]:
+        caller = _caller(rules, policy, key, request)
+        return caller, Charges(caller, applicable(caller, (policy,), set()), cost, action)
 
     caller, bill = await off_loop(aio, prepare) if aio and (request or policy.tiers) else prepare()
     if action == CHARGE and holding is None and bill.needs_settling:
@@ -147,13 +147,13 @@ async def _decide(
         await announce(request, decision, aio)
         raise RateLimited(decision)
     if action == CHARGE and request is not None:
-        Visit.of(request).take_over(decision)
+        RequestState.of(request).take_over(decision)
     if caller.api_error:
         raise caller.api_error
     return decision
 
 
-def _make_final(bill: Bill, name: str) -> None:
+def _make_final(bill: Charges, name: str) -> None:
     """Nothing will settle a plain charge: it stays whatever the policy counts, and takes no slot."""
     for budget in bill.budgets:
         budget.order = budget.order._replace(unsettled=False)
@@ -163,12 +163,12 @@ def _make_final(bill: Bill, name: str) -> None:
 
 
 async def _reset(name: str, key: Any, request: Any, aio: bool) -> None:
-    snapshot = live.fresh() or await live.refresh(aio)
-    if (policy := _find(snapshot, name, request)) is None:
+    rules = live.fresh() or await live.refresh(aio)
+    if (policy := _find(rules, name, request)) is None:
         return
 
     def entries() -> dict[str, Any]:
-        caller = _caller(snapshot, policy, key, request)
+        caller = _caller(rules, policy, key, request)
         marks = caller.key(policy)
         every = (policy.limits, *policy.tiers.values(), terms(policy, caller).limits)
         return {limit.key(marks): limit.order for limits in every for limit in limits} if marks else {}

@@ -16,11 +16,11 @@ class RateLimitsConfig(AppConfig):
             register(_needs_auth, "ratelimits")
             return
         from ratelimits import checks  # noqa: F401
-        from ratelimits.isolation import test_changed
         from ratelimits.lockout import wiring
         from ratelimits.models import Limit, Override, Policy, Tier
         from ratelimits.operations import groups
         from ratelimits.operations.defaults import create_defaults
+        from ratelimits.utils.testmode import test_changed
 
         for model in (Policy, Limit, Tier, Override):
             post_save.connect(_changed, model)

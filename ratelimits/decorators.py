@@ -14,11 +14,11 @@ from rest_framework.request import Request
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import parse_name
 from ratelimits.core.rates import parse_rates
-from ratelimits.endpoints import decorated
 from ratelimits.exceptions import REFUSALS
+from ratelimits.http.state import RequestState, serve
 from ratelimits.throttling import add_door, admit_to_api, answer_raised, check_throttles
-from ratelimits.visits import Visit, serve
-from ratelimits.waiting import finish, off_loop
+from ratelimits.utils.aio import off_loop, run_sync
+from ratelimits.utils.urlconf import decorated
 
 V = TypeVar("V", bound=Callable[..., Any])
 
@@ -64,7 +64,7 @@ def _wrap(view: Any, name: str) -> Any:
             aio = isinstance(instance, View) and _is_async_class(cast(Hashable, type(instance)))
             around_api = _enter_api(instance) or is_api
             work = _call(partial(view, *args, **kwargs), _request_in(args, kwargs), names, around_api, aio)
-            return work if aio else finish(work)
+            return work if aio else run_sync(work)
 
     wrapped: Any = wraps(view)(wrapper)
     wrapped.ratelimit_policies = names
@@ -98,15 +98,15 @@ async def _call(view: Callable[[], Any], request: Any, names: tuple[str, ...], a
     if isinstance(request, Request) and (api_view := (request.parser_context or {}).get("view")):
         await off_loop(aio, admit_to_api, request, api_view, names, True)
         return await view() if aio else view()
-    visit = Visit.of(request)
+    visit = RequestState.of(request)
     guarded = _guard(visit, view, request, names, around_api, aio)
     if visit.owned:
         return await guarded
-    return await serve(request, aio, lambda _: guarded if aio else finish(guarded))
+    return await serve(request, aio, lambda _: guarded if aio else run_sync(guarded))
 
 
 async def _guard(
-    visit: Visit, view: Callable[[], Any], request: Any, names: tuple[str, ...], around_api: bool, aio: bool
+    visit: RequestState, view: Callable[[], Any], request: Any, names: tuple[str, ...], around_api: bool, aio: bool
 ) -> Any:
     if not await visit.admit(request, aio, names, required=True, around_api=around_api):
         return await visit.answer(request, aio)

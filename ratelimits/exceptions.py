@@ -4,9 +4,9 @@ from typing import Any
 
 from rest_framework.exceptions import APIException, ErrorDetail, Throttled
 
-from ratelimits.clock import now_ms
 from ratelimits.core.decision import Decision, Refusal
-from ratelimits.logs import report
+from ratelimits.utils.clock import now_ms
+from ratelimits.utils.log import report
 
 
 class RateLimited(Throttled):

@@ -6,11 +6,11 @@ from typing import Any
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.http import HttpRequest, HttpResponseBase
 
-from ratelimits import credentials
 from ratelimits.exceptions import REFUSALS
+from ratelimits.http import credentials
+from ratelimits.http.state import RequestState, serve
 from ratelimits.throttling import add_door
-from ratelimits.visits import Visit, serve
-from ratelimits.waiting import finish
+from ratelimits.utils.aio import run_sync
 
 
 class RateLimitMiddleware:
@@ -27,13 +27,13 @@ class RateLimitMiddleware:
 
     def __call__(self, request: HttpRequest) -> Any:
         work = serve(request, self._aio, self.get_response)
-        return work if self._aio else finish(work)
+        return work if self._aio else run_sync(work)
 
     def process_view(self, request: HttpRequest, *view: Any) -> HttpResponseBase | None:
-        return finish(self._before_view(request))
+        return run_sync(self._before_view(request))
 
     async def _before_view(self, request: HttpRequest, *view: Any) -> HttpResponseBase | None:
-        visit = Visit.of(request)
+        visit = RequestState.of(request)
         if not await visit.admit(request, self._aio):
             return await visit.answer(request, self._aio)
         if (plan := visit.plan) and plan.endpoint and plan.endpoint.is_drf:
@@ -46,6 +46,6 @@ class RateLimitMiddleware:
     def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponseBase | None:
         if not isinstance(exception, REFUSALS):
             return None
-        visit = Visit.of(request)
+        visit = RequestState.of(request)
         visit.take_over(exception.decision)
-        return finish(visit.answer(request, False))
+        return run_sync(visit.answer(request, False))

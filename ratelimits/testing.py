@@ -14,7 +14,7 @@ from django.apps import apps
 from django.db import transaction
 from django.test.utils import TestContextDecorator
 
-from ratelimits.isolation import notice_test, under_test
+from ratelimits.utils.testmode import notice_test, under_test
 
 __all__ = ["RateLimitsMixin", "load_policies", "override_policy", "reset"]
 
@@ -29,9 +29,11 @@ def _require_runner() -> None:
 
 def reset() -> None:
     """Clear all counts."""
-    from ratelimits import limiter, logs, reporting, stores
+    from ratelimits import stores
+    from ratelimits.engine import limiter, reporting
+    from ratelimits.engine.activity import recorder
     from ratelimits.lockout import saving
-    from ratelimits.recorder import recorder
+    from ratelimits.utils import log as logs
 
     _require_runner()
     notice_test()  # Or the test's first request would clear what the test has set up by then.

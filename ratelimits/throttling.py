@@ -6,10 +6,10 @@ from django.http import HttpRequest, HttpResponseBase
 from rest_framework.throttling import BaseThrottle
 
 from ratelimits.core.decision import Decision
-from ratelimits.endpoints import as_names
 from ratelimits.exceptions import REFUSALS, RateLimited
-from ratelimits.visits import Visit, unwrap
-from ratelimits.waiting import finish
+from ratelimits.http.state import RequestState, unwrap
+from ratelimits.utils.aio import run_sync
+from ratelimits.utils.urlconf import as_names
 
 
 class PolicyThrottle(BaseThrottle):
@@ -24,8 +24,8 @@ class PolicyThrottle(BaseThrottle):
 
 def admit_to_api(request: Any, view: Any, names: tuple[str, ...], required: bool = False) -> None:
     """Raise `RateLimited` unless the request, which DRF has authenticated, may go on."""
-    visit = Visit.of(request)
-    allowed = finish(visit.admit(request, False, names, required, identified=True))
+    visit = RequestState.of(request)
+    allowed = run_sync(visit.admit(request, False, names, required, identified=True))
     if not (allowed and visit.owned):
         _Exit(visit, view)
     if not allowed and visit.decision:
@@ -50,7 +50,7 @@ def add_door(view: Any) -> bool:
     return is_api
 
 
-async def answer_raised(visit: Visit, request: HttpRequest, decision: Decision, aio: bool) -> HttpResponseBase:
+async def answer_raised(visit: RequestState, request: HttpRequest, decision: Decision, aio: bool) -> HttpResponseBase:
     """Answer a refusal that the view raised, and do to ``ATOMIC_REQUESTS`` what the exception would have done."""
     from rest_framework.views import set_rollback  # That module imports this one, through DRF's settings.
 
@@ -65,7 +65,7 @@ class _Exit:
 
     __slots__ = ("_finalize", "_handle", "_request", "_visit")
 
-    def __init__(self, visit: Visit, view: Any) -> None:
+    def __init__(self, visit: RequestState, view: Any) -> None:
         self._visit, self._request, self._handle = visit, unwrap(view.request), view.handle_exception
         view.handle_exception = self.handle_exception
         if not visit.owned:
@@ -78,8 +78,8 @@ class _Exit:
         if not isinstance(exc, REFUSALS):
             return self._handle(exc)
         if exc.decision is self._visit.decision:
-            return finish(self._visit.answer(self._request, False))
-        return finish(answer_raised(self._visit, self._request, exc.decision, False))
+            return run_sync(self._visit.answer(self._request, False))
+        return run_sync(answer_raised(self._visit, self._request, exc.decision, False))
 
     def finalize_response(self, *args: Any, **kwargs: Any) -> HttpResponseBase:
-        return finish(self._visit.leave(self._request, self._finalize(*args, **kwargs), False))
+        return run_sync(self._visit.leave(self._request, self._finalize(*args, **kwargs), False))

@@ -16,7 +16,6 @@ from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from ratelimits.admin.history import HistoryAdmin, ModelAdmin
-from ratelimits.clock import now_ms
 from ratelimits.core.decision import as_datetime, whole_seconds
 from ratelimits.core.errors import InvalidValue
 from ratelimits.lockout import is_on, unlock
@@ -25,7 +24,8 @@ from ratelimits.lockout.counters import all_counters
 from ratelimits.lockout.service import remove_counters
 from ratelimits.models import LockoutRule, SignInCounter
 from ratelimits.models.overrides import find_user
-from ratelimits.tenants import local_key, tenant_suffix
+from ratelimits.utils.clock import now_ms
+from ratelimits.utils.tenants import local_key, tenant_suffix
 
 _MOST_FOUND = 2000
 _COUNTS = {"user": _("Passwords"), "name": _("Passwords"), "browser": _("A known browser"), "check": _("Codes")}

@@ -21,7 +21,7 @@ from ratelimits.models import Override
 from ratelimits.models.overrides import USER_KEY, name_subjects, stored_subject
 from ratelimits.operations.history import Values
 from ratelimits.operations.overrides import out_of_reach
-from ratelimits.snapshot.live import get_snapshot
+from ratelimits.rules.cache import get_rules
 
 _MOST_USERS = 1000
 
@@ -58,9 +58,9 @@ class _OverrideList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
         name_subjects(self.result_list)
-        snapshot = get_snapshot()
+        rules = get_rules()
         for override in self.result_list:
-            override.note = out_of_reach(override, snapshot) if override.policy else ""
+            override.note = out_of_reach(override, rules) if override.policy else ""
 
 
 class OverrideAdmin(HistoryAdmin):
@@ -101,9 +101,9 @@ class OverrideAdmin(HistoryAdmin):
         return {row.pk: row.history_values() for row in rows.select_related("policy", "tier")}
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
-        snapshot = get_snapshot()
+        rules = get_rules()
         super().save_model(request, obj, form, change)
-        if note := out_of_reach(obj, snapshot):
+        if note := out_of_reach(obj, rules):
             self.message_user(request, note, messages.WARNING)
 
     @admin.display(description=_("subject"), ordering="subject")

@@ -20,7 +20,6 @@ from ratelimits.admin.transfer import TransferMixin
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import ANYONE, ENFORCE, OFF, REQUESTS, SHADOW
 from ratelimits.core.rates import ROLLING, Rate
-from ratelimits.endpoints import named_policies
 from ratelimits.models import Limit, Override, Policy
 from ratelimits.models.policies import stored_policies, stored_tiers
 from ratelimits.models.revision import one_change
@@ -28,7 +27,8 @@ from ratelimits.models.validation import validate
 from ratelimits.operations.history import Difference, Values, record_changes
 from ratelimits.operations.overrides import delete_overrides
 from ratelimits.operations.policy_file.exporting import policy_values
-from ratelimits.snapshot.live import get_snapshot
+from ratelimits.rules.cache import get_rules
+from ratelimits.utils.urlconf import named_policies
 
 if TYPE_CHECKING:
     TabularInline = admin.TabularInline[Any, Any]
@@ -178,7 +178,7 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
         # The instance may hold a form's rejected values, and these notes are about what is saved.
         saved = Policy.objects.using(policy._state.db).get(pk=policy.pk)
         notes: list[object] = []
-        if live := get_snapshot().policies.get(saved.name):
+        if live := get_rules().policies.get(saved.name):
             late = gettext("It is checked once the caller's identity is known, and sees every override.")
             early = gettext(
                 "It is checked early, before authentication, so wrong tokens count and it sees only ip: overrides."

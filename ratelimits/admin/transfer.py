@@ -21,7 +21,7 @@ from ratelimits.core.errors import InvalidValue
 from ratelimits.models.revision import one_change
 from ratelimits.operations.history import Difference
 from ratelimits.operations.policy_file import export_policies, import_policies, read_text
-from ratelimits.operations.starter import starter_file
+from ratelimits.operations.scaffold import starter_file
 
 _OTHER_FIELDS = 1000  # Bytes.
 

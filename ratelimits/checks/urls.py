@@ -12,10 +12,10 @@ from ratelimits.checks.wiring import ADD_MIDDLEWARE, Findings
 from ratelimits.conf import Conf, has_middleware
 from ratelimits.core.errors import quote
 from ratelimits.core.policies import ANYONE, OFF, PolicySpec
-from ratelimits.endpoints import Endpoint, decorated, named_policies
 from ratelimits.operations.coverage import has_own_door, places, plans
-from ratelimits.snapshot.plans import Planner
-from ratelimits.snapshot.policies import LivePolicy
+from ratelimits.rules.matching import Matcher
+from ratelimits.rules.policies import LivePolicy
+from ratelimits.utils.urlconf import Endpoint, decorated, named_policies
 
 
 def check_against_urls(specs: Mapping[str, PolicySpec]) -> Findings:
@@ -72,11 +72,11 @@ def _drf_throttles(endpoint: Endpoint, scope: str) -> bool:
 
 
 def _covered(specs: Mapping[str, PolicySpec]) -> dict[str, list[Endpoint]]:
-    """By policy, its endpoints. The planner is our own: a check must not load a snapshot, or trust the settings."""
-    planner = Planner({name: LivePolicy(0, "", spec, late=False) for name, spec in specs.items()}, Conf())
+    """By policy, its endpoints. The matcher is our own: a check must not load a snapshot, or trust the settings."""
+    matcher = Matcher({name: LivePolicy(0, "", spec, late=False) for name, spec in specs.items()}, Conf())
     covered = defaultdict(list)
-    for endpoint, path in places(planner)[0]:
-        for policy in {policy for _, plan in plans(planner, endpoint, path) for policy in plan.policies}:
+    for endpoint, path in places(matcher)[0]:
+        for policy in {policy for _, plan in plans(matcher, endpoint, path) for policy in plan.policies}:
             covered[policy.name].append(endpoint)
     return covered
 

@@ -15,11 +15,11 @@ from django.utils.module_loading import import_string
 from django_redis.client import ShardClient
 
 from ratelimits.conf import Conf, has_middleware, read_settings
-from ratelimits.endpoints import all_endpoints
-from ratelimits.isolation import under_test
 from ratelimits.middleware import RateLimitMiddleware
 from ratelimits.operations.coverage import has_own_door
 from ratelimits.responses import Responder
+from ratelimits.utils.testmode import under_test
+from ratelimits.utils.urlconf import all_endpoints
 
 ADD_MIDDLEWARE = "Add 'ratelimits.middleware.RateLimitMiddleware' to MIDDLEWARE, after AuthenticationMiddleware."
 Findings = Iterator[checks.CheckMessage]

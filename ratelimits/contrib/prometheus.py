@@ -10,10 +10,10 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histo
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from ratelimits.background import Job
-from ratelimits.recorder import ALLOWED, REFUSED, WOULD_REFUSE, Counts, count_observers
+from ratelimits.engine.activity import ALLOWED, REFUSED, WOULD_REFUSE, Counts, count_observers
 from ratelimits.stores import get_store
 from ratelimits.stores.failover import latency_observers
+from ratelimits.utils.threads import Job
 
 _OUTCOMES = {ALLOWED: "allowed", REFUSED: "refused", WOULD_REFUSE: "would_refuse"}
 _BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)

@@ -10,13 +10,13 @@ from django.urls import ResolverMatch
 from drf_spectacular.openapi import AutoSchema
 from drf_spectacular.plumbing import ResolvedComponent
 
-from ratelimits.answers import add_headers, refusal_response
 from ratelimits.conf import has_middleware
 from ratelimits.core.decision import Budget, Decision, Refusal
-from ratelimits.endpoints import Endpoint, all_endpoints
+from ratelimits.http.headers import add_headers, refusal_response
 from ratelimits.responses import Responder
-from ratelimits.snapshot.live import get_snapshot
-from ratelimits.snapshot.plans import Plan
+from ratelimits.rules.cache import get_rules
+from ratelimits.rules.matching import RouteMatch
+from ratelimits.utils.urlconf import Endpoint, all_endpoints
 
 _MEANINGS = {
     "Retry-After": "Seconds to wait. Absent if the request costs more than the limit.",
@@ -50,14 +50,14 @@ def _endpoints(registry: object) -> dict[str, Endpoint]:
 
 
 def _document(schema: Any, responses: dict[str, Any]) -> None:
-    snapshot, endpoint = get_snapshot(), _endpoints(schema.registry).get(schema.path_regex)
-    if endpoint is None or not snapshot.enabled:
+    rules, endpoint = get_rules(), _endpoints(schema.registry).get(schema.path_regex)
+    if endpoint is None or not rules.enabled:
         return
     naming = endpoint.naming(schema.method)
     request = HttpRequest()
     request.method, request.path, request.path_info = schema.method, schema.path, schema.path
     request.resolver_match = ResolverMatch(endpoint.view, (), {}, tried=[list(endpoint.chain)])
-    plan = Plan(snapshot.planner, request, naming.scopes)
+    plan = RouteMatch(rules.matcher, request, naming.scopes)
     budgets = [
         Budget(policy.spec, limit.rate, "", limit.order, 0, 0, 1000, 1000, 0)
         for policy in plan.policies

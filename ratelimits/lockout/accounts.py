@@ -23,11 +23,11 @@ from django.utils.module_loading import import_string
 from django.views.decorators.debug import sensitive_variables
 
 from ratelimits.conf import get_conf
-from ratelimits.isolation import unseen_queries
 from ratelimits.lockout.browsers import browser_account
 from ratelimits.lockout.counters import Target
-from ratelimits.logs import report
-from ratelimits.tenants import tenant_suffix
+from ratelimits.utils.log import report
+from ratelimits.utils.tenants import tenant_suffix
+from ratelimits.utils.testmode import unseen_queries
 
 LONGEST_NAME = 1000
 MOST_MATCHES = 20

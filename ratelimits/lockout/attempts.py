@@ -18,21 +18,21 @@ from django.http import HttpRequest
 from django.utils.translation import gettext, ngettext
 
 from ratelimits.callers import client_address
-from ratelimits.clock import now_ms
 from ratelimits.core.decision import Decision, Refusal, as_datetime
 from ratelimits.exceptions import RateLimited
-from ratelimits.isolation import unseen_queries
+from ratelimits.http.state import RequestState, current_request, unwrap
 from ratelimits.lockout import counters, progress, pruning, saving
 from ratelimits.lockout.accounts import user_key
 from ratelimits.lockout.browsers import remember
 from ratelimits.lockout.counters import Row, Target
 from ratelimits.lockout.progress import LEASE_MS, Progress
-from ratelimits.logs import Quota, logger, report
 from ratelimits.models import SignInCounter
 from ratelimits.signals import account_locked
-from ratelimits.tenants import local_key
-from ratelimits.visits import Visit, current_request, unwrap
-from ratelimits.waiting import finish
+from ratelimits.utils.aio import run_sync
+from ratelimits.utils.clock import now_ms
+from ratelimits.utils.log import Quota, logger, report
+from ratelimits.utils.tenants import local_key
+from ratelimits.utils.testmode import unseen_queries
 
 PATIENCE = 10.0
 # HTTP and LDAP clients each have classes of their own for these, which do not derive from Python's.
@@ -47,7 +47,7 @@ class AccountLocked(RateLimited):
 def _refused(kind: type[RateLimited], refusal: Refusal) -> RateLimited:
     error = kind(Decision(now_ms(), [], refusal))
     if request := current_request.get():
-        Visit.of(request).raised = error.decision  # DRF would answer in its own words.
+        RequestState.of(request).raised = error.decision  # DRF would answer in its own words.
     return error
 
 
@@ -112,7 +112,7 @@ class Attempt:
         self._held: list[Row] = []
         self._id = secrets.token_hex(6)
         self._address = client_address(request).text if request else ""
-        self._visit = visit if request and (visit := Visit.of(request)).owned else None
+        self._visit = visit if request and (visit := RequestState.of(request)).owned else None
 
     def succeed(self) -> None:
         self.succeeded = True
@@ -233,7 +233,7 @@ class Attempt:
             locked_until = max(locked_until, until)
         if locked_until:
             if self._visit:
-                finish(self._visit.credentials_rejected(False))
+                run_sync(self._visit.credentials_rejected(False))
             raise _locked(locked_until)
 
     def _save_success(self, row: Row, failures: int) -> None:

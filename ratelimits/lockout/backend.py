@@ -17,10 +17,10 @@ from django.views.decorators.debug import sensitive_variables
 
 from ratelimits.conf import get_conf
 from ratelimits.exceptions import RateLimited
-from ratelimits.isolation import under_test
+from ratelimits.http.state import RequestState
 from ratelimits.lockout.accounts import Search, is_possible, site_backends, target_of, user_key
 from ratelimits.lockout.attempts import Attempt, http_request, refusing_on_outage
-from ratelimits.visits import Visit
+from ratelimits.utils.testmode import under_test
 
 # What Django's runner and pytest-django raise in a test that may not use the database.
 NO_DATABASE_IN_TEST = (AssertionError, RuntimeError)
@@ -88,7 +88,7 @@ def answering(request: HttpRequest | None, instead: Exception) -> Iterator[None]
         yield
     except RateLimited as refused:
         if request:
-            Visit.of(request).refuse(refused.refusal)
+            RequestState.of(request).refuse(refused.refusal)
         raise instead from None
 
 
@@ -151,5 +151,5 @@ class _SignIn:
                 own.succeed()
         if self.http:
             # A view may try one name after another. It has signed the user in, so an earlier refusal would be a lie.
-            Visit.of(self.http).withdraw_refusal("SIGN_IN_")
+            RequestState.of(self.http).withdraw_refusal("SIGN_IN_")
         return user

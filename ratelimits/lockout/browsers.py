@@ -7,7 +7,7 @@ from typing import Any
 from django.conf import settings
 from django.http import HttpRequest, HttpResponseBase
 
-from ratelimits.tenants import tenant_suffix
+from ratelimits.utils.tenants import tenant_suffix
 
 # Each browser draws one of this many counts. So signing in again and again buys neither rows nor guesses.
 NUMBERS = 16

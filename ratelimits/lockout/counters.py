@@ -12,9 +12,9 @@ from django.contrib.auth import get_user_model
 from django.db import connections, router
 from django.db.models import F, QuerySet
 
-from ratelimits.isolation import unseen_queries
 from ratelimits.models import LockoutRule, SignInCounter
-from ratelimits.tenants import has_table, schema_of, use_schema
+from ratelimits.utils.tenants import has_table, schema_of, use_schema
+from ratelimits.utils.testmode import unseen_queries
 
 _TABLE = SignInCounter._meta.db_table
 _READ = f"""

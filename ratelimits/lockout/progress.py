@@ -12,10 +12,10 @@ from typing import Self, TypeVar
 
 from django.utils.crypto import salted_hmac
 
-from ratelimits.clock import now_ms
 from ratelimits.lockout.counters import Row
 from ratelimits.stores import all_stores, get_store
 from ratelimits.stores.base import Store, StoreError
+from ratelimits.utils.clock import now_ms
 
 LEASE_MS = 45_000  # How long the attempt of a killed worker stays in the way.
 KEEP_SECONDS = 15 * 60

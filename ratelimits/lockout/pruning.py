@@ -7,9 +7,9 @@ from django.contrib.auth import get_user_model
 from django.db import router
 from django.db.models import Q
 
-from ratelimits.clock import now_ms
 from ratelimits.lockout.counters import Row, all_counters, counters_table
-from ratelimits.tenants import local_key
+from ratelimits.utils.clock import now_ms
+from ratelimits.utils.tenants import local_key
 
 # Names that match no account: this many locked ones are kept, and as many that are not.
 MOST_UNKNOWN = 10_000

@@ -9,12 +9,12 @@ from typing import Any
 
 from django.db import Error, connections
 
-from ratelimits.background import Job
-from ratelimits.isolation import notice_test, under_test
+from ratelimits.http.state import RequestState
 from ratelimits.lockout.counters import in_transaction, site_connection
-from ratelimits.logs import report
-from ratelimits.tenants import current_schema, use_schema
-from ratelimits.visits import Visit
+from ratelimits.utils.log import report
+from ratelimits.utils.tenants import current_schema, use_schema
+from ratelimits.utils.testmode import notice_test, under_test
+from ratelimits.utils.threads import Job
 
 MOST_TRIES = 60
 
@@ -31,7 +31,7 @@ class _Write:
 _waiting: list[_Write] = []
 
 
-def save(account: str, write: Callable[[], None], visit: Visit | None) -> None:
+def save(account: str, write: Callable[[], None], visit: RequestState | None) -> None:
     """Call ``write`` as soon as this thread is outside a transaction."""
     _waiting.append(waiting := _Write(account, write))
     if not in_transaction():

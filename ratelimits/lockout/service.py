@@ -10,7 +10,6 @@ from typing import Any
 from asgiref.sync import sync_to_async
 from django.conf import settings
 
-from ratelimits.clock import now_ms
 from ratelimits.conf import get_conf, is_listed
 from ratelimits.core.decision import as_datetime
 from ratelimits.lockout import counters, progress, saving
@@ -18,9 +17,10 @@ from ratelimits.lockout.accounts import target_of, user_key
 from ratelimits.lockout.attempts import Attempt, http_request
 from ratelimits.lockout.backend import LockoutBackend
 from ratelimits.lockout.browsers import browser_accounts
-from ratelimits.logs import logger
 from ratelimits.models import SignInCounter
 from ratelimits.signals import account_unlocked
+from ratelimits.utils.clock import now_ms
+from ratelimits.utils.log import logger
 
 
 def is_wired() -> bool:

@@ -19,13 +19,13 @@ from django.db import Error, transaction
 from django.db.models.signals import post_save
 from django.views.decorators.debug import sensitive_variables
 
-from ratelimits.isolation import under_test, unseen_queries
 from ratelimits.lockout.accounts import site_backends, target_of
 from ratelimits.lockout.attempts import Attempt, http_request
 from ratelimits.lockout.backend import NO_DATABASE_IN_TEST, answering, first_with_sessions
 from ratelimits.lockout.counters import site_connection
 from ratelimits.lockout.service import clear_passwords, is_on, is_wired
-from ratelimits.logs import report
+from ratelimits.utils.log import report
+from ratelimits.utils.testmode import under_test, unseen_queries
 
 _patches = ExitStack()
 

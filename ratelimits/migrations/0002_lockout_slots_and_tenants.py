@@ -3,7 +3,7 @@ from typing import Any
 from django.db import migrations, models
 from django.db.models.functions import Concat
 
-from ratelimits.tenants import tenant_suffix
+from ratelimits.utils.tenants import tenant_suffix
 
 UNUSED = {
     "reserved": models.IntegerField,

@@ -14,9 +14,9 @@ from django.utils.translation import gettext_lazy as _
 from ratelimits.core import policies as spec
 from ratelimits.core import rates
 from ratelimits.core.errors import InvalidValue
-from ratelimits.endpoints import named_policies
 from ratelimits.models.revision import AnnouncingManager, primary_database
 from ratelimits.models.validation import ValidatedModel, check_names, validate_change
+from ratelimits.utils.urlconf import named_policies
 
 
 def new_uid() -> str:

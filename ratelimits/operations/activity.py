@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from ratelimits.clock import now_ms
 from ratelimits.core.decision import as_datetime
+from ratelimits.engine.activity import BUDGET_OF, HOUR, MINUTE, RECENT, Refused, document_name, parse_document, recorder
 from ratelimits.models.overrides import USER_KEY, shown_subjects
-from ratelimits.recorder import BUDGET_OF, HOUR, MINUTE, RECENT, Refused, document_name, parse_document, recorder
-from ratelimits.snapshot.loading import Snapshot
-from ratelimits.snapshot.policies import LivePolicy
+from ratelimits.rules.loading import RuleSet
+from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores import get_store
 from ratelimits.stores.base import StoreDown
+from ratelimits.utils.clock import now_ms
 
 MOST_SHOWN = 25
 
@@ -94,22 +94,22 @@ def _records(document: dict[str, Any]) -> list[Refused]:
     return [Refused(*row) for row in document.get("callers", ())]
 
 
-def kept_refusals(snapshot: Snapshot) -> list[Refused]:
+def kept_refusals(rules: RuleSet) -> list[Refused]:
     """The latest record for each caller and budget that the last day's documents hold, the newest first."""
     names = [document_name(HOUR, number) for number in SPANS["day"].numbers()]
     latest = {each.id: each for document in read_documents([*names, RECENT]) for each in _records(document)}
-    known = {"", *by_uid(snapshot)}  # Without its policy, nothing tells what a record's marks stand for.
+    known = {"", *by_uid(rules)}  # Without its policy, nothing tells what a record's marks stand for.
     return sorted((each for each in latest.values() if each.policy in known), key=attrgetter("last_ms"), reverse=True)
 
 
-def activity(snapshot: Snapshot, span: Span, only: LivePolicy | None = None) -> Activity:
+def activity(rules: RuleSet, span: Span, only: LivePolicy | None = None) -> Activity:
     numbers = span.numbers()
     since = numbers[0] * span.step
     # Callers are kept by the hour, so the last hour's are those of two documents.
     hours = [document_name(HOUR, number) for number in range(since // HOUR, numbers[-1] * span.step // HOUR + 1)]
     steps = [document_name(span.step, number) for number in numbers]
     names = list(dict.fromkeys([*hours, *steps, RECENT]))
-    policies: dict[str, LivePolicy | None] = {only.uid: only} if only else {"": None, **by_uid(snapshot)}
+    policies: dict[str, LivePolicy | None] = {only.uid: only} if only else {"": None, **by_uid(rules)}
 
     series: list[Tally] = []
     sums: dict[str, tuple[int, int, int]] = {}
@@ -128,13 +128,13 @@ def activity(snapshot: Snapshot, span: Span, only: LivePolicy | None = None) -> 
     totals = [(policies[uid], Tally(*each)) for uid, each in sums.items()]
     totals.sort(key=lambda pair: (pair[1].refused + pair[1].would_refuse, pair[1].allowed), reverse=True)
     most = nlargest(MOST_SHOWN, callers.values(), attrgetter("count"))
-    described = describe(snapshot, most + records[:MOST_SHOWN])  # The last document read was RECENT.
+    described = describe(rules, most + records[:MOST_SHOWN])  # The last document read was RECENT.
     times = [as_datetime(number * span.step) for number in numbers]
     return Activity(span, times, series, totals, described[: len(most)], described[len(most) :])
 
 
-def by_uid(snapshot: Snapshot) -> dict[str, LivePolicy]:
-    return {policy.uid: policy for policy in snapshot.policies.values()}
+def by_uid(rules: RuleSet) -> dict[str, LivePolicy]:
+    return {policy.uid: policy for policy in rules.policies.values()}
 
 
 def mark_names(marks: Iterable[str]) -> dict[str, str]:
@@ -156,8 +156,8 @@ def name_marks(policy: LivePolicy | None, marks: str, names: dict[str, str]) -> 
     )
 
 
-def describe(snapshot: Snapshot, records: list[Refused]) -> list[RefusedCaller]:
-    policies = by_uid(snapshot)
+def describe(rules: RuleSet, records: list[Refused]) -> list[RefusedCaller]:
+    policies = by_uid(rules)
     marks = [mark for each in records for mark in each.marks.split(",")]
     names = mark_names([*marks, *(f"user:{each.user_pk}" for each in records if each.user_pk)])
     return [

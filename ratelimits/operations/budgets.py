@@ -9,14 +9,14 @@ from django.utils.translation import gettext as _
 from ratelimits.core.decision import as_datetime, whole_seconds
 from ratelimits.core.orders import PEEK
 from ratelimits.core.policies import OFF
-from ratelimits.limiter import Terms, terms
+from ratelimits.engine.activity import Refused
+from ratelimits.engine.limiter import Terms, terms
 from ratelimits.operations.identity import UNKNOWN_ADDRESS, PretendCaller, personal_marks
-from ratelimits.recorder import Refused
-from ratelimits.snapshot.overrides import BLOCK, EXEMPT, RATE, TIER
-from ratelimits.snapshot.policies import LiveLimit, LivePolicy
+from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER
+from ratelimits.rules.policies import LiveLimit, LivePolicy
 from ratelimits.stores import all_stores
 from ratelimits.stores.base import Store, StoreError
-from ratelimits.waiting import finish
+from ratelimits.utils.aio import run_sync
 
 # The cache store locks each key of a call in turn, and all within one timeout.
 BATCH = 25
@@ -90,7 +90,9 @@ def read_gauges(store: Store, gauges: Sequence[Gauge]) -> None:
         batch = gauges[start : start + BATCH]
         # As shadows in one stage, so that a spent budget leaves none of the others unanswered.
         entries = [(g.key, g.limit.order._replace(action=PEEK, stage=0, shadow=True)) for g in batch]
-        for gauge, (_no, left, wait, whole, _receipt) in zip(batch, finish(store.run(entries, False))[1], strict=True):
+        for gauge, (_no, left, wait, whole, _receipt) in zip(
+            batch, run_sync(store.run(entries, False))[1], strict=True
+        ):
             gauge.left, gauge.wait = left, whole_seconds(wait)
             gauge.whole_at = as_datetime(whole) if gauge.used else None
 

@@ -17,9 +17,9 @@ from django.utils import translation
 from ratelimits.conf import has_middleware
 from ratelimits.core.policies import OFF
 from ratelimits.core.routes import METHODS, REST, Route
-from ratelimits.endpoints import Endpoint, all_endpoints, endpoint_of, named_policies
-from ratelimits.snapshot.plans import Plan, Planner
-from ratelimits.snapshot.policies import LivePolicy
+from ratelimits.rules.matching import Matcher, RouteMatch
+from ratelimits.rules.policies import LivePolicy
+from ratelimits.utils.urlconf import Endpoint, all_endpoints, endpoint_of, named_policies
 
 _ANY_METHOD = ("GET", "POST", "PUT", "PATCH", "DELETE")
 _SAMPLES = ("1", "a", str(UUID(int=0)))
@@ -31,7 +31,7 @@ class Covered(NamedTuple):
     endpoint: Endpoint
     path: str  # The endpoint's, or the part of it that a route singles out.
     methods: tuple[str, ...]  # Empty for every method.
-    plan: Plan
+    plan: RouteMatch
     policies: tuple[LivePolicy, ...]
 
     def __str__(self) -> str:
@@ -60,25 +60,25 @@ def has_own_door(endpoint: Endpoint, *methods: str) -> bool:
 
 
 @lru_cache(maxsize=1)
-def coverage(planner: Planner) -> Coverage:
-    """A planner lasts as long as the policies and the URLs do."""
-    found, strays = places(planner)
+def coverage(matcher: Matcher) -> Coverage:
+    """A matcher lasts as long as the policies and the URLs do."""
+    found, strays = places(matcher)
     middleware = has_middleware()
     rows: dict[tuple[str, tuple[str, ...]], Covered] = {}
     for endpoint, path in found:
         by_policies = defaultdict(list)
-        for method, plan in plans(planner, endpoint, path):
+        for method, plan in plans(matcher, endpoint, path):
             by_policies[plan.policies if middleware or has_own_door(endpoint, method) else ()].append((method, plan))
         for policies, alike in by_policies.items():
             methods = tuple(method for method, _ in alike)
             row = Covered(endpoint, path, () if methods == _ANY_METHOD else methods, alike[0][1], policies)
             rows.setdefault((path, row.methods), row)  # Format suffixes repeat a path.
     named = named_policies().items()
-    missing = {name: [each.path for each in endpoints] for name, endpoints in named if name not in planner.policies}
+    missing = {name: [each.path for each in endpoints] for name, endpoints in named if name not in matcher.policies}
     return Coverage(sorted(rows.values(), key=lambda row: (row.in_admin, row.path, row.methods)), strays, missing)
 
 
-def places(planner: Planner) -> tuple[list[tuple[Endpoint, str]], list[tuple[LivePolicy, Route]]]:
+def places(matcher: Matcher) -> tuple[list[tuple[Endpoint, str]], list[tuple[LivePolicy, Route]]]:
     """Each endpoint with its path, then the parts of them that routes single out; and the routes that match none."""
     found: list[tuple[Endpoint, str]] = []
     reached: set[Route] = set()
@@ -86,11 +86,11 @@ def places(planner: Planner) -> tuple[list[tuple[Endpoint, str]], list[tuple[Liv
     def add(endpoint: Endpoint, path: str) -> None:
         found.append((endpoint, path))
         answered = [method for method in METHODS if endpoint.runs_as(method) in (*endpoint.methods, "OPTIONS")]
-        for table in (planner.routes, planner.exclusions):
+        for table in (matcher.routes, matcher.exclusions):
             matches = table.find(answered if endpoint.methods else METHODS, [path], endpoint.url_names)
             reached.update(route for route, _ in matches)
 
-    live = [policy for policy in planner.policies.values() if policy.spec.mode != OFF]
+    live = [policy for policy in matcher.policies.values() if policy.spec.mode != OFF]
     routes = [(policy, route) for policy in live for route in (*policy.spec.routes, *policy.spec.exclude)]
     with translation.override(settings.LANGUAGE_CODE):
         for endpoint in all_endpoints():
@@ -103,15 +103,15 @@ def places(planner: Planner) -> tuple[list[tuple[Endpoint, str]], list[tuple[Liv
     return found, [(policy, route) for policy, route in routes if route not in reached]
 
 
-def plans(planner: Planner, endpoint: Endpoint, path: str) -> Iterator[tuple[str, Plan]]:
+def plans(matcher: Matcher, endpoint: Endpoint, path: str) -> Iterator[tuple[str, RouteMatch]]:
     """For each method of the view. One that picks its scope at run time is taken to pick its usual one."""
     request = HttpRequest()
     request.path_info = path
     request.resolver_match = ResolverMatch(endpoint.view, (), {}, tried=[list(endpoint.chain)])
     for method in endpoint.methods or _ANY_METHOD:
         request.method = method
-        plan = Plan(planner, request, ())
-        yield method, Plan(planner, request, plan.likely_names) if plan.likely_names else plan
+        plan = RouteMatch(matcher, request, ())
+        yield method, RouteMatch(matcher, request, plan.likely_names) if plan.likely_names else plan
 
 
 def _singled_out(route: Route) -> tuple[Endpoint, str] | None:

@@ -5,8 +5,8 @@ from typing import Any
 from django.db import connections, router, transaction
 
 from ratelimits.core.rates import parse_rates
-from ratelimits.endpoints import all_endpoints, decorated
 from ratelimits.models import Limit, Policy, Revision
+from ratelimits.utils.urlconf import all_endpoints, decorated
 
 
 def create_defaults(using: str, verbosity: int = 1, stdout: Any = None, **kwargs: Any) -> None:

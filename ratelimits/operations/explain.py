@@ -13,7 +13,7 @@ from ratelimits.conf import has_middleware
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import ANONYMOUS, OFF, SIGNED_IN, parse_text
 from ratelimits.core.routes import METHODS
-from ratelimits.limiter import Bill, applicable, terms
+from ratelimits.engine.limiter import Charges, applicable, terms
 from ratelimits.operations.budgets import Gauge, find_source, gauges_for, read_gauges, terms_in_words
 from ratelimits.operations.coverage import has_own_door
 from ratelimits.operations.identity import (
@@ -21,13 +21,13 @@ from ratelimits.operations.identity import (
     UNKNOWN_ADDRESS,
     Identity,
     PretendCaller,
-    current_snapshot,
+    current_rules,
     identify,
     pretend_request,
 )
 from ratelimits.operations.usage import tier_in_words, unanswered_notes
-from ratelimits.snapshot.plans import Plan
-from ratelimits.snapshot.policies import LivePolicy
+from ratelimits.rules.matching import RouteMatch
+from ratelimits.rules.policies import LivePolicy
 
 MAX_PATH_LENGTH = 2000
 
@@ -69,11 +69,11 @@ def _resolved(method: str, path: str) -> HttpRequest:
 
 def explain(method: str, path: str, *subjects: str) -> Explanation:
     """With no subject the caller is anonymous. A user has a session, unless an ``api_key:`` is given too."""
-    snapshot = current_snapshot()
+    rules = current_rules()
     request = _resolved(method, path)
-    plan = snapshot.planner.plan(request, snapshot.planner.plan(request).likely_names)
-    who = identify(snapshot, *subjects)
-    caller = PretendCaller(snapshot, who, request, plan)
+    plan = rules.matcher.plan(request, rules.matcher.plan(request).likely_names)
+    who = identify(rules, *subjects)
+    caller = PretendCaller(rules, who, request, plan)
     result = Explanation(plan.route, who, tier_in_words(caller), notes=unanswered_notes(caller))
     if caller.tokens and "api_key" not in who.marks:
         result.notes.append(
@@ -92,11 +92,9 @@ def explain(method: str, path: str, *subjects: str) -> Explanation:
     pairs = applicable(caller, plan.policies, standing)
     result.applied = [_applied(policy, marks, caller, plan) for policy, marks in pairs]
     applying = {policy for policy, _marks in pairs}
-    by_path = snapshot.planner.routes.find(
-        METHODS, plan.paths(request), plan.endpoint.url_names if plan.endpoint else ()
-    )
+    by_path = rules.matcher.routes.find(METHODS, plan.paths(request), plan.endpoint.url_names if plan.endpoint else ())
     near = {name: str(route) for route, name in by_path}
-    rest = [policy for policy in snapshot.policies.values() if policy not in applying]
+    rest = [policy for policy in rules.policies.values() if policy not in applying]
     rest.sort(key=lambda policy: policy.name not in near and policy.name not in plan.names)
     result.others = [(policy, _why_not(policy, caller, plan, standing, near)) for policy in rest]
     if gauges := [gauge for each in result.applied for gauge in each.gauges]:
@@ -108,7 +106,7 @@ def explain(method: str, path: str, *subjects: str) -> Explanation:
     result.refused = True
     if plan.missing:
         result.outcome = _("Refused (503): the view names the policy %s, which does not exist.") % plan.missing
-    elif Bill(caller, pairs, cost=1).refusal:
+    elif Charges(caller, pairs, cost=1).refusal:
         result.outcome = _("Refused (403): an override blocks this caller.")
     elif spent:
         worst = max(spent, key=lambda gauge: gauge.wait)
@@ -120,7 +118,7 @@ def explain(method: str, path: str, *subjects: str) -> Explanation:
     return result
 
 
-def _applied(policy: LivePolicy, marks: str, caller: PretendCaller, plan: Plan) -> Applied:
+def _applied(policy: LivePolicy, marks: str, caller: PretendCaller, plan: RouteMatch) -> Applied:
     held = terms(policy, caller)
     limits = ", ".join(str(limit.rate) for limit in held.limits)
     if limits:
@@ -142,7 +140,9 @@ def _applied(policy: LivePolicy, marks: str, caller: PretendCaller, plan: Plan) 
     )
 
 
-def _why_not(policy: LivePolicy, caller: PretendCaller, plan: Plan, standing: set[str], near: dict[str, str]) -> str:
+def _why_not(
+    policy: LivePolicy, caller: PretendCaller, plan: RouteMatch, standing: set[str], near: dict[str, str]
+) -> str:
     spec, name = policy.spec, policy.name
     if spec.mode == OFF:
         return _("It is off.")

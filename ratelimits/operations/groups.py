@@ -4,10 +4,10 @@ from typing import Any
 
 from django.contrib.auth import get_user_model
 
-from ratelimits.isolation import unseen_queries
 from ratelimits.models import Tier
 from ratelimits.models.revision import primary_database
 from ratelimits.operations.history import record_change
+from ratelimits.utils.testmode import unseen_queries
 
 
 def group_names() -> set[str]:

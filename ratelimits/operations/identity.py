@@ -17,36 +17,36 @@ from django.urls import get_script_prefix
 from django.utils.translation import gettext as _
 from rest_framework.request import Request
 
-from ratelimits.callers import Caller, user_mark
+from ratelimits.callers.caller import Caller, user_mark
 from ratelimits.core.addresses import NO_ADDRESS, Address, Network, parse_address
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import NAMED_PARTS, parse_key_part, parse_text
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
 from ratelimits.models.overrides import find_user, key_named
 from ratelimits.operations.activity import RefusedCaller, describe, kept_refusals
-from ratelimits.snapshot.live import get_snapshot, live
-from ratelimits.snapshot.loading import Snapshot
-from ratelimits.snapshot.plans import Plan
-from ratelimits.snapshot.policies import LivePolicy
+from ratelimits.rules.cache import get_rules, live
+from ratelimits.rules.loading import RuleSet
+from ratelimits.rules.matching import RouteMatch
+from ratelimits.rules.policies import LivePolicy
 
 UNKNOWN_ADDRESS = f"ip:{NO_ADDRESS.caller}"
 ANY_KEY = "api_key:any"  # The user's token, if there is one.
 _REQUEST_ID = re.compile(r"[0-9a-f]{32}")
 
 
-def current_snapshot() -> Snapshot:
+def current_rules() -> RuleSet:
     """With the operator's last change in it, whichever worker saved that."""
     live.expire()
-    snapshot = get_snapshot()
-    if not snapshot.enabled:
+    rules = get_rules()
+    if not rules.enabled:
         raise InvalidValue(_("Limits are turned off: RATELIMITS['ENABLED'] is false."))
-    if not snapshot.planner.loaded:
+    if not rules.matcher.loaded:
         raise InvalidValue(_("The policies cannot be read from the database (has `migrate` run?): %s") % live.error)
-    return snapshot
+    return rules
 
 
-def find_policy(snapshot: Snapshot, name: str) -> LivePolicy:
-    for policy in snapshot.policies.values():
+def find_policy(rules: RuleSet, name: str) -> LivePolicy:
+    for policy in rules.policies.values():
         if policy.name.lower() == name.strip().lower():
             return policy
     raise InvalidValue(_("There is no policy %s.") % quote(name))
@@ -76,21 +76,21 @@ class Identity:
         return bool(self.address and self.address.caller != self.network)
 
 
-def identify(snapshot: Snapshot, *texts: str) -> Identity:
+def identify(rules: RuleSet, *texts: str) -> Identity:
     """Each text is a subject, an address, a user's name or e-mail address, or the ``requestId`` of a refusal."""
     who = Identity()
     for given in texts:
         text = parse_text(given, MAX_SUBJECT_LENGTH).strip("\ufeff\"' ")
         if _REQUEST_ID.fullmatch(text.lower()) and not _user_or_none(text):
-            _add_refusal(who, snapshot, text.lower())
+            _add_refusal(who, rules, text.lower())
         elif text == UNKNOWN_ADDRESS:  # Callers on a unix socket, who share one budget.
             who.marks["ip"] = text
             who.own.add(text)
             who.subjects.append(text)
         elif text and ":" not in text and not parse_address(text.partition("/")[0]):
-            _add_subject(who, snapshot, Subject("user", text))
+            _add_subject(who, rules, Subject("user", text))
         else:
-            _add_subject(who, snapshot, Subject.parse(text))
+            _add_subject(who, rules, Subject.parse(text))
     return who
 
 
@@ -106,7 +106,7 @@ def _tokens(**filters: Any) -> list[Any]:
     return list(apps.get_model("authtoken.Token").objects.filter(**filters).select_related("user"))
 
 
-def _add_subject(who: Identity, snapshot: Snapshot, subject: Subject) -> None:
+def _add_subject(who: Identity, rules: RuleSet, subject: Subject) -> None:
     kind, value = subject
     if kind == "ip":
         who.network = value
@@ -125,7 +125,7 @@ def _add_subject(who: Identity, snapshot: Snapshot, subject: Subject) -> None:
         if Subject(kind, value).is_fingerprint:
             who.marks[kind] = value
         else:
-            supplied = Caller(snapshot)
+            supplied = Caller(rules)
             try:
                 supplied.supply(kind, value)
             except ValueError as error:
@@ -137,13 +137,13 @@ def _add_subject(who: Identity, snapshot: Snapshot, subject: Subject) -> None:
         if kind == "api_key" and (tokens := _tokens(pk=value)):
             who.user = who.user or tokens[0].user
         subject = Subject(kind, value)
-        if str(subject) != ANY_KEY and (kind not in snapshot.conf.keys or subject.may_be_secret):
+        if str(subject) != ANY_KEY and (kind not in rules.conf.keys or subject.may_be_secret):
             subject = Subject(kind, who.marks[kind])
     who.subjects.append(str(subject))
 
 
-def _add_refusal(who: Identity, snapshot: Snapshot, request_id: str) -> None:
-    records = [each for each in kept_refusals(snapshot) if request_id.startswith(each.id)]
+def _add_refusal(who: Identity, rules: RuleSet, request_id: str) -> None:
+    records = [each for each in kept_refusals(rules) if request_id.startswith(each.id)]
     if not records:
         raise InvalidValue(
             _(
@@ -151,7 +151,7 @@ def _add_refusal(who: Identity, snapshot: Snapshot, request_id: str) -> None:
                 "have made way for others. Look the caller up by name or address, or search the log for the id."
             )
         )
-    [refusal] = describe(snapshot, records[:1])
+    [refusal] = describe(rules, records[:1])
     record, who.refusal = refusal.record, refusal
     who.user = _user_or_none(f"pk={record.user_pk}") if record.user_pk else None
     who.network = record.address if record.address != NO_ADDRESS.caller else ""
@@ -192,7 +192,7 @@ def pretend_request(method: str, url: str) -> WSGIRequest:
 class PretendCaller(Caller):
     """The site's functions are asked about a request that has the identity's user and address, and no more."""
 
-    def __init__(self, snapshot: Snapshot, who: Identity, request: Any = None, plan: Plan | None = None) -> None:
+    def __init__(self, rules: RuleSet, who: Identity, request: Any = None, plan: RouteMatch | None = None) -> None:
         http: Any = request or pretend_request("GET", "/")
         http.META["REMOTE_ADDR"] = who.address.text if who.address else ""
         wrapper: Any = Request(http, authenticators=())
@@ -205,15 +205,15 @@ class PretendCaller(Caller):
             wrapper.auth = self.tokens[0]
             if ANY_KEY in who.subjects:
                 del marks["api_key"]
-        super().__init__(snapshot, wrapper, plan)
+        super().__init__(rules, wrapper, plan)
         self.unanswered: set[str] = set()  # Those of the site's functions that need a real request.
         self.identify()
         self.marks |= marks
         self.who, self.own = who, set(who.own)
         if who.user:
-            self.own |= {user_mark(str(who.user.pk), snapshot.salt), self.mark("api_key") or ""} - {""}
+            self.own |= {user_mark(str(who.user.pk), rules.salt), self.mark("api_key") or ""} - {""}
         self._range = Network.of(who.network) if who.is_range else None
-        for name in snapshot.conf.keys:
+        for name in rules.conf.keys:
             self.mark(name)
         self.marks |= dict.fromkeys(self.unanswered)
         self._tier = super().plan_tier()

@@ -9,42 +9,42 @@ from django.utils.safestring import mark_safe
 from django.utils.translation import gettext as _
 
 from ratelimits import lockout
-from ratelimits.answers import add_headers, refusal_response
 from ratelimits.core import policies as fields
 from ratelimits.core import rates
 from ratelimits.core.decision import Budget, Decision, Refusal
+from ratelimits.http.headers import add_headers, refusal_response
 from ratelimits.models import LockoutRule
 from ratelimits.operations.coverage import Covered, coverage
 from ratelimits.operations.identity import pretend_request
 from ratelimits.operations.markup import Code, Html, Markdown, Markup
 from ratelimits.responses import Responder
-from ratelimits.snapshot.loading import Snapshot
-from ratelimits.snapshot.policies import LivePolicy
+from ratelimits.rules.loading import RuleSet
+from ratelimits.rules.policies import LivePolicy
 
 _SAMPLE_TIME = 1_893_456_000_000  # Fixed, so that the page changes only when the limits do.
 
 
-def as_markdown(snapshot: Snapshot) -> str:
-    return _write(Markdown(), snapshot)
+def as_markdown(rules: RuleSet) -> str:
+    return _write(Markdown(), rules)
 
 
-def as_html(snapshot: Snapshot) -> str:
+def as_html(rules: RuleSet) -> str:
     """The page's content, with no ``html`` or ``body`` around it."""
-    return mark_safe(_write(Html(), snapshot))
+    return mark_safe(_write(Html(), rules))
 
 
-def as_page(snapshot: Snapshot) -> str:
-    return render_to_string("ratelimits/limits.html", {"content": as_html(snapshot)})
+def as_page(rules: RuleSet) -> str:
+    return render_to_string("ratelimits/limits.html", {"content": as_html(rules)})
 
 
-def _write(page: Markup, snapshot: Snapshot) -> str:
-    rows = coverage(snapshot.planner).rows
+def _write(page: Markup, rules: RuleSet) -> str:
+    rows = coverage(rules.matcher).rows
     covered = defaultdict(list)
     for row in rows:
         for policy in row.policies:
             covered[policy].append(row)
     public = {}
-    for policy in snapshot.policies.values():
+    for policy in rules.policies.values():
         outside = [row for row in covered[policy] if not row.in_admin]
         if policy.enforced and (outside or not (covered[policy] or policy.spec.routes)):  # Code may charge it.
             public[policy] = outside

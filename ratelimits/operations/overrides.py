@@ -18,10 +18,10 @@ from ratelimits.models import Override, Policy, Tier
 from ratelimits.models.overrides import LAST_YEAR, USER_KEY, stored_subject, timestamp
 from ratelimits.models.revision import primary_database
 from ratelimits.operations.history import Difference, record_change, record_changes
-from ratelimits.operations.identity import Identity, current_snapshot, identify
-from ratelimits.snapshot.live import get_snapshot, live
-from ratelimits.snapshot.loading import Snapshot
-from ratelimits.snapshot.overrides import BLOCK, EXEMPT, RATE, TIER
+from ratelimits.operations.identity import Identity, current_rules, identify
+from ratelimits.rules.cache import get_rules, live
+from ratelimits.rules.loading import RuleSet
+from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER
 
 _PRECEDENCE = (BLOCK, EXEMPT, RATE, TIER)
 
@@ -44,9 +44,9 @@ def parse_until(text: str) -> datetime | None:
     return moment if settings.USE_TZ else timezone.make_naive(moment, timezone.get_default_timezone())
 
 
-def overridable(snapshot: Snapshot, who: Identity) -> str:
+def overridable(rules: RuleSet, who: Identity) -> str:
     """The subject that an override for this caller would have, or "" if it has none."""
-    kinds = ("user", *snapshot.conf.keys, "ip")
+    kinds = ("user", *rules.conf.keys, "ip")
     known = [*who.subjects, *([f"user:{who.user.get_username()}"] if who.user else [])]
     if own := [each for kind in kinds for each in known if each.startswith(f"{kind}:")]:
         return next((each for each in own if each in who.subjects), own[0])
@@ -60,8 +60,8 @@ def _subject(text: str) -> tuple[str, str]:
     except InvalidValue:
         if ":" in text:
             raise
-    snapshot = current_snapshot()
-    shown = overridable(snapshot, identify(snapshot, text))
+    rules = current_rules()
+    shown = overridable(rules, identify(rules, text))
     return str(stored_subject(shown)), shown
 
 
@@ -133,7 +133,7 @@ def set_override(
             elif _comes_first(old, new):
                 told.append(_("Another override comes first while it lasts: %s.") % in_words(old))
     live.expire()  # Another worker may have saved a policy a moment ago.
-    return [*told, *filter(None, [out_of_reach(new, get_snapshot())])]
+    return [*told, *filter(None, [out_of_reach(new, get_rules())])]
 
 
 def _comes_first(old: Override, new: Override) -> bool:
@@ -141,15 +141,15 @@ def _comes_first(old: Override, new: Override) -> bool:
     return meet and old.action in _PRECEDENCE[: _PRECEDENCE.index(new.action)] and _end(old) > timestamp(timezone.now())
 
 
-def out_of_reach(override: Override, snapshot: Snapshot) -> str:
+def out_of_reach(override: Override, rules: RuleSet) -> str:
     """A warning if the override is meant for policies that cannot see it, else ""."""
     if override.subject.startswith("ip:"):
         return ""
     if override.policy:
-        if (policy := snapshot.policies.get(override.policy.name)) and not policy.late:
+        if (policy := rules.policies.get(override.policy.name)) and not policy.late:
             return _("No effect: %s is checked before authentication, so it sees only ip: overrides.") % policy.name
     elif override.action in (EXEMPT, RATE):
-        early = [name for name, each in snapshot.policies.items() if not each.late and each.spec.mode != OFF]
+        early = [name for name, each in rules.policies.items() if not each.late and each.spec.mode != OFF]
         if early:
             warning = _("It does not reach %s: a policy that is checked before authentication sees only ip: overrides.")
             return warning % ", ".join(early[:10] + ["…"] * (len(early) > 10))

@@ -13,9 +13,9 @@ from django.utils.translation import gettext as _
 from ratelimits import lockout
 from ratelimits.callers import client_address
 from ratelimits.conf import get_conf
+from ratelimits.engine.activity import FORWARDED
 from ratelimits.operations.activity import read_documents
-from ratelimits.recorder import FORWARDED
-from ratelimits.snapshot.live import get_snapshot, live
+from ratelimits.rules.cache import get_rules, live
 from ratelimits.stores import all_stores, get_store
 from ratelimits.stores.base import Store, StoreError
 
@@ -30,7 +30,7 @@ class Fact(NamedTuple):
 
 def status(request: HttpRequest | None = None) -> list[Fact]:
     """``request`` is the operator's own."""
-    facts = [*_store(), *_snapshot(), *_addresses(request)]
+    facts = [*_store(), *_rules(), *_addresses(request)]
     return [*facts, Fact(_("Sign-in lockout"), _("on") if lockout.is_on() else _("off"))]
 
 
@@ -58,18 +58,18 @@ def _store() -> Iterator[Fact]:
         return
 
 
-def _snapshot() -> Iterator[Fact]:
-    snapshot = get_snapshot()
-    if not snapshot.enabled:
+def _rules() -> Iterator[Fact]:
+    rules = get_rules()
+    if not rules.enabled:
         yield Fact(_("Limits"), _("turned off: RATELIMITS['ENABLED'] is false"), WARNING)
         return
     if live.error:
         yield Fact(_("Database"), _("the policies cannot be read: %s") % live.error, FAILING)
-    if snapshot.planner.loaded:
-        modes = [policy.spec.mode for policy in snapshot.policies.values()]
+    if rules.matcher.loaded:
+        modes = [policy.spec.mode for policy in rules.policies.values()]
         counts = {mode: modes.count(mode) for mode in ("enforce", "shadow", "off")}
         yield Fact(_("Policies"), _("%(enforce)d enforced, %(shadow)d in shadow, %(off)d off") % counts)
-        age = time.time() - snapshot.built_at
+        age = time.time() - rules.built_at
         ages = {"built": age, "checked": min(time.monotonic() - live.checked_at, age)}
         yield Fact(_("Snapshot"), _("built %(built)d s ago, checked against the database %(checked).1f s ago") % ages)
 

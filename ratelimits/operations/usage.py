@@ -10,18 +10,18 @@ from django.utils.translation import ngettext
 from ratelimits import lockout
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import NAMED_PARTS
-from ratelimits.limiter import clear, terms
+from ratelimits.engine.activity import Refused
+from ratelimits.engine.limiter import clear, terms
 from ratelimits.models import Override, Policy
 from ratelimits.models.overrides import USER_KEY, name_subjects
 from ratelimits.operations.activity import RefusedCaller, by_uid, describe, kept_refusals, mark_names, name_marks
 from ratelimits.operations.budgets import BATCH, Gauge, find_keys, find_source, gauges_for, read_gauges
 from ratelimits.operations.history import Difference, record_changes
-from ratelimits.operations.identity import Identity, PretendCaller, current_snapshot, find_policy, identify
-from ratelimits.recorder import Refused
-from ratelimits.snapshot.overrides import TIER
-from ratelimits.snapshot.policies import LivePolicy
+from ratelimits.operations.identity import Identity, PretendCaller, current_rules, find_policy, identify
+from ratelimits.rules.overrides import TIER
+from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores.base import StoreError
-from ratelimits.waiting import finish
+from ratelimits.utils.aio import run_sync
 
 MOST_KEYS = 2000
 MOST_IN_USE, MOST_UNTOUCHED, MOST_REFUSALS, MOST_OVERRIDES = 200, 20, 10, 100
@@ -44,7 +44,7 @@ class Usage:
 def tier_in_words(caller: PretendCaller) -> str:
     for each in caller.overrides():
         if each.action == TIER and each.policy is None:
-            return _("%s, by an override") % caller.snapshot.tier_names.get(each.tier or 0)
+            return _("%s, by an override") % caller.rules.tier_names.get(each.tier or 0)
     tier, why = caller.plan_tier()
     if tier is None:
         return _("none")
@@ -58,10 +58,10 @@ def unanswered_notes(caller: PretendCaller) -> list[str]:
 
 def _refusals(caller: PretendCaller, with_users: bool) -> list[Refused]:
     """Those of the caller's budgets or requests. ``with_users`` adds those of an address's signed-in users."""
-    policies = by_uid(caller.snapshot)
+    policies = by_uid(caller.rules)
     return [
         each
-        for each in kept_refusals(caller.snapshot)
+        for each in kept_refusals(caller.rules)
         if caller.owns(policies.get(each.policy), each.marks)
         or caller.owns(None, f"user:{each.user_pk}" if each.user_pk else f"ip:{each.address}")
         or (with_users and caller.owns(None, f"ip:{each.address}"))
@@ -70,12 +70,12 @@ def _refusals(caller: PretendCaller, with_users: bool) -> list[Refused]:
 
 
 def look_up(text: str) -> Usage:
-    snapshot = current_snapshot()
-    who = identify(snapshot, text)
-    caller = PretendCaller(snapshot, who)
+    rules = current_rules()
+    who = identify(rules, text)
+    caller = PretendCaller(rules, who)
     source = find_source()
     records = [] if source.outage else _refusals(caller, with_users=not who.refusal)[:MOST_KEYS]
-    pairs, note = find_keys(source.store, caller, snapshot.policies.values(), records, MOST_KEYS)
+    pairs, note = find_keys(source.store, caller, rules.policies.values(), records, MOST_KEYS)
     gauges = [gauge for pair in pairs for gauge in gauges_for(caller, *pair)]
     read_gauges(source.store, gauges)
     in_use = sorted((gauge for gauge in gauges if gauge.used), key=lambda gauge: gauge.left / gauge.capacity)
@@ -96,7 +96,7 @@ def look_up(text: str) -> Usage:
         lockout.lock_status(who.user) if who.user and lockout.is_on() else None,
         shown,
         len(in_use) + len(untouched) - len(shown),
-        describe(snapshot, records[:MOST_REFUSALS]),
+        describe(rules, records[:MOST_REFUSALS]),
         [*source.notes, *filter(None, [note]), *(unanswered_notes(caller) if who.user else ())],
         source.outage,
     )
@@ -117,15 +117,15 @@ def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = 
 
     With a ``key``, clear only that one of the budgets that `look_up` shows.
     """
-    snapshot = current_snapshot()
-    only = find_policy(snapshot, policy_name) if policy_name else None
-    who = identify(snapshot, text)
-    caller = PretendCaller(snapshot, who)
+    rules = current_rules()
+    only = find_policy(rules, policy_name) if policy_name else None
+    who = identify(rules, text)
+    caller = PretendCaller(rules, who)
     source = find_source()
     if source.outage:
         raise InvalidValue(_("Nothing was reset. %s") % source.outage)
     records = _refusals(caller, with_users=key is not None)
-    pairs, note = find_keys(source.store, caller, [only] if only else snapshot.policies.values(), records, _MOST_RESET)
+    pairs, note = find_keys(source.store, caller, [only] if only else rules.policies.values(), records, _MOST_RESET)
     gauges: dict[str, Gauge] = {}
     for policy, marks in pairs:
         held = terms(policy, caller.holding(marks.split(",")))
@@ -147,7 +147,7 @@ def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = 
             shared.add(gauge.policy.name)
     entries = [(gauge.key, gauge.limit.order) for gauge in cleared]
     for start in range(0, len(entries), BATCH):
-        if not finish(clear(entries[start : start + BATCH], False)):
+        if not run_sync(clear(entries[start : start + BATCH], False)):
             raise StoreError(_("It failed during the reset. Try again."))
 
     _record_reset(who, cleared, user)

@@ -9,23 +9,23 @@ from django.core.signals import setting_changed
 from django.db import router
 from django.dispatch import receiver
 
-from ratelimits.background import Job
 from ratelimits.conf import get_conf
-from ratelimits.isolation import under_test
 from ratelimits.stores.base import Store
-from ratelimits.stores.choice import local_store, shared_store
-from ratelimits.stores.failover import Guarded
-from ratelimits.stores.local import LocalStore
+from ratelimits.stores.config import local_store, shared_store
+from ratelimits.stores.failover import FailoverStore
+from ratelimits.stores.sqlite import LocalStore
+from ratelimits.utils.testmode import under_test
+from ratelimits.utils.threads import Job
 
-_opened: dict[None, Guarded] = {}
-_inherited: list[Guarded] = []
+_opened: dict[None, FailoverStore] = {}
+_inherited: list[FailoverStore] = []
 
 
-def get_store() -> Guarded:
+def get_store() -> FailoverStore:
     return _opened.get(None) or _opened.setdefault(None, _open())
 
 
-def _open() -> Guarded:
+def _open() -> FailoverStore:
     memory = guard(LocalStore(None))
     if under_test():
         return memory
@@ -36,19 +36,19 @@ def _open() -> Guarded:
     return guard(shared, local) if shared else local
 
 
-def guard(store: Store, fallback: Guarded | None = None) -> Guarded:
-    return Guarded(store, fallback, _probing.ask)
+def guard(store: Store, fallback: FailoverStore | None = None) -> FailoverStore:
+    return FailoverStore(store, fallback, _probing.ask)
 
 
-def all_stores() -> Iterator[Guarded]:
+def all_stores() -> Iterator[FailoverStore]:
     """The store, and then each that stands in for the one before."""
-    guarded: Guarded | None = get_store()
+    guarded: FailoverStore | None = get_store()
     while guarded:
         yield guarded
         guarded = guarded.fallback
 
 
-def use_store(guarded: Guarded | None) -> None:
+def use_store(guarded: FailoverStore | None) -> None:
     """Count in this store from now on. None opens the configured one anew, which under test is empty."""
     _opened.clear()
     if guarded:

@@ -8,7 +8,7 @@ from zlib import crc32
 
 from ratelimits.core import ledger
 from ratelimits.core.orders import CHARGE, FIXED, Entry, Order, Verdict
-from ratelimits.waiting import finish
+from ratelimits.utils.aio import run_sync
 
 # In every key, so that releases whose formats differ can share a store during a deploy.
 FORMAT = "rl1:"
@@ -53,7 +53,7 @@ class Store(ABC):
 
     def probe(self) -> None:
         """Raise unless all of the store can count."""
-        finish(self.run([("probe{all}", PROBE)], False))
+        run_sync(self.run([("probe{all}", PROBE)], False))
 
 
 class Unusable(Store):

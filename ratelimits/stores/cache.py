@@ -18,8 +18,8 @@ from django.core.cache.backends.memcached import PyMemcacheCache
 from django.db import close_old_connections
 from django.utils.module_loading import import_string
 
-from ratelimits.clock import now_ms
 from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreError
+from ratelimits.utils.clock import now_ms
 
 T = TypeVar("T")
 

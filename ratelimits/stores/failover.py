@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import TypeVar
 
 from ratelimits.core.orders import Entry
-from ratelimits.logs import logger
 from ratelimits.stores.base import Answer, Store, StoreDown, StoreError
-from ratelimits.waiting import finish
+from ratelimits.utils.aio import run_sync
+from ratelimits.utils.log import logger
 
 T = TypeVar("T")
 
@@ -17,10 +17,10 @@ T = TypeVar("T")
 latency_observers: list[Callable[[float], None]] = []
 
 
-class Guarded:
+class FailoverStore:
     """A store, whether it is up, and the store that counts while it is not."""
 
-    def __init__(self, store: Store, fallback: "Guarded | None", on_failure: Callable[[], None]) -> None:
+    def __init__(self, store: Store, fallback: "FailoverStore | None", on_failure: Callable[[], None]) -> None:
         self.store, self.fallback = store, fallback
         self._on_failure = on_failure
         self._outage: dict[str, float] = {}
@@ -85,4 +85,4 @@ class Guarded:
 
     def _pay(self) -> None:
         while self._owed:
-            finish(self.store.run(self._owed.popleft(), False))
+            run_sync(self.store.run(self._owed.popleft(), False))

@@ -110,7 +110,7 @@ def test_metrics_add_up_over_workers_and_follow_an_outage(tmp_path, redis_server
 @pytest.mark.live
 def test_no_integration_is_imported_unless_it_is_used(tmp_path):
     code = (
-        "import sys, ratelimits.testing, ratelimits.operations.starter as s, django.test as t\n"
+        "import sys, ratelimits.testing, ratelimits.operations.scaffold as s, django.test as t\n"
         "s.starter_file(); t.Client().get('/')\n"
         "print({'pytest', 'prometheus_client', 'drf_spectacular', 'axes', 'allauth'} & set(sys.modules))"
     )

@@ -13,7 +13,7 @@ from rest_framework.authtoken.models import Token
 from rest_framework.throttling import AnonRateThrottle, ScopedRateThrottle, SimpleRateThrottle, UserRateThrottle
 
 from ratelimits.operations.policy_file import import_policies
-from ratelimits.operations.starter import starter_file
+from ratelimits.operations.scaffold import starter_file
 from ratelimits.throttling import PolicyThrottle
 from tests.adoption.kit import api, urlconf
 

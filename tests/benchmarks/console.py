@@ -44,9 +44,9 @@ def fill(policies, overrides):
     from django.contrib.auth.models import User
 
     from ratelimits import charge
-    from ratelimits.clock import now_ms
+    from ratelimits.engine.activity import ALLOWED, HOUR, MINUTE, MOST_CALLERS, REFUSED, Refused, recorder
     from ratelimits.models import Limit, Override, Policy
-    from ratelimits.recorder import ALLOWED, HOUR, MINUTE, MOST_CALLERS, REFUSED, Refused, recorder
+    from ratelimits.utils.clock import now_ms
 
     settings.ROOT_URLCONF = __name__
     urlpatterns[:] = [path("admin/", admin.site.urls)]

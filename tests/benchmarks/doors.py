@@ -101,11 +101,11 @@ def users(server, folder):
 def sizes(server, folder):
     from django.db import transaction
 
-    from ratelimits.clock import now_ms
     from ratelimits.models import Policy
-    from ratelimits.snapshot.live import get_snapshot
+    from ratelimits.rules.cache import get_rules
     from ratelimits.stores import get_store
-    from ratelimits.waiting import finish
+    from ratelimits.utils.aio import run_sync
+    from ratelimits.utils.clock import now_ms
     from tests.benchmarks.contenders import Traffic
     from tests.helpers import make_policy
 
@@ -118,12 +118,12 @@ def sizes(server, folder):
     traffic = Traffic(callers=1)
     busy = traffic.ours("middleware", one("1000000/hour"))
     busy.block(1)
-    policy, store = get_snapshot().policies[busy.policies[0]], get_store().store
+    policy, store = get_rules().policies[busy.policies[0]], get_store().store
     [key] = store.find(policy.uid, 1)
     server.client.delete(store.prefix + key)
     start = now_ms() - 3_000_000
     for number in range(100_000):
-        finish(store.run([(key, policy.limits[0].order)], False, start + number * 30))
+        run_sync(store.run([(key, policy.limits[0].order)], False, start + number * 30))
     yield from compare("One caller, 100,000 live charges", traffic.peers(["1000000/h"])[1:], [busy])
 
     for count in (10, 1000):

@@ -57,7 +57,7 @@ def site_on_redis():
         try:
             yield server, folder
         finally:
-            from ratelimits.recorder import recorder
+            from ratelimits.engine.activity import recorder
 
             recorder.clear()
 

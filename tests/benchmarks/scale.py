@@ -36,7 +36,7 @@ def timed_request(address="192.0.2.1"):
 def grow(policies, overrides):
     """Add rows up to these numbers, and return the snapshot. A quarter of the overrides expire, half are ranges."""
     from ratelimits.models import Override, Policy
-    from ratelimits.snapshot.live import get_snapshot
+    from ratelimits.rules.cache import get_rules
     from tests.helpers import make_policy
 
     def override(n):
@@ -52,12 +52,12 @@ def grow(policies, overrides):
         for n in range(Policy.objects.count(), policies):
             make_policy(f"area{n}", "1000000000/min fixed", routes=f"/area{n}/{{id}}", per="ip")
         Override.objects.bulk_create(map(override, range(Override.objects.count(), overrides)))
-    wait_until(lambda: (len(get_snapshot().policies), len(get_snapshot().overrides)) == (policies, overrides), 120)
-    return get_snapshot()
+    wait_until(lambda: (len(get_rules().policies), len(get_rules().overrides)) == (policies, overrides), 120)
+    return get_rules()
 
 
 def time_per_request():
-    from ratelimits.snapshot.live import live
+    from ratelimits.rules.cache import live
 
     def serve(snapshot):
         live.fresh = lambda: snapshot  # So that the sizes can take turns in one run.
@@ -77,7 +77,7 @@ def reloads():
     """Changes as another process would make them, while this one serves a request every millisecond."""
     from ratelimits.models import Limit, Override
     from ratelimits.models.revision import revised
-    from ratelimits.snapshot.live import get_snapshot, live
+    from ratelimits.rules.cache import get_rules, live
 
     def sweep():
         (thread := Thread(target=live._sweep)).start()
@@ -85,9 +85,9 @@ def reloads():
 
     def changing(change):
         def start():
-            before = get_snapshot().built_at
+            before = get_rules().built_at
             change()
-            return lambda: get_snapshot().built_at != before
+            return lambda: get_rules().built_at != before
 
         return start
 
@@ -124,7 +124,7 @@ def resident_mb():
 def many_callers(folder):
     """Two crowds on the local file, the second after the first's budgets have expired."""
     from ratelimits import stores
-    from ratelimits.stores import local
+    from ratelimits.stores import sqlite as local
 
     store = local.LocalStore(folder / "crowd.sqlite3")
     stores.use_store(stores.guard(store))

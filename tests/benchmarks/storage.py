@@ -18,24 +18,24 @@ def main():
     with site_on_redis() as (server, _):
         from django.core.cache import cache
 
-        from ratelimits.clock import now_ms
         from ratelimits.core.rates import Rate
-        from ratelimits.snapshot.live import get_snapshot
+        from ratelimits.rules.cache import get_rules
         from ratelimits.stores import get_store
-        from ratelimits.waiting import finish
+        from ratelimits.utils.aio import run_sync
+        from ratelimits.utils.clock import now_ms
         from tests.helpers import make_policy
 
         store, rows, start = get_store().store, [], now_ms()
         for text, charges in BUDGETS:
             make_policy("p", text)
-            [limit] = get_snapshot().policies["p"].limits
+            [limit] = get_rules().policies["p"].limits
             server.client.flushall()
             server.client.config_resetstat()
             span, callers = (Rate.parse(text).seconds or 1) * 1000, max(5000 // charges, 1)
             for caller in range(callers):
                 key = limit.key(f"ip:203.0.{113 + caller // 256}.{caller % 256}")
                 for number in range(charges):
-                    finish(store.run([(key, limit.order)], False, start + number * span // charges))
+                    run_sync(store.run([(key, limit.order)], False, start + number * span // charges))
             cpu = server.client.info("commandstats")["cmdstat_evalsha"]["usec_per_call"]
             rows.append((f"ours, {text}", charges, server.client.memory_usage(store.prefix + key), f"{cpu:.1f}"))
         cache.set("throttle_user_203.0.113.5", [start / 1000 + number * 0.36 for number in range(2500)], 900)

@@ -4,7 +4,7 @@ from rest_framework.authtoken.models import Token
 
 from ratelimits import stores
 from ratelimits.conf import get_conf
-from ratelimits.stores.choice import shared_store
+from ratelimits.stores.config import shared_store
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ import json
 import pytest
 from freezegun import freeze_time
 
-from ratelimits import callers
-from ratelimits.recorder import MOST_CALLERS, RECENT, recorder
+from ratelimits.callers import caller as callers
+from ratelimits.engine.activity import MOST_CALLERS, RECENT, recorder
 from ratelimits.stores import get_store
 from tests.console.kit import run, url
 from tests.helpers import make_policy, statuses

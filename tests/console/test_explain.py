@@ -2,7 +2,7 @@ import pytest
 from django.core.management import CommandError
 
 from ratelimits.operations.coverage import coverage
-from ratelimits.snapshot.live import get_snapshot
+from ratelimits.rules.cache import get_rules
 from tests.console.kit import run
 from tests.helpers import make_policy, statuses
 
@@ -71,7 +71,7 @@ def test_nothing_applies_where_no_door_is(settings):
     make_policy("all", "1/hour", routes=["/**"])
     settings.MIDDLEWARE = settings.MIDDLEWARE[:-1]
     assert "there is no RateLimitMiddleware" in run("explain", "GET", "/search")
-    limited = {row.path for row in coverage(get_snapshot().planner).rows if row.is_limited}
+    limited = {row.path for row in coverage(get_rules().matcher).rows if row.is_limited}
     assert "/api/items" in limited
     assert "/search" not in limited
 
@@ -86,7 +86,7 @@ def test_coverage_flags_gaps_strays_and_missing_policies():
     make_policy("writes", "1/hour", routes=["POST /api/**", "/gone", "DELETE /api/items"])
     make_policy("mail", "1/hour", routes=["/plugins/mail/**", "/api/items/7"])
     make_policy("trial", "1/hour", mode="shadow", routes=["/search"])
-    found = coverage(get_snapshot().planner)
+    found = coverage(get_rules().matcher)
     rows = {str(row): (row.is_limited, [policy.name for policy in row.policies]) for row in found.rows}
     assert rows["POST /api/items"] == (True, ["writes"])
     assert rows["GET /api/items"] == (False, [])

@@ -7,8 +7,8 @@ import pytest
 from django.test import Client
 
 from ratelimits import RateLimited, charge, peek
+from ratelimits.engine.activity import request_id_for
 from ratelimits.models import Change
-from ratelimits.recorder import request_id_for
 from tests.console.kit import run, url
 from tests.helpers import make_policy
 

@@ -2,7 +2,7 @@
 
 import threading
 
-from ratelimits.background import Job
+from ratelimits.utils.threads import Job
 from tests.servers import wait_until
 
 

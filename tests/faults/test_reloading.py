@@ -8,14 +8,14 @@ from django.db import connection, transaction
 from ratelimits.conf import get_conf
 from ratelimits.core.addresses import parse_address
 from ratelimits.models import Override
-from ratelimits.snapshot.loading import Snapshot, load, unannounced
+from ratelimits.rules.loading import RuleSet, load, unannounced
 
 pytestmark = pytest.mark.django_db
 SUBJECTS = ["ip:10.0.0.1", "ip:10.0.0.0/24", "ip:10.0.0.0/8", "ip:2001:db8::/32", "user:pk=1"]
 
 
 def reloaded(old=None, thorough=False, suspects=()):
-    return load(old or Snapshot.empty(get_conf(), True), "default", thorough, suspects)
+    return load(old or RuleSet.empty(get_conf(), True), "default", thorough, suspects)
 
 
 def meaning(snapshot):
@@ -54,7 +54,7 @@ def test_one_edit_among_many_reads_one_row(django_assert_num_queries):
     Override.objects.create(subject="ip:10.0.0.1", action="block")
     with django_assert_num_queries(3):
         new = reloaded(snapshot)
-    assert (len(new.overrides), new.overrides.blocks, new.planner) == (2501, True, snapshot.planner)
+    assert (len(new.overrides), new.overrides.blocks, new.matcher) == (2501, True, snapshot.matcher)
     assert reloaded(new, thorough=True) is new
     assert unannounced(new, "default") == []
 

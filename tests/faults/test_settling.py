@@ -3,7 +3,7 @@
 import pytest
 
 from ratelimits import charge, hold, peek, stores
-from ratelimits.stores.local import LocalStore
+from ratelimits.stores.sqlite import LocalStore
 from tests.helpers import make_policy
 from tests.servers import free_port, wait_until
 from tests.stores.kit import open_store

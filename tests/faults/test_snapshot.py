@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from ratelimits.snapshot import live
+from ratelimits.rules import cache as live
 from tests.databases import Postgres
 from tests.faults import ways
 from tests.faults.kit import THREADS, WORKERS, assert_exact, make_site, new_path, states

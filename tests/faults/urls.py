@@ -8,7 +8,7 @@ from django.http import HttpResponse, JsonResponse
 from django.urls import path
 
 from ratelimits import ratelimit
-from ratelimits.snapshot import live
+from ratelimits.rules import cache as live
 from ratelimits.stores import all_stores
 
 if getattr(settings, "HASTE", False):  # What takes up to a minute takes a second.
@@ -22,7 +22,7 @@ def page(request, **kwargs):
 def state(request):
     time.sleep(0.02)  # So that parallel requests reach every worker.
     down = [bool(guarded.down_since) for guarded in all_stores()]
-    return JsonResponse({"pid": os.getpid(), "down": down, "built_at": live.get_snapshot().built_at})
+    return JsonResponse({"pid": os.getpid(), "down": down, "built_at": live.get_rules().built_at})
 
 
 def broken(request):

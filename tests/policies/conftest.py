@@ -3,7 +3,7 @@ from io import StringIO
 import pytest
 from django.core.management import call_command
 
-from ratelimits import endpoints
+from ratelimits.utils import urlconf as endpoints
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ from django.db import connection
 from freezegun import freeze_time
 from rest_framework.authtoken.models import Token
 
-from ratelimits.endpoints import decorated
+from ratelimits.utils.urlconf import decorated
 
 MIDDLEWARE = "ratelimits.middleware.RateLimitMiddleware"
 START = datetime(2030, 1, 1, 12, tzinfo=UTC)

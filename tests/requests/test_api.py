@@ -16,8 +16,9 @@ from django.core.management import call_command
 from rest_framework.exceptions import Throttled
 
 import ratelimits
-from ratelimits import PolicyMissing, RateLimited, charge, endpoints, ratelimit
+from ratelimits import PolicyMissing, RateLimited, charge, ratelimit
 from ratelimits.models import Override, Policy, Tier
+from ratelimits.utils import urlconf as endpoints
 from tests.helpers import make_policy, statuses
 from tests.requests import views
 from tests.requests.conftest import START, left

@@ -11,8 +11,9 @@ from django.test.client import BOUNDARY, MULTIPART_CONTENT, encode_multipart
 from rest_framework.authtoken.models import Token
 from rest_framework_simplejwt.tokens import AccessToken
 
-from ratelimits import RateLimited, callers, charge, peek
-from ratelimits.recorder import RECENT, recorder
+from ratelimits import RateLimited, charge, peek
+from ratelimits.callers import caller as callers
+from ratelimits.engine.activity import RECENT, recorder
 from ratelimits.stores import get_store
 from tests.helpers import make_policy, statuses
 from tests.requests.conftest import left, token

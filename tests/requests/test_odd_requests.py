@@ -95,7 +95,7 @@ def test_the_wait_from_a_charge_in_a_view_covers_the_budget_of_the_door(client):
 def test_a_secret_key_is_not_taken_for_a_uuid_user(caplog, monkeypatch):
     make_policy("reset", "1/min")
     model = SimpleNamespace(_meta=SimpleNamespace(pk=models.UUIDField()))
-    monkeypatch.setattr("ratelimits.callers.get_user_model", lambda: model)
+    monkeypatch.setattr("ratelimits.callers.caller.get_user_model", lambda: model)
     charge("reset", key="secret_token")
     with pytest.raises(RateLimited):
         charge("reset", key="secret_token")

@@ -8,8 +8,8 @@ from django.test import override_settings
 from ratelimits.conf import get_conf
 from ratelimits.core.orders import Order
 from ratelimits.core.rates import parse_rates
-from ratelimits.stores.choice import shared_store
-from ratelimits.waiting import finish
+from ratelimits.stores.config import shared_store
+from ratelimits.utils.aio import run_sync
 
 
 class Verdict(NamedTuple):
@@ -35,4 +35,4 @@ def new_key():
 
 
 def charge(store, key, rate="100/hour", **fields):
-    return Verdict(*finish(store.run([(key, order(rate, **fields))], False))[1][0])
+    return Verdict(*run_sync(store.run([(key, order(rate, **fields))], False))[1][0])

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from django.core.cache.backends.memcached import PyMemcacheCache
 
-from ratelimits.clock import now_ms
 from ratelimits.stores import cache as cache_store
 from ratelimits.stores.base import StoreDown, StoreError
-from ratelimits.waiting import finish
+from ratelimits.utils.aio import run_sync
+from ratelimits.utils.clock import now_ms
 from tests.servers import Memcached
 from tests.stores.kit import charge, new_key, open_store, order
 
@@ -25,7 +25,7 @@ def test_an_abandoned_lock_is_broken_and_the_count_stays_exact(memcached, cache)
     cache.set("rl1:key{a}!", "a killed worker", 600)
     entries = [("first{a}", order("9/hour")), ("key{a}", order("5/hour"))]  # Waiters also meet each other's locks.
     with ThreadPoolExecutor(8) as pool:
-        assert sum(pool.map(lambda _: finish(store.run(entries, False))[1][1][0], range(8))) == 3
+        assert sum(pool.map(lambda _: run_sync(store.run(entries, False))[1][1][0], range(8))) == 3
 
 
 def test_a_cache_that_hides_its_failed_writes_is_an_error(memcached, monkeypatch):

@@ -4,7 +4,7 @@ import pytest
 from redis.crc import key_slot
 
 from ratelimits.stores.base import StoreError
-from ratelimits.waiting import finish
+from ratelimits.utils.aio import run_sync
 from tests.servers import wait_until
 from tests.stores.kit import charge, new_key, open_store, order
 from tests.topologies import Cluster
@@ -30,7 +30,7 @@ def test_budgets_spread_over_the_nodes_even_with_braces_in_the_prefix(cluster):
 def test_a_decision_over_several_nodes_may_overcount_but_admits_no_more(cluster):
     store, rates = open_store(CLUSTER=cluster.url), ("9/hour", "2/hour", "9/hour")
     entries = [(key_on(cluster, number), order(rate, policy=number)) for number, rate in enumerate(rates)]
-    answers = [[verdict[:2] for verdict in finish(store.run(entries, False))[1]] for _ in range(3)]
+    answers = [[verdict[:2] for verdict in run_sync(store.run(entries, False))[1]] for _ in range(3)]
     assert answers == [[(0, 8), (0, 1), (0, 8)], [(0, 7), (0, 0), (0, 7)], [(0, 6), (1, 0)]]
 
 
@@ -57,7 +57,7 @@ def test_counts_follow_a_slot_that_moves(cluster):
     source.client.migrate("127.0.0.1", target.port, f"rl1:{key}", 0, 20_000)
     assert charge(store, key).left == 98
     with pytest.raises(StoreError, match="being moved"):  # Redis runs nothing whose keys are not all in one place.
-        finish(store.run([(key, order("100/hour")), (f"new{key}", order("100/hour"))], False))
+        run_sync(store.run([(key, order("100/hour")), (f"new{key}", order("100/hour"))], False))
     for node in (target, source):
         node.client.execute_command("CLUSTER", "SETSLOT", slot, "NODE", target.id)
     assert charge(store, key).left == 97

@@ -10,8 +10,8 @@ from django.core.management import call_command
 from django.db import connection
 
 from ratelimits.core.orders import CLEAR, GIVE_BACK, KEEP, LEASE, NEVER, PEEK, RENEW
-from ratelimits.stores.local import LocalStore
-from ratelimits.waiting import finish
+from ratelimits.stores.sqlite import LocalStore
+from ratelimits.utils.aio import run_sync
 from tests.servers import Memcached, Redis
 from tests.stores.kit import Verdict, charge, new_key, open_store, order
 from tests.topologies import Cluster
@@ -57,7 +57,7 @@ def run(request, store):
 
     def run(at, *orders):
         work = store.run([(f"{position}{key}", each) for position, each in enumerate(orders)], aio, START + at)
-        now, verdicts = asyncio.run(work) if aio else finish(work)
+        now, verdicts = asyncio.run(work) if aio else run_sync(work)
         assert now == START + at
         return [Verdict(*verdict) for verdict in verdicts] if len(orders) > 1 else Verdict(*verdicts[0])
 

@@ -10,9 +10,9 @@ from ratelimits.conf import get_conf
 from ratelimits.core import orders as o
 from ratelimits.core.orders import Order
 from ratelimits.core.rates import Rate
-from ratelimits.stores.choice import shared_store
-from ratelimits.stores.local import LocalStore
-from ratelimits.waiting import finish
+from ratelimits.stores.config import shared_store
+from ratelimits.stores.sqlite import LocalStore
+from ratelimits.utils.aio import run_sync
 
 START = 1_800_000_000_000
 
@@ -23,8 +23,8 @@ class Twins:
             self.lua, self.python = shared_store(get_conf()), LocalStore(None)
 
     def run(self, now, *entries):
-        answer = finish(self.python.run(entries, False, now))
-        assert finish(self.lua.run(entries, False, now)) == answer
+        answer = run_sync(self.python.run(entries, False, now))
+        assert run_sync(self.lua.run(entries, False, now)) == answer
         return answer[1]
 
 

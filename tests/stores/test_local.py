@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from ratelimits.stores.base import StoreError
-from ratelimits.stores.local import LocalStore
-from ratelimits.stores.local_file import default_path
-from ratelimits.waiting import finish
+from ratelimits.stores.sqlite import LocalStore
+from ratelimits.stores.sqlite_file import default_path
+from ratelimits.utils.aio import run_sync
 from tests.servers import AS_ROOT, wait_until
 from tests.stores.kit import charge, order
 
@@ -132,7 +132,7 @@ def test_new_callers_take_the_place_of_expired_ones(tmp_path):
     store, pages = LocalStore(tmp_path / "counts"), []
     for hour in range(1, 6):
         for caller in range(1000):
-            finish(store.run([(f"{hour}{{{caller}}}", order("5/min"))], False, hour * 3_600_000))
+            run_sync(store.run([(f"{hour}{{{caller}}}", order("5/min"))], False, hour * 3_600_000))
         with closing(sqlite3.connect(store.path)) as connection:
             pages += connection.execute("PRAGMA page_count").fetchone()
     assert pages[-1] < pages[0] * 1.5

@@ -11,8 +11,8 @@ import redis
 from ratelimits.conf import get_conf
 from ratelimits.core.orders import CLEAR
 from ratelimits.stores.base import StoreError
-from ratelimits.stores.choice import shared_store
-from ratelimits.stores.links import MAX_LINKS
+from ratelimits.stores.config import shared_store
+from ratelimits.stores.redis.connections import MAX_LINKS
 from tests.servers import Redis, free_port, program
 from tests.sites import ROOT
 from tests.stores.kit import charge, new_key, open_store, order

@@ -13,25 +13,25 @@ from ratelimits.operations.activity import SPANS, Tally, activity
 from ratelimits.operations.budgets import find_source
 from ratelimits.operations.coverage import coverage
 from ratelimits.operations.explain import explain
-from ratelimits.operations.identity import current_snapshot, find_policy
+from ratelimits.operations.identity import current_rules, find_policy
 from ratelimits.operations.limits_page import as_html
 from ratelimits.operations.overrides import in_words, overridable
 from ratelimits.operations.status import status
 from ratelimits.operations.usage import look_up
-from ratelimits.snapshot.live import get_snapshot
+from ratelimits.rules.cache import get_rules
 
 Context = dict[str, Any]
 _POLICIES_ON_A_PAGE, _ENDPOINTS_ON_A_PAGE = 50, 200
 
 
 def activity_page(request: HttpRequest) -> Context:
-    snapshot = current_snapshot()
-    only = find_policy(snapshot, name) if (name := request.GET.get("policy")) else None
+    rules = current_rules()
+    only = find_policy(rules, name) if (name := request.GET.get("policy")) else None
     last = request.GET.get("last", "")
     span = SPANS.get(last, SPANS["hour"])
-    found = activity(snapshot, span, only)
+    found = activity(rules, span, only)
     rows = dict(found.policies)
-    for policy in snapshot.policies.values():  # A shadow that has met nobody is news too.
+    for policy in rules.policies.values():  # A shadow that has met nobody is news too.
         if policy.spec.mode == SHADOW:
             rows.setdefault(policy, Tally())
     page = Paginator(list(rows.items()), _POLICIES_ON_A_PAGE).get_page(request.GET.get("p"))
@@ -52,17 +52,17 @@ def activity_page(request: HttpRequest) -> Context:
 def usage_page(request: HttpRequest) -> Context:
     if not (text := request.GET.get("q", "").strip()):
         return {}
-    usage, snapshot = look_up(text), get_snapshot()
+    usage, rules = look_up(text), get_rules()
     return {
         "usage": usage,
         "notes": usage.notes,
         "overrides": [(each, in_words(each)) for each in usage.overrides],
-        "subject": overridable(snapshot, usage.who),
+        "subject": overridable(rules, usage.who),
         "override_actions": sorted(Override.Action.choices, key=lambda choice: choice[0] != Override.Action.RATE),
-        "policies": list(snapshot.policies),
+        "policies": list(rules.policies),
         # An own rate for all policies is seldom what is meant, so the form starts on the one that refuses.
         "tightest": next((gauge.policy.name for gauge in usage.gauges if gauge.policy.enforced and gauge.wait), ""),
-        "tiers": list(snapshot.tier_names.values()),
+        "tiers": list(rules.tier_names.values()),
     }
 
 
@@ -74,7 +74,7 @@ def explain_page(request: HttpRequest) -> Context:
 
 
 def coverage_page(request: HttpRequest) -> Context:
-    found = coverage(current_snapshot().planner)
+    found = coverage(current_rules().matcher)
     rows = sorted(found.rows, key=lambda row: (row.in_admin, row.is_limited))
     own = [row for row in rows if not row.in_admin]
     page = Paginator(rows if "admin" in request.GET else own, _ENDPOINTS_ON_A_PAGE).get_page(request.GET.get("p"))
@@ -82,7 +82,7 @@ def coverage_page(request: HttpRequest) -> Context:
 
 
 def docs_page(request: HttpRequest) -> Context:
-    return {"public_page": as_html(current_snapshot())}
+    return {"public_page": as_html(current_rules())}
 
 
 def status_page(request: HttpRequest) -> Context:

@@ -7,7 +7,7 @@ from django.core.management.base import BaseCommand, CommandParser
 from ratelimits.management.output import refusals_table, say, table
 from ratelimits.operations.activity import SPANS, activity
 from ratelimits.operations.budgets import find_source
-from ratelimits.operations.identity import current_snapshot, find_policy
+from ratelimits.operations.identity import current_rules, find_policy
 
 
 def add_arguments(parser: CommandParser) -> None:
@@ -16,8 +16,8 @@ def add_arguments(parser: CommandParser) -> None:
 
 
 def run(command: BaseCommand, last: str, policy: str | None, **options: Any) -> None:
-    snapshot = current_snapshot()
-    found = activity(snapshot, SPANS[last], find_policy(snapshot, policy) if policy else None)
+    rules = current_rules()
+    found = activity(rules, SPANS[last], find_policy(rules, policy) if policy else None)
     rows = [(each.name if each else "(blocks)", each.spec.mode if each else "-", *t) for each, t in found.policies]
     if not rows:
         say(command, f"No request was counted in the last {last}.")

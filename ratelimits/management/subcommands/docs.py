@@ -4,7 +4,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandParser
 
-from ratelimits.operations.identity import current_snapshot
+from ratelimits.operations.identity import current_rules
 from ratelimits.operations.limits_page import as_markdown, as_page
 
 
@@ -14,4 +14,4 @@ def add_arguments(parser: CommandParser) -> None:
 
 def run(command: BaseCommand, format: str, **options: Any) -> None:
     write = as_page if format == "html" else as_markdown
-    command.stdout.write(write(current_snapshot()), ending="")
+    command.stdout.write(write(current_rules()), ending="")

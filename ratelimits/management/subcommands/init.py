@@ -4,7 +4,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand
 
-from ratelimits.operations.starter import starter_file
+from ratelimits.operations.scaffold import starter_file
 
 
 def run(command: BaseCommand, **options: Any) -> None:

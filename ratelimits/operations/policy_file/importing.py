@@ -9,7 +9,6 @@ from django.db.models import Count
 
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import parse_tier
-from ratelimits.endpoints import named_policies
 from ratelimits.models import LockoutRule, Override, Policy, Tier
 from ratelimits.models.policies import stored_policies, stored_tiers
 from ratelimits.models.revision import one_change, primary_database
@@ -18,6 +17,7 @@ from ratelimits.operations.history import Difference
 from ratelimits.operations.policy_file.exporting import LOCKOUT_FIELDS, lockout_values, policy_values
 from ratelimits.operations.policy_file.reading import Document, read_document
 from ratelimits.operations.policy_file.saving import save
+from ratelimits.utils.urlconf import named_policies
 
 
 def import_policies(text: str, *, dry_run: bool = False, prune: bool = False, user: Any = None) -> list[Difference]:

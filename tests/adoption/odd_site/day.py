@@ -15,8 +15,8 @@ from django.core.management import call_command
 from django.test import Client
 from django.utils import timezone
 
+from ratelimits.engine.activity import recorder
 from ratelimits.models import Override
-from ratelimits.recorder import recorder
 from tests.adoption.odd_site.models import Member
 from tests.servers import wait_until
 

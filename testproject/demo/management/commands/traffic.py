@@ -12,7 +12,7 @@ from django.db import OperationalError
 from django.test import Client
 from rest_framework.authtoken.models import Token
 
-from ratelimits.recorder import recorder
+from ratelimits.engine.activity import recorder
 from testproject.demo.catalogue import read_tour
 
 CUSTOMERS = 12

@@ -1,0 +1,44 @@
+"""A user's tier by group, without reading the groups on every request."""
+
+import time
+from collections.abc import Mapping
+
+from django.contrib.auth import get_user_model
+from django.core.exceptions import ValidationError
+from django.db import Error
+
+from ratelimits.utils.log import report
+from ratelimits.utils.testmode import under_test, unseen_queries
+
+REMEMBER_SECONDS = 10
+_MOST_USERS = 10_000
+_groups: dict[str, tuple[float, frozenset[str]]] = {}
+
+
+def tier_by_groups(user_pk: str | None, group_tiers: Mapping[str, str]) -> tuple[str | None, str]:
+    if user_pk is not None and group_tiers:
+        groups = _groups_of(user_pk)
+        for group, tier in group_tiers.items():
+            if group in groups:
+                return tier, f"group {group}"
+    return None, ""
+
+
+def _groups_of(user_pk: str) -> frozenset[str]:
+    read_at, groups = _groups.get(user_pk) or (float("-inf"), frozenset())
+    # Tests reuse primary keys, so there one user's groups would be taken for another's.
+    fresh = 0 <= time.monotonic() - read_at < REMEMBER_SECONDS and not under_test()
+    if fresh or not hasattr(get_user_model(), "groups"):
+        return groups
+    users = get_user_model()._default_manager
+    try:
+        with unseen_queries(users.db):
+            groups = frozenset(users.filter(pk=user_pk).values_list("groups__name", flat=True))
+    except (ValueError, ValidationError):
+        pass  # Code gave a key that is no user's.
+    except Error:
+        report("A user's groups cannot be read, so the last known tier applies.", exc_info=True)
+    if len(_groups) >= _MOST_USERS:
+        _groups.clear()
+    _groups[user_pk] = time.monotonic(), groups
+    return groups

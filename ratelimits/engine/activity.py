@@ -1,0 +1,163 @@
+"""Counting what the limiter decides, in memory, and adding it to the store every few seconds."""
+
+import atexit
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from hashlib import blake2b
+from operator import attrgetter
+from typing import Any
+
+from ratelimits.callers import caller as callers
+from ratelimits.core.decision import new_request_id
+from ratelimits.stores import get_store
+from ratelimits.stores.base import StoreError
+from ratelimits.utils.clock import now_ms
+from ratelimits.utils.testmode import under_test
+from ratelimits.utils.threads import Job
+
+ALLOWED, REFUSED, WOULD_REFUSE = range(3)
+MINUTE, HOUR = 60_000, 3_600_000
+KEEP_SECONDS = {MINUTE: 2 * 3600, HOUR: 8 * 86_400}
+FLUSH_EVERY = 2.0
+MOST_CALLERS = 200  # In each hour's document, and in the list of recent refusals.
+RECENT = "activity:recent"
+FORWARDED = "activity:forwarded"  # Exists while some worker has seen forwarded headers that it does not believe.
+ID_LENGTH = 16  # Of a record's id: too long for two callers to meet on one, by chance or by design.
+_MOST_UNSENT = 500
+
+# By the minute's number, the policy's name and its uid, and the outcome.
+Counts = Mapping[tuple[int, str, str, int], int]
+_Edit = tuple[str, Callable[[bytes | None], bytes], int]
+# Given each batch of counts once, on the flushing thread. Optional integrations add to this.
+count_observers: list[Callable[[Counts], None]] = []
+
+
+@dataclass(slots=True)
+class Refused:
+    """The refusals of one caller by one budget. It holds no raw path, and no value that the caller chose."""
+
+    id: str  # How the `requestId` of each of these refusals begins.
+    policy: str  # Its uid, or "" for a block on the whole site.
+    marks: str
+    address: str
+    user_pk: str | None
+    route: str
+    shadow: bool
+    status: int
+    count: int
+    last_ms: int
+
+
+BUDGET_OF = attrgetter("policy", "marks")  # An hour's list sums the callers who share one, and names the last.
+
+
+def document_name(span: int, number: int) -> str:
+    """The document of one minute or hour: ``{"counts": {uid: [allowed, refused, would refuse]}, "callers": []}``."""
+    return f"activity:{span // 1000}:{number}"
+
+
+def parse_document(data: bytes | None) -> dict[str, Any]:
+    with suppress(ValueError):
+        if data and isinstance(found := json.loads(data), dict):
+            return found
+    return {}
+
+
+def request_id_for(uid: str, marks: str, sender: str) -> str:
+    """A new id whose start names the budget and who was refused, so that all of a flood's ids need one record."""
+    start = blake2b(f"{uid} {marks} {sender}".encode(), digest_size=ID_LENGTH // 2).hexdigest()
+    return start + new_request_id()[ID_LENGTH:]
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.job = Job("activity", FLUSH_EVERY, self._on_schedule)
+        self.clear()
+
+    def clear(self) -> None:
+        self.counts: defaultdict[tuple[int, str, str, int], int] = defaultdict(int)
+        self._refused: dict[str, Refused] = {}
+        self._unsent: list[_Edit] = []
+        self._forwarded_hour = 0
+
+    def count(self, now_ms: int, name: str, uid: str, outcome: int) -> None:
+        self.counts[now_ms // MINUTE, name, uid, outcome] += 1
+        if not self.job.due:
+            self.job.ask()
+
+    def note(self, refused: Refused) -> None:
+        batch = self._refused  # If a flush swaps it meanwhile, its count must not carry over into the next.
+        if known := batch.get(refused.id):
+            refused.count += known.count
+        elif len(batch) >= MOST_CALLERS * 5:
+            return
+        batch[refused.id] = refused
+
+    def _on_schedule(self) -> bool:
+        return not under_test() and not self.flush()  # Under test, whoever reads flushes first.
+
+    def flush(self) -> bool:
+        """Send what has been counted. What the store cannot take now is kept for its return."""
+        counts, self.counts = self.counts, defaultdict(int)
+        refused, self._refused = self._refused, {}
+        counts = counts.copy()  # Another thread may be adding its last one.
+        for observe in count_observers:
+            observe(counts)
+        unsent, self._unsent = self._unsent, []
+        unsent += _edits(counts, list(refused.values()))
+        if counts and callers._warned and (hour := now_ms() // HOUR) != self._forwarded_hour:
+            self._forwarded_hour = hour
+            unsent.append((FORWARDED, lambda _: b'{"seen":true}', KEEP_SECONDS[MINUTE]))
+        guarded = get_store() if unsent else None
+        with suppress(StoreError):
+            while guarded and unsent and not guarded.down_since:
+                guarded.store.edit(*unsent.pop(0))  # Once sent it may have run, so it is not sent again.
+        self._unsent += unsent[-_MOST_UNSENT:]
+        return not unsent
+
+
+def _edits(counts: Counts, refused: list[Refused]) -> list[_Edit]:
+    totals: defaultdict[tuple[int, int], list[tuple[str, int, int]]] = defaultdict(list)
+    refusals: defaultdict[tuple[int, int], list[Refused]] = defaultdict(list)
+    for (minute, _, uid, outcome), count in counts.items():
+        for span in KEEP_SECONDS:
+            totals[span, minute * MINUTE // span].append((uid, outcome, count))
+    for each in refused:
+        refusals[HOUR, each.last_ms // HOUR].append(each)
+    edits: list[_Edit] = [
+        (document_name(*key), partial(_merge, totals[key], refusals[key], BUDGET_OF, "count"), KEEP_SECONDS[key[0]])
+        for key in {*totals, *refusals}
+    ]
+    if refused:
+        edits.append((RECENT, partial(_merge, [], refused, attrgetter("id"), "last_ms"), KEEP_SECONDS[HOUR]))
+    return edits
+
+
+def _merge(
+    totals: list[tuple[str, int, int]],
+    refused: list[Refused],
+    key: Callable[[Refused], object],
+    rank: str,
+    data: bytes | None,
+) -> bytes:
+    document = parse_document(data)
+    for uid, outcome, count in totals:
+        document.setdefault("counts", {}).setdefault(uid, [0, 0, 0])[outcome] += count
+    if refused:
+        known: dict[object, Refused] = {}
+        for each in [*(Refused(*row) for row in document.get("callers", ())), *refused]:
+            before = known.get(key(each))
+            known[key(each)] = replace(each, count=each.count + before.count) if before else each
+        kept = sorted(known.values(), key=attrgetter(rank, "last_ms"), reverse=True)[:MOST_CALLERS]
+        document["callers"] = [[getattr(each, name) for name in Refused.__slots__] for each in kept]
+    return json.dumps(document, separators=(",", ":")).encode()
+
+
+recorder = Recorder()
+os.register_at_fork(after_in_child=recorder.clear)
+atexit.register(recorder.flush)

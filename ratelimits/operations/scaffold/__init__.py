@@ -1,0 +1,101 @@
+"""A first policy file for this site, worked out from its URLs and settings. It reads no database."""
+
+import sys
+
+from rest_framework.settings import api_settings
+
+from ratelimits.conf import has_middleware, is_listed, read_settings
+from ratelimits.operations.scaffold.axes import carry_axes
+from ratelimits.operations.scaffold.draft import Draft, comment
+from ratelimits.operations.scaffold.routes import SiteMap, misrouted
+from ratelimits.operations.scaffold.sign_in import resets_password, signs_in, takes_tokens
+from ratelimits.operations.scaffold.throttles import carry_throttles
+from ratelimits.utils.urlconf import named_policies
+
+_HEAD = (
+    "Starter policies for this site. Read them, then run `manage.py ratelimits import FILE`, which replaces "
+    'policies of the same names. To watch a policy before it refuses anyone, give it mode = "shadow".'
+)
+
+
+def starter_file() -> str:
+    site, draft = SiteMap(), Draft()
+    _check_wiring(draft)
+    carried = carry_throttles(site, draft)
+    in_code = frozenset(name.lower() for name in named_policies())
+    draft.add(
+        draft.claim("site-wide", in_code),
+        'A ceiling that no person reaches. Leave out health probes with exclude = ["/health"].'
+        + (" It stands aside where one of the rates above applies." if carried else ""),
+        description="All requests.",
+        routes=["/**"],
+        replaced_by=carried,
+        limits=["1200/min"],
+    )
+    _guard_credentials(site, draft, in_code)
+    carry_axes(draft)
+    if "django_ratelimit.decorators" in sys.modules:
+        draft.left.append("django-ratelimit's decorators, whose rates are in the code. They keep working.")
+    return "\n".join([comment(_HEAD), _proxy_advice(), str(draft)])
+
+
+def _check_wiring(draft: Draft) -> None:
+    if not has_middleware():
+        draft.steps.append(
+            "Add ratelimits.middleware.RateLimitMiddleware to MIDDLEWARE, and run init again. Without it these "
+            "policies reach only views with PolicyThrottle or @ratelimit, and nothing can count bad credentials."
+        )
+    if not is_listed("AUTHENTICATION_BACKENDS", "ratelimits.lockout.LockoutBackend"):
+        draft.steps.append("To lock accounts, list ratelimits.lockout.LockoutBackend first in AUTHENTICATION_BACKENDS.")
+
+
+def _guard_credentials(site: SiteMap, draft: Draft, in_code: frozenset[str]) -> None:
+    sign_in = list(filter(signs_in, site.endpoints))
+    if forms := sign_in + list(filter(resets_password, site.endpoints)):
+        name = draft.claim("sign-in", in_code)
+        routes, exclude, wrong = site.cover(forms)
+        draft.left += [misrouted(name, wrong)] if wrong else []
+        draft.add(
+            name,
+            "The sign-in and password-reset views that were found. Add any others.",
+            description="Signing in and resetting a password.",
+            routes=[f"POST {route}" for route in routes],
+            exclude=exclude,
+            per=["ip"],
+            limits=["20/min", "300/hour"],
+        )
+    else:
+        draft.steps.append("No sign-in or password-reset view was found. If there is one, give it a tight policy.")
+    routes, exclude, _ = site.cover([*sign_in, *filter(takes_tokens, site.api)], broad=True)
+    if routes and has_middleware():
+        draft.add(
+            draft.claim("bad-credentials", in_code),
+            "Stops guessing. Once an address has spent this, its requests here are refused unchecked.",
+            description="Wrong passwords and tokens.",
+            routes=routes,
+            exclude=exclude,
+            per=["ip"],
+            counts="bad_credentials",
+            show_in_headers=False,
+            limits=["30/min", "300/hour"],
+        )
+
+
+def _proxy_advice() -> str:
+    told, theirs = read_settings()[0].trusted_proxy_count, api_settings.NUM_PROXIES
+    count = told or theirs or 0
+    if told:
+        clash = "" if theirs in (None, told) else f", though NUM_PROXIES is {theirs}"
+        text = f"Proxies: the site has this setting{clash}:"
+    elif theirs:
+        text = "Proxies: add this to the settings, from NUM_PROXIES. Until then all callers have the proxy's address:"
+    else:
+        text = (
+            "Proxies: behind one that we were not told of, all callers have its address and share one budget. "
+            "If nginx, a load balancer or a CDN is in front of the site, put their number in place of the 0:"
+        )
+    return (
+        comment(text)
+        + f'#     RATELIMITS = {{"TRUSTED_PROXY_COUNT": {count}}}\n'
+        + comment("A proxy with a public address must be in RATELIMITS['TRUSTED_PROXIES'] too.")
+    )

@@ -1,0 +1,57 @@
+"""Finding the views that take passwords and tokens, without importing the packages that they come from."""
+
+from collections.abc import Mapping
+
+from rest_framework.authentication import RemoteUserAuthentication, SessionAuthentication
+
+from ratelimits.utils.urlconf import Endpoint
+
+# By package. A site's subclass of one of these counts too.
+_SIGN_IN = {
+    "django": ("LoginView",),
+    "rest_framework": ("ObtainAuthToken",),
+    "rest_framework_simplejwt": ("TokenObtainPairView", "TokenObtainSlidingView"),
+    "allauth": ("LoginView", "ReauthenticateView", "RequestLoginCodeView", "ConfirmLoginCodeView"),
+}
+_RESET = {
+    "django": ("PasswordResetView", "PasswordResetConfirmView"),
+    "allauth": (
+        "PasswordResetView",
+        "PasswordResetFromKeyView",
+        "ConfirmPasswordResetCodeView",
+        "RequestPasswordResetView",
+        "ResetPasswordView",
+    ),
+}
+_TOKENS = {"rest_framework_simplejwt": ("TokenViewBase",)}
+# For the admin's view and a site's own: the URL's name or the last segment of its path, without - and _.
+_SIGN_IN_WORDS = ("login", "signin")
+_RESET_WORDS = ("passwordreset", "resetpassword", "forgotpassword")
+
+
+def _is_one_of(endpoint: Endpoint, views: Mapping[str, tuple[str, ...]]) -> bool:
+    bases = getattr(endpoint.view_class, "__mro__", ())
+    return any(base.__name__ in views.get(base.__module__.partition(".")[0], ()) for base in bases)
+
+
+def _is_called(endpoint: Endpoint, words: tuple[str, ...]) -> bool:
+    names = (endpoint.path.rpartition("/")[2], endpoint.chain[-1].name or "")
+    takes_post = "POST" in endpoint.methods or not endpoint.methods
+    return takes_post and any(name.lower().replace("-", "").replace("_", "") in words for name in names)
+
+
+def signs_in(endpoint: Endpoint) -> bool:
+    return _is_one_of(endpoint, _SIGN_IN) or _is_called(endpoint, _SIGN_IN_WORDS)
+
+
+def resets_password(endpoint: Endpoint) -> bool:
+    return _is_one_of(endpoint, _RESET) or _is_called(endpoint, _RESET_WORDS)
+
+
+def takes_tokens(endpoint: Endpoint) -> bool:
+    """Whether a caller can try a token or a password on this DRF view."""
+    classes = endpoint.option("authentication_classes")
+    if not isinstance(classes, list | tuple):  # Chosen at run time.
+        return True
+    ambient = (SessionAuthentication, RemoteUserAuthentication)
+    return _is_one_of(endpoint, _TOKENS) or not all(isinstance(c, type) and issubclass(c, ambient) for c in classes)

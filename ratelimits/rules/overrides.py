@@ -1,0 +1,131 @@
+"""Overrides indexed so that finding a caller's costs the same however many there are."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from copy import copy
+from datetime import datetime
+from functools import lru_cache
+from sys import intern
+from typing import NamedTuple, Self
+
+from ratelimits.core.addresses import Address, Network
+from ratelimits.core.rates import parse_rates
+from ratelimits.core.subjects import Subject
+from ratelimits.models.overrides import timestamp
+from ratelimits.utils.log import report
+
+BLOCK, EXEMPT, RATE, TIER = "block", "exempt", "rate", "tier"
+COLUMNS = ("pk", "subject", "action", "policy", "rate", "tier", "expires_at")
+Row = tuple[int, str, str, int | None, str, int | None, datetime | None]
+# Those of a `LiveOverride`. The garbage collector soon ignores plain tuples, so its pauses do not grow with them.
+Fields = tuple[int, str, int | None, str, int | None, float | None]
+Place = str | tuple[int, int]  # A mark, or a network.
+Sort = tuple[str, int, bool]  # The subject's kind, a network's shift, and whether it blocks the whole site.
+
+_check_rates = lru_cache(maxsize=1000)(parse_rates)
+
+
+class LiveOverride(NamedTuple):
+    pk: int
+    action: str
+    policy: int | None
+    rate: str
+    tier: int | None
+    until: float | None
+
+
+def stored_mark(subject: Subject, salt: bytes) -> str:
+    """The mark of a subject in the form that an override keeps it."""
+    if subject.kind == "user":
+        subject = Subject("user", subject.value.removeprefix("pk="))
+    return subject.mark(salt)
+
+
+class Overrides:
+    def __init__(self, salt: bytes) -> None:
+        self.salt = salt
+        self._index: dict[Place, tuple[Fields, ...]] = {}
+        self._digests: dict[int, int] = {}
+        self._filed: dict[int, tuple[Place, Sort]] = {}
+        self._sorts: Counter[Sort] = Counter()
+        self._summarise()
+
+    def __len__(self) -> int:
+        return len(self._digests)
+
+    def _summarise(self) -> None:
+        sorts = +self._sorts
+        kinds, blocked = {kind for kind, _, _ in sorts}, {kind for kind, _, blocks in sorts if blocks}
+        self._shifts = sorted({shift for kind, shift, _ in sorts if kind == "ip"})  # The narrowest ranges first.
+        self.any = bool(kinds)
+        self.identity_kinds = sorted(kinds - {"ip"}, key=lambda kind: (kind != "user", kind))
+        # Blocks on the whole site, which concern even requests that no policy covers.
+        self.blocks = bool(blocked)
+        self.blocks_by_identity = bool(blocked - {"ip"})
+
+    def differences(self, rows: Iterable[Row], among: Iterable[int] | None) -> Iterator[tuple[int, Row | None]]:
+        """How the database's rows, all or ``among`` these primary keys, differ. None stands for one that is gone."""
+        gone = set(self._digests if among is None else self._digests.keys() & among)
+        for row in rows:
+            gone.discard(row[0])
+            if self._digests.get(row[0]) != hash(row):
+                yield row[0], row
+        yield from dict.fromkeys(gone).items()
+
+    def updated(self, rows: Iterable[Row], among: Iterable[int] | None = None) -> Self:
+        """A copy with the differences applied, or this one if there are none."""
+        new = self
+        for pk, row in self.differences(rows, among):
+            if new is self:
+                new = copy(self)
+                new._index, new._digests = self._index.copy(), self._digests.copy()
+                new._filed, new._sorts = self._filed.copy(), self._sorts.copy()
+            new._remove(pk)
+            if row:
+                new._add(row)
+        if new is not self:
+            new._summarise()
+        return new
+
+    def _remove(self, pk: int) -> None:
+        self._digests.pop(pk, None)
+        if pk in self._filed:
+            place, sort = self._filed.pop(pk)
+            self._sorts[sort] -= 1
+            if rest := tuple(each for each in self._index.pop(place) if each[0] != pk):
+                self._index[place] = rest
+
+    def _add(self, row: Row) -> None:
+        pk, text, action, policy, rate, tier, expires_at = row
+        self._digests[pk] = hash(row)
+        try:
+            kind, _, value = text.partition(":")
+            until = timestamp(expires_at) if expires_at else None
+            if action == RATE:
+                _check_rates(rate)
+            shift, prefix = Network.of(value) if kind == "ip" else (0, 0)
+            place = (shift, prefix) if kind == "ip" else stored_mark(Subject(kind, value), self.salt)
+        except (ValueError, OSError, OverflowError):
+            report("Override %s cannot be read, and is passed over. Save it again in the admin.", pk)
+            return
+        sort = intern(kind), shift, action == BLOCK and policy is None
+        self._sorts[sort] += 1
+        self._filed[pk] = place, sort
+        override = pk, intern(action), policy, intern(rate), tier, until
+        self._index[place] = tuple(sorted((*self._index.get(place, ()), override), reverse=True))
+
+    def find(self, address: Address | None, marks: Iterable[str | None]) -> list[LiveOverride]:
+        """Those in force for a caller: by marks in the order given, then by address; the newest first."""
+        found: list[Fields] = []
+        index = self._index
+        for mark in marks:
+            if mark in index:
+                found += index[mark]
+        if address:
+            for shift in self._shifts:
+                if (place := (shift, address.number >> shift)) in index:
+                    found += index[place]
+                if shift <= address.ipv6_shift:
+                    found += index.get((shift, address.ipv6_number >> shift), ())
+        return [LiveOverride(*each) for each in found if each[-1] is None or each[-1] > time.time()] if found else []

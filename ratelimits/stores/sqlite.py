@@ -1,0 +1,136 @@
+"""Counts in a SQLite file of their own, shared by the processes of one machine."""
+
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreError
+from ratelimits.stores.sqlite_file import inode, parts, prepare
+from ratelimits.utils.clock import now_ms
+from ratelimits.utils.log import logger
+
+T = TypeVar("T")
+
+_BUSY_SECONDS = 2.0
+_DAMAGED = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_IOERR_SHORT_READ")
+_TABLE = f"counts_{FORMAT[:-1]}"
+# `sweep_at` is the expiry rounded up to a minute, so that most charges leave its index alone.
+_SCHEMA = f"""
+    PRAGMA page_size = 1024;
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = OFF;
+    PRAGMA journal_size_limit = 8388608;
+    CREATE TABLE IF NOT EXISTS {_TABLE} (key TEXT PRIMARY KEY, sweep_at INTEGER NOT NULL, value BLOB NOT NULL);
+    CREATE INDEX IF NOT EXISTS {_TABLE}_sweep_at ON {_TABLE} (sweep_at);
+"""
+_SELECT = f"SELECT CAST(value AS BLOB), CAST(sweep_at AS INTEGER) FROM {_TABLE} WHERE key = ?"
+_UPDATE = f"UPDATE {_TABLE} SET value = ? WHERE key = ?"
+_REPLACE = f"REPLACE INTO {_TABLE} VALUES (?, ?, ?)"
+_DELETE = f"DELETE FROM {_TABLE} WHERE key = ?"
+_SWEEP = f"DELETE FROM {_TABLE} WHERE rowid IN (SELECT rowid FROM {_TABLE} WHERE sweep_at < ? LIMIT 4)"
+_FIND = f"SELECT key FROM {_TABLE} WHERE instr(key, ?) AND sweep_at > ? LIMIT ?"
+
+
+class LocalStore(LockingStore):
+    """With no path, the counts are in this process's memory."""
+
+    shared = False
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self.description = f"local file {path}" if path else "memory"
+        self.reach = "all processes of this machine" if path else "this process"
+        self._lock = threading.Lock()
+        self._cursor: sqlite3.Cursor | None = None
+        self._parts = parts(path) if path else []
+        self._inodes: list[int | None] = []
+        self._looked_at = 0.0
+
+    def _connect(self) -> sqlite3.Cursor:
+        if self.path:
+            prepare(self.path)
+        self._inodes = [*map(inode, self._parts)]
+        connection = sqlite3.connect(
+            self.path or ":memory:", timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while True:
+            try:
+                cursor = connection.executescript(_SCHEMA)
+            except sqlite3.Error as error:
+                # SQLite does not wait when processes race to turn a new file to WAL.
+                if not error.sqlite_errorname.startswith("SQLITE_BUSY") or time.monotonic() > deadline:
+                    connection.close()
+                    raise
+                time.sleep(0.01)
+            else:
+                self._inodes[:-1] = map(inode, self._parts[:-1])
+                return cursor
+
+    def _close(self) -> None:
+        if self._cursor and self.path:
+            self._cursor.connection.close()
+            self._cursor = None
+
+    def _discard(self) -> None:
+        """Remove a damaged file, unless another process has already put a new one in its place."""
+        with suppress(OSError):
+            if self.path and [inode(self.path)] == self._inodes[-1:]:
+                for part in self._parts:
+                    part.unlink(missing_ok=True)
+
+    def _use(self, work: Callable[[sqlite3.Cursor], T]) -> T:
+        failures = self._failures
+        with self._lock:
+            self._give_up_if_failed(failures)
+            try:
+                if self._cursor and not 0 <= time.monotonic() - self._looked_at < 1:
+                    self._looked_at = time.monotonic()
+                    if [*map(inode, self._parts)] != self._inodes:
+                        # Other processes have moved on to a new file, or soon will.
+                        self._discard()
+                        self._close()
+                        logger.warning("The %s was deleted or replaced. Counting starts again.", self.description)
+                self._cursor = self._cursor or self._connect()
+                return work(self._cursor)
+            except (sqlite3.Error, OSError) as error:
+                self._failures += 1
+                if getattr(error, "sqlite_errorname", "").startswith(_DAMAGED):
+                    self._discard()
+                self._close()
+                raise StoreError(str(error)) from error
+
+    def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
+        def work(cursor: sqlite3.Cursor) -> T:
+            cursor.execute("BEGIN IMMEDIATE")
+            with cursor.connection:
+                moment = now or now_ms()
+                rows = [cursor.execute(_SELECT, (key,)).fetchone() or (None, 0) for key in keys]
+                result, writes = change([value if until > moment else None for value, until in rows], moment)
+                for position, (value, expiry) in writes.items():
+                    key, sweep_at = keys[position], expiry + -expiry % 60_000
+                    if not value:
+                        cursor.execute(_DELETE, (key,))
+                    elif rows[position][1] == sweep_at:
+                        cursor.execute(_UPDATE, (value, key))
+                    else:
+                        cursor.execute(_REPLACE, (key, sweep_at, value))
+                        cursor.execute(_SWEEP, (moment,))  # Each new row takes the place of expired ones.
+                cursor.execute("COMMIT")  # Unlike the block's own commit, this statement stays compiled.
+                return result
+
+        return self._use(work)
+
+    def find(self, text: str, most: int) -> list[str]:
+        return self._use(lambda cursor: [key for (key,) in cursor.execute(_FIND, (text, now_ms(), most))])
+
+    def read(self, names: Sequence[str]) -> list[bytes | None]:
+        def work(cursor: sqlite3.Cursor) -> list[bytes | None]:
+            rows = [cursor.execute(_SELECT, (name,)).fetchone() for name in names]
+            return [row[0] if row and row[1] > now_ms() else None for row in rows]
+
+        return self._use(work)
