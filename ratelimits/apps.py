@@ -16,11 +16,11 @@ class RateLimitsConfig(AppConfig):
             register(_needs_auth, "ratelimits")
             return
         from ratelimits import checks  # noqa: F401
+        from ratelimits.contrib import test_runners
         from ratelimits.lockout import wiring
         from ratelimits.models import Limit, Override, Policy, Tier
         from ratelimits.operations import groups
         from ratelimits.operations.defaults import create_defaults
-        from ratelimits.utils.testmode import test_changed
 
         for model in (Policy, Limit, Tier, Override):
             post_save.connect(_changed, model)
@@ -31,7 +31,7 @@ class RateLimitsConfig(AppConfig):
             pre_save.connect(groups.note_group_name, group)
             post_save.connect(groups.follow_group_name, group)
         wiring.connect()
-        test_changed.connect(_clear_counts)
+        test_runners.install()
         if apps.is_installed("drf_spectacular"):
             from ratelimits.contrib import spectacular
 
@@ -48,9 +48,3 @@ def _changed(sender: Any, using: str, action: str = "post", **kwargs: Any) -> No
 
     if action.startswith("post"):
         announce(sender, using, kwargs["instance"].pk)
-
-
-def _clear_counts(**kwargs: Any) -> None:
-    from ratelimits.testing import reset
-
-    reset()

@@ -1,23 +1,22 @@
-"""The door for one view."""
+"""The entry point for one view."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cache, partial, wraps
 from inspect import isclass
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
-from asgiref.sync import iscoroutinefunction
+from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpRequest
 from django.views import View
 from rest_framework.request import Request
 
+from ratelimits.contrib import drf
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import parse_name
 from ratelimits.core.rates import parse_rates
 from ratelimits.exceptions import REFUSALS
-from ratelimits.http.state import RequestState, serve
-from ratelimits.throttling import add_door, admit_to_api, answer_raised, check_throttles
-from ratelimits.utils.aio import off_loop, run_sync
+from ratelimits.http import flow
 from ratelimits.utils.urlconf import decorated
 
 V = TypeVar("V", bound=Callable[..., Any])
@@ -47,44 +46,49 @@ def ratelimit(policy: str, *, default: str | None = None) -> Callable[[V], V]:
 
 def _wrap(view: Any, name: str) -> Any:
     names = (*getattr(view, "ratelimit_policies", ()), name)
-    # Around a whole DRF view the token's user is not known yet, so a second door goes in with its throttles.
-    is_api = add_door(view)
 
-    if iscoroutinefunction(view):
+    async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
+        request, call = _request_in(args, kwargs), partial(view, *args, **kwargs)
+        if isinstance(request, Request):
+            await sync_to_async(_check_in_api)(request, names)
+            return await call()
+        return await flow.aserve(request, partial(_acall, call, names, authenticated=not _is_api(view, args)))
 
-        async def wrapper(*args: Any, **kwargs: Any) -> Any:
-            around_api = _enter_api(_instance(view, args)) or is_api
-            return await _call(partial(view, *args, **kwargs), _request_in(args, kwargs), names, around_api, True)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        # The `dispatch` of an async class is a plain function that returns a coroutine.
+        if _is_async(_instance(view, args).__class__):
+            return async_wrapper(*args, **kwargs)
+        request, call = _request_in(args, kwargs), partial(view, *args, **kwargs)
+        if isinstance(request, Request):
+            _check_in_api(request, names)
+            return call()
+        return flow.serve(request, partial(_call, call, names, authenticated=not _is_api(view, args)))
 
-    else:
-
-        def wrapper(*args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
-            instance = _instance(view, args)
-            # The `dispatch` of an async class is a plain function that returns a coroutine.
-            aio = isinstance(instance, View) and _is_async_class(cast(Hashable, type(instance)))
-            around_api = _enter_api(instance) or is_api
-            work = _call(partial(view, *args, **kwargs), _request_in(args, kwargs), names, around_api, aio)
-            return work if aio else run_sync(work)
-
-    wrapped: Any = wraps(view)(wrapper)
+    wrapped: Any = wraps(view)(async_wrapper if iscoroutinefunction(view) else wrapper)
     wrapped.ratelimit_policies = names
     return wrapped
 
 
-def _instance(view: Any, args: tuple[Any, ...]) -> Any:
-    """The view whose method is being called, if any. ``method_decorator`` binds it before we see the call."""
-    return getattr(getattr(view, "func", None), "__self__", args[0] if args else None)
+def _call(view: Callable[[], Any], names: flow.Names, request: HttpRequest, *, authenticated: bool) -> Any:
+    if not flow.check(request, authenticated=authenticated, required=names):
+        return flow.refuse(request)
+    try:
+        return view()
+    except REFUSALS as refused:
+        return drf.answer_raised(request, refused)
 
 
-def _enter_api(instance: Any) -> bool:
-    if is_api := isinstance(instance, View) and hasattr(instance, "check_throttles"):
-        instance.check_throttles = check_throttles
-    return is_api
+async def _acall(view: Callable[[], Any], names: flow.Names, request: HttpRequest, *, authenticated: bool) -> Any:
+    if not await flow.acheck(request, authenticated=authenticated, required=names):
+        return await flow.arefuse(request)
+    try:
+        return await view()
+    except REFUSALS as refused:
+        return await sync_to_async(drf.answer_raised)(request, refused)
 
 
-@cache
-def _is_async_class(cls: Any) -> bool:
-    return bool(cls.view_is_async)
+def _check_in_api(request: Request, names: flow.Names) -> None:
+    drf.require(request, (request.parser_context or {}).get("view"), names)
 
 
 def _request_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -94,23 +98,17 @@ def _request_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     raise TypeError("@ratelimit is for views, whose first argument is a request. Elsewhere, use charge().")
 
 
-async def _call(view: Callable[[], Any], request: Any, names: tuple[str, ...], around_api: bool, aio: bool) -> Any:
-    if isinstance(request, Request) and (api_view := (request.parser_context or {}).get("view")):
-        await off_loop(aio, admit_to_api, request, api_view, names, True)
-        return await view() if aio else view()
-    visit = RequestState.of(request)
-    guarded = _guard(visit, view, request, names, around_api, aio)
-    if visit.owned:
-        return await guarded
-    return await serve(request, aio, lambda _: guarded if aio else run_sync(guarded))
+def _instance(view: Any, args: tuple[Any, ...]) -> Any:
+    """The view whose method is being called, if any. ``method_decorator`` binds it before we see the call."""
+    return getattr(getattr(view, "func", None), "__self__", args[0] if args else None)
 
 
-async def _guard(
-    visit: RequestState, view: Callable[[], Any], request: Any, names: tuple[str, ...], around_api: bool, aio: bool
-) -> Any:
-    if not await visit.admit(request, aio, names, required=True, around_api=around_api):
-        return await visit.answer(request, aio)
-    try:
-        return await view() if aio else view()
-    except REFUSALS as refused:
-        return await answer_raised(visit, request, refused.decision, aio)
+def _is_api(view: Any, args: tuple[Any, ...]) -> bool:
+    """Around a whole DRF view the token's user is not known yet, so the adapter finishes the check further in."""
+    drf.install()
+    return drf.is_view(view) or drf.is_view(_instance(view, args))
+
+
+@cache
+def _is_async(view_class: Any) -> bool:
+    return issubclass(view_class, View) and view_class.view_is_async

@@ -1,4 +1,4 @@
-"""The door for a whole site."""
+"""The entry point for a whole site."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,10 @@ from typing import Any
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.http import HttpRequest, HttpResponseBase
 
+from ratelimits.contrib import drf
 from ratelimits.exceptions import REFUSALS
-from ratelimits.http import credentials
-from ratelimits.http.state import RequestState, serve
-from ratelimits.throttling import add_door
-from ratelimits.utils.aio import run_sync
+from ratelimits.http import flow
+from ratelimits.http.state import state_of
 
 
 class RateLimitMiddleware:
@@ -20,32 +19,23 @@ class RateLimitMiddleware:
 
     def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
         self.get_response = get_response
-        self._aio = iscoroutinefunction(get_response)
-        if self._aio:
+        self.async_mode = iscoroutinefunction(get_response)
+        if self.async_mode:
             markcoroutinefunction(self)
-            self.process_view = self._before_view  # type: ignore[assignment]
+            self.process_view = self.aprocess_view  # type: ignore[assignment]
+        drf.install()
 
     def __call__(self, request: HttpRequest) -> Any:
-        work = serve(request, self._aio, self.get_response)
-        return work if self._aio else run_sync(work)
+        return (flow.aserve if self.async_mode else flow.serve)(request, self.get_response)
 
-    def process_view(self, request: HttpRequest, *view: Any) -> HttpResponseBase | None:
-        return run_sync(self._before_view(request))
+    def process_view(self, request: HttpRequest, view: Any, *arguments: Any) -> HttpResponseBase | None:
+        return None if flow.check(request, authenticated=not drf.is_view(view)) else flow.refuse(request)
 
-    async def _before_view(self, request: HttpRequest, *view: Any) -> HttpResponseBase | None:
-        visit = RequestState.of(request)
-        if not await visit.admit(request, self._aio):
-            return await visit.answer(request, self._aio)
-        if (plan := visit.plan) and plan.endpoint and plan.endpoint.is_drf:
-            if plan.counts_credentials:
-                credentials.watch(plan.endpoint.view_class)
-            if plan.needs_door:  # It may pick no throttle for this request, yet its late policies are left to one.
-                add_door(plan.endpoint.view)
-        return None
+    async def aprocess_view(self, request: HttpRequest, view: Any, *arguments: Any) -> HttpResponseBase | None:
+        return None if await flow.acheck(request, authenticated=not drf.is_view(view)) else await flow.arefuse(request)
 
     def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponseBase | None:
         if not isinstance(exception, REFUSALS):
             return None
-        visit = RequestState.of(request)
-        visit.take_over(exception.decision)
-        return run_sync(visit.answer(request, False))
+        state_of(request).add(exception.decision)
+        return flow.refuse(request)

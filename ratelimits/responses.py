@@ -47,7 +47,7 @@ class Responder:
         """The budget that the headers describe."""
         if decision.refusal and decision.refusal.budget:
             return decision.refusal.budget
-        return fewest_left(decision.budgets, False)
+        return fewest_left(decision.budgets, hidden_too=False)
 
     def reset(self, decision: Decision, budget: Budget) -> str:
         moment = decision.reset_ms(budget) if decision.refusal else budget.reset_ms

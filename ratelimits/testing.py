@@ -14,8 +14,6 @@ from django.apps import apps
 from django.db import transaction
 from django.test.utils import TestContextDecorator
 
-from ratelimits.utils.testmode import notice_test, under_test
-
 __all__ = ["RateLimitsMixin", "load_policies", "override_policy", "reset"]
 
 # What a policy file can change, each before those that point to it.
@@ -23,26 +21,19 @@ _MODELS = ("Tier", "Policy", "Policy_replaced_by", "Limit", "LockoutRule")
 
 
 def _require_runner() -> None:
+    from ratelimits.contrib.test_runners import under_test
+
     if not under_test():
         raise RuntimeError("ratelimits.testing works only under Django's test runner or pytest-django.")
 
 
 def reset() -> None:
     """Clear all counts."""
-    from ratelimits import stores
-    from ratelimits.engine import limiter, reporting
-    from ratelimits.engine.activity import recorder
-    from ratelimits.lockout import saving
-    from ratelimits.utils import log as logs
+    from ratelimits.contrib.test_runners import clear_counts, notice_test
 
     _require_runner()
     notice_test()  # Or the test's first request would clear what the test has set up by then.
-    stores.use_store(None)
-    limiter.forget_refusals()
-    recorder.clear()
-    saving.discard()
-    logs.errors.clear()
-    reporting.log_quota.clear()
+    clear_counts()
 
 
 class _Import(TestContextDecorator):

@@ -183,7 +183,7 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
             early = gettext(
                 "It is checked early, before authentication, so wrong tokens count and it sees only ip: overrides."
             )
-            notes.append(late if live.late else early)
+            notes.append(late if live.needs_identity else early)
         if saved.name in named_policies():
             notes.append(gettext("A view names it, so it cannot be renamed or deleted."))
         if _caller_picks_key(saved):

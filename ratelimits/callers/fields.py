@@ -21,6 +21,7 @@ from django.utils.datastructures import MultiValueDict
 from rest_framework import parsers
 from rest_framework.request import Request
 
+from ratelimits.utils import internals
 from ratelimits.utils.urlconf import Endpoint
 
 MAX_VALUES = 20
@@ -51,7 +52,7 @@ def fold(text: str) -> str | None:
 def read_field(request: HttpRequest, given: Any, part: str, endpoint: Endpoint | None) -> list[str | None]:
     """Each value that the view may see, with None for the caller's address. Empty if they cannot all be told.
 
-    ``given`` is the same request as the door has it, which may be in DRF's wrapper.
+    ``given`` is the same request as the entry point has it, which may be in DRF's wrapper.
     """
     source, _, name = part.partition(":")
     found: list[Any] = []
@@ -66,7 +67,7 @@ def read_field(request: HttpRequest, given: Any, part: str, endpoint: Endpoint |
         if (fields := vars(request)["_ratelimits_body"]) is None:
             return []
         # Whoever has parsed the body already may have used it up.
-        parsed = _fields(vars(request).get("_post")) + _fields(vars(given).get("_full_data"))
+        parsed = [field for body in internals.parsed_bodies(given) for field in _fields(body)]
         found = [value for key, value in fields + parsed if key == name]
     texts: dict[str | None, None] = {}
     for value in found:
@@ -97,15 +98,15 @@ def _length(request: HttpRequest) -> int:
 def _read_body(request: HttpRequest, given: Any, endpoint: Endpoint | None) -> Fields | None:
     """What each parser that the view may use finds, or None if that cannot be told. The view can still read it all."""
     most, length = settings.DATA_UPLOAD_MAX_MEMORY_SIZE, _length(request)
-    if "_body" in vars(request) or (length > 0 and (most is None or length <= most)):
+    if internals.holds_body(request) or (length > 0 and (most is None or length <= most)):
         try:
             body = request.body
         except (RawPostDataException, UnreadablePostError, RequestDataTooBig):  # Streamed already, or cut short.
             return []
         return _parse(request, given, endpoint, BytesIO(body))
-    if "_stream" not in vars(request):  # Made by hand, with no body.
+    if (stream := internals.body_stream(request)) is None:
         return []
-    replay = _Replay(request._stream)
+    replay = _Replay(stream)
     try:
         return _parse(request, given, endpoint, replay)
     finally:
@@ -254,13 +255,5 @@ class _Replay(RawIOBase):
             return
         self._keeping = False
         self._kept.seek(0)
-        request._stream = stream = BufferedReader(self)
-        if "wsgi.input" in request.META:
-            request.META["wsgi.input"] = stream
-        close = request.close
-
-        def close_both() -> None:
-            self.close()
-            close()
-
-        request.close = close_both  # type: ignore[method-assign]
+        internals.replace_body_stream(request, BufferedReader(self))
+        internals.call_when_closed(request, self.close)

@@ -7,8 +7,10 @@ from django.contrib.auth import get_user_model
 from django.core.exceptions import ValidationError
 from django.db import Error
 
+from ratelimits.utils import hooks
+from ratelimits.utils.clock import NEVER, is_within
 from ratelimits.utils.log import report
-from ratelimits.utils.testmode import under_test, unseen_queries
+from ratelimits.utils.tenants import tenant_suffix
 
 REMEMBER_SECONDS = 10
 _MOST_USERS = 10_000
@@ -25,14 +27,13 @@ def tier_by_groups(user_pk: str | None, group_tiers: Mapping[str, str]) -> tuple
 
 
 def _groups_of(user_pk: str) -> frozenset[str]:
-    read_at, groups = _groups.get(user_pk) or (float("-inf"), frozenset())
-    # Tests reuse primary keys, so there one user's groups would be taken for another's.
-    fresh = 0 <= time.monotonic() - read_at < REMEMBER_SECONDS and not under_test()
-    if fresh or not hasattr(get_user_model(), "groups"):
+    key = user_pk + tenant_suffix()
+    read_at, groups = _groups.get(key) or (NEVER, frozenset())
+    if is_within(REMEMBER_SECONDS, read_at) or not hasattr(get_user_model(), "groups"):
         return groups
     users = get_user_model()._default_manager
     try:
-        with unseen_queries(users.db):
+        with hooks.own_queries(users.db):
             groups = frozenset(users.filter(pk=user_pk).values_list("groups__name", flat=True))
     except (ValueError, ValidationError):
         pass  # Code gave a key that is no user's.
@@ -40,5 +41,5 @@ def _groups_of(user_pk: str) -> frozenset[str]:
         report("A user's groups cannot be read, so the last known tier applies.", exc_info=True)
     if len(_groups) >= _MOST_USERS:
         _groups.clear()
-    _groups[user_pk] = time.monotonic(), groups
+    _groups[key] = time.monotonic(), groups
     return groups

@@ -8,7 +8,7 @@ from django.core.exceptions import ValidationError
 from django.db import Error, connections, transaction
 
 from ratelimits.checks.urls import check_against_urls
-from ratelimits.checks.wiring import Findings, before_a_test_run
+from ratelimits.checks.wiring import Findings
 from ratelimits.conf import read_settings
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import parse_tier
@@ -19,6 +19,7 @@ from ratelimits.models.policies import stored_policies, stored_tiers
 from ratelimits.models.revision import primary_database
 from ratelimits.models.validation import validate
 from ratelimits.operations.groups import group_names
+from ratelimits.utils import hooks
 
 _MEND = "Mend it in the admin, or with `manage.py ratelimits import`."
 
@@ -31,7 +32,7 @@ def has_tables() -> bool:
 def check_rows(databases: Iterable[str] | None = None, **kwargs: Any) -> list[checks.CheckMessage]:
     """``migrate`` runs this first, so only an invalid row is an error: it must get to create tables and policies."""
     using = primary_database()
-    if using not in (databases or ()) or before_a_test_run():
+    if using not in (databases or ()) or not hooks.is_deployed():
         return []
     try:
         with transaction.atomic(using):

@@ -12,7 +12,7 @@ from ratelimits.checks.wiring import ADD_MIDDLEWARE, Findings
 from ratelimits.conf import Conf, has_middleware
 from ratelimits.core.errors import quote
 from ratelimits.core.policies import ANYONE, OFF, PolicySpec
-from ratelimits.operations.coverage import has_own_door, places, plans
+from ratelimits.operations.coverage import limits_itself, matches, places
 from ratelimits.rules.matching import Matcher
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.urlconf import Endpoint, decorated, named_policies
@@ -27,7 +27,7 @@ def check_against_urls(specs: Mapping[str, PolicySpec]) -> Findings:
     middleware = has_middleware()
     for name, spec in live.items():
         yield from _check_url_parts(spec, covered[name])
-        if not middleware and (spec.routes or covered[name]) and not any(map(has_own_door, covered[name])):
+        if not middleware and (spec.routes or covered[name]) and not any(map(limits_itself, covered[name])):
             yield checks.Warning(
                 f"Policy {quote(name)} is not enforced: none of its views has PolicyThrottle or @ratelimit.",
                 hint=ADD_MIDDLEWARE,
@@ -73,10 +73,10 @@ def _drf_throttles(endpoint: Endpoint, scope: str) -> bool:
 
 def _covered(specs: Mapping[str, PolicySpec]) -> dict[str, list[Endpoint]]:
     """By policy, its endpoints. The matcher is our own: a check must not load a snapshot, or trust the settings."""
-    matcher = Matcher({name: LivePolicy(0, "", spec, late=False) for name, spec in specs.items()}, Conf())
+    matcher = Matcher({name: LivePolicy(0, "", spec) for name, spec in specs.items()}, Conf())
     covered = defaultdict(list)
     for endpoint, path in places(matcher)[0]:
-        for policy in {policy for _, plan in plans(matcher, endpoint, path) for policy in plan.policies}:
+        for policy in {policy for _, plan in matches(matcher, endpoint, path) for policy in plan.policies}:
             covered[policy.name].append(endpoint)
     return covered
 

@@ -1,6 +1,5 @@
 """Checks of the settings. None reads the database."""
 
-import sys
 from collections.abc import Iterator
 from inspect import isclass
 from typing import Any
@@ -16,18 +15,13 @@ from django_redis.client import ShardClient
 
 from ratelimits.conf import Conf, has_middleware, read_settings
 from ratelimits.middleware import RateLimitMiddleware
-from ratelimits.operations.coverage import has_own_door
+from ratelimits.operations.coverage import limits_itself
 from ratelimits.responses import Responder
-from ratelimits.utils.testmode import under_test
+from ratelimits.utils import hooks
 from ratelimits.utils.urlconf import all_endpoints
 
 ADD_MIDDLEWARE = "Add 'ratelimits.middleware.RateLimitMiddleware' to MIDDLEWARE, after AuthenticationMiddleware."
 Findings = Iterator[checks.CheckMessage]
-
-
-def before_a_test_run() -> bool:
-    """Django's runner checks a site whose tables are empty and whose store will be private. pytest runs no checks."""
-    return under_test() and "pytest_django" not in sys.modules
 
 
 def _is_a(path: object, base: type | tuple[type, ...]) -> bool:
@@ -43,9 +37,9 @@ def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
     conf, problems = read_settings()
     findings: list[checks.CheckMessage] = [checks.Error(problem, id="ratelimits.E001") for problem in problems]
     findings += [*_check_responders(conf), *_check_order()]
-    if conf.enabled and not before_a_test_run():
+    if conf.enabled and hooks.is_deployed():
         findings += _check_cache(conf)
-        if not has_middleware() and not any(map(has_own_door, all_endpoints())):
+        if not has_middleware() and not any(map(limits_itself, all_endpoints())):
             findings.append(
                 checks.Warning(
                     "Nothing enforces policies on requests: the site has no RateLimitMiddleware, and no view has "

@@ -1,7 +1,7 @@
 """What the limiter answers: the budgets that counted a request and, perhaps, a refusal."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from ratelimits.core.orders import NEVER, Order
@@ -63,9 +63,17 @@ class Refusal:
         for budget in budgets:
             if budget.wait_ms > wait and not _comes_back(budget):
                 wait = budget.wait_ms
-        seconds = whole_seconds(wait)
-        message = policy.message or f"Too many requests. Try again in {seconds} second{'s' * (seconds != 1)}."
-        return cls(429, policy.code, message, wait, policy.name, worst, request_id)
+        return cls(429, policy.code, _too_many(policy, wait), wait, policy.name, worst, request_id)
+
+    def lasting(self, wait_ms: int) -> "Refusal":
+        """The same refusal by a budget, with another wait."""
+        assert self.budget
+        return replace(self, message=_too_many(self.budget.policy, wait_ms), wait_ms=wait_ms)
+
+
+def _too_many(policy: PolicySpec, wait_ms: int) -> str:
+    seconds = whole_seconds(wait_ms)
+    return policy.message or f"Too many requests. Try again in {seconds} second{'s' * (seconds != 1)}."
 
 
 def _comes_back(budget: Budget) -> bool:
@@ -81,7 +89,7 @@ def longest_wait(budgets: list[Budget]) -> Budget | None:
     return found
 
 
-def fewest_left(budgets: list[Budget], hidden_too: bool) -> Budget | None:
+def fewest_left(budgets: list[Budget], *, hidden_too: bool) -> Budget | None:
     """Of equals, the one that is whole again last: waiting for its reset is enough for both."""
     found = None
     for each in budgets:
@@ -107,7 +115,7 @@ class Decision:
     @property
     def budget(self) -> Budget | None:
         """The budget that refused, or else the one with the fewest left."""
-        return (self.refusal and self.refusal.budget) or fewest_left(self.budgets, True)
+        return (self.refusal and self.refusal.budget) or fewest_left(self.budgets, hidden_too=True)
 
     @property
     def limit(self) -> int | None:

@@ -1,4 +1,4 @@
-"""How callers are named: by operators (subjects) and in a store's keys (marks)."""
+"""How callers are named: by operators (subjects) and in a store's keys (idents)."""
 
 import re
 from base64 import urlsafe_b64encode
@@ -12,8 +12,8 @@ from ratelimits.core.policies import parse_text
 MAX_SUBJECT_LENGTH = 255
 _LONGEST_IN_CLEAR = 24
 _FINGERPRINT = re.compile(r"#[A-Za-z0-9_-]{12}")
-# A user's primary key is written in clear if it is short and cannot be an e-mail address.
-is_harmless = re.compile(r"[A-Za-z0-9_-]{1,36}").fullmatch
+# A user's primary key is written in clear if it is short and cannot be an e-mail address. A tenant's name may follow.
+is_harmless = re.compile(r"[A-Za-z0-9_-]{1,36}(~[A-Za-z0-9_-]{1,63})?").fullmatch
 
 
 class Subject(NamedTuple):
@@ -50,12 +50,12 @@ class Subject(NamedTuple):
         """Whether a key's value could be a token or an e-mail address."""
         return "@" in self.value or len(self.value) > _LONGEST_IN_CLEAR
 
-    def mark(self, salt: bytes) -> str:
+    def ident(self, salt: bytes) -> str:
         """This subject in a store's keys. A user's value must be the primary key."""
-        return self.value if self.is_fingerprint else mark(self.kind, self.value, salt)
+        return self.value if self.is_fingerprint else ident(self.kind, self.value, salt)
 
 
-def mark(kind: str, value: str, salt: bytes) -> str:
+def ident(kind: str, value: str, salt: bytes) -> str:
     """One key part in a store's keys: short, free of separators, and never a secret in clear."""
     if kind == "ip" or (kind == "user" and is_harmless(value)):
         return f"{kind}:{value}"

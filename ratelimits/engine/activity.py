@@ -2,7 +2,7 @@
 
 import atexit
 import json
-import os
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -14,11 +14,13 @@ from typing import Any
 
 from ratelimits.callers import caller as callers
 from ratelimits.core.decision import new_request_id
+from ratelimits.engine.charges import Charges
+from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores import get_store
 from ratelimits.stores.base import StoreError
 from ratelimits.utils.clock import now_ms
-from ratelimits.utils.testmode import under_test
-from ratelimits.utils.threads import Job
+from ratelimits.utils.log import Quota
+from ratelimits.utils.threads import Job, after_fork
 
 ALLOWED, REFUSED, WOULD_REFUSE = range(3)
 MINUTE, HOUR = 60_000, 3_600_000
@@ -35,6 +37,8 @@ Counts = Mapping[tuple[int, str, str, int], int]
 _Edit = tuple[str, Callable[[bytes | None], bytes], int]
 # Given each batch of counts once, on the flushing thread. Optional integrations add to this.
 count_observers: list[Callable[[Counts], None]] = []
+refusal_log = logging.getLogger("ratelimits.refusals")
+_log_quota = Quota(30)
 
 
 @dataclass(slots=True)
@@ -43,7 +47,7 @@ class Refused:
 
     id: str  # How the `requestId` of each of these refusals begins.
     policy: str  # Its uid, or "" for a block on the whole site.
-    marks: str
+    idents: str
     address: str
     user_pk: str | None
     route: str
@@ -53,7 +57,7 @@ class Refused:
     last_ms: int
 
 
-BUDGET_OF = attrgetter("policy", "marks")  # An hour's list sums the callers who share one, and names the last.
+BUDGET_OF = attrgetter("policy", "idents")  # An hour's list sums the callers who share one, and names the last.
 
 
 def document_name(span: int, number: int) -> str:
@@ -68,15 +72,15 @@ def parse_document(data: bytes | None) -> dict[str, Any]:
     return {}
 
 
-def request_id_for(uid: str, marks: str, sender: str) -> str:
+def request_id_for(uid: str, idents: str, sender: str) -> str:
     """A new id whose start names the budget and who was refused, so that all of a flood's ids need one record."""
-    start = blake2b(f"{uid} {marks} {sender}".encode(), digest_size=ID_LENGTH // 2).hexdigest()
+    start = blake2b(f"{uid} {idents} {sender}".encode(), digest_size=ID_LENGTH // 2).hexdigest()
     return start + new_request_id()[ID_LENGTH:]
 
 
 class Recorder:
     def __init__(self) -> None:
-        self.job = Job("activity", FLUSH_EVERY, self._on_schedule)
+        self.job = Job("activity", FLUSH_EVERY, lambda: not self.flush())
         self.clear()
 
     def clear(self) -> None:
@@ -85,21 +89,44 @@ class Recorder:
         self._unsent: list[_Edit] = []
         self._forwarded_hour = 0
 
-    def count(self, now_ms: int, name: str, uid: str, outcome: int) -> None:
-        self.counts[now_ms // MINUTE, name, uid, outcome] += 1
+    def record(self, charges: Charges, now: int) -> dict[str, str]:
+        """Note one decision. Returns a request id for each policy that refuses, or would."""
+        caller, last = charges.caller, None
+        policies, request_ids = caller.rules.policies, dict[str, str]()
+        for budget in charges.budgets:
+            policy = policies[budget.policy.name]
+            if budget.refused and policy.name not in request_ids:
+                request_ids[policy.name] = self._refusal(caller, policy, budget.key.partition("{")[2][:-1], 429, now)
+            elif budget.receipt and policy is not last:
+                self.counts[now // MINUTE, policy.name, policy.uid, ALLOWED] += 1
+                last = policy
+        if refusal := charges.refusal:
+            idents = caller.ident("user_or_ip") or ""
+            refusal.request_id = self._refusal(caller, policies.get(refusal.policy or ""), idents, refusal.status, now)
         if not self.job.due:
             self.job.ask()
+        return request_ids
 
-    def note(self, refused: Refused) -> None:
-        batch = self._refused  # If a flush swaps it meanwhile, its count must not carry over into the next.
-        if known := batch.get(refused.id):
-            refused.count += known.count
-        elif len(batch) >= MOST_CALLERS * 5:
-            return
-        batch[refused.id] = refused
-
-    def _on_schedule(self) -> bool:
-        return not under_test() and not self.flush()  # Under test, whoever reads flushes first.
+    def _refusal(self, caller: callers.Caller, policy: LivePolicy | None, idents: str, status: int, now: int) -> str:
+        name, uid, shadow = (policy.name, policy.uid, not policy.enforced) if policy else ("", "", False)
+        address, route = caller.address.caller if caller.address else "", caller.match.route if caller.match else ""
+        # A key that code supplied may be anything, even where it stands in a user's place.
+        user = caller.user_key if caller.user_pk and caller.ident("user") == f"user:{caller.user_key}" else None
+        request_id = request_id_for(uid, idents, user or address)
+        self.counts[now // MINUTE, name, uid, WOULD_REFUSE if shadow else REFUSED] += 1
+        batch, key = self._refused, request_id[:ID_LENGTH]  # If a flush swaps it, its count must not carry over.
+        if (known := batch.get(key)) or len(batch) < MOST_CALLERS * 5:
+            count = known.count + 1 if known else 1
+            batch[key] = Refused(key, uid, idents, address, user, route, shadow, status, count, now)
+        if _log_quota.admits((uid, idents)):
+            details = {"status_code": status, "policy": name, "caller": idents, "address": address, "user_pk": user}
+            refusal_log.log(
+                logging.INFO if shadow else logging.WARNING,
+                "%s: status=%s policy=%s caller=%s route=%r request_id=%s",
+                *("Would refuse" if shadow else "Refused", status, name or "-", idents, route, request_id),
+                extra=details | {"route": route, "shadow": shadow, "request_id": request_id},
+            )
+        return request_id
 
     def flush(self) -> bool:
         """Send what has been counted. What the store cannot take now is kept for its return."""
@@ -113,10 +140,10 @@ class Recorder:
         if counts and callers._warned and (hour := now_ms() // HOUR) != self._forwarded_hour:
             self._forwarded_hour = hour
             unsent.append((FORWARDED, lambda _: b'{"seen":true}', KEEP_SECONDS[MINUTE]))
-        guarded = get_store() if unsent else None
+        store = get_store() if unsent else None
         with suppress(StoreError):
-            while guarded and unsent and not guarded.down_since:
-                guarded.store.edit(*unsent.pop(0))  # Once sent it may have run, so it is not sent again.
+            while store and unsent and not store.down_since:
+                store.store.edit(*unsent.pop(0))  # Once sent it may have run, so it is not sent again.
         self._unsent += unsent[-_MOST_UNSENT:]
         return not unsent
 
@@ -159,5 +186,5 @@ def _merge(
 
 
 recorder = Recorder()
-os.register_at_fork(after_in_child=recorder.clear)
+after_fork(recorder.clear)
 atexit.register(recorder.flush)

@@ -1,51 +1,60 @@
-"""Learning whether a request's credentials were good, for policies that count ``bad_credentials``."""
+"""Charging each guess to the policies that count ``bad_credentials``.
 
-from functools import wraps
+A request is charged for one guess before its view runs. That charge is given back when a credential is accepted and
+kept when one is wrong, so each further guess needs a charge of its own.
+"""
+
 from typing import Any
 
 from django.contrib.auth.signals import user_logged_in, user_login_failed
 from django.dispatch import receiver
-from rest_framework.exceptions import AuthenticationFailed
-from rest_framework.permissions import SAFE_METHODS
 
-from ratelimits.http.state import RequestState, current_request
-from ratelimits.utils.aio import run_sync
+from ratelimits.core.policies import BAD_CREDENTIALS
+from ratelimits.engine.charges import Charges, applicable
+from ratelimits.http.state import RequestState, current_request, state_of
+
+
+def may_guess(state: RequestState) -> bool:
+    """Make sure that a charge awaits the outcome of the next guess. False if a budget has no room for it."""
+    if not (state.match.counts_credentials and state.limiter and state.caller and state.reservation):
+        return True
+    due = [
+        policy
+        for policy in state.match.policies
+        if policy.spec.counts == BAD_CREDENTIALS
+        and policy.name in state.applied
+        and not state.reservation.awaits_outcome(policy.name)
+    ]
+    if not due:
+        return True
+    charges = Charges(state.caller, applicable(state.caller, due, state.applied))
+    state.add(decision := state.limiter.decide(charges, state.reservation))
+    return decision.allowed
+
+
+def accepted(state: RequestState) -> None:
+    if state.reservation:
+        state.reservation.settle((), among=[BAD_CREDENTIALS])
+
+
+def rejected(state: RequestState) -> None:
+    """A guess was checked and was wrong. It stays charged whatever the response."""
+    state.wrong_guesses += 1
+    may_guess(state)
+    if state.reservation:
+        state.reservation.settle([BAD_CREDENTIALS], among=[BAD_CREDENTIALS])
 
 
 @receiver(user_login_failed)
-def _sign_in_failed(request: Any = None, **kwargs: Any) -> None:
+def _sign_in_failed(**kwargs: Any) -> None:
     if request := current_request.get():
-        RequestState.of(request).bad_credentials = True
+        state = state_of(request)
+        if not state.sign_in_counted:
+            rejected(state)
+        state.sign_in_counted = False
 
 
 @receiver(user_logged_in)
 def _signed_in(**kwargs: Any) -> None:
     if request := current_request.get():
-        run_sync(RequestState.of(request).credentials_accepted(False))
-
-
-def watch(view_class: Any) -> None:
-    """Wrap two methods of a DRF view that such a policy covers.
-
-    DRF sends no signal when it accepts or rejects a credential, and once a site's exception handler has
-    written the response, a wrong token cannot be told from a missing one.
-    """
-    if hasattr(view_class.handle_exception, "watches_credentials"):
-        return
-    authenticate, handle = view_class.perform_authentication, view_class.handle_exception
-
-    @wraps(authenticate)
-    def perform_authentication(self: Any, request: Any) -> None:
-        authenticate(self, request)
-        # An anonymous POST may still carry a password for the view to check.
-        if "_user" in request.__dict__ and (request.successful_authenticator or request.method in SAFE_METHODS):
-            run_sync(RequestState.of(request).credentials_accepted(False))
-
-    @wraps(handle)
-    def handle_exception(self: Any, exc: Exception) -> Any:
-        if isinstance(exc, AuthenticationFailed):
-            RequestState.of(self.request).bad_credentials = True
-        return handle(self, exc)
-
-    handle_exception.watches_credentials = True  # type: ignore[attr-defined]
-    view_class.perform_authentication, view_class.handle_exception = perform_authentication, handle_exception
+        accepted(state_of(request))

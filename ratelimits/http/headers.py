@@ -5,6 +5,7 @@ from django.http.response import ResponseHeaders
 
 from ratelimits.core.decision import Decision, Refusal
 from ratelimits.responses import Responder
+from ratelimits.utils.internals import call_when_closed, keep_out_of_log
 from ratelimits.utils.log import report
 
 _EXPOSE = "Access-Control-Expose-Headers"
@@ -20,21 +21,11 @@ class _Exposing(ResponseHeaders):
         super().__setitem__(key, value)
 
 
-def _set_unchecked(response: HttpResponseBase, headers: dict[str, str]) -> None:
-    """For our own words and numbers, which need none of Django's checks."""
-    stored = response.headers._store
-    for name in headers:
-        stored[name.lower()] = name, headers[name]
-
-
 def add_headers(responder: Responder, request: HttpRequest, decision: Decision, response: HttpResponseBase) -> None:
     try:
         headers = responder.headers(request, decision)
-        if type(responder) is Responder:
-            _set_unchecked(response, headers)
-        else:
-            for name, value in headers.items():
-                response.headers[name] = value
+        for name, value in headers.items():
+            response.headers[name] = value
     except Exception:  # A site's responder must not turn a response into a 500.
         if type(responder) is _PlainResponder:
             raise
@@ -54,12 +45,10 @@ def refusal_response(responder: Responder, request: HttpRequest, decision: Decis
     except Exception:  # A site's responder or template must not turn a refusal into a 500.
         report(_FAILED, type(responder).__name__, exc_info=True)
         response = _PlainResponder().refuse(request, decision, refusal)
-    wait = decision.retry_after
-    _set_unchecked(
-        response, {"Cache-Control": "no-store", "Retry-After": str(wait)} if wait else {"Cache-Control": "no-store"}
-    )
-    # Django would log each refusal with its raw path. Ours are logged within bounds, without it.
-    response._has_been_logged = True  # type: ignore[attr-defined]
+    response.headers["Cache-Control"] = "no-store"
+    if wait := decision.retry_after:
+        response.headers["Retry-After"] = str(wait)
+    keep_out_of_log(response)  # Django would log each refusal with its raw path. Ours are logged within bounds.
     return response
 
 
@@ -67,9 +56,11 @@ class _PlainResponder(Responder):
     template_name = None
 
 
-def take_place(source: HttpResponseBase, target: HttpResponseBase) -> None:
-    """Give a refusal the CORS headers of the response that it replaces, and that one's files to close."""
-    target._resource_closers += source._resource_closers  # type: ignore[attr-defined]
-    for name, value in source.items():
+def take_place(request: HttpRequest, replaced: HttpResponseBase, refusal: HttpResponseBase) -> HttpResponseBase:
+    """Give a refusal the CORS headers of the response that it replaces, and see that one's file closed."""
+    if replaced.streaming:
+        call_when_closed(request, replaced.close)
+    for name, value in replaced.items():
         if name.lower().startswith("access-control-") or name.lower() == "vary":
-            target[name] = value
+            refusal[name] = value
+    return refusal

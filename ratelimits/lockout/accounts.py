@@ -7,6 +7,8 @@ the answers, or the time that they take, would tell who has an account.
 import re
 import unicodedata
 from contextlib import suppress
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from django.apps import apps
@@ -25,9 +27,9 @@ from django.views.decorators.debug import sensitive_variables
 from ratelimits.conf import get_conf
 from ratelimits.lockout.browsers import browser_account
 from ratelimits.lockout.counters import Target
+from ratelimits.utils import hooks
 from ratelimits.utils.log import report
 from ratelimits.utils.tenants import tenant_suffix
-from ratelimits.utils.testmode import unseen_queries
 
 LONGEST_NAME = 1000
 MOST_MATCHES = 20
@@ -89,7 +91,7 @@ class Search:
     def targets(self, request: Any, http: HttpRequest | None, credentials: dict[str, Any]) -> list[Target]:
         """Sorted, so that attempts take their slots in one order."""
         by_site = _by_site(request, credentials)
-        with unseen_queries(_users().db):
+        with hooks.own_queries(_users().db):
             self.matches = self._by_names() if by_site is None else by_site
         if self.matches or not self.names:
             return sorted({target_of(pk, password_hash, http) for pk, password_hash in self.matches})
@@ -98,7 +100,7 @@ class Search:
     @sensitive_variables()
     def finish(self) -> None:
         """After a refusal, run the slow queries that an exact name was spared and an invented one was not."""
-        with unseen_queries(_users().db):
+        with hooks.own_queries(_users().db):
             for name in self._skipped:
                 _in_any_case(name)
 
@@ -214,8 +216,8 @@ def _in_any_case(name: str) -> list[Match]:
     tidy = _tidy(name)
     spellings = [tidy] if name.isascii() else {name, tidy, tidy.lower(), tidy.casefold()}
     fields = [field.name for field in name_fields() if isinstance(field, CharField | TextField)]
-    lookups = [(f"{field}__iexact", spelling) for field in fields for spelling in spellings]
-    return _matches(Q(*lookups, _connector=Q.OR)) if lookups else []
+    lookups = [Q((f"{field}__iexact", spelling)) for field in fields for spelling in spellings]
+    return _matches(reduce(or_, lookups)) if lookups else []
 
 
 def _by_allauth(key: str, name: str) -> list[Match] | None:

@@ -20,7 +20,8 @@ from django.utils.translation import gettext, ngettext
 from ratelimits.callers import client_address
 from ratelimits.core.decision import Decision, Refusal, as_datetime
 from ratelimits.exceptions import RateLimited
-from ratelimits.http.state import RequestState, current_request, unwrap
+from ratelimits.http import credentials
+from ratelimits.http.state import current_request, state_of
 from ratelimits.lockout import counters, progress, pruning, saving
 from ratelimits.lockout.accounts import user_key
 from ratelimits.lockout.browsers import remember
@@ -28,11 +29,11 @@ from ratelimits.lockout.counters import Row, Target
 from ratelimits.lockout.progress import LEASE_MS, Progress
 from ratelimits.models import SignInCounter
 from ratelimits.signals import account_locked
-from ratelimits.utils.aio import run_sync
+from ratelimits.utils import hooks
 from ratelimits.utils.clock import now_ms
+from ratelimits.utils.internals import unwrap
 from ratelimits.utils.log import Quota, logger, report
 from ratelimits.utils.tenants import local_key
-from ratelimits.utils.testmode import unseen_queries
 
 PATIENCE = 10.0
 # HTTP and LDAP clients each have classes of their own for these, which do not derive from Python's.
@@ -44,13 +45,6 @@ class AccountLocked(RateLimited):
     """The 423. Raised in a view, it becomes the responder's answer."""
 
 
-def _refused(kind: type[RateLimited], refusal: Refusal) -> RateLimited:
-    error = kind(Decision(now_ms(), [], refusal))
-    if request := current_request.get():
-        RequestState.of(request).raised = error.decision  # DRF would answer in its own words.
-    return error
-
-
 def _locked(until_ms: int) -> RateLimited:
     wait = max(until_ms - now_ms(), 1)
     minutes = -(-wait // 60_000)
@@ -59,12 +53,14 @@ def _locked(until_ms: int) -> RateLimited:
         "This account is locked after too many failed sign-ins. Try again in %(minutes)d minutes.",
         minutes,
     )
-    return _refused(AccountLocked, Refusal(423, "SIGN_IN_ACCOUNT_LOCKED", message % {"minutes": minutes}, wait))
+    return AccountLocked(
+        Decision(now_ms(), [], Refusal(423, "SIGN_IN_ACCOUNT_LOCKED", message % {"minutes": minutes}, wait))
+    )
 
 
 def _busy() -> RateLimited:
     message = gettext("Other sign-ins to this account are being checked. Try again in a moment.")
-    return _refused(RateLimited, Refusal(429, "SIGN_IN_BUSY", message, 1000))
+    return RateLimited(Decision(now_ms(), [], Refusal(429, "SIGN_IN_BUSY", message, 1000)))
 
 
 @contextmanager
@@ -76,7 +72,7 @@ def refusing_on_outage() -> Iterator[None]:
         # Only its kind: a driver's message may quote the name that was looked up.
         report("Sign-ins are refused, since the database raised %s. Has `migrate` run?", type(error).__name__)
         message = gettext("Sign-in is not available just now. Try again later.")
-        raise _refused(RateLimited, Refusal(503, "SIGN_IN_UNAVAILABLE", message, 5000)) from None
+        raise RateLimited(Decision(now_ms(), [], Refusal(503, "SIGN_IN_UNAVAILABLE", message, 5000))) from None
 
 
 def is_outage(error: BaseException | None) -> bool:
@@ -112,7 +108,7 @@ class Attempt:
         self._held: list[Row] = []
         self._id = secrets.token_hex(6)
         self._address = client_address(request).text if request else ""
-        self._visit = visit if request and (visit := RequestState.of(request)).owned else None
+        self._state = state if request and (state := state_of(request)).will_close else None
 
     def succeed(self) -> None:
         self.succeeded = True
@@ -146,6 +142,7 @@ class Attempt:
             while self._wanted and self._take_slot(self._wanted[0]):
                 del self._wanted[0]
             if not self._wanted:
+                self._charge_guess()
                 return 0
             if pause := next(pauses, 0):
                 return pause
@@ -154,30 +151,35 @@ class Attempt:
             self._free_slots()
             raise
 
+    def _charge_guess(self) -> None:
+        if self._held and self._state and not credentials.may_guess(self._state):
+            assert self._state.decision
+            raise RateLimited(self._state.decision)
+
     def _take_slot(self, target: Target) -> bool:
         saving.save_waiting()
         before = progress.read(*filter(None, [target.account, target.browser]))
         with refusing_on_outage():
-            row = counters.read(target, now_ms(), self._visit.began_ms if self._visit else 0)
+            row = counters.read(target, now_ms(), self._state.began_ms if self._state else 0)
 
-        def take(state: Progress) -> int:
+        def take(account: Progress) -> int:
             """Returns the end of a lock, or 0."""
-            state.checking.pop(self._id, None)
-            if not state.is_ahead_of(row):
-                if state.saves != before[row.account].saves:  # The row has changed since it was read.
+            account.checking.pop(self._id, None)
+            if not account.is_ahead_of(row):
+                if account.saves != before[row.account].saves:  # The row has changed since it was read.
                     return 0
-                state.take_count(row)
+                account.take_count(row)
             # With no attempt in progress there is room: a lowered limit must not leave an account shut but unlocked.
-            has_room = not state.checking or state.failures + len(state.checking) < row.rule.max_failed_attempts
-            if has_room and not state.locked_until_ms:
-                state.checking[self._id] = now_ms() + LEASE_MS
-            return state.locked_until_ms
+            has_room = not account.checking or account.failures + len(account.checking) < row.rule.max_failed_attempts
+            if has_room and not account.locked_until_ms:
+                account.checking[self._id] = now_ms() + LEASE_MS
+            return account.locked_until_ms
 
         if until := row.locked_until_ms:
             if row.last_attempt_ms // 1000 != now_ms() // 1000:  # So that most of a flood writes nothing.
-                saving.save(row.account, partial(counters.note_attempt, row, now_ms(), self._address), self._visit)
+                saving.save(row.account, partial(counters.note_attempt, row, now_ms(), self._address), self._state)
             raise _locked(until)
-        until, taken = progress.update(row.account, lambda state: (take(state), self._id in state.checking))
+        until, taken = progress.update(row.account, lambda account: (take(account), self._id in account.checking))
         if until:
             raise _locked(until)
         if taken:
@@ -186,63 +188,65 @@ class Attempt:
 
     def _free_slots(self) -> None:
         for row in self._held:
-            progress.update(row.account, lambda state: state.checking.pop(self._id, None))
+            progress.update(row.account, lambda account: account.checking.pop(self._id, None))
 
-    def _end(self, row: Row, state: Progress) -> None:
-        state.checking.pop(self._id, None)
-        if state.schema is None:  # The store has lost the account, or another has taken its place.
-            state.take_count(row)
+    def _end(self, row: Row, account: Progress) -> None:
+        account.checking.pop(self._id, None)
+        if account.schema is None:  # The store has lost the account, or another has taken its place.
+            account.take_count(row)
 
     def _succeed(self) -> None:
         key = user_key(getattr(self.user, "pk", None))
+        if self._state:
+            credentials.accepted(self._state)
 
-        def clear(row: Row, state: Progress) -> int:
-            self._end(row, state)
+        def clear(row: Row, account: Progress) -> int:
+            self._end(row, account)
             # Signing in to one account says nothing for another that shares its e-mail address.
-            if (failures := state.failures) and row.user_pk in ("", key):
-                state.failures = state.locked_until_ms = 0
-                state.unsaved[self._id] = now_ms() + LEASE_MS
+            if (failures := account.failures) and row.user_pk in ("", key):
+                account.failures = account.locked_until_ms = 0
+                account.unsaved[self._id] = now_ms() + LEASE_MS
                 return failures
             return 0
 
         for row in self._held:
             if failures := progress.update(row.account, partial(clear, row)):
-                saving.save(row.account, partial(self._save_success, row, failures), self._visit)
-        if self._visit and self._request and any(row.rule.trust_devices and row.user_pk == key for row in self._held):
-            self._visit.after_view += (partial(remember, self._request, self.user),)
+                saving.save(row.account, partial(self._save_success, row, failures), self._state)
+        if self._state and self._request and any(row.rule.trust_devices and row.user_pk == key for row in self._held):
+            self._state.after_view += (partial(remember, self._request, self.user),)
 
     def _fail(self) -> None:
         now, locked_until, announced = now_ms(), 0, set()
+        if self._state:
+            credentials.rejected(self._state)
 
-        def count(row: Row, state: Progress) -> tuple[int, int, bool]:
-            self._end(row, state)
-            state.failures += 1
-            state.unsaved[self._id] = now + LEASE_MS
-            if locks := state.failures >= row.rule.max_failed_attempts and not state.locked_until_ms:
-                state.locked_until_ms = now + row.rule.minutes * 60_000
-            return state.failures, state.locked_until_ms, locks
+        def count(row: Row, account: Progress) -> tuple[int, int, bool]:
+            self._end(row, account)
+            account.failures += 1
+            account.unsaved[self._id] = now + LEASE_MS
+            if locks := account.failures >= row.rule.max_failed_attempts and not account.locked_until_ms:
+                account.locked_until_ms = now + row.rule.minutes * 60_000
+            return account.failures, account.locked_until_ms, locks
 
         for row in self._held:
             failures, until, locks = progress.update(row.account, partial(count, row))
-            saving.save(row.account, partial(self._save_failure, row, until, now), self._visit)
+            saving.save(row.account, partial(self._save_failure, row, until, now), self._state)
             if locks and row.user_pk not in announced:
                 announced.add(row.user_pk)
-                saving.save(row.account, partial(self._announce, row, failures, until), self._visit)
+                saving.save(row.account, partial(self._announce, row, failures, until), self._state)
             if pruning.is_due(row):
-                saving.save(row.account, pruning.drop_spent, self._visit)
+                saving.save(row.account, pruning.drop_spent, self._state)
             locked_until = max(locked_until, until)
         if locked_until:
-            if self._visit:
-                run_sync(self._visit.credentials_rejected(False))
             raise _locked(locked_until)
 
     def _save_success(self, row: Row, failures: int) -> None:
         counters.subtract_failures(row, failures)
-        progress.update(row.account, lambda state: state.note_saved(row.schema, self._id))
+        progress.update(row.account, lambda account: account.note_saved(row.schema, self._id))
 
     def _save_failure(self, row: Row, locked_until: int, now: int) -> None:
         counters.add_failure(row, locked_until, now, self._address)
-        progress.update(row.account, lambda state: state.note_saved(row.schema, self._id))
+        progress.update(row.account, lambda account: account.note_saved(row.schema, self._id))
 
     def _announce(self, row: Row, failures: int, until_ms: int) -> None:
         until = as_datetime(until_ms)
@@ -254,7 +258,7 @@ class Attempt:
             )
         if row.user_pk and account_locked.has_listeners(SignInCounter):
             users = get_user_model()._base_manager.filter(pk=str(local_key(row.user_pk)))
-            with unseen_queries(users.db):
+            with hooks.own_queries(users.db):
                 user = users.first()
             if user is not None:
                 account_locked.send_robust(SignInCounter, user=user, request=self._request, locked_until=until)

@@ -17,13 +17,11 @@ from django.views.decorators.debug import sensitive_variables
 
 from ratelimits.conf import get_conf
 from ratelimits.exceptions import RateLimited
-from ratelimits.http.state import RequestState
+from ratelimits.http.state import state_of
 from ratelimits.lockout.accounts import Search, is_possible, site_backends, target_of, user_key
 from ratelimits.lockout.attempts import Attempt, http_request, refusing_on_outage
-from ratelimits.utils.testmode import under_test
-
-# What Django's runner and pytest-django raise in a test that may not use the database.
-NO_DATABASE_IN_TEST = (AssertionError, RuntimeError)
+from ratelimits.lockout.counters import Target, site_connection
+from ratelimits.utils import hooks
 
 if sys.version_info >= (3, 14):
     from annotationlib import Format
@@ -44,7 +42,7 @@ class LockoutBackend(BaseBackend):
     @sensitive_variables()
     def authenticate(self, request: Any, **credentials: Any) -> Any:
         sign_in = _SignIn(request, credentials)
-        with answering(sign_in.http, PermissionDenied()):
+        with sign_in.answering():
             if not sign_in.prepare():
                 return None
             try:
@@ -59,7 +57,7 @@ class LockoutBackend(BaseBackend):
     @sensitive_variables()
     async def aauthenticate(self, request: Any, **credentials: Any) -> Any:
         sign_in = _SignIn(request, credentials)
-        with answering(sign_in.http, PermissionDenied()):
+        with sign_in.answering():
             if not await sync_to_async(sign_in.prepare)():
                 return None
             try:
@@ -88,7 +86,7 @@ def answering(request: HttpRequest | None, instead: Exception) -> Iterator[None]
         yield
     except RateLimited as refused:
         if request:
-            RequestState.of(request).refuse(refused.refusal)
+            state_of(request).set_refusal(refused.refusal)
         raise instead from None
 
 
@@ -99,6 +97,7 @@ class _SignIn:
 
     def __init__(self, request: Any, credentials: dict[str, Any]) -> None:
         self.request, self.credentials, self.http = request, credentials, http_request(request)
+        self._targets: list[Target] = []
 
     @sensitive_variables()
     def prepare(self) -> bool:
@@ -107,17 +106,22 @@ class _SignIn:
             return False
         self.backends = {path: backend for path, backend in site_backends().items() if self._fits(backend)}
         self._search = Search(self.credentials, list(self.backends.values()))
-        try:
-            with refusing_on_outage():
-                self._targets = self._search.targets(self.request, self.http, self.credentials)
-        except NO_DATABASE_IN_TEST:
-            if under_test():
-                return False
-            raise
+        with refusing_on_outage(), hooks.own_queries(site_connection().alias, optional=True):
+            self._targets = self._search.targets(self.request, self.http, self.credentials)
         if not all(map(is_possible, self._search.names.values())):
             self.backends = {}
         self.attempt = Attempt(self._targets, self.http)
         return bool(self._targets)
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        try:
+            with answering(self.http, PermissionDenied()):
+                yield
+        except PermissionDenied:
+            if self.http:
+                state_of(self.http).sign_in_counted = True
+            raise
 
     def _fits(self, backend: Any) -> bool:
         try:
@@ -149,7 +153,7 @@ class _SignIn:
             # A backend knows this account by a name that we do not. Its lock holds all the same.
             with Attempt([target_of(pk, getattr(user, "password", ""), self.http)], self.http, user) as own:
                 own.succeed()
-        if self.http:
+        if self.http and (refusal := state_of(self.http).refusal) and refusal.code.startswith("SIGN_IN_"):
             # A view may try one name after another. It has signed the user in, so an earlier refusal would be a lie.
-            RequestState.of(self.http).withdraw_refusal("SIGN_IN_")
+            state_of(self.http).set_refusal(None)
         return user

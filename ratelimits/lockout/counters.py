@@ -13,8 +13,8 @@ from django.db import connections, router
 from django.db.models import F, QuerySet
 
 from ratelimits.models import LockoutRule, SignInCounter
+from ratelimits.utils import hooks
 from ratelimits.utils.tenants import has_table, schema_of, use_schema
-from ratelimits.utils.testmode import unseen_queries
 
 _TABLE = SignInCounter._meta.db_table
 _READ = f"""
@@ -62,11 +62,7 @@ def site_connection() -> Any:
 
 
 def in_transaction() -> bool:
-    """Whether the site could roll back what is written now. The blocks of a ``TestCase`` are not the site's."""
-    connection = site_connection()
-    if connection.atomic_blocks:
-        return not all(block._from_testcase for block in connection.atomic_blocks)
-    return not connection.get_autocommit()
+    return hooks.in_transaction(site_connection())
 
 
 def counters_schema() -> str:
@@ -83,7 +79,7 @@ def all_counters() -> QuerySet[SignInCounter]:
 @contextmanager
 def counters_table() -> Iterator[Any]:
     connection = site_connection()
-    with use_schema(counters_schema()), unseen_queries(connection.alias):
+    with use_schema(counters_schema()), hooks.own_queries(connection.alias):
         yield connection
 
 

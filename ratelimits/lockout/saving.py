@@ -1,7 +1,6 @@
 """Saving verdicts once the site's transaction has ended, so that we neither hold it up nor go down with it."""
 
 import atexit
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,10 +10,10 @@ from django.db import Error, connections
 
 from ratelimits.http.state import RequestState
 from ratelimits.lockout.counters import in_transaction, site_connection
+from ratelimits.utils import hooks
 from ratelimits.utils.log import report
 from ratelimits.utils.tenants import current_schema, use_schema
-from ratelimits.utils.testmode import notice_test, under_test
-from ratelimits.utils.threads import Job
+from ratelimits.utils.threads import Job, after_fork
 
 MOST_TRIES = 60
 
@@ -31,23 +30,22 @@ class _Write:
 _waiting: list[_Write] = []
 
 
-def save(account: str, write: Callable[[], None], visit: RequestState | None) -> None:
+def save(account: str, write: Callable[[], None], state: RequestState | None) -> None:
     """Call ``write`` as soon as this thread is outside a transaction."""
     _waiting.append(waiting := _Write(account, write))
     if not in_transaction():
         _run([waiting])
         return
-    if visit:
-        visit.after_view += (lambda response: save_waiting(),)
+    if state:
+        state.after_view += (lambda response: save_waiting(),)
     elif waiting.connection.in_atomic_block:
         waiting.connection.on_commit(save_waiting)
-    _ask_for_job()  # Django has no hook for a rollback.
+    job.ask()  # Django has no hook for a rollback.
 
 
 def save_waiting() -> None:
     """Run what this thread's transactions have left."""
-    if under_test():
-        notice_test()
+    hooks.before_use()
     if _waiting and not in_transaction():
         _run([write for write in _waiting.copy() if write.connection is site_connection()])
 
@@ -77,17 +75,12 @@ def _run(writes: list[_Write]) -> None:
             write.tries += 1
             if write.tries < MOST_TRIES:
                 _waiting.append(write)
-                _ask_for_job()
-
-
-def _ask_for_job() -> None:
-    if not under_test():  # A test's rows must go with its transaction.
-        _job.ask()
+                job.ask()
 
 
 def _save_leftovers() -> bool:
     """Those of a transaction that was rolled back outside a request, and those that the database has refused."""
-    if not under_test() and (due := [write for write in _waiting.copy() if not write.connection.in_atomic_block]):
+    if not job.stopped and (due := [write for write in _waiting.copy() if not write.connection.in_atomic_block]):
         with suppress(Error):
             site_connection().set_autocommit(True)
         _run(due)
@@ -95,6 +88,6 @@ def _save_leftovers() -> bool:
     return bool(_waiting)
 
 
-_job = Job("sign-ins", 1.0, _save_leftovers)
-os.register_at_fork(after_in_child=_waiting.clear)
+job = Job("sign-ins", 1.0, _save_leftovers)
+after_fork(_waiting.clear)
 atexit.register(_save_leftovers)

@@ -21,11 +21,12 @@ from django.views.decorators.debug import sensitive_variables
 
 from ratelimits.lockout.accounts import site_backends, target_of
 from ratelimits.lockout.attempts import Attempt, http_request
-from ratelimits.lockout.backend import NO_DATABASE_IN_TEST, answering, first_with_sessions
+from ratelimits.lockout.backend import answering, first_with_sessions
 from ratelimits.lockout.counters import site_connection
 from ratelimits.lockout.service import clear_passwords, is_on, is_wired
+from ratelimits.utils import hooks
+from ratelimits.utils.internals import has_new_password
 from ratelimits.utils.log import report
-from ratelimits.utils.testmode import under_test, unseen_queries
 
 _patches = ExitStack()
 
@@ -78,18 +79,15 @@ def _counting_old_password(clean: Callable[[Any], str]) -> Any:
 
 
 def _user_saved(instance: Any, created: bool, **kwargs: Any) -> None:
-    # `set_password` leaves `_password` until the save is over. A hash upgrade does not.
-    if created or getattr(instance, "_password", None) is None or not is_wired():
+    if created or not has_new_password(instance) or not is_wired():
         return
     alias = site_connection().alias
     try:
-        with unseen_queries(alias), transaction.atomic(alias):  # So that an error leaves the site's transaction usable.
+        # With a savepoint, so that an error leaves the site's transaction usable.
+        with hooks.own_queries(alias, optional=True), transaction.atomic(alias):
             clear_passwords(instance)
     except Error:
         report("A password was changed, but the account's count could not be cleared.", exc_info=True)
-    except NO_DATABASE_IN_TEST:
-        if not under_test():
-            raise
 
 
 def _is_ours(path: Any) -> bool:

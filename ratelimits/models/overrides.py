@@ -107,7 +107,7 @@ def stored_subject(
         return Subject("user", f"pk={find_user(subject.value).pk}")
     subject = Subject(key_named(subject.kind), subject.value)
     if subject.may_be_secret:
-        return Subject(subject.kind, subject.mark(revision().salt.encode()))
+        return Subject(subject.kind, subject.ident(revision().salt.encode()))
     return subject
 
 

@@ -98,7 +98,7 @@ def kept_refusals(rules: RuleSet) -> list[Refused]:
     """The latest record for each caller and budget that the last day's documents hold, the newest first."""
     names = [document_name(HOUR, number) for number in SPANS["day"].numbers()]
     latest = {each.id: each for document in read_documents([*names, RECENT]) for each in _records(document)}
-    known = {"", *by_uid(rules)}  # Without its policy, nothing tells what a record's marks stand for.
+    known = {"", *by_uid(rules)}  # Without its policy, nothing tells what a record's idents stand for.
     return sorted((each for each in latest.values() if each.policy in known), key=attrgetter("last_ms"), reverse=True)
 
 
@@ -137,35 +137,35 @@ def by_uid(rules: RuleSet) -> dict[str, LivePolicy]:
     return {policy.uid: policy for policy in rules.policies.values()}
 
 
-def mark_names(marks: Iterable[str]) -> dict[str, str]:
-    """Each mark as the subject that an operator would type. One query at most."""
-    subjects = {mark: mark.replace("user:", USER_KEY, 1) for mark in marks}
+def ident_names(idents: Iterable[str]) -> dict[str, str]:
+    """Each ident as the subject that an operator would type. One query at most."""
+    subjects = {ident: ident.replace("user:", USER_KEY, 1) for ident in idents}
     shown = shown_subjects(subjects.values())
-    return {mark: shown[subject] for mark, subject in subjects.items()}
+    return {ident: shown[subject] for ident, subject in subjects.items()}
 
 
-def name_marks(policy: LivePolicy | None, marks: str, names: dict[str, str]) -> str:
+def name_idents(policy: LivePolicy | None, idents: str, names: dict[str, str]) -> str:
     """A budget's key as the subjects that an operator would type."""
     if policy and not policy.parts:
         return _("everyone")
-    each = marks.split(",")
+    each = idents.split(",")
     parts = policy.parts if policy and len(policy.parts) == len(each) else ("user",) * len(each)
     return " ".join(
-        f"{part.removesuffix('_or_ip')}:{mark}" if mark.startswith("#") else names[mark]
-        for part, mark in zip(parts, each, strict=True)
+        f"{part.removesuffix('_or_ip')}:{ident}" if ident.startswith("#") else names[ident]
+        for part, ident in zip(parts, each, strict=True)
     )
 
 
 def describe(rules: RuleSet, records: list[Refused]) -> list[RefusedCaller]:
     policies = by_uid(rules)
-    marks = [mark for each in records for mark in each.marks.split(",")]
-    names = mark_names([*marks, *(f"user:{each.user_pk}" for each in records if each.user_pk)])
+    idents = [ident for each in records for ident in each.idents.split(",")]
+    names = ident_names([*idents, *(f"user:{each.user_pk}" for each in records if each.user_pk)])
     return [
         RefusedCaller(
             each,
             policies.get(each.policy),
             # A block is noted under the caller, whatever the policy counts by.
-            name_marks(policies.get(each.policy) if each.status == 429 else None, each.marks, names),
+            name_idents(policies.get(each.policy) if each.status == 429 else None, each.idents, names),
             names.get(f"user:{each.user_pk}", ""),
             as_datetime(each.last_ms),
         )

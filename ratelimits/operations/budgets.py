@@ -10,8 +10,8 @@ from ratelimits.core.decision import as_datetime, whole_seconds
 from ratelimits.core.orders import PEEK
 from ratelimits.core.policies import OFF
 from ratelimits.engine.activity import Refused
-from ratelimits.engine.limiter import Terms, terms
-from ratelimits.operations.identity import UNKNOWN_ADDRESS, PretendCaller, personal_marks
+from ratelimits.engine.charges import Terms, terms
+from ratelimits.operations.identity import UNKNOWN_ADDRESS, PretendCaller, personal_idents
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER
 from ratelimits.rules.policies import LiveLimit, LivePolicy
 from ratelimits.stores import all_stores
@@ -27,7 +27,7 @@ class Gauge:
     """One budget, as `read_gauges` found it."""
 
     policy: LivePolicy
-    marks: str
+    idents: str
     limit: LiveLimit
     terms: Terms
     name: str = ""
@@ -37,7 +37,7 @@ class Gauge:
 
     @property
     def key(self) -> str:
-        return self.limit.key(self.marks)
+        return self.limit.key(self.idents)
 
     @property
     def capacity(self) -> int:
@@ -91,17 +91,17 @@ def read_gauges(store: Store, gauges: Sequence[Gauge]) -> None:
         # As shadows in one stage, so that a spent budget leaves none of the others unanswered.
         entries = [(g.key, g.limit.order._replace(action=PEEK, stage=0, shadow=True)) for g in batch]
         for gauge, (_no, left, wait, whole, _receipt) in zip(
-            batch, run_sync(store.run(entries, False))[1], strict=True
+            batch, run_sync(store.run(entries, aio=False))[1], strict=True
         ):
             gauge.left, gauge.wait = left, whole_seconds(wait)
             gauge.whole_at = as_datetime(whole) if gauge.used else None
 
 
 def _search(store: Store, caller: PretendCaller, most: int) -> tuple[set[str], str]:
-    """The keys that hold one of the caller's own marks, and a note if there may be more."""
-    texts = [mark for mark in caller.own if mark.startswith("#")]
+    """The keys that hold one of the caller's own idents, and a note if there may be more."""
+    texts = [ident for ident in caller.own if ident.startswith("#")]
     # With what follows it, so that ip:10.0.0.1 does not find ip:10.0.0.12.
-    texts += [mark + end for mark in caller.own if not mark.startswith("#") for end in ",}"]
+    texts += [ident + end for ident in caller.own if not ident.startswith("#") for end in ",}"]
     if caller.who.is_range:
         start, _slash, bits = caller.who.network.partition("/")
         whole = start.split(":")[: int(bits) >= 16] if ":" in start else start.split(".")[: int(bits) // 8]
@@ -120,29 +120,31 @@ def _search(store: Store, caller: PretendCaller, most: int) -> tuple[set[str], s
 def find_keys(
     store: Store, caller: PretendCaller, policies: Iterable[LivePolicy], refusals: Iterable[Refused], most: int
 ) -> tuple[list[tuple[LivePolicy, str]], str]:
-    """The policies and marks of the budgets that the caller owns or shares, and a note if there may be more."""
+    """The policies and idents of the budgets that the caller owns or shares, and a note if there may be more."""
     by_uid, is_range = {policy.uid: policy for policy in policies}, caller.who.is_range
     combined = any(len(policy.parts) > 1 for policy in by_uid.values())
     keys, note = _search(store, caller, most) if is_range or combined else ((), "")
     pairs = []
     for policy in by_uid.values() if not is_range else ():
-        marks = caller.key(policy) or ""
-        if caller.owns(policy, marks) or (marks and UNKNOWN_ADDRESS not in marks and caller.is_among(policy.spec.who)):
-            pairs.append((policy, marks))
+        idents = caller.key(policy) or ""
+        if caller.owns(policy, idents) or (
+            idents and UNKNOWN_ADDRESS not in idents and caller.is_among(policy.spec.who)
+        ):
+            pairs.append((policy, idents))
     for key in sorted(keys):
-        marks = key.partition("{")[2].removesuffix("}")
-        if (found := by_uid.get(key.partition(":")[0])) and caller.owns(found, marks):
-            pairs.append((found, marks))
+        idents = key.partition("{")[2].removesuffix("}")
+        if (found := by_uid.get(key.partition(":")[0])) and caller.owns(found, idents):
+            pairs.append((found, idents))
     # A refusal also tells of budgets that no search finds, such as that of a key which only a request gives.
     for each in refusals:
         found = by_uid.get(each.policy) if each.status == 429 else None
-        if found and (caller.owns(found, each.marks) or not personal_marks(found, each.marks)):
-            pairs.append((found, each.marks))
+        if found and (caller.owns(found, each.idents) or not personal_idents(found, each.idents)):
+            pairs.append((found, each.idents))
     return list(dict.fromkeys(pairs)), note
 
 
-def gauges_for(caller: PretendCaller, policy: LivePolicy, marks: str) -> list[Gauge]:
+def gauges_for(caller: PretendCaller, policy: LivePolicy, idents: str) -> list[Gauge]:
     if policy.spec.mode == OFF:
         return []
-    held = terms(policy, caller.holding(marks.split(",")))
-    return [Gauge(policy, marks, limit, held) for limit in held.limits]
+    held = terms(policy, caller.holding(idents.split(",")))
+    return [Gauge(policy, idents, limit, held) for limit in held.limits]

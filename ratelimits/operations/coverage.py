@@ -31,7 +31,7 @@ class Covered(NamedTuple):
     endpoint: Endpoint
     path: str  # The endpoint's, or the part of it that a route singles out.
     methods: tuple[str, ...]  # Empty for every method.
-    plan: RouteMatch
+    match: RouteMatch
     policies: tuple[LivePolicy, ...]
 
     def __str__(self) -> str:
@@ -53,7 +53,7 @@ class Coverage:
     missing: dict[str, list[str]]  # Policies that do not exist, with the paths of the views that name them.
 
 
-def has_own_door(endpoint: Endpoint, *methods: str) -> bool:
+def limits_itself(endpoint: Endpoint, *methods: str) -> bool:
     """Whether the throttle or the decorator guards the view: for one of these methods, or else for any."""
     namings = map(endpoint.naming, methods or endpoint.methods or ("GET",))
     return any(naming.required or naming.late_in_view for naming in namings)
@@ -67,8 +67,8 @@ def coverage(matcher: Matcher) -> Coverage:
     rows: dict[tuple[str, tuple[str, ...]], Covered] = {}
     for endpoint, path in found:
         by_policies = defaultdict(list)
-        for method, plan in plans(matcher, endpoint, path):
-            by_policies[plan.policies if middleware or has_own_door(endpoint, method) else ()].append((method, plan))
+        for method, match in matches(matcher, endpoint, path):
+            by_policies[match.policies if middleware or limits_itself(endpoint, method) else ()].append((method, match))
         for policies, alike in by_policies.items():
             methods = tuple(method for method, _ in alike)
             row = Covered(endpoint, path, () if methods == _ANY_METHOD else methods, alike[0][1], policies)
@@ -87,8 +87,8 @@ def places(matcher: Matcher) -> tuple[list[tuple[Endpoint, str]], list[tuple[Liv
         found.append((endpoint, path))
         answered = [method for method in METHODS if endpoint.runs_as(method) in (*endpoint.methods, "OPTIONS")]
         for table in (matcher.routes, matcher.exclusions):
-            matches = table.find(answered if endpoint.methods else METHODS, [path], endpoint.url_names)
-            reached.update(route for route, _ in matches)
+            found_routes = table.find(answered if endpoint.methods else METHODS, [path], endpoint.url_names)
+            reached.update(route for route, _ in found_routes)
 
     live = [policy for policy in matcher.policies.values() if policy.spec.mode != OFF]
     routes = [(policy, route) for policy in live for route in (*policy.spec.routes, *policy.spec.exclude)]
@@ -103,15 +103,15 @@ def places(matcher: Matcher) -> tuple[list[tuple[Endpoint, str]], list[tuple[Liv
     return found, [(policy, route) for policy, route in routes if route not in reached]
 
 
-def plans(matcher: Matcher, endpoint: Endpoint, path: str) -> Iterator[tuple[str, RouteMatch]]:
+def matches(matcher: Matcher, endpoint: Endpoint, path: str) -> Iterator[tuple[str, RouteMatch]]:
     """For each method of the view. One that picks its scope at run time is taken to pick its usual one."""
     request = HttpRequest()
     request.path_info = path
     request.resolver_match = ResolverMatch(endpoint.view, (), {}, tried=[list(endpoint.chain)])
     for method in endpoint.methods or _ANY_METHOD:
         request.method = method
-        plan = RouteMatch(matcher, request, ())
-        yield method, RouteMatch(matcher, request, plan.likely_names) if plan.likely_names else plan
+        match = RouteMatch(matcher, request, ())
+        yield method, RouteMatch(matcher, request, match.likely_names) if match.likely_names else match
 
 
 def _singled_out(route: Route) -> tuple[Endpoint, str] | None:

@@ -13,9 +13,9 @@ from ratelimits.conf import has_middleware
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import ANONYMOUS, OFF, SIGNED_IN, parse_text
 from ratelimits.core.routes import METHODS
-from ratelimits.engine.limiter import Charges, applicable, terms
+from ratelimits.engine.charges import Charges, applicable, terms
 from ratelimits.operations.budgets import Gauge, find_source, gauges_for, read_gauges, terms_in_words
-from ratelimits.operations.coverage import has_own_door
+from ratelimits.operations.coverage import limits_itself
 from ratelimits.operations.identity import (
     ANY_KEY,
     UNKNOWN_ADDRESS,
@@ -71,32 +71,35 @@ def explain(method: str, path: str, *subjects: str) -> Explanation:
     """With no subject the caller is anonymous. A user has a session, unless an ``api_key:`` is given too."""
     rules = current_rules()
     request = _resolved(method, path)
-    plan = rules.matcher.plan(request, rules.matcher.plan(request).likely_names)
+    match = rules.matcher.match(request, rules.matcher.match(request).likely_names)
     who = identify(rules, *subjects)
-    caller = PretendCaller(rules, who, request, plan)
-    result = Explanation(plan.route, who, tier_in_words(caller), notes=unanswered_notes(caller))
-    if caller.tokens and "api_key" not in who.marks:
+    caller = PretendCaller(rules, who, request, match)
+    result = Explanation(match.route, who, tier_in_words(caller), notes=unanswered_notes(caller))
+    if caller.tokens and "api_key" not in who.idents:
         result.notes.append(
             _("This is the user with a session. For a request with the user's token, add %s.") % ANY_KEY
         )
-    if plan.dynamic:
+    if match.endpoint and match.endpoint.naming(request.method or "").dynamic:
         result.notes.append(_("The view may pick its throttle_scope at run time. This is its usual choice."))
-    if not (has_middleware() or (plan.endpoint and has_own_door(plan.endpoint, request.method or ""))):
+    if not (has_middleware() or (match.endpoint and limits_itself(match.endpoint, request.method or ""))):
         result.outcome = _("Allowed: there is no RateLimitMiddleware, and the view has no PolicyThrottle or decorator.")
         return result
-    if plan.is_console and getattr(who.user, "is_superuser", False):
+    if match.is_console and getattr(who.user, "is_superuser", False):
         result.outcome = _("Allowed: no policy or block keeps a superuser from this page.")
         return result
 
     standing: set[str] = set()
-    pairs = applicable(caller, plan.policies, standing)
-    result.applied = [_applied(policy, marks, caller, plan) for policy, marks in pairs]
+    pairs = applicable(caller, match.policies, standing)
+    result.applied = [_applied(policy, idents, caller, match) for policy, idents in pairs]
+    standing = {name for name in standing if rules.policies[name].enforced}
     applying = {policy for policy, _marks in pairs}
-    by_path = rules.matcher.routes.find(METHODS, plan.paths(request), plan.endpoint.url_names if plan.endpoint else ())
+    by_path = rules.matcher.routes.find(
+        METHODS, match.paths(request), match.endpoint.url_names if match.endpoint else ()
+    )
     near = {name: str(route) for route, name in by_path}
     rest = [policy for policy in rules.policies.values() if policy not in applying]
-    rest.sort(key=lambda policy: policy.name not in near and policy.name not in plan.names)
-    result.others = [(policy, _why_not(policy, caller, plan, standing, near)) for policy in rest]
+    rest.sort(key=lambda policy: policy.name not in near and policy.name not in match.names)
+    result.others = [(policy, _why_not(policy, caller, match, standing, near)) for policy in rest]
     if gauges := [gauge for each in result.applied for gauge in each.gauges]:
         source = find_source()
         read_gauges(source.store, gauges)
@@ -104,10 +107,11 @@ def explain(method: str, path: str, *subjects: str) -> Explanation:
 
     spent = [gauge for gauge in gauges if gauge.policy.enforced and not gauge.left]
     result.refused = True
-    if plan.missing:
-        result.outcome = _("Refused (503): the view names the policy %s, which does not exist.") % plan.missing
-    elif Charges(caller, pairs, cost=1).refusal:
-        result.outcome = _("Refused (403): an override blocks this caller.")
+    if match.missing:
+        result.outcome = _("Refused (503): the view names the policy %s, which does not exist.") % match.missing
+    elif refusal := Charges(caller, pairs, cost=1).refusal:
+        reason = _("an override blocks this caller.") if refusal.status == 403 else refusal.message
+        result.outcome = _("Refused (%(status)d): %(reason)s") % {"status": refusal.status, "reason": reason}
     elif spent:
         worst = max(spent, key=lambda gauge: gauge.wait)
         details = {"policy": worst.policy.name, "wait": worst.wait}
@@ -118,45 +122,45 @@ def explain(method: str, path: str, *subjects: str) -> Explanation:
     return result
 
 
-def _applied(policy: LivePolicy, marks: str, caller: PretendCaller, plan: RouteMatch) -> Applied:
+def _applied(policy: LivePolicy, idents: str, caller: PretendCaller, match: RouteMatch) -> Applied:
     held = terms(policy, caller)
     limits = ", ".join(str(limit.rate) for limit in held.limits)
     if limits:
         limits += " " + (_("per %s") % " + ".join(policy.spec.per) if policy.parts else _("for everyone together"))
     cost = policy.spec.cost and _("cost by %s") % policy.spec.cost
-    if not policy.late:
-        moment = _("early, before authentication")
-    elif plan.late_in_view:
-        moment = _("late, once DRF has authenticated")
+    if not policy.needs_identity:
+        moment = _("before authentication")
+    elif match.endpoint and match.endpoint.is_drf:
+        moment = _("after DRF has authenticated")
     else:
-        moment = _("late, before the view, with the session's user")
-    matched = plan.matched.get(policy.name)
+        moment = _("before the view, with the session's user")
+    matched = match.matched.get(policy.name)
     return Applied(
         policy,
         _("route %s") % matched[0] if matched else _("named by the view"),
         moment,
         "; ".join(filter(None, [limits, terms_in_words(held), cost])),
-        [] if UNKNOWN_ADDRESS in marks else gauges_for(caller, policy, marks),
+        [] if UNKNOWN_ADDRESS in idents else gauges_for(caller, policy, idents),
     )
 
 
 def _why_not(
-    policy: LivePolicy, caller: PretendCaller, plan: RouteMatch, standing: set[str], near: dict[str, str]
+    policy: LivePolicy, caller: PretendCaller, match: RouteMatch, standing: set[str], near: dict[str, str]
 ) -> str:
     spec, name = policy.spec, policy.name
     if spec.mode == OFF:
         return _("It is off.")
-    if name not in plan.matched and name not in plan.names:
+    if name not in match.matched and name not in match.names:
         if name in near:
             return _("Its route %s is for other methods.") % near[name]
         return (
             _("None of its routes matches.") if spec.routes else _("It has no routes, and the view does not name it.")
         )
-    if name in plan.excluded:
-        return _("It excludes %s.") % plan.excluded[name]
+    if name in match.excluded:
+        return _("It excludes %s.") % match.excluded[name]
     if not caller.is_among(spec.who):
         only = {ANONYMOUS: _("It is only for anonymous callers."), SIGNED_IN: _("It is only for signed-in users.")}
         return only.get(spec.who, _("It is only for callers with an API key."))
-    if missing := [part for part in spec.per if not caller.mark(part, policy)]:
+    if missing := [part for part in spec.per if not caller.ident(part, policy)]:
         return _("It counts per %s, which this caller has not got.") % ", ".join(missing)
     return _("It is replaced by %s.") % ", ".join(sorted(standing.intersection(spec.replaced_by)))

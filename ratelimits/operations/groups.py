@@ -7,7 +7,7 @@ from django.contrib.auth import get_user_model
 from ratelimits.models import Tier
 from ratelimits.models.revision import primary_database
 from ratelimits.operations.history import record_change
-from ratelimits.utils.testmode import unseen_queries
+from ratelimits.utils import hooks
 
 
 def group_names() -> set[str]:
@@ -23,7 +23,7 @@ def is_group(model: Any) -> bool:
 
 def note_group_name(sender: Any, instance: Any, using: str, raw: bool, update_fields: Any, **kwargs: Any) -> None:
     if instance.pk is not None and not raw and (update_fields is None or "name" in update_fields):
-        with unseen_queries(using):
+        with hooks.own_queries(using):
             saved = sender._base_manager.using(using).filter(pk=instance.pk)
             instance._ratelimits_name = saved.values_list("name", flat=True).first()
 
@@ -32,7 +32,7 @@ def follow_group_name(instance: Any, **kwargs: Any) -> None:
     old = vars(instance).pop("_ratelimits_name", None)
     if old in (None, instance.name):
         return
-    with unseen_queries(primary_database()):
+    with hooks.own_queries(primary_database()):
         for tier in Tier.objects.using(primary_database()):
             if isinstance(before := tier.groups, list) and old in before:
                 tier.groups = [instance.name if name == old else name for name in before]

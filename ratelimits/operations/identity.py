@@ -17,14 +17,14 @@ from django.urls import get_script_prefix
 from django.utils.translation import gettext as _
 from rest_framework.request import Request
 
-from ratelimits.callers.caller import Caller, user_mark
+from ratelimits.callers.caller import Caller
 from ratelimits.core.addresses import NO_ADDRESS, Address, Network, parse_address
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import NAMED_PARTS, parse_key_part, parse_text
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
 from ratelimits.models.overrides import find_user, key_named
 from ratelimits.operations.activity import RefusedCaller, describe, kept_refusals
-from ratelimits.rules.cache import get_rules, live
+from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.matching import RouteMatch
 from ratelimits.rules.policies import LivePolicy
@@ -36,12 +36,12 @@ _REQUEST_ID = re.compile(r"[0-9a-f]{32}")
 
 def current_rules() -> RuleSet:
     """With the operator's last change in it, whichever worker saved that."""
-    live.expire()
+    get_cache().expire()
     rules = get_rules()
     if not rules.enabled:
         raise InvalidValue(_("Limits are turned off: RATELIMITS['ENABLED'] is false."))
-    if not rules.matcher.loaded:
-        raise InvalidValue(_("The policies cannot be read from the database (has `migrate` run?): %s") % live.error)
+    if (error := get_cache().error) or not rules.matcher.loaded:
+        raise InvalidValue(_("The policies cannot be read from the database (has `migrate` run?): %s") % error)
     return rules
 
 
@@ -59,8 +59,8 @@ class Identity:
     subjects: list[str] = field(default_factory=list)  # Fit to show and to keep: no secret is in clear.
     user: Any = None
     network: str = ""  # An address or a range.
-    marks: dict[str, str] = field(default_factory=dict)  # By key part.
-    own: set[str] = field(default_factory=set)  # The marks that name this caller, and not a group that it is in.
+    idents: dict[str, str] = field(default_factory=dict)  # By key part.
+    own: set[str] = field(default_factory=set)  # The idents that name this caller, and not a group that it is in.
     refusal: RefusedCaller | None = None
     sender: str = ""  # Of the refused request, as a subject.
 
@@ -84,7 +84,7 @@ def identify(rules: RuleSet, *texts: str) -> Identity:
         if _REQUEST_ID.fullmatch(text.lower()) and not _user_or_none(text):
             _add_refusal(who, rules, text.lower())
         elif text == UNKNOWN_ADDRESS:  # Callers on a unix socket, who share one budget.
-            who.marks["ip"] = text
+            who.idents["ip"] = text
             who.own.add(text)
             who.subjects.append(text)
         elif text and ":" not in text and not parse_address(text.partition("/")[0]):
@@ -123,22 +123,22 @@ def _add_subject(who: Identity, rules: RuleSet, subject: Subject) -> None:
         else:
             kind = key_named(kind, "api_key", "route")
         if Subject(kind, value).is_fingerprint:
-            who.marks[kind] = value
+            who.idents[kind] = value
         else:
             supplied = Caller(rules)
             try:
                 supplied.supply(kind, value)
             except ValueError as error:
                 raise InvalidValue(str(error)) from error
-            who.marks[kind] = supplied.marks[kind] or ""
-        who.own.add(who.marks[kind])
+            who.idents[kind] = supplied.idents[kind] or ""
+        who.own.add(who.idents[kind])
         if kind == "user":
-            who.marks["user_or_ip"] = value
+            who.idents["user_or_ip"] = value
         if kind == "api_key" and (tokens := _tokens(pk=value)):
             who.user = who.user or tokens[0].user
         subject = Subject(kind, value)
         if str(subject) != ANY_KEY and (kind not in rules.conf.keys or subject.may_be_secret):
-            subject = Subject(kind, who.marks[kind])
+            subject = Subject(kind, who.idents[kind])
     who.subjects.append(str(subject))
 
 
@@ -157,19 +157,19 @@ def _add_refusal(who: Identity, rules: RuleSet, request_id: str) -> None:
     who.network = record.address if record.address != NO_ADDRESS.caller else ""
     policy = refusal.policy if record.status == 429 else None  # A block is noted under the caller.
     if policy:
-        who.marks |= zip(policy.parts, record.marks.split(","), strict=False)
+        who.idents |= zip(policy.parts, record.idents.split(","), strict=False)
     who.subjects += refusal.name.split()
     # The other parts of the budget's key, such as a team or a URL's argument, are other callers' too.
-    own = personal_marks(policy, record.marks) | ({f"user:{record.user_pk}"} if record.user_pk else set())
+    own = personal_idents(policy, record.idents) | ({f"user:{record.user_pk}"} if record.user_pk else set())
     who.sender = refusal.user or ("" if own or not record.address else f"ip:{record.address}")
     who.own |= own or set(who.sender.split())
 
 
-def personal_marks(policy: LivePolicy | None, marks: str) -> set[str]:
+def personal_idents(policy: LivePolicy | None, idents: str) -> set[str]:
     """Those that stand for one user or one credential."""
-    pairs = zip_longest(marks.split(","), policy.parts if policy else (), fillvalue="user")
+    pairs = zip_longest(idents.split(","), policy.parts if policy else (), fillvalue="user")
     return {
-        mark for mark, part in pairs if part in ("user", "user_or_ip", "api_key") and mark.startswith(("user:", "#"))
+        ident for ident, part in pairs if part in ("user", "user_or_ip", "api_key") and ident.startswith(("user:", "#"))
     }
 
 
@@ -192,53 +192,53 @@ def pretend_request(method: str, url: str) -> WSGIRequest:
 class PretendCaller(Caller):
     """The site's functions are asked about a request that has the identity's user and address, and no more."""
 
-    def __init__(self, rules: RuleSet, who: Identity, request: Any = None, plan: RouteMatch | None = None) -> None:
+    def __init__(self, rules: RuleSet, who: Identity, request: Any = None, match: RouteMatch | None = None) -> None:
         http: Any = request or pretend_request("GET", "/")
         http.META["REMOTE_ADDR"] = who.address.text if who.address else ""
         wrapper: Any = Request(http, authenticators=())
         wrapper.user = who.user or wrapper.user
         # With no request to explain, a user stands for the user's token too.
         self.tokens = _tokens(user=who.user) if who.user else []
-        marks = dict(who.marks)
-        wrapper.auth = marks.get("api_key")
+        idents = dict(who.idents)
+        wrapper.auth = idents.get("api_key")
         if self.tokens and (request is None or wrapper.auth):
             wrapper.auth = self.tokens[0]
             if ANY_KEY in who.subjects:
-                del marks["api_key"]
-        super().__init__(rules, wrapper, plan)
+                del idents["api_key"]
+        super().__init__(rules, wrapper, match)
         self.unanswered: set[str] = set()  # Those of the site's functions that need a real request.
         self.identify()
-        self.marks |= marks
+        self.idents |= idents
         self.who, self.own = who, set(who.own)
         if who.user:
-            self.own |= {user_mark(str(who.user.pk), rules.salt), self.mark("api_key") or ""} - {""}
+            self.own |= {self.ident("user") or "", self.ident("api_key") or ""} - {""}
         self._range = Network.of(who.network) if who.is_range else None
         for name in rules.conf.keys:
-            self.mark(name)
-        self.marks |= dict.fromkeys(self.unanswered)
-        self._tier = super().plan_tier()
+            self.ident(name)
+        self.idents |= dict.fromkeys(self.unanswered)
+        self._tier = super().tier()
 
     def _failed(self, error: Exception, message: str, *args: str) -> None:
         self.unanswered.add(args[0] if args else "TIER")
 
-    def plan_tier(self) -> tuple[str | None, str]:
+    def tier(self) -> tuple[str | None, str]:
         return self._tier
 
-    def owns(self, policy: LivePolicy | None, marks: str) -> bool:
+    def owns(self, policy: LivePolicy | None, idents: str) -> bool:
         """Whether a budget is this caller's, and neither shared nor another's. A user's is never an address's."""
-        each = marks.split(",")
-        if personal_marks(policy, marks):
-            each = [mark for mark in each if not mark.startswith("ip:")]
+        each = idents.split(",")
+        if personal_idents(policy, idents):
+            each = [ident for ident in each if not ident.startswith("ip:")]
         if self._range:
             return any(map(self._range.holds, _addresses(each)))
         return not self.own.isdisjoint(each)
 
-    def holding(self, marks: list[str]) -> Self:
+    def holding(self, idents: list[str]) -> Self:
         """This caller at the address in a budget's key, whose overrides then count too."""
         moved = copy(self)
-        moved.address, moved._overrides = next(_addresses(marks), self.address), None
+        moved.address, moved._overrides = next(_addresses(idents), self.address), None
         return moved
 
 
-def _addresses(marks: list[str]) -> Iterator[Address]:
-    return filter(None, (parse_address(mark[3:].partition("/")[0]) for mark in marks if mark.startswith("ip:")))
+def _addresses(idents: list[str]) -> Iterator[Address]:
+    return filter(None, (parse_address(ident[3:].partition("/")[0]) for ident in idents if ident.startswith("ip:")))

@@ -130,7 +130,7 @@ def _responses(page: Markup, public: dict[LivePolicy, list[Covered]]) -> None:
     samples: dict[type[Responder], tuple[LivePolicy, str, str]] = {}
     for policy, rows in public.items():
         for row in rows:
-            samples.setdefault(type(row.plan.responder), (policy, (row.methods or ["GET"])[0], row.path))
+            samples.setdefault(type(row.match.responder), (policy, (row.methods or ["GET"])[0], row.path))
     page.heading(2, _("Headers and refusals"))
     page.paragraph(
         _(

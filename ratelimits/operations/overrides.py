@@ -19,7 +19,7 @@ from ratelimits.models.overrides import LAST_YEAR, USER_KEY, stored_subject, tim
 from ratelimits.models.revision import primary_database
 from ratelimits.operations.history import Difference, record_change, record_changes
 from ratelimits.operations.identity import Identity, current_rules, identify
-from ratelimits.rules.cache import get_rules, live
+from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER
 
@@ -132,7 +132,7 @@ def set_override(
                 delete_overrides(Override.objects.filter(pk=old.pk), user)
             elif _comes_first(old, new):
                 told.append(_("Another override comes first while it lasts: %s.") % in_words(old))
-    live.expire()  # Another worker may have saved a policy a moment ago.
+    get_cache().expire()  # Another worker may have saved a policy a moment ago.
     return [*told, *filter(None, [out_of_reach(new, get_rules())])]
 
 
@@ -146,10 +146,10 @@ def out_of_reach(override: Override, rules: RuleSet) -> str:
     if override.subject.startswith("ip:"):
         return ""
     if override.policy:
-        if (policy := rules.policies.get(override.policy.name)) and not policy.late:
+        if (policy := rules.policies.get(override.policy.name)) and not policy.needs_identity:
             return _("No effect: %s is checked before authentication, so it sees only ip: overrides.") % policy.name
     elif override.action in (EXEMPT, RATE):
-        early = [name for name, each in rules.policies.items() if not each.late and each.spec.mode != OFF]
+        early = [name for name, each in rules.policies.items() if not each.needs_identity and each.spec.mode != OFF]
         if early:
             warning = _("It does not reach %s: a policy that is checked before authentication sees only ip: overrides.")
             return warning % ", ".join(early[:10] + ["…"] * (len(early) > 10))

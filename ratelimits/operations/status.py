@@ -15,7 +15,7 @@ from ratelimits.callers import client_address
 from ratelimits.conf import get_conf
 from ratelimits.engine.activity import FORWARDED
 from ratelimits.operations.activity import read_documents
-from ratelimits.rules.cache import get_rules, live
+from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.stores import all_stores, get_store
 from ratelimits.stores.base import Store, StoreError
 
@@ -63,14 +63,14 @@ def _rules() -> Iterator[Fact]:
     if not rules.enabled:
         yield Fact(_("Limits"), _("turned off: RATELIMITS['ENABLED'] is false"), WARNING)
         return
-    if live.error:
-        yield Fact(_("Database"), _("the policies cannot be read: %s") % live.error, FAILING)
+    if get_cache().error:
+        yield Fact(_("Database"), _("the policies cannot be read: %s") % get_cache().error, FAILING)
     if rules.matcher.loaded:
         modes = [policy.spec.mode for policy in rules.policies.values()]
         counts = {mode: modes.count(mode) for mode in ("enforce", "shadow", "off")}
         yield Fact(_("Policies"), _("%(enforce)d enforced, %(shadow)d in shadow, %(off)d off") % counts)
         age = time.time() - rules.built_at
-        ages = {"built": age, "checked": min(time.monotonic() - live.checked_at, age)}
+        ages = {"built": age, "checked": min(time.monotonic() - get_cache().checked_at, age)}
         yield Fact(_("Snapshot"), _("built %(built)d s ago, checked against the database %(checked).1f s ago") % ages)
 
 

@@ -1,4 +1,4 @@
-"""Looking a caller up, and making its budgets whole."""
+"""Looking a caller up, and resetting its budgets."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -11,17 +11,17 @@ from ratelimits import lockout
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import NAMED_PARTS
 from ratelimits.engine.activity import Refused
-from ratelimits.engine.limiter import clear, terms
+from ratelimits.engine.charges import terms
+from ratelimits.engine.limiter import limiter_for
 from ratelimits.models import Override, Policy
 from ratelimits.models.overrides import USER_KEY, name_subjects
-from ratelimits.operations.activity import RefusedCaller, by_uid, describe, kept_refusals, mark_names, name_marks
+from ratelimits.operations.activity import RefusedCaller, by_uid, describe, ident_names, kept_refusals, name_idents
 from ratelimits.operations.budgets import BATCH, Gauge, find_keys, find_source, gauges_for, read_gauges
 from ratelimits.operations.history import Difference, record_changes
 from ratelimits.operations.identity import Identity, PretendCaller, current_rules, find_policy, identify
 from ratelimits.rules.overrides import TIER
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores.base import StoreError
-from ratelimits.utils.aio import run_sync
 
 MOST_KEYS = 2000
 MOST_IN_USE, MOST_UNTOUCHED, MOST_REFUSALS, MOST_OVERRIDES = 200, 20, 10, 100
@@ -45,7 +45,7 @@ def tier_in_words(caller: PretendCaller) -> str:
     for each in caller.overrides():
         if each.action == TIER and each.policy is None:
             return _("%s, by an override") % caller.rules.tier_names.get(each.tier or 0)
-    tier, why = caller.plan_tier()
+    tier, why = caller.tier()
     if tier is None:
         return _("none")
     return _("%(tier)s, by %(why)s") % {"tier": tier, "why": "RATELIMITS['TIER']" if why == "TIER" else why}
@@ -62,7 +62,7 @@ def _refusals(caller: PretendCaller, with_users: bool) -> list[Refused]:
     return [
         each
         for each in kept_refusals(caller.rules)
-        if caller.owns(policies.get(each.policy), each.marks)
+        if caller.owns(policies.get(each.policy), each.idents)
         or caller.owns(None, f"user:{each.user_pk}" if each.user_pk else f"ip:{each.address}")
         or (with_users and caller.owns(None, f"ip:{each.address}"))
         or (caller.who.refusal and caller.who.refusal.record.id == each.id)
@@ -82,9 +82,9 @@ def look_up(text: str) -> Usage:
     untouched = [gauge for gauge in gauges if not gauge.used and _is_expected(gauge, who, caller)]
     untouched.sort(key=lambda gauge: not gauge.why)
     shown = in_use[:MOST_IN_USE] + untouched[:MOST_UNTOUCHED]
-    names = mark_names(mark for gauge in shown for mark in gauge.marks.split(","))
+    names = ident_names(ident for gauge in shown for ident in gauge.idents.split(","))
     for gauge in shown:
-        gauge.name = name_marks(gauge.policy, gauge.marks, names)
+        gauge.name = name_idents(gauge.policy, gauge.idents, names)
 
     in_force = [each.pk for each in caller.overrides()][:MOST_OVERRIDES]
     overrides = list(Override.objects.filter(pk__in=in_force).select_related("policy", "tier"))
@@ -104,7 +104,7 @@ def look_up(text: str) -> Usage:
 
 def _is_expected(gauge: Gauge, who: Identity, caller: PretendCaller) -> bool:
     """Whether an untouched budget is one that this caller would use, and not a mere stand-in for a missing part."""
-    parts = [part for part in gauge.policy.parts if part not in who.marks]
+    parts = [part for part in gauge.policy.parts if part not in who.idents]
     return (
         not any(part.partition(":")[0] in (*NAMED_PARTS, "route") for part in parts)
         and (caller.is_among(gauge.policy.spec.who) or not (who.user or who.network))
@@ -127,27 +127,27 @@ def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = 
     records = _refusals(caller, with_users=key is not None)
     pairs, note = find_keys(source.store, caller, [only] if only else rules.policies.values(), records, _MOST_RESET)
     gauges: dict[str, Gauge] = {}
-    for policy, marks in pairs:
-        held = terms(policy, caller.holding(marks.split(",")))
+    for policy, idents in pairs:
+        held = terms(policy, caller.holding(idents.split(",")))
         # Those of other tiers too, since the caller may have been in one, or come to be.
         for limits in (held.limits, policy.limits, *policy.tiers.values()):
             for limit in limits:
-                gauges.setdefault(limit.key(marks), Gauge(policy, marks, limit, held))
+                gauges.setdefault(limit.key(idents), Gauge(policy, idents, limit, held))
     if key is not None:
         if key not in gauges:
             raise InvalidValue(_("Nothing was reset. That budget is not one of those in use by %s.") % who)
         gauges, note = {key: gauges[key]}, ""
     read_gauges(source.store, list(gauges.values()))
-    refused_by = who.refusal and (who.refusal.policy, who.refusal.record.marks)
+    refused_by = who.refusal and (who.refusal.policy, who.refusal.record.idents)
     cleared, shared = [], set()
     for gauge in (each for each in gauges.values() if each.used):
-        if key or only or (gauge.policy, gauge.marks) == refused_by or caller.owns(gauge.policy, gauge.marks):
+        if key or only or (gauge.policy, gauge.idents) == refused_by or caller.owns(gauge.policy, gauge.idents):
             cleared.append(gauge)
         else:
             shared.add(gauge.policy.name)
     entries = [(gauge.key, gauge.limit.order) for gauge in cleared]
     for start in range(0, len(entries), BATCH):
-        if not run_sync(clear(entries[start : start + BATCH], False)):
+        if not limiter_for(rules).clear(entries[start : start + BATCH]):
             raise StoreError(_("It failed during the reset. Try again."))
 
     _record_reset(who, cleared, user)
@@ -164,10 +164,10 @@ def _record_reset(who: Identity, cleared: list[Gauge], user: Any) -> None:
     asked = str(who).replace(f"user:{who.user.get_username()}", f"{USER_KEY}{who.user.pk}") if who.user else str(who)
     by_policy: defaultdict[LivePolicy, list[str]] = defaultdict(list)
     for gauge in cleared:
-        names = {mark: mark.replace("user:", USER_KEY, 1) for mark in gauge.marks.split(",")}
-        name = name_marks(gauge.policy, gauge.marks, names)
-        for kind, mark in () if who.refusal else who.marks.items():  # As it was typed, in place of its fingerprint.
-            name = name.replace(f"{kind}:{mark}", asked)
+        names = {ident: ident.replace("user:", USER_KEY, 1) for ident in gauge.idents.split(",")}
+        name = name_idents(gauge.policy, gauge.idents, names)
+        for kind, ident in () if who.refusal else who.idents.items():  # As it was typed, in place of its fingerprint.
+            name = name.replace(f"{kind}:{ident}", asked)
         by_policy[gauge.policy].append(
             f"budget of {name} ({gauge.limit.rate})" + ("" if asked in name else f" for {asked}")
         )

@@ -1,172 +1,187 @@
-"""Keeping this process's snapshot within two seconds of the database.
+"""Keeping this process's rules within two seconds of the database.
 
-A request that finds the snapshot a second old asks a thread to check it, and goes on. Only one that finds it
-nearly two seconds old, as after a quiet spell, waits for the answer. The thread has its own connection, so
-it sees only what is committed and cannot break a request's transaction.
+A request that finds the rules a second old asks a thread to check them, and goes on. Only one that finds them nearly
+two seconds old, as after a quiet spell, waits for the answer.
 """
 
 import asyncio
-import os
+import threading
 import time
-from collections import deque
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from typing import Any
 
+from asgiref.sync import sync_to_async
 from django.core.signals import setting_changed
-from django.db import Error, close_old_connections, connections
+from django.db import Error, connections
 from django.dispatch import receiver
 
 from ratelimits.conf import get_conf
+from ratelimits.models import Policy
 from ratelimits.models.revision import primary_database, revised
-from ratelimits.rules.loading import RuleSet, load, unannounced
-from ratelimits.utils.aio import off_loop, run_sync
-from ratelimits.utils.log import logger, report
-from ratelimits.utils.testmode import notice_test, under_test, unseen_queries
-from ratelimits.utils.threads import Job
+from ratelimits.rules import saved
+from ratelimits.rules.loading import RuleSet, load, unnoted_overrides
+from ratelimits.rules.reader import SILENCE, Reader
+from ratelimits.utils import hooks
+from ratelimits.utils.clock import NEVER, is_within
+from ratelimits.utils.log import logger
+from ratelimits.utils.tenants import django_tenants, has_table, schema_of
+from ratelimits.utils.threads import after_fork
 
 CHECK_EVERY = 1.0
 OVERDUE = 1.9
-THOROUGH_EVERY = 45.0
-SWEEP_EVERY = 30.0
-# The longest that requests wait for one check, with and without a snapshot to fall back on.
-PATIENCE, FIRST_PATIENCE = 0.75, 5.0
-_NEVER = float("-inf")
+REREAD_EVERY = 45.0  # Raw SQL changes no revision, so now and then the rows are read anyway.
+# The longest that requests wait for one check: with rules to fall back on, and while the first are still arriving.
+PATIENCE, FIRST_PATIENCE = 0.75, 20.0
 _UNREADABLE = (Error, ValueError, TypeError, AttributeError)  # Raw SQL can leave a value that Django cannot convert.
 
-
-def _within(seconds: float, moment: float) -> bool:
-    return 0 <= time.monotonic() - moment < seconds
+_checker, _sweeper = Reader("rules"), Reader("overrides")
 
 
-class Live:
-    def __init__(self) -> None:
-        self._job = Job("snapshot", 0, self._answer)
-        self._sweeping = Job("sweep", SWEEP_EVERY, self._sweep)
-        self.forget()
-
-    def forget(self) -> None:
-        self._rules: RuleSet | None = None
-        self._thorough_at = _NEVER
-        self._waiting: deque[Future[None]] = deque()
-        self._suspects: list[int] = []
+class RuleCache:
+    def __init__(self, schema: str = "") -> None:
+        # A tenant that has our tables gets its own rules on top of the shared ones.
+        self.schemas = ["", schema] if schema and has_table("", Policy) else [schema]
+        conf = get_conf()
+        self.rules = RuleSet.empty(conf, enabled=conf.enabled)
         self.error = ""  # Why the last check failed.
+        self._reread_at = NEVER
+        self._unnoted: list[int] = []  # Overrides that raw SQL has changed.
+        self._restoring, self._restored = threading.Lock(), False
         self.expire()
 
     def expire(self) -> None:
         """Make the next request wait for a check that starts after now."""
-        self.checked_at = self._tried_at = self._asked_at = _NEVER
+        self.checked_at = self.tried_at = self._asked_at = NEVER
         self._asked: Future[None] | None = None
 
-    def fresh(self) -> RuleSet | None:
-        return self._rules if 0 <= time.monotonic() - self._tried_at < CHECK_EVERY else None
+    def get(self) -> RuleSet:
+        if not self.rules.enabled:
+            self.tried_at = time.monotonic()
+            return self.rules
+        if self.needs_connection():
+            return self.check_here()
+        asked = self._ask()
+        while (seconds := self._patience(asked)) > 0:
+            wait([asked], seconds)
+        return self.rules if self.rules.tokens else self._restore()
 
-    async def refresh(self, aio: bool) -> RuleSet:
-        conf = get_conf()
-        if self._rules is None:
-            self._rules = RuleSet.empty(conf, conf.enabled)
-        rules = self._rules
-        if not conf.enabled:
-            self._tried_at = time.monotonic()
-            return rules
-        if under_test():
-            return await off_loop(aio, self._check_under_test)
-        if getattr(connections[primary_database()], "is_in_memory_db", bool)():  # No other thread can see it.
-            await off_loop(aio, self._check)
-            return self._rules or rules
-        if (asked := self._asked) is None or asked.done():
-            self._asked_at = time.monotonic()
-            asked = self._asked = Future()
-            self._waiting.append(asked)
-            self._job.ask()
-        elif not _within(2 * FIRST_PATIENCE, self._asked_at):
-            report("The database is slow to answer, so changes to the policies may not have arrived.")
-        if not _within(OVERDUE, self.checked_at) and not (self.error and rules.tokens):
-            patience = PATIENCE if rules.tokens or self.error else FIRST_PATIENCE
-            if (left := min(self._asked_at + patience - time.monotonic(), patience)) > 0:
-                if aio:
-                    await asyncio.wait([asyncio.wrap_future(asked)], timeout=left)
-                else:
-                    wait([asked], left)
-        return self._rules or rules
+    async def aget(self) -> RuleSet:
+        if not self.rules.tokens or self.needs_connection():
+            return await sync_to_async(self.get)()
+        if (seconds := self._patience(asked := self._ask())) > 0:
+            await asyncio.wait([asyncio.wrap_future(asked)], timeout=seconds)
+        return self.rules
 
-    def _answer(self) -> None:
-        waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
-        try:
-            if waiting:
-                connection = connections[primary_database()]
-                if connection.connection and not connection.is_usable():
-                    connection.close()  # A persistent connection may be cut during a quiet spell.
-                self._check()
-                if self._rules and self._rules.has_many_overrides and not self._sweeping.due:
-                    self._sweeping.ask()
-        finally:
-            for future in waiting:
-                if future.set_running_or_notify_cancel():
-                    future.set_result(None)
-            close_old_connections()
+    def needs_connection(self) -> bool:
+        """Whether only the request's own connection can see the database."""
+        return bool(getattr(connections[primary_database()], "is_in_memory_db", bool)())
 
-    def _sweep(self) -> bool:
-        """Look through many overrides on a thread of their own, where it holds up neither a check nor a request."""
-        if not (rules := self._rules) or not rules.has_many_overrides:
-            return False
-        with suppress(*_UNREADABLE):  # The checks report an outage.
-            self._suspects = unannounced(rules, primary_database())
-        close_old_connections()
-        return True
+    def check_here(self) -> RuleSet:
+        self._check()
+        return self.rules
+
+    def _ask(self) -> Future[None]:
+        if (asked := self._asked) is None or asked.done() or _checker.is_silent():
+            if asked is None or asked.done():
+                self._asked_at = time.monotonic()
+            asked = self._asked = _checker.submit(self._check)
+        return asked
+
+    def _patience(self, asked: Future[None]) -> float:
+        """For how many more seconds a request waits for this check."""
+        if asked.done() or is_within(OVERDUE, self.checked_at) or (self.error and self.rules.tokens):
+            return 0
+        end = self._asked_at + PATIENCE
+        if not (self.rules.tokens or self.error):
+            end = min(self._asked_at + FIRST_PATIENCE, max(self._asked_at, _checker.heard_at) + SILENCE)
+        return min(end - time.monotonic(), SILENCE)
 
     def _check(self) -> None:
-        started, asked, old, suspects = time.monotonic(), self._asked, self._rules, self._suspects
-        if old is None:
-            return
-        thorough = not _within(THOROUGH_EVERY, self._thorough_at)
+        started, asked, old, unnoted = time.monotonic(), self._asked, self.rules, self._unnoted
+        reread = not is_within(REREAD_EVERY, self._reread_at)
         try:
-            new = load(old, primary_database(), thorough, suspects)
+            new = load(old, self.schemas, reread=reread, also=unnoted, on_progress=self._progress)
         except _UNREADABLE as error:
             if not self.error:
-                serves = "The last snapshot serves." if old.tokens else "Views that name one answer 503."
-                logger.error("The policies cannot be read from the database: %s. %s", error, serves)
-            self.error, self._tried_at = str(error) or type(error).__name__, time.monotonic()
+                logger.error("The policies cannot be read from the database: %s. The last good ones serve.", error)
+            self.error, self.tried_at = str(error) or type(error).__name__, time.monotonic()
             return
         if self.error:
             logger.warning("The policies can be read from the database again.")
-        if self._rules is old:
-            self._rules, self.error = new, ""
-            suspects.clear()
-            self._thorough_at = started if thorough else self._thorough_at
-            if self._asked is asked:  # Else a change was committed meanwhile.
-                self.checked_at = self._tried_at = started
+        if self.rules is not old and self.rules.tokens and not self._restored:
+            return  # This check was given up for lost, and another has answered.
+        self.rules, self.error, self._restored = new, "", False
+        unnoted.clear()
+        if self._asked is asked:  # Else a change was committed meanwhile.
+            self.checked_at = self.tried_at = started
+        if reread:
+            self._reread_at = started
+        if new.has_many_overrides and reread and old.tokens:
+            _sweeper.submit(self._sweep)
+        elif new is not old and (not new.has_many_overrides or new.matcher is not old.matcher):
+            _sweeper.submit(lambda: saved.save(self.rules, self.schemas))
 
-    def _check_under_test(self) -> RuleSet:
-        """Look at each request and on the test's own connection, so that its uncommitted rows count."""
-        notice_test()
-        conf = get_conf()
-        try:
-            with unseen_queries(primary_database()):
-                self._check()
-        except (AssertionError, RuntimeError):  # How the two runners forbid a test the database.
-            return RuleSet.empty(conf, enabled=False)
-        finally:
-            self._tried_at = _NEVER
-        return self._rules or RuleSet.empty(conf, enabled=False)
+    def _progress(self, partial: RuleSet) -> None:
+        """Until the first overrides have all been read, policies without them are better than none."""
+        _checker.heard_at = time.monotonic()
+        if not self.rules.tokens:
+            self.rules = partial
+
+    def _sweep(self) -> None:
+        """Look through many overrides on a thread of their own, where it holds up neither a check nor a request."""
+        saved.save(self.rules, self.schemas)
+        self._unnoted = unnoted_overrides(self.rules, self.schemas)
+
+    def _restore(self) -> RuleSet:
+        """The database has not answered yet, so take the last rules that any worker on this machine has read."""
+        with self._restoring:
+            if not (self.rules.matcher.loaded or self._restored):
+                rules, self._restored = saved.restore(self.rules, self.schemas), True
+                self.rules = self.rules if self.rules.matcher.loaded else rules
+        return self.rules
 
 
-live = Live()
+_caches: dict[str, RuleCache] = {}
+_cache_class = RuleCache
+
+
+def get_cache() -> RuleCache:
+    hooks.before_use()
+    schema = schema_of(Policy)
+    return _caches.get(schema) or _caches.setdefault(schema, _cache_class(schema))
+
+
+def _fresh_rules() -> RuleSet | None:
+    cache = _caches.get(schema_of(Policy) if django_tenants() else "")
+    return cache.rules if cache and cache.rules.tokens and is_within(CHECK_EVERY, cache.tried_at) else None
 
 
 def get_rules() -> RuleSet:
-    return live.fresh() or run_sync(live.refresh(False))
+    return _fresh_rules() or get_cache().get()
+
+
+async def aget_rules() -> RuleSet:
+    if django_tenants():  # Only the request's thread knows the tenant.
+        return await sync_to_async(get_rules)()
+    return _fresh_rules() or await get_cache().aget()
+
+
+def use(cache_class: type[RuleCache]) -> None:
+    global _cache_class
+    _cache_class = cache_class
+    _caches.clear()
 
 
 @receiver(revised)
 def _expire(**kwargs: Any) -> None:
-    live.expire()
+    for cache in list(_caches.values()):
+        cache.expire()
 
 
 @receiver(setting_changed)
 def _forget(setting: str, **kwargs: Any) -> None:
     if setting in ("RATELIMITS", "CACHES", "ROOT_URLCONF", "REST_FRAMEWORK"):
-        live.forget()
+        _caches.clear()
 
 
-os.register_at_fork(after_in_child=live.expire)
+after_fork(_expire)

@@ -6,20 +6,24 @@ from uuid import UUID
 from django.http import HttpRequest
 
 from ratelimits.conf import Conf
-from ratelimits.core.policies import BAD_CREDENTIALS, OFF
-from ratelimits.core.routes import Route, RouteTable
+from ratelimits.core.policies import BAD_CREDENTIALS, OFF, PolicySpec
+from ratelimits.core.routes import Route, RouteTable, split_path
 from ratelimits.responses import Responder
 from ratelimits.rules.policies import LivePolicy
+from ratelimits.utils.tenants import django_tenants
 from ratelimits.utils.urlconf import Endpoint, Naming, endpoint_of, plain_argument, plain_method
 
-_MOST_PLANS = 10_000
+_MOST_MATCHES = 10_000
 _LONGEST_PATH = 300
+
+Names = tuple[str, ...]
 
 
 class RouteMatch:
     """The policies that cover a request, before anyone asks who is calling."""
 
-    def __init__(self, matcher: "Matcher", request: HttpRequest, names: tuple[str, ...]) -> None:
+    def __init__(self, matcher: "Matcher", request: HttpRequest, given: Names = (), required: Names = ()) -> None:
+        """``given`` are the policies that entry points have named at run time. Those in ``required`` must exist."""
         method = request.method or "GET"
         endpoint = self.endpoint = endpoint_of(request.resolver_match)
         runs_as = endpoint.runs_as(method) if endpoint else plain_method(method)
@@ -27,27 +31,37 @@ class RouteMatch:
         methods, paths, views = {method, runs_as}, self.paths(request), endpoint.url_names if endpoint else ()
 
         self.route = f"{runs_as} {endpoint.path if endpoint else '(no such page)'}"
-        self.names = frozenset((*naming.required, *(() if naming.dynamic else naming.scopes), *names))
-        self.missing = matcher.missing(naming.required if matcher.loaded else tuple(self.names))
+        self.is_console = bool(endpoint and endpoint.is_console)
+        self.given = given
+        self.names = frozenset((*naming.required, *(() if naming.dynamic else naming.scopes), *given))
         # What a view that picks its scope at run time would pick, for a request that never gets that far.
         self.likely_names = naming.scopes if naming.dynamic else ()
-        self.late_in_view, self.dynamic = naming.late_in_view, naming.dynamic
-        self.needs_door = naming.dynamic or naming.picks_throttles
-        self.is_console = bool(endpoint and endpoint.is_console)
         # By policy, the route that matched and which of the paths it matched.
         self.matched: dict[str, tuple[Route, int]] = {}
         for index, path in enumerate(paths):
             for route, name in matcher.routes.find(methods, [path], views):
                 self.matched.setdefault(name, (route, index))
         self.excluded = {name: route for route, name in matcher.exclusions.find(methods, paths, views)}
+        covering = {*self.matched, *self.names} - set(self.excluded)
 
-        covering = (matcher.policies.get(name) for name in {*self.matched, *self.names} - set(self.excluded))
-        live = [policy for policy in covering if policy and policy.spec.mode != OFF]
+        # A policy that should apply and cannot never means "unlimited". The admin stays open, to fix it.
+        needed = {*naming.required, *required} if matcher.loaded else {*self.names}
+        needed |= set() if self.is_console else covering & matcher.unreadable.keys()
+        self.missing = min(needed - matcher.policies.keys(), default=None)
+
+        live = [each for name in covering if (each := matcher.policies.get(name)) and each.spec.mode != OFF]
         # Policies with the same key parts stand together, which saves calls on a cluster.
-        self.policies = tuple(sorted(live, key=lambda policy: (policy.late, policy.parts, policy.pk)))
-        self.early = tuple(policy for policy in self.policies if not policy.late)
+        self.policies = tuple(sorted(live, key=lambda policy: (policy.needs_identity, policy.parts, policy.pk)))
+        self.address_policies = tuple(policy for policy in self.policies if not policy.needs_identity)
         likely = [matcher.policies[name] for name in self.likely_names if name in matcher.policies]
         self.counts_credentials = any(policy.spec.counts == BAD_CREDENTIALS for policy in (*live, *likely))
+        self.needs_identity = self.counts_credentials or self.policies != self.address_policies
+
+        # Whether working out the charges may run the site's code, query the database or parse a body.
+        needs_thread = self.is_console or bool(django_tenants())
+        self.address_may_block = needs_thread or any(policy.may_block for policy in self.address_policies)
+        self.may_block = needs_thread or any(policy.may_block for policy in self.policies)
+
         first = min(matcher.responders.find(methods, paths, views), key=lambda found: found[1][0], default=None)
         self.responder: Responder = first[1][1]() if first else Responder()
 
@@ -56,48 +70,63 @@ class RouteMatch:
         match = request.resolver_match
         return endpoint.paths(request.path_info, match) if endpoint and match else [request.path_info]
 
-
-class Matcher:
-    def __init__(self, policies: Mapping[str, LivePolicy], conf: Conf, loaded: bool = True) -> None:
-        self.policies, self.loaded = policies, loaded
-        routes = [(route, name) for name, policy in policies.items() for route in policy.spec.routes]
-        exclusions = [(route, name) for name, policy in policies.items() for route in policy.spec.exclude]
-        responders = [(route, (rank, cls)) for rank, (route, cls) in enumerate(conf.responders.items())]
-        self.routes, self.exclusions, self.responders = (
-            RouteTable(routes),
-            RouteTable(exclusions),
-            RouteTable(responders),
-        )
-        literals = ("", *self.routes.literals, *self.exclusions.literals, *self.responders.literals)
-        self._literals = {literal: literal for literal in literals}
-        self._plans: dict[Hashable, RouteMatch] = {}
-
-    def missing(self, names: tuple[str, ...]) -> str | None:
-        for name in names:
-            if name not in self.policies:
-                return name
+    def argument(self, request: HttpRequest, name: str, policy: LivePolicy | None) -> str | None:
+        """The view's argument of that name, or else the segment that the policy's route calls so."""
+        if request.resolver_match and (value := request.resolver_match.kwargs.get(name)) is not None:
+            return plain_argument(value)
+        if policy and policy.name in self.matched:
+            route, index = self.matched[policy.name]
+            if (position := route.position(name)) is not None:
+                paths = self.paths(request)
+                return plain_argument(split_path(paths[min(index, len(paths) - 1)])[position])
         return None
 
-    def plan(self, request: HttpRequest, names: tuple[str, ...] = ()) -> RouteMatch:
-        """``names`` are policies that a door names at run time."""
-        path, match = request.path_info, request.resolver_match
-        if match and not match.kwargs and not match.args:
-            key: Hashable = (request.method, path, id(match.func), names)
+
+class Matcher:
+    def __init__(
+        self,
+        policies: Mapping[str, LivePolicy],
+        conf: Conf,
+        unreadable: Mapping[str, PolicySpec] | None = None,
+        *,
+        loaded: bool = True,
+    ) -> None:
+        """``unreadable`` are enforced policies whose limits cannot be read, with what could be."""
+        self.policies, self.unreadable, self.loaded = policies, unreadable or {}, loaded
+        specs = [*(policy.spec for policy in policies.values()), *self.unreadable.values()]
+        self.routes = RouteTable((route, spec.name) for spec in specs for route in spec.routes)
+        self.exclusions = RouteTable((route, spec.name) for spec in specs for route in spec.exclude)
+        self.responders = RouteTable((route, (rank, cls)) for rank, (route, cls) in enumerate(conf.responders.items()))
+        literals = ("", *self.routes.literals, *self.exclusions.literals, *self.responders.literals)
+        self._literals = {literal: literal for literal in literals}
+        self._matches: dict[Hashable, RouteMatch] = {}
+
+    def match(self, request: HttpRequest, given: Names = (), required: Names = ()) -> RouteMatch:
+        path, resolved = request.path_info, request.resolver_match
+        if resolved and not resolved.kwargs and not resolved.args:
+            key: Hashable = (request.method, path, id(resolved.func), given, required)
         else:
-            # Paths that differ only in segments which no route spells out have the same plan.
-            segments = path.split("/")
-            if match and (endpoint := endpoint_of(match)) and not endpoint.has_plain_segments:
-                segments = "//".join(endpoint.paths(path, match)).split("/")
-            elif match:
-                for value in (*match.args, *match.kwargs.values()):
-                    if isinstance(value, str | int | UUID):
-                        segments += plain_argument(value).split("/")
-            shape = tuple(map(self._literals.get, segments))
-            key = (request.method, shape, match and (match.route, id(match.func)), names)
-        if (plan := self._plans.get(key)) is None:
-            plan = RouteMatch(self, request, names)
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
+            view = resolved and (resolved.route, id(resolved.func))
+            key = (request.method, self._shape(request), view, given, required)
+        if (match := self._matches.get(key)) is None:
+            match = RouteMatch(self, request, given, required)
+            if len(self._matches) >= _MOST_MATCHES:
+                self._matches.clear()
             if len(path) + len(request.method or "") <= _LONGEST_PATH:
-                self._plans[key] = plan
-        return plan
+                self._matches[key] = match
+        return match
+
+    def _shape(self, request: HttpRequest) -> Hashable:
+        """The same for paths that differ only in segments which no route spells out."""
+        path, resolved = request.path_info, request.resolver_match
+        segments = path.split("/")
+        if resolved and (endpoint := endpoint_of(resolved)) and not endpoint.has_plain_segments:
+            segments = "//".join(endpoint.paths(path, resolved)).split("/")
+        elif resolved:
+            for value in (*resolved.args, *resolved.kwargs.values()):
+                if isinstance(value, str | int | UUID):
+                    segments += plain_argument(value).split("/")
+        return tuple(map(self._literals.get, segments))
+
+
+NO_MATCH = Matcher({}, Conf()).match(HttpRequest())  # For a request that has not been checked yet.

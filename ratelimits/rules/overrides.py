@@ -4,23 +4,22 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from copy import copy
-from datetime import datetime
 from functools import lru_cache
 from sys import intern
 from typing import NamedTuple, Self
+from zlib import crc32
 
 from ratelimits.core.addresses import Address, Network
 from ratelimits.core.rates import parse_rates
 from ratelimits.core.subjects import Subject
-from ratelimits.models.overrides import timestamp
 from ratelimits.utils.log import report
 
 BLOCK, EXEMPT, RATE, TIER = "block", "exempt", "rate", "tier"
-COLUMNS = ("pk", "subject", "action", "policy", "rate", "tier", "expires_at")
-Row = tuple[int, str, str, int | None, str, int | None, datetime | None]
+# The primary key, subject, action, policy, rate, tier and expiry.
+Row = tuple[int, str, str, int | None, str, int | None, float | None]
 # Those of a `LiveOverride`. The garbage collector soon ignores plain tuples, so its pauses do not grow with them.
 Fields = tuple[int, str, int | None, str, int | None, float | None]
-Place = str | tuple[int, int]  # A mark, or a network.
+Place = str | tuple[int, int]  # A ident, or a network.
 Sort = tuple[str, int, bool]  # The subject's kind, a network's shift, and whether it blocks the whole site.
 
 _check_rates = lru_cache(maxsize=1000)(parse_rates)
@@ -35,24 +34,31 @@ class LiveOverride(NamedTuple):
     until: float | None
 
 
-def stored_mark(subject: Subject, salt: bytes) -> str:
-    """The mark of a subject in the form that an override keeps it."""
+def stored_ident(subject: Subject, salt: bytes) -> str:
+    """The ident of a subject in the form that an override keeps it."""
     if subject.kind == "user":
         subject = Subject("user", subject.value.removeprefix("pk="))
-    return subject.mark(salt)
+    return subject.ident(salt)
 
 
 class Overrides:
     def __init__(self, salt: bytes) -> None:
         self.salt = salt
         self._index: dict[Place, tuple[Fields, ...]] = {}
-        self._digests: dict[int, int] = {}
+        self._rows: dict[int, Row] = {}
         self._filed: dict[int, tuple[Place, Sort]] = {}
         self._sorts: Counter[Sort] = Counter()
         self._summarise()
 
     def __len__(self) -> int:
-        return len(self._digests)
+        return len(self._rows)
+
+    def rows(self) -> list[Row]:
+        return list(self._rows.values())
+
+    def digest(self) -> int:
+        """The same in every process that holds the same rows."""
+        return sum(crc32(ascii(row).encode()) for row in self._rows.values())
 
     def _summarise(self) -> None:
         sorts = +self._sorts
@@ -66,10 +72,10 @@ class Overrides:
 
     def differences(self, rows: Iterable[Row], among: Iterable[int] | None) -> Iterator[tuple[int, Row | None]]:
         """How the database's rows, all or ``among`` these primary keys, differ. None stands for one that is gone."""
-        gone = set(self._digests if among is None else self._digests.keys() & among)
+        gone = set(self._rows if among is None else self._rows.keys() & among)
         for row in rows:
             gone.discard(row[0])
-            if self._digests.get(row[0]) != hash(row):
+            if self._rows.get(row[0]) != row:
                 yield row[0], row
         yield from dict.fromkeys(gone).items()
 
@@ -79,7 +85,7 @@ class Overrides:
         for pk, row in self.differences(rows, among):
             if new is self:
                 new = copy(self)
-                new._index, new._digests = self._index.copy(), self._digests.copy()
+                new._index, new._rows = self._index.copy(), self._rows.copy()
                 new._filed, new._sorts = self._filed.copy(), self._sorts.copy()
             new._remove(pk)
             if row:
@@ -89,7 +95,7 @@ class Overrides:
         return new
 
     def _remove(self, pk: int) -> None:
-        self._digests.pop(pk, None)
+        self._rows.pop(pk, None)
         if pk in self._filed:
             place, sort = self._filed.pop(pk)
             self._sorts[sort] -= 1
@@ -97,15 +103,14 @@ class Overrides:
                 self._index[place] = rest
 
     def _add(self, row: Row) -> None:
-        pk, text, action, policy, rate, tier, expires_at = row
-        self._digests[pk] = hash(row)
+        pk, text, action, policy, rate, tier, until = row
+        self._rows[pk] = row
         try:
             kind, _, value = text.partition(":")
-            until = timestamp(expires_at) if expires_at else None
             if action == RATE:
                 _check_rates(rate)
             shift, prefix = Network.of(value) if kind == "ip" else (0, 0)
-            place = (shift, prefix) if kind == "ip" else stored_mark(Subject(kind, value), self.salt)
+            place = (shift, prefix) if kind == "ip" else stored_ident(Subject(kind, value), self.salt)
         except (ValueError, OSError, OverflowError):
             report("Override %s cannot be read, and is passed over. Save it again in the admin.", pk)
             return
@@ -115,13 +120,13 @@ class Overrides:
         override = pk, intern(action), policy, intern(rate), tier, until
         self._index[place] = tuple(sorted((*self._index.get(place, ()), override), reverse=True))
 
-    def find(self, address: Address | None, marks: Iterable[str | None]) -> list[LiveOverride]:
-        """Those in force for a caller: by marks in the order given, then by address; the newest first."""
+    def find(self, address: Address | None, idents: Iterable[str | None]) -> list[LiveOverride]:
+        """Those in force for a caller: by idents in the order given, then by address; the newest first."""
         found: list[Fields] = []
         index = self._index
-        for mark in marks:
-            if mark in index:
-                found += index[mark]
+        for ident in idents:
+            if ident in index:
+                found += index[ident]
         if address:
             for shift in self._shifts:
                 if (place := (shift, address.number >> shift)) in index:

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ratelimits.core.orders import Order
 from ratelimits.core.policies import ENFORCE, PLAIN_PARTS, REQUESTS, SHADOW, PolicySpec, parse_policy
 from ratelimits.core.rates import AT_ONCE, BUCKET, Rate, parse_rates
+from ratelimits.core.routes import Route
 from ratelimits.models.policies import StoredPolicy
 from ratelimits.utils.log import report
 
@@ -18,9 +19,9 @@ class LiveLimit:
     order: Order
     needs_settling: bool  # Its charge is a slot, or awaits an outcome.
 
-    def key(self, marks: str) -> str:
-        """The key of one caller's budget. The braces make the marks a cluster's hash tag."""
-        return f"{self.prefix}{{{marks}}}"
+    def key(self, idents: str) -> str:
+        """The key of one caller's budget. The braces make the idents a cluster's hash tag."""
+        return f"{self.prefix}{{{idents}}}"
 
 
 def budget_prefix(uid: str, rate: Rate) -> str:
@@ -29,12 +30,14 @@ def budget_prefix(uid: str, rate: Rate) -> str:
 
 
 class LivePolicy:
-    def __init__(self, pk: int, uid: str, spec: PolicySpec, late: bool) -> None:
-        self.pk, self.uid, self.spec, self.late = pk, uid, spec, late
+    def __init__(self, pk: int, uid: str, spec: PolicySpec, *, needs_identity: bool = False) -> None:
+        self.pk, self.uid, self.spec = pk, uid, spec
+        self.needs_identity = needs_identity  # It is checked after authentication.
         self.name = spec.name
         self.enforced = spec.mode == ENFORCE
         self.parts = tuple(sorted(spec.per))  # Reordering `per` keeps the counts.
-        # Whether billing it may run the site's code, query the database or parse a body.
+        self.only_part = spec.per[0] if len(spec.per) == 1 and ":" not in spec.per[0] else ""
+        # Whether working out its charges may run the site's code, query the database or parse a body.
         self.may_block = bool(spec.cost or spec.tiers) or any(
             part.startswith("body:") or (part not in PLAIN_PARTS and ":" not in part) for part in spec.per
         )
@@ -49,7 +52,7 @@ class LivePolicy:
                 budget_prefix(self.uid, rate),
                 Order.of(rate)._replace(
                     policy=self.pk,
-                    stage=int(self.late),
+                    stage=int(self.needs_identity),
                     shadow=self.spec.mode == SHADOW,
                     count_refused=self.spec.count_refused,
                     unsettled=self.spec.counts != REQUESTS and rate.window != AT_ONCE,
@@ -66,31 +69,45 @@ class LivePolicy:
         return self._own[rates]
 
 
-def _late(specs: Mapping[str, PolicySpec]) -> set[str]:
+def _needing_identity(specs: Mapping[str, PolicySpec]) -> set[str]:
     """Those that need an identity, and those that one of them may replace and so cannot be decided before it."""
     replaces = defaultdict(list)
     for name, spec in specs.items():
         for other in spec.replaced_by:
             replaces[other].append(name)
-    late, waiting = set(), [name for name, spec in specs.items() if spec.needs_identity]
+    found, waiting = set(), [name for name, spec in specs.items() if spec.needs_identity]
     while waiting:
-        late.add(name := waiting.pop())
+        found.add(name := waiting.pop())
         if specs[name].mode == ENFORCE:
             waiting += replaces.pop(name, ())
-    return late
+    return found
 
 
-def compile_policies(stored: Mapping[str, StoredPolicy], previous: Mapping[str, LivePolicy]) -> dict[str, LivePolicy]:
-    """A row that cannot be read keeps its last good version, or else counts as missing."""
+def compile_policies(
+    stored: Mapping[str, StoredPolicy], previous: Mapping[str, LivePolicy]
+) -> tuple[dict[str, LivePolicy], dict[str, PolicySpec]]:
+    """The policies, and the enforced ones whose limits cannot be read. No fault in a row makes anything unlimited."""
     specs: dict[str, PolicySpec] = {}
+    unreadable: dict[str, PolicySpec] = {}
     for name, row in stored.items():
         spec, faults = parse_policy(name, row.fields)
+        fields = {fault.field for fault in faults}
+        if "routes" in fields:  # Nobody can tell what it was meant to cover.
+            spec = replace(spec, routes=(Route.parse("/**"),))
         if not faults:
             specs[name] = spec
-            continue
-        kept = name in previous and previous[name].uid == row.uid
-        report("%s %s", str(faults[0]), "Its last good version serves." if kept else "It is not enforced.")
-        if kept:
+        elif name in previous and previous[name].uid == row.uid and spec.mode == previous[name].spec.mode:
+            report("%s Its last good version serves.", str(faults[0]))
             specs[name] = previous[name].spec
-    late = _late(specs)
-    return {name: LivePolicy(stored[name].pk, stored[name].uid, spec, name in late) for name, spec in specs.items()}
+        elif "limits" in fields and spec.mode == ENFORCE:
+            report("%s What it covers is refused until it is fixed.", str(faults[0]))
+            unreadable[name] = spec
+        else:
+            report("%s What can be read of it serves.", str(faults[0]))
+            tiers = {tier: rates for tier, rates in spec.tiers.items() if f"tiers.{tier}" not in fields}
+            specs[name] = replace(spec, name=name, tiers=tiers)
+    identified = _needing_identity(specs)
+    return {
+        name: LivePolicy(stored[name].pk, stored[name].uid, spec, needs_identity=name in identified)
+        for name, spec in specs.items()
+    }, unreadable

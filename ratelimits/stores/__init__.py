@@ -1,6 +1,5 @@
 """Where the counts are kept. `get_store` gives this process's store."""
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,21 +13,28 @@ from ratelimits.stores.base import Store
 from ratelimits.stores.config import local_store, shared_store
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.stores.sqlite import LocalStore
-from ratelimits.utils.testmode import under_test
-from ratelimits.utils.threads import Job
+from ratelimits.utils import hooks
+from ratelimits.utils.threads import Job, after_fork
 
 _opened: dict[None, FailoverStore] = {}
 _inherited: list[FailoverStore] = []
 
 
 def get_store() -> FailoverStore:
-    return _opened.get(None) or _opened.setdefault(None, _open())
+    return _opened.get(None) or _open()
 
 
 def _open() -> FailoverStore:
-    memory = guard(LocalStore(None))
-    if under_test():
-        return memory
+    hooks.before_use()
+    return _opened.setdefault(None, open_store())
+
+
+def open_memory() -> FailoverStore:
+    return guard(LocalStore(None))
+
+
+def open_store() -> FailoverStore:
+    memory = open_memory()
     conf = get_conf()
     database = router.db_for_write(apps.get_model("ratelimits.Revision"))
     local = guard(local_store(conf, database), memory)
@@ -65,8 +71,8 @@ _probing = Job("probe", 1.0, _probe)
 
 
 @receiver(setting_changed)
-def _forget(setting: str, **kwargs: Any) -> None:
-    if setting in ("RATELIMITS", "CACHES") and not under_test():
+def settings_changed(setting: str, **kwargs: Any) -> None:
+    if setting in ("RATELIMITS", "CACHES"):
         use_store(None)
 
 
@@ -75,4 +81,4 @@ def _after_fork() -> None:
     use_store(None)
 
 
-os.register_at_fork(after_in_child=_after_fork)
+after_fork(_after_fork)

@@ -32,12 +32,12 @@ class FailoverStore:
     def down_since(self) -> float | None:
         return self._outage.get("since")
 
-    async def run(self, entries: Sequence[Entry], aio: bool) -> Answer:
+    async def run(self, entries: Sequence[Entry], aio: bool, now: int = 0) -> Answer:
         if self._outage:
             raise StoreDown(self.error)
         started = time.perf_counter() if latency_observers else 0
         try:
-            answer = await self.store.run(entries, aio)
+            answer = await self.store.run(entries, aio, now)
         except StoreError as error:
             self._fail(error)
             raise

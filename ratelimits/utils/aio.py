@@ -1,13 +1,13 @@
-"""One body of code for sync and async callers.
+"""One body of code for sync and async callers, inside ``engine`` and ``stores``.
 
-Whatever may wait is a coroutine that takes ``aio``. With ``aio`` true it waits on the event loop. With
-``aio`` false it blocks instead and so never suspends, and `run_sync` runs it without a loop.
+Whatever may wait for the store is a coroutine that takes ``aio``. With ``aio`` true it waits on the event loop. With
+``aio`` false it blocks instead and so never suspends, and `run_sync` runs it without a loop. A site's own code must not
+run in such a coroutine: Django's error reports could not see its ``@sensitive_variables`` from there.
 """
 
-from collections.abc import Callable, Coroutine
+import asyncio
+from collections.abc import Coroutine
 from typing import Any, TypeVar
-
-from asgiref.sync import sync_to_async
 
 T = TypeVar("T")
 
@@ -21,6 +21,11 @@ def run_sync(work: Coroutine[Any, Any, T]) -> T:
     raise RuntimeError("A coroutine given aio=False waited for the event loop.")
 
 
-async def off_loop(aio: bool, function: Callable[..., T], *args: Any) -> T:
-    """Call code that may use the database, on the thread where Django runs this request's sync code."""
-    return await sync_to_async(function)(*args) if aio else function(*args)
+async def run_to_the_end(work: Coroutine[Any, Any, T]) -> T:
+    """A client that leaves cancels its request. A store call cut short by that would strand a slot for its lease."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.wait([task])
+        raise

@@ -1,7 +1,15 @@
-"""This machine's time, in the unit that budgets and sign-in counters keep."""
+"""This machine's time."""
 
 import time
 
+NEVER = float("-inf")  # A monotonic time before all others.
+
 
 def now_ms() -> int:
+    """In the unit that budgets and sign-in counters keep."""
     return int(time.time() * 1000)
+
+
+def is_within(seconds: float, moment: float) -> bool:
+    """Whether the monotonic time ``moment`` is less than ``seconds`` ago. A test may have moved the clock back."""
+    return 0 <= time.monotonic() - moment < seconds

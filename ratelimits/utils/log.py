@@ -5,6 +5,7 @@ import time
 from collections.abc import Hashable
 
 logger = logging.getLogger("ratelimits")
+_quotas: list["Quota"] = []
 
 
 class Quota:
@@ -12,6 +13,7 @@ class Quota:
 
     def __init__(self, most: int) -> None:
         self._most = most
+        _quotas.append(self)
         self.clear()
 
     def clear(self) -> None:
@@ -25,6 +27,11 @@ class Quota:
             return False
         self._seen.add(subject)
         return True
+
+
+def clear_quotas() -> None:
+    for quota in _quotas:
+        quota.clear()
 
 
 errors = Quota(100)

@@ -1,0 +1,126 @@
+"""All that we know of Django's test runner and pytest-django: how to keep out of the way of a site's own tests."""
+
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from django.core.signals import setting_changed
+from django.db import connections
+
+from ratelimits import stores
+from ratelimits.callers import tiers
+from ratelimits.engine import activity
+from ratelimits.lockout import saving
+from ratelimits.models.revision import primary_database
+from ratelimits.rules import cache as rules_cache
+from ratelimits.rules.loading import RuleSet, load
+from ratelimits.utils import hooks, log
+
+_last_test: object = None
+_lock = threading.RLock()
+
+
+def install() -> None:
+    """Neither runner tells an installed app that it has started, so we look each time that we are used."""
+    hooks.before_use = notice_test
+    hooks.own_queries = _own_queries
+    hooks.is_deployed = _is_deployed
+
+
+def under_test() -> bool:
+    """It stays true after the teardown, so that what is flushed at exit cannot reach the site's store."""
+    # A shell may set up the test environment too, to use the test client on real data: so ask for a runner.
+    return _last_test is not None or (
+        hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")
+        and ("django.test.runner" in sys.modules or "pytest_django" in sys.modules)
+    )
+
+
+def notice_test() -> None:
+    """Give each test empty counts. A policy that `migrate` created outlives a test, and its counts must not."""
+    global _last_test
+    if under_test():
+        with _lock:  # Or one of a test's threads could clear what another has just counted.
+            last, _last_test = _last_test, _current_test()
+            if last != _last_test:
+                _isolate()
+                clear_counts()
+
+
+def clear_counts() -> None:
+    stores.use_store(None)
+    activity.recorder.clear()
+    saving.discard()
+    log.clear_quotas()
+
+
+def _current_test() -> object:
+    """Something that differs from one test to the next."""
+    if name := os.environ.get("PYTEST_CURRENT_TEST"):
+        name = name.rpartition(" ")[0]  # Without "(setup)" or "(call)".
+    results = getattr(sys.modules.get("unittest.signals"), "_results", ())
+    return name, [(result, result.testsRun) for result in list(results)]
+
+
+@cache
+def _isolate() -> None:
+    stores.open_store = stores.open_memory
+    rules_cache.use(_TestRuleCache)
+    tiers.REMEMBER_SECONDS = 0  # Tests reuse primary keys, so one user's groups would be taken for another's.
+    activity.recorder.job.stop()  # Whoever reads the activity flushes it first.
+    saving.job.stop()  # A test's rows must go with its transaction.
+    hooks.in_transaction = _in_transaction
+    setting_changed.disconnect(stores.settings_changed)
+
+
+class _TestRuleCache(rules_cache.RuleCache):
+    """Reads on each request and on the test's own connection, so that the test's uncommitted rows count."""
+
+    _read_in: object = None
+
+    def needs_connection(self) -> bool:
+        return True
+
+    def check_here(self) -> RuleSet:
+        try:
+            with _own_queries(primary_database()):
+                self.rules, self._read_in = load(self.rules, self.schemas), _last_test
+        except Exception:  # The test may not use the database, or has mocked it to raise whatever it likes.
+            if self._read_in != _last_test:
+                return RuleSet.empty(self.rules.conf, enabled=False)
+        return self.rules
+
+
+@contextmanager
+def _own_queries(alias: str, *, optional: bool = False) -> Iterator[None]:
+    """Keep our queries out of the log that ``assertNumQueries`` counts."""
+    if not under_test():
+        yield
+        return
+    notice_test()
+    connection = connections[alias]
+    queries, connection.queries_log = connection.queries_log, deque(maxlen=connection.queries_limit)
+    try:
+        yield
+    except (AssertionError, RuntimeError):  # How the two runners forbid a test the database.
+        if not optional:
+            raise
+    finally:
+        connection.queries_log = queries
+
+
+def _in_transaction(connection: Any) -> bool:
+    """The blocks that a ``TestCase`` opens are not the site's."""
+    if connection.atomic_blocks:
+        return not all(block._from_testcase for block in connection.atomic_blocks)
+    return not connection.get_autocommit()
+
+
+def _is_deployed() -> bool:
+    """Django's runner checks a site whose tables are empty and whose store will be private. pytest runs no checks."""
+    return not under_test() or "pytest_django" in sys.modules

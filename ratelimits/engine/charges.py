@@ -1,0 +1,128 @@
+"""What a caller owes: which policies count it, and under which limits. This may run the site's code."""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from django.utils.translation import gettext as _
+
+from ratelimits.callers.caller import Caller
+from ratelimits.core.decision import Budget, Refusal
+from ratelimits.core.orders import AT_ONCE, CHARGE
+from ratelimits.core.policies import ANYONE
+from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER, LiveOverride
+from ratelimits.rules.policies import LiveLimit, LivePolicy
+
+ORDINARY = "ordinary"
+UNREADABLE = ""  # In place of a key that cannot be told.
+
+
+class Terms(NamedTuple):
+    """What one policy holds one caller to, and why."""
+
+    basis: str  # BLOCK, EXEMPT, RATE, TIER or ORDINARY.
+    limits: tuple[LiveLimit, ...] = ()
+    override: LiveOverride | None = None
+    tier: str | None = None
+
+
+def terms(policy: LivePolicy, caller: Caller) -> Terms:
+    """Precedence: a block, an exemption, an own rate, a tier, the ordinary limits."""
+    found = _overrides(policy, caller)
+    if BLOCK in found:
+        return Terms(BLOCK, (), found[BLOCK])
+    if EXEMPT in found:
+        return Terms(EXEMPT, (), found[EXEMPT])
+    if RATE in found:
+        return Terms(RATE, policy.own_limits(found[RATE].rate), found[RATE])
+    if policy.tiers:
+        override = found.get(TIER)
+        tier = caller.rules.tier_names.get(override.tier or 0) if override else caller.tier()[0]
+        if tier in policy.tiers:
+            return Terms(TIER, policy.tiers[tier], override, tier)
+    return Terms(ORDINARY, policy.limits)
+
+
+def _overrides(policy: LivePolicy, caller: Caller) -> dict[str, LiveOverride]:
+    """By action, the override that counts: one for this policy before one for all."""
+    found: dict[str, LiveOverride] = {}
+    if caller.rules.overrides.any and (overrides := caller.overrides(policy)):
+        for wanted in (policy.pk, None):
+            for each in overrides:
+                if each.policy == wanted and (wanted or each.action != RATE or _same_kind(policy, each.rate)):
+                    found.setdefault(each.action, each)
+    return found
+
+
+def _same_kind(policy: LivePolicy, rates: str) -> bool:
+    """A rate given for all policies does not take the place of slots, nor slots that of a rate."""
+    kinds = {limit.order.window == AT_ONCE for limit in policy.own_limits(rates)}
+    return not kinds or any((limit.order.window == AT_ONCE) in kinds for limit in policy.limits)
+
+
+def applicable(caller: Caller, policies: Sequence[LivePolicy], applied: set[str]) -> list[tuple[LivePolicy, str]]:
+    """The policies that count this caller, once for each of its keys. Their names are added to ``applied``."""
+    found, replaceable = [], False
+    for policy in policies:
+        if policy.spec.who != ANYONE and not caller.is_among(policy.spec.who):
+            continue
+        keys = [caller.ident(policy.only_part)] if policy.only_part else caller.keys(policy)
+        for key in [UNREADABLE] if keys is None else keys:
+            if key is not None:
+                found.append((policy, key))
+                applied.add(policy.name)
+                replaceable = replaceable or bool(policy.spec.replaced_by)
+    if replaceable:
+        enforced = {name for name in applied if caller.rules.policies[name].enforced}
+        return [pair for pair in found if enforced.isdisjoint(pair[0].spec.replaced_by)]
+    return found
+
+
+class Charges:
+    """The budgets of one decision, or a refusal that no budget has a say in."""
+
+    __slots__ = ("action", "budgets", "caller", "needs_settling", "refusal")
+
+    def __init__(
+        self, caller: Caller, policies: Sequence[tuple[LivePolicy, str]], cost: int | None = None, action: int = CHARGE
+    ) -> None:
+        """With no ``cost``, each policy's cost function is asked."""
+        self.caller, self.action = caller, action
+        self.budgets: list[Budget] = []  # Those of shadow policies too.
+        self.needs_settling = False  # Some are slots, or await an outcome.
+        self.refusal = _site_wide_block(caller) if caller.rules.overrides.blocks else None
+        for policy, key in policies:
+            self.refusal = self.refusal or self._add(policy, key, cost)
+
+    def _add(self, policy: LivePolicy, key: str, cost: int | None) -> Refusal | None:
+        caller, spec, limits = self.caller, policy.spec, policy.limits
+        if policy.tiers or (caller.rules.overrides.any and caller.overrides(policy)):
+            basis, limits, override, _tier = terms(policy, caller)
+            if override and basis == BLOCK and policy.enforced:
+                return _blocked(override, policy.name)
+        if key == UNREADABLE:
+            return _unreadable(policy) if limits and policy.enforced else None
+        if cost is None:
+            cost = caller.cost(spec.cost) if spec.cost and limits and caller.request else 1
+        for limit in limits:
+            order = limit.order
+            if cost != 1 or self.action != CHARGE:
+                order = order._replace(action=self.action, cost=cost)
+            self.budgets.append(Budget(spec, limit.rate, limit.key(key), order))
+            self.needs_settling |= limit.needs_settling
+        return None
+
+
+def _site_wide_block(caller: Caller) -> Refusal | None:
+    blocks = [each for each in caller.overrides() if each.action == BLOCK and each.policy is None]
+    return _blocked(blocks[0], None) if blocks else None
+
+
+def _blocked(override: LiveOverride, policy: str | None) -> Refusal:
+    wait = None if override.until is None else max(int((override.until - time.time()) * 1000), 1)
+    return Refusal(403, "blocked", _("Access is blocked."), wait, policy)
+
+
+def _unreadable(policy: LivePolicy) -> Refusal:
+    message = _("The request gives too many values for %s, or its body is too large or too deeply nested to read.")
+    return Refusal(400, "request_unreadable", message % ", ".join(policy.parts), None, policy.name)

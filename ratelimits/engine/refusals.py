@@ -1,0 +1,36 @@
+"""Repeating a refusal from memory, so that a flood needs no call to the store."""
+
+from collections.abc import Callable
+
+from ratelimits.core.orders import AT_ONCE, CHARGE, Entry, Verdict
+from ratelimits.stores.base import Answer
+
+REMEMBER_MS = 100
+_MOST_REMEMBERED = 10_000
+
+
+class RecentRefusals:
+    def __init__(self, clock: Callable[[], int]) -> None:
+        self._clock = clock
+        # By its entries: when it was remembered, for how long it holds, and the store's answer.
+        self._answers: dict[tuple[Entry, ...], tuple[int, int, int, list[Verdict]]] = {}
+        self.clear = self._answers.clear
+
+    def recall(self, entries: list[Entry]) -> Answer | None:
+        if not (self._answers and (found := self._answers.get(tuple(entries)))):
+            return None
+        since, good_for, now, verdicts = found
+        if 0 <= (passed := self._clock() - since) < good_for:
+            return now + passed, [(no, left, wait and wait - passed, reset, 0) for no, left, wait, reset, _ in verdicts]
+        self._answers.pop(tuple(entries), None)
+        return None
+
+    def remember(self, entries: list[Entry], now: int, verdicts: list[Verdict]) -> None:
+        """Only a refusal that charged nothing, and that nothing but time can end."""
+        for (_, order), (*_, receipt) in zip(entries, verdicts, strict=False):
+            if receipt or order.count_refused or order.unsettled or order.window == AT_ONCE or order.action != CHARGE:
+                return
+        if len(self._answers) >= _MOST_REMEMBERED:
+            self.clear()
+        good_for = min(REMEMBER_MS, *(wait for refused, _, wait, _, _ in verdicts if refused))
+        self._answers[tuple(entries)] = self._clock(), good_for, now, verdicts

@@ -1,0 +1,219 @@
+"""A request's way through the limiter: `check` before the view, and `close` after it.
+
+Policies that need no identity are checked first, so that wrong credentials count and a flood loads no user. The
+others are checked once the caller has been authenticated. Async twins have an ``a`` prefix.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.http import HttpRequest, HttpResponseBase
+from rest_framework.permissions import SAFE_METHODS
+
+from ratelimits.callers.caller import Caller
+from ratelimits.core.decision import Decision
+from ratelimits.core.policies import BAD_CREDENTIALS, FAILURES, SUCCESSES
+from ratelimits.engine.charges import Charges, applicable
+from ratelimits.engine.limiter import Limiter, aget_limiter, get_limiter
+from ratelimits.exceptions import missing_policy
+from ratelimits.http import credentials
+from ratelimits.http.headers import add_headers, refusal_response, take_place
+from ratelimits.http.state import RequestState, Stage, current_request, forget_state, state_of
+from ratelimits.http.streaming import is_small, release_when_sent
+from ratelimits.signals import request_refused
+from ratelimits.utils.internals import is_plainly_anonymous, unwrap
+
+Names = tuple[str, ...]
+
+
+def serve(request: HttpRequest, get_response: Callable[[HttpRequest], HttpResponseBase]) -> HttpResponseBase:
+    """Get the response and close the request, unless an entry point further out will."""
+    state = state_of(request)
+    if state.will_close:
+        return get_response(request)
+    state.will_close, token = True, current_request.set(request)
+    try:
+        return close(request, get_response(request))
+    except BaseException:
+        abandon(state)
+        raise
+    finally:
+        current_request.reset(token)
+        forget_state(request)
+
+
+async def aserve(
+    request: HttpRequest, get_response: Callable[[HttpRequest], Awaitable[HttpResponseBase]]
+) -> HttpResponseBase:
+    state = state_of(request)
+    if state.will_close:
+        return await get_response(request)
+    state.will_close, token = True, current_request.set(request)
+    try:
+        return await aclose(request, await get_response(request))
+    except BaseException:
+        # When an ASGI client leaves, a sync view runs on. This waits behind it, on its thread.
+        await sync_to_async(abandon)(state)
+        raise
+    finally:
+        current_request.reset(token)
+        forget_state(request)
+
+
+def check(request: Any, *, authenticated: bool, scopes: Names = (), required: Names = ()) -> bool:
+    """Decide whatever can be decided now and has not been. False means refused.
+
+    ``authenticated`` is false where an API framework has yet to find the caller. The view names the policies in
+    ``scopes`` and ``required``, and the latter must exist.
+    """
+    state = state_of(request)
+    limiter = state.limiter = state.limiter or get_limiter()
+    for stage in _stages(state, limiter, request, scopes, required, authenticated=authenticated):
+        if not state.refusal and (charges := _charges(state, limiter, request, stage)):
+            state.add(limiter.decide(charges, state.reservation_for(charges)))
+            _follow_up(state, request)
+    return not state.refusal
+
+
+async def acheck(request: HttpRequest, *, authenticated: bool, required: Names = ()) -> bool:
+    state = state_of(request)
+    limiter = state.limiter = state.limiter or await aget_limiter()
+    for stage in _stages(state, limiter, request, (), required, authenticated=authenticated):
+        if state.refusal:
+            break
+        if _may_block(state, limiter, request, stage):
+            charges = await sync_to_async(_charges)(state, limiter, request, stage)
+        else:
+            charges = _charges(state, limiter, request, stage)
+        if charges:
+            state.add(await limiter.adecide(charges, state.reservation_for(charges)))
+            if request_refused.receivers if state.refusal else state.match.counts_credentials:
+                await sync_to_async(_follow_up)(state, request)
+    return not state.refusal
+
+
+def _stages(
+    state: RequestState, limiter: Limiter, request: Any, scopes: Names, required: Names, *, authenticated: bool
+) -> tuple[Stage, ...]:
+    """Match the request to its policies. Returns the stages to go through, each of which is one call to the store."""
+    rules, names = limiter.rules, scopes + required
+    if not state.stage or (names and not state.match.names.issuperset(names)):
+        state.match = rules.matcher.match(unwrap(request), state.match.given + names, required)
+    stage = Stage.IDENTITY_CHECKED if authenticated else Stage.ADDRESS_CHECKED
+    state.stage = max(state.stage, stage)
+    if not (rules.enabled and (state.match.policies or state.match.missing or rules.overrides.blocks)):
+        return ()
+    if authenticated and isinstance(request, HttpRequest) and not is_plainly_anonymous(request):
+        return Stage.ADDRESS_CHECKED, stage  # There is a session's user to load in between.
+    return (stage,)
+
+
+def _charges(state: RequestState, limiter: Limiter, request: Any, stage: Stage) -> Charges | None:
+    """What is due at this stage. This may load the user and run the site's functions."""
+    match, overrides = state.match, limiter.rules.overrides
+    if match.is_console and getattr(getattr(request, "user", None), "is_superuser", False):
+        return None  # Whatever else is refused, an operator can get in to fix it.
+    if match.missing:
+        state.set_refusal(missing_policy(match.missing))
+        return None
+    policies = match.policies if stage is Stage.IDENTITY_CHECKED else match.address_policies
+    if state.applied:  # One that did not apply stays open: a later entry point may yet know a token's user.
+        policies = tuple(policy for policy in policies if policy.name not in state.applied)
+    identify = stage is Stage.IDENTITY_CHECKED and (match.needs_identity or overrides.blocks_by_identity)
+    if not (policies or overrides.blocks or identify):
+        return None
+    caller = state.caller = Caller(limiter.rules, request, match)
+    if identify:
+        caller.identify()
+    return Charges(caller, applicable(caller, policies, state.applied))
+
+
+def _may_block(state: RequestState, limiter: Limiter, request: HttpRequest, stage: Stage) -> bool:
+    """Whether `_charges` must stay off the event loop."""
+    match, overrides = state.match, limiter.rules.overrides
+    if stage is Stage.ADDRESS_CHECKED:
+        return match.address_may_block
+    identify = match.needs_identity or overrides.blocks_by_identity
+    return match.may_block or (identify and bool(overrides.identity_kinds or not is_plainly_anonymous(request)))
+
+
+def _follow_up(state: RequestState, request: Any) -> None:
+    if state.decision and state.refusal:
+        signal_refusal(request, state.decision)
+    elif state.match.counts_credentials and state.caller and state.caller.user_pk is not None:
+        credentials.accepted(state)
+
+
+def signal_refusal(request: Any, decision: Decision) -> None:
+    if request_refused.receivers:
+        request_refused.send_robust(Decision, request=request and unwrap(request), decision=decision)
+
+
+def refuse(request: HttpRequest) -> HttpResponseBase:
+    """Render the request's refusal. Its limit headers are added on the way out."""
+    state = state_of(request)
+    assert state.decision and state.refusal
+    state.rendered = state.refusal
+    return refusal_response(state.match.responder, request, state.decision, state.refusal)
+
+
+async def arefuse(request: HttpRequest) -> HttpResponseBase:
+    if state_of(request).match.responder.wants_page(request):  # A site's template may read the database.
+        return await sync_to_async(refuse)(request)
+    return refuse(request)
+
+
+def close(request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
+    """Charge what the request never reached, answer a refusal, settle, and add the headers."""
+    state = state_of(request)
+    if state.stage is not Stage.IDENTITY_CHECKED and not state.refusal:
+        _check_on_the_way_out(state, request, response)
+    if state.refusal and state.refusal is not state.rendered:
+        response = take_place(request, response, refuse(request))
+    if state.reservation:
+        happened = [] if state.refusal else [SUCCESSES if response.status_code < 400 else FAILURES]
+        happened += [BAD_CREDENTIALS] if state.wrong_guesses else []
+        if state.reservation.has_slots and not is_small(response):
+            state.reservation.settle(happened)
+            release_when_sent(state.reservation, request, response)
+        else:
+            state.reservation.close(happened)
+    if state.after_view:
+        _after_view(state, response)
+    if state.decision:
+        add_headers(state.match.responder, request, state.decision, response)
+    return response
+
+
+async def aclose(request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
+    """Adding headers needs no thread, and usually that is all there is to do."""
+    state = state_of(request)
+    decided = state.refusal is state.rendered if state.refusal else state.stage is Stage.IDENTITY_CHECKED
+    if decided and not (state.reservation or state.after_view):
+        return close(request, response)
+    return await sync_to_async(close)(request, response)
+
+
+def _check_on_the_way_out(state: RequestState, request: HttpRequest, response: HttpResponseBase) -> None:
+    """For an unknown path, a CSRF failure, DRF's 401 and 403, and an answer from middleware or a cache."""
+    if not state.stage and request.method == "OPTIONS" and "HTTP_ACCESS_CONTROL_REQUEST_METHOD" in request.META:
+        return  # A CORS preflight that reached no view.
+    may_have_acted = state.stage and response.status_code < 400 and request.method not in SAFE_METHODS
+    scopes = state.match.likely_names if response.status_code in (401, 403) else ()
+    best_known = state.api_request if state.api_request and hasattr(request, "auth") else request
+    if not check(best_known, authenticated=True, scopes=scopes) and may_have_acted:
+        state.set_refusal(None)  # Too late: a 429 would say that nothing was done.
+
+
+def abandon(state: RequestState) -> None:
+    """The request ends with no response. Its outcome is unknown, so its charges stay."""
+    if state.reservation:
+        state.reservation.close()
+    _after_view(state, None)
+
+
+def _after_view(state: RequestState, response: HttpResponseBase | None) -> None:
+    callbacks, state.after_view = state.after_view, ()  # A request may be abandoned while it is closing.
+    for callback in callbacks:
+        callback(response)
