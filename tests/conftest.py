@@ -1,26 +1,54 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
+from django.contrib.auth.models import Permission
+from django.core.cache import cache
+from django.db import connection, connections
+from django.test import Client
+from freezegun import freeze_time
+from hypothesis import HealthCheck
+from hypothesis import settings as hypothesis_settings
+from playwright.sync_api import expect, sync_playwright
+from rest_framework.throttling import SimpleRateThrottle
+from rest_framework.views import APIView
 
 from ratelimits import testing
 from tests.databases import MariaDB, Postgres
-from tests.servers import Memcached, Redis
+from tests.servers import Memcached, Redis, program
+from tests.support import internals, views
+from tests.support.clients import MIDDLEWARE, START, token
+from tests.support.lockout import LOCKOUT, MODEL
 
-settings.register_profile(
+hypothesis_settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
-settings.load_profile("seeded")
+hypothesis_settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _clean_counts(django_test_environment):
+def _start_clean(django_test_environment):
     testing.reset()
+    internals.forget_decorated_policies()
+
+
+@pytest.fixture
+def clock():
+    with freeze_time(START, real_asyncio=True, ignore=["_pytest", "hypothesis", "playwright", "psycopg"]) as frozen:
+        yield frozen
+
+
+# Servers
 
 
 @pytest.fixture
 def redis_server(tmp_path):
     with Redis(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def module_redis(tmp_path_factory):
+    with Redis(tmp_path_factory.mktemp("redis")) as server:
         yield server
 
 
@@ -47,7 +75,149 @@ def django_db_modify_db_settings(request, django_db_modify_db_settings_parallel_
     """``TEST_DATABASE=postgres`` or ``mariadb`` runs the in-process tests on that server."""
     if name := os.environ.get("TEST_DATABASE"):
         from django.conf import settings
-        from django.db import connections
 
         settings.DATABASES["default"].update(request.getfixturevalue(name).create())
         del connections["default"]
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    """Not for the whole session: while Playwright's event loop runs, Django refuses queries on this thread."""
+    options = {"executable_path": program("chromium"), "args": ["--disable-background-networking"]}
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright, playwright.chromium.launch(**options) as browser:
+        yield browser
+
+
+# Sites in this process
+
+
+@pytest.fixture
+def site(db, settings):
+    """Every kind of view. The value is the list of paths whose view code has run."""
+    settings.ROOT_URLCONF = "tests.support.urls"
+    settings.RATELIMITS = views.RATELIMITS
+    views.ran.clear()
+    return views.ran
+
+
+@pytest.fixture
+def console_site(db, settings):
+    settings.ROOT_URLCONF = "tests.support.console_site"
+    settings.RATELIMITS = {"KEYS": {"team": "tests.support.console_site.team"}}
+
+
+@pytest.fixture
+def policy_site(settings):
+    settings.ROOT_URLCONF = "tests.support.policy_site"
+    settings.RATELIMITS = {
+        "KEYS": {"team": "tests.support.policy_site.team"},
+        "COSTS": {"names": "tests.support.policy_site.names"},
+    }
+
+
+@pytest.fixture
+def lockout_site(settings, alice):
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, MODEL]
+    settings.ROOT_URLCONF = "tests.support.lockout_site"
+    alice.is_staff = True
+    alice.save()
+
+
+# Changes to a site
+
+
+@pytest.fixture
+def configure(settings):
+    def configure(**keys):
+        settings.RATELIMITS = getattr(settings, "RATELIMITS", {}) | keys
+
+    return configure
+
+
+@pytest.fixture
+def count_in(settings, configure):
+    """Count in a real server, with memory as the fallback."""
+
+    def use(server):
+        settings.CACHES = {"default": server.cache}
+        configure(TIMEOUT=5)
+        internals.use_configured_store()
+
+    yield use
+    testing.reset()
+
+
+@pytest.fixture
+def no_middleware(settings):
+    settings.MIDDLEWARE = [each for each in settings.MIDDLEWARE if each != MIDDLEWARE]
+
+
+@pytest.fixture(params=["middleware", "no middleware"])
+def with_or_without_middleware(request):
+    if request.param == "no middleware":
+        request.getfixturevalue("no_middleware")
+
+
+@pytest.fixture
+def atomic_requests(monkeypatch):
+    monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
+
+
+@pytest.fixture(params=["autocommit", "atomic"])
+def with_or_without_atomic_requests(request):
+    if request.param == "atomic":
+        request.getfixturevalue("atomic_requests")
+
+
+@pytest.fixture
+def drf(settings, monkeypatch):
+    """Sets DRF's throttle settings, and the class attributes that DRF copies from them at import."""
+
+    def configure(classes, rates, **others):
+        monkeypatch.setattr(APIView, "throttle_classes", classes)
+        monkeypatch.setattr(SimpleRateThrottle, "THROTTLE_RATES", rates)
+        for cls in classes:  # The setting takes only dotted paths.
+            monkeypatch.setitem(globals(), cls.__name__, cls)
+        paths = [f"{__name__}.{cls.__name__}" for cls in classes]
+        ours = {"DEFAULT_THROTTLE_CLASSES": paths, "DEFAULT_THROTTLE_RATES": rates}
+        settings.REST_FRAMEWORK = settings.REST_FRAMEWORK | ours | others
+        cache.clear()
+
+    return configure
+
+
+# Users
+
+
+@pytest.fixture
+def alice(django_user_model):
+    return django_user_model.objects.create_user("alice", "alice@example.com", "right")
+
+
+@pytest.fixture
+def bob(django_user_model):
+    return django_user_model.objects.create_user("bob", "bob@example.com", "right")
+
+
+@pytest.fixture
+def alice_client(alice):
+    """Sends alice's token. On the console's site she is in the team acme."""
+    alice.last_name = "acme"
+    alice.save()
+    client = Client(**token(alice))
+    client.user = alice
+    return client
+
+
+@pytest.fixture
+def staff(client, django_user_model):
+    """Signs the client in as a staff user who has exactly these permissions."""
+
+    def sign_in(*permissions):
+        user = django_user_model.objects.get_or_create(username="sam", is_staff=True)[0]
+        user.user_permissions.set(Permission.objects.filter(codename__in=permissions))
+        client.force_login(user)
+        return client
+
+    return sign_in

@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from glob import glob
 
 import pytest
@@ -121,6 +121,17 @@ class Redis(Server):
         self.url = f"redis://127.0.0.1:{port}/0"
         self.client = redis.Redis("127.0.0.1", port, retry=Retry(NoBackoff(), 1))
         self.cache = {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": self.url}
+
+    @contextmanager
+    def commands(self):
+        """Yields a list that, after the block, holds the commands that clients sent during it."""
+        sent = []
+        with self.client.monitor() as monitor:
+            yield sent
+            self.client.echo("end")
+            while (each := monitor.next_command())["command"] != "ECHO end":
+                if each["client_type"] != "lua":
+                    sent.append(each["command"])
 
 
 class Memcached(Server):

@@ -9,6 +9,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from textwrap import dedent
 
 import urllib3
 
@@ -40,7 +41,9 @@ class Site:
 
     def python(self, code):
         """Run code in the site, with ``make_policy`` at hand, and return what it prints."""
-        return self.manage("shell", "-v0", "-c", f"from tests.helpers import make_policy\n{code}").stdout.strip()
+        return self.manage(
+            "shell", "-v0", "-c", f"from tests.helpers import make_policy\n{dedent(code)}"
+        ).stdout.strip()
 
     def migrate(self):
         self.manage("migrate")

@@ -18,10 +18,10 @@ from rest_framework.exceptions import Throttled
 import ratelimits
 from ratelimits import PolicyMissing, RateLimited, charge, ratelimit
 from ratelimits.models import Override, Policy, Tier
-from ratelimits.utils import urlconf as endpoints
 from tests.helpers import make_policy, statuses
-from tests.requests import views
-from tests.requests.conftest import START, left
+from tests.servers import wait_until
+from tests.support import views
+from tests.support.clients import START, left
 
 pytestmark = pytest.mark.usefixtures("site")
 
@@ -192,28 +192,26 @@ def test_a_task_that_is_cancelled_gives_its_slot_back():
     assert async_to_sync(story)() == (True, 1)
 
 
-@pytest.mark.parametrize("nth", [1, 2], ids=["taking", "giving back"])
-def test_a_task_that_is_cancelled_during_a_store_call_strands_no_slot(monkeypatch, nth):
+@pytest.mark.parametrize("call", ["taking", "giving back"])
+def test_a_task_that_is_cancelled_during_a_store_call_strands_no_slot(count_in, redis_server, call):
+    count_in(redis_server)
     make_policy("p", "1 at once")
-    store, calls = ratelimits.stores.get_store().store, []
-    run = store.run
+
+    async def work():
+        await ratelimits.apeek("p", key=7)  # Connects, and loads the script.
+        if call == "taking":
+            redis_server.client.client_pause(60_000, all=False)
+        async with ratelimits.ahold("p", key=7):
+            redis_server.client.client_pause(60_000, all=False)
 
     async def story():
-        async def cancel_midway(*args):
-            calls.append(args)
-            answer = await run(*args) if len(calls) == 1 else None
-            if len(calls) == nth:
-                task.cancel()
-                await asyncio.sleep(0)
-            return answer or await run(*args)
-
-        async def work():
-            async with ratelimits.ahold("p", key=7):
-                pass
-
-        monkeypatch.setattr(store, "run", cancel_midway)
         task = asyncio.create_task(work())
+        await asyncio.to_thread(wait_until, lambda: redis_server.client.info("clients")["blocked_clients"])
+        task.cancel()
+        await asyncio.sleep(0)
+        redis_server.client.client_unpause()
         await asyncio.wait([task])
+        await asyncio.to_thread(wait_until, lambda: not redis_server.client.info("clients")["blocked_clients"])
         return task.cancelled(), (await ratelimits.apeek("p", key=7)).remaining
 
     assert async_to_sync(story)() == (True, 1)
@@ -279,8 +277,7 @@ def test_a_view_that_catches_the_refusal_keeps_its_own_answer(client, monkeypatc
     assert client.get("/api").status_code == 202
 
 
-def test_migrate_creates_a_default_policy_once_and_the_admin_then_owns_it(monkeypatch, rf):
-    monkeypatch.setitem(endpoints.decorated, "contact", "")
+def test_migrate_creates_a_default_policy_once_and_the_admin_then_owns_it(rf):
     view = ratelimit("contact", default="1/min, 100/day")(views.plain)
     assert view(rf.get("/")).status_code == 503
     output = StringIO()

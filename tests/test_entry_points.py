@@ -10,8 +10,8 @@ from rest_framework.test import APIRequestFactory, force_authenticate
 from ratelimits import peek, ratelimit
 from ratelimits.signals import request_refused
 from tests.helpers import make_policy, statuses
-from tests.requests import urls, views
-from tests.requests.conftest import MIDDLEWARE, left, token
+from tests.support import urls, views
+from tests.support.clients import MIDDLEWARE, left, token
 
 pytestmark = pytest.mark.usefixtures("site")
 either_way = pytest.mark.usefixtures("with_or_without_middleware")
@@ -20,7 +20,7 @@ either_way = pytest.mark.usefixtures("with_or_without_middleware")
 @either_way
 @pytest.mark.parametrize("protocol", ["wsgi", "asgi"])
 @pytest.mark.parametrize("path", urls.NAMING_PATHS)
-def test_every_door_charges_once_and_refuses_in_the_same_words(client, async_client, site, path, protocol):
+def test_every_entry_point_charges_once_and_refuses_in_the_same_words(client, async_client, site, path, protocol):
     make_policy("named", "2/min", code="slow_down", message="Easy now.")
     make_policy("by-address", "10/min", routes="/**", per="ip")
     make_policy("by-user", "20/min", routes="/**")
@@ -65,7 +65,7 @@ def test_the_middleware_alone_enforces_routes(client, path):
     assert statuses(lambda: client.get(path), 2) == [200, 429]
 
 
-def test_without_the_middleware_only_views_with_a_door_are_limited(client, no_middleware):
+def test_without_the_middleware_only_views_with_an_entry_point_are_limited(client, no_middleware):
     make_policy("all", "1/min", routes="/**")
     assert statuses(lambda: client.get("/api"), 2) == [200, 429]
     assert statuses(lambda: client.get("/plain"), 2) == [200, 200]
@@ -180,7 +180,7 @@ def test_enabled_follows_override_settings(client, path):
 
 
 @either_way
-@pytest.mark.parametrize("path", ["/function", "/every-door"])
+@pytest.mark.parametrize("path", ["/function", "/every-entry-point"])
 def test_a_refusal_is_signalled_once(client, path):
     make_policy("named", "1/min")
     heard = []

@@ -9,13 +9,13 @@ from django.http import HttpResponse
 
 from ratelimits.responses import Responder
 from tests.helpers import make_policy, statuses
-from tests.requests.conftest import MIDDLEWARE, T0, left
+from tests.support.clients import MIDDLEWARE, T0, left
 
 pytestmark = pytest.mark.usefixtures("site")
 BROWSER = {"Accept": "text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8"}
 ORIGIN = {"Origin": "https://app.example"}
 PREFLIGHT = ORIGIN | {"Access-Control-Request-Method": "GET"}
-DOORS = ["/plain", "/function", "/scope"]
+ENTRY_POINTS = ["/plain", "/function", "/scope"]
 
 
 def limit_headers(response):
@@ -75,7 +75,7 @@ def test_a_hidden_policy_shows_only_when_it_refuses(client):
     assert [(r.get("X-RateLimit-Limit"), left(r)) for r in responses] == [(None, None), ("9", 8), ("2", 0)]
 
 
-@pytest.mark.parametrize("path", DOORS)
+@pytest.mark.parametrize("path", ENTRY_POINTS)
 def test_laravel(client, clock, respond_with, path):
     respond_with("LaravelResponder")
     headers = {"X-RateLimit-Limit": "1", "X-RateLimit-Remaining": "0"}
@@ -85,7 +85,7 @@ def test_laravel(client, clock, respond_with, path):
     assert (refused["Content-Type"], refused.text) == ("application/json", '{"message": "Too Many Attempts."}')
 
 
-@pytest.mark.parametrize("path", DOORS)
+@pytest.mark.parametrize("path", ENTRY_POINTS)
 @pytest.mark.parametrize(
     ("sent", "ids"),
     [
@@ -160,7 +160,7 @@ def test_the_format_of_reset_is_a_class_attribute(client, clock, respond_with, n
 
 
 @pytest.mark.usefixtures("with_or_without_middleware")
-@pytest.mark.parametrize("path", ["/function", "/scope", "/every-door"])
+@pytest.mark.parametrize("path", ["/function", "/scope", "/every-entry-point"])
 def test_a_sites_responder_sees_every_budget_and_renders_every_refusal(client, respond_with, path):
     respond_with("Lists")
     make_policy("early", "9/min", routes="/**", per="ip", show_in_headers=False)
@@ -185,7 +185,7 @@ def test_the_first_route_that_matches_picks_the_responder(client, clock, configu
     assert [r["X-RateLimit-Reset"] for r in responses] == ["2030-01-01T12:01:00.000Z", "60", str(T0 + 60)]
 
 
-@pytest.mark.parametrize("path", DOORS)
+@pytest.mark.parametrize("path", ENTRY_POINTS)
 @pytest.mark.parametrize("protocol", ["wsgi", "asgi"])
 def test_a_browser_gets_a_page(client, clock, async_client, path, protocol):
     make_policy("named", "1/hour", routes="/**", message="<b>Easy</b> & slow")
@@ -246,7 +246,7 @@ def test_an_options_request_that_reaches_a_view_is_no_free_ride(client, path, he
     assert statuses(lambda: client.options(path, headers=headers), 2)[1] == 429
 
 
-@pytest.mark.parametrize("path", [*DOORS, "/private", "/nowhere"])
+@pytest.mark.parametrize("path", [*ENTRY_POINTS, "/private", "/nowhere"])
 def test_scripts_of_another_origin_can_read_the_headers(client, cors, path):
     make_policy("named", "1/min", routes="/**")
     first, refused = client.get(path, headers=ORIGIN), client.get(path, headers=ORIGIN)

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests import settings as base
-from tests.adoption.kit import block
 from tests.sites import Site
+from tests.support.manual import block
 
 pytestmark = pytest.mark.live
 PAGE = "docs/testing.md"
@@ -20,7 +20,7 @@ PYTEST = ["pytest", "-o", "python_files=check_*.py", "-q", "--tb=short"]
 
 
 def site_with_suite(folder, **settings):
-    shutil.copytree(Path(__file__).with_name("suite"), folder)
+    shutil.copytree(Path(__file__).parent / "support/site_suite", folder)
     return Site(folder, ROOT_URLCONF="own_urls", **settings)
 
 

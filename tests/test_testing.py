@@ -3,11 +3,10 @@ from django.contrib.auth.models import User
 from django.http import HttpResponse
 from django.urls import path
 
-from ratelimits.core.errors import InvalidValue
 from ratelimits.models import LockoutRule, Override, Policy, Tier
-from ratelimits.operations.policy_file import export_policies
 from ratelimits.testing import load_policies, override_policy, reset
 from tests.helpers import make_policy, statuses
+from tests.support.commands import export_policies
 
 urlpatterns = [path("", lambda request: HttpResponse())]
 pytestmark = [pytest.mark.django_db, pytest.mark.urls(__name__)]
@@ -53,6 +52,6 @@ def test_everything_is_put_back_but_the_tests_own_rows(tmp_path):
 
 
 def test_a_bad_policy_names_its_fault():
-    with pytest.raises(InvalidValue, match="fortnight"), override_policy("all", "1/fortnight"):
+    with pytest.raises(ValueError, match="fortnight"), override_policy("all", "1/fortnight"):
         pass
     assert not Policy.objects.filter(name="all").exists()

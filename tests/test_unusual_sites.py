@@ -5,7 +5,7 @@ import pytest
 from tests import settings as base
 from tests.sites import Site
 
-APP = "tests.adoption.odd_site"
+APP = "tests.support.unusual_site"
 
 
 @pytest.mark.live
@@ -16,11 +16,11 @@ def test_an_operators_day(tmp_path, admin):
     site = Site(
         tmp_path,
         INSTALLED_APPS=[APP, *(app for app in base.INSTALLED_APPS if app not in left_out)],
-        AUTH_USER_MODEL="odd_site.Member",
+        AUTH_USER_MODEL="unusual_site.Member",
         AUTHENTICATION_BACKENDS=["ratelimits.lockout.LockoutBackend", "django.contrib.auth.backends.ModelBackend"],
         REST_FRAMEWORK=base.REST_FRAMEWORK
         | {"DEFAULT_AUTHENTICATION_CLASSES": ["rest_framework.authentication.BasicAuthentication"]},
-        MIGRATION_MODULES={"odd_site": "member_migrations"},
+        MIGRATION_MODULES={"unusual_site": "member_migrations"},
         ROOT_URLCONF=f"{APP}.urls",
         USE_TZ=False,
         TIME_ZONE="Asia/Kolkata",
@@ -34,6 +34,6 @@ def test_an_operators_day(tmp_path, admin):
     (tmp_path / "replica.sqlite3").touch()
     (tmp_path / "member_migrations").mkdir()
     (tmp_path / "member_migrations/__init__.py").touch()
-    site.manage("makemigrations", "odd_site")
+    site.manage("makemigrations", "unusual_site")
     pages = site.migrate().python(f"from {APP}.day import main; main()").split()
     assert bool(pages) == admin

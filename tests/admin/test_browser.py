@@ -20,8 +20,8 @@ MARKUP = "<img src=x onerror=alert(1)>"
 
 @pytest.fixture(scope="module")
 def signed_in(tmp_path_factory):
-    middleware = ["tests.console.urls.strict_csp", *base.MIDDLEWARE]
-    site = Site(tmp_path_factory.mktemp("admin"), ROOT_URLCONF="tests.console.urls", MIDDLEWARE=middleware)
+    middleware = ["tests.support.console_site.strict_csp", *base.MIDDLEWARE]
+    site = Site(tmp_path_factory.mktemp("admin"), ROOT_URLCONF="tests.support.console_site", MIDDLEWARE=middleware)
     site.migrate().python(SET_UP)
     with (
         site.gunicorn("--threads", 4, "--keep-alive", 600, workers=1) as web,

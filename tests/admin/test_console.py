@@ -1,24 +1,17 @@
 import pytest
 from django.contrib.auth import authenticate
-from django.contrib.auth.models import Permission
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from ratelimits.lockout import lock_status
 from ratelimits.models import Change, Override
-from tests.console.kit import PAGES, run, url
 from tests.helpers import make_policy, statuses
+from tests.support.clients import url
+from tests.support.commands import run
 
-pytestmark = pytest.mark.usefixtures("site")
+PAGES = ("activity", "usage", "explain", "coverage", "docs", "status")
+pytestmark = pytest.mark.usefixtures("console_site")
 FILLED = {"q": "alice", "path": "/api/items", "caller": "alice"}
-
-
-@pytest.fixture
-def staff(client, django_user_model):
-    user = django_user_model.objects.create_user("staff", is_staff=True)
-    client.force_login(user)
-    client.grant = lambda name: user.user_permissions.add(Permission.objects.get(codename=name))
-    return client
 
 
 def open_all(client, query=FILLED):
@@ -26,40 +19,42 @@ def open_all(client, query=FILLED):
     return {policies.status_code, *(client.get(url(name), query).status_code for name in PAGES)}
 
 
-def test_looking_needs_the_view_permission(staff, alice):
-    assert open_all(alice) == {302}
-    assert open_all(staff) == {403}
-    staff.grant("view_policy")
-    assert open_all(staff) == open_all(staff, {}) == {200}
-    assert "Apply" not in staff.get(url("usage"), FILLED).text
+def test_looking_needs_the_view_permission(staff, alice_client):
+    assert open_all(alice_client) == {302}
+    assert open_all(staff()) == {403}
+    client = staff("view_policy")
+    assert open_all(client) == open_all(client, {}) == {200}
+    assert "Apply" not in client.get(url("usage"), FILLED).text
 
 
-def test_each_action_needs_a_post_and_its_own_permission(staff, alice, settings):
+def test_each_action_needs_a_post_and_its_own_permission(staff, alice_client, settings):
     settings.AUTHENTICATION_BACKENDS = ["ratelimits.lockout.LockoutBackend", *settings.AUTHENTICATION_BACKENDS]
     make_policy("api", "1/hour", routes=["/api/**"])
-    alice.get("/api/items")
+    alice_client.get("/api/items")
+    client, granted = staff(), []
     authenticate(username="alice", password="wrong")
     old = Override.objects.create(subject="10.0.0.1", action="block")
-    form = {"q": "alice", "subject": "alice", "action": "block", "override": old.pk, "user": alice.user.pk}
+    form = {"q": "alice", "subject": "alice", "action": "block", "override": old.pk, "user": alice_client.user.pk}
     for name, permission, done in (
-        ("reset", "reset_budget", lambda: alice.get("/api/items").status_code == 200),
+        ("reset", "reset_budget", lambda: alice_client.get("/api/items").status_code == 200),
         ("remove_override", "delete_override", lambda: not Override.objects.exists()),
-        ("set_override", "add_override", lambda: alice.get("/api/items").status_code == 403),
-        ("unlock", "unlock_signincounter", lambda: not lock_status(alice.user).failures),
+        ("set_override", "add_override", lambda: alice_client.get("/api/items").status_code == 403),
+        ("unlock", "unlock_signincounter", lambda: not lock_status(alice_client.user).failures),
     ):
-        assert staff.post(url(name), form).status_code == 403
-        staff.grant(permission)
-        assert staff.get(url(name), form).status_code == 405
+        assert client.post(url(name), form).status_code == 403
+        granted.append(permission)
+        staff(*granted)
+        assert client.get(url(name), form).status_code == 405
         assert not done()
-        assert staff.post(url(name), form).status_code == 302
+        assert client.post(url(name), form).status_code == 302
         assert done()
     assert Change.objects.exclude(user_pk="").count() == 3
     # Shortening a block changes it, which the right to add one does not allow.
-    assert staff.post(url("set_override"), form | {"until": "1s"}).status_code == 403
+    assert client.post(url("set_override"), form | {"until": "1s"}).status_code == 403
     assert Override.objects.get().expires_at is None
 
 
-def test_nothing_shuts_a_superuser_out(admin_client, alice, count_in, redis_server):
+def test_nothing_shuts_a_superuser_out(admin_client, alice_client, count_in, redis_server):
     count_in(redis_server)
     make_policy("all", "1/day", per=[], routes=["/**"], on_outage="refuse")
     assert statuses(lambda: admin_client.get("/health"), 2) == [200, 429]
@@ -104,27 +99,27 @@ def test_junk_is_shown_as_text_and_breaks_nothing(admin_client, junk):
     assert "<script>x" not in admin_client.get(url("usage"), {"q": "::1"}).text
 
 
-def test_a_deleted_policys_refusals_are_not_taken_for_blocks(admin_client, alice):
+def test_a_deleted_policys_refusals_are_not_taken_for_blocks(admin_client, alice_client):
     policy = make_policy("teams", "1/day", per=["team"], routes=["/api/**"])
-    assert statuses(lambda: alice.get("/api/items"), 2) == [200, 429]
+    assert statuses(lambda: alice_client.get("/api/items"), 2) == [200, 429]
     assert "Recent refusals" in admin_client.get(url("usage"), FILLED).text
     policy.delete()
     assert "Recent refusals" not in admin_client.get(url("usage"), FILLED).text
 
 
-def test_pages_say_when_limits_are_off(admin_client, alice, settings):
+def test_pages_say_when_limits_are_off(admin_client, alice_client, settings):
     settings.RATELIMITS = {"ENABLED": False}
     for name in PAGES:
         assert "turned off" in admin_client.get(url(name), FILLED).text
 
 
-def test_queries_do_not_grow_with_policies_overrides_or_callers(admin_client, alice, client, django_user_model):
+def test_queries_do_not_grow_with_policies_overrides_or_callers(admin_client, alice_client, client, django_user_model):
     def queries(numbers):
         for number in numbers:
             make_policy(f"p{number}", "1/hour", routes=["/api/**"], tiers={"pro": ["2/hour"]})
             run("override", "alice", "--rate", "1/hour", "--policy", f"p{number}")
             client.force_login(django_user_model.objects.create_user(f"u{number}"))
-            for caller in (client, alice):
+            for caller in (client, alice_client):
                 statuses(lambda: caller.get("/api/items"), 2)  # noqa: B023
         with CaptureQueriesContext(connection) as captured:
             assert open_all(admin_client) == {200}

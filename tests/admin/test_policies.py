@@ -3,17 +3,17 @@ from datetime import timedelta
 from html import unescape
 
 import pytest
-from django.contrib.auth.models import Group, Permission
+from django.contrib.auth.models import Group
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from ratelimits.models import Change, Limit, Override, Policy, Tier
-from ratelimits.operations.policy_file import export_policies, import_policies
 from tests.helpers import make_policy, statuses
+from tests.support.commands import export_policies, import_policies
 
-pytestmark = pytest.mark.django_db
+pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("policy_site")]
 POLICIES, TIERS, OVERRIDES = (f"/admin/ratelimits/{name}/" for name in ("policy", "tier", "override"))
 
 
@@ -51,17 +51,6 @@ def errors(response):
 def act(client, action, *policies, **more):
     data = {"action": action, "_selected_action": [policy.pk for policy in policies], **more}
     return client.post(POLICIES, data, follow=True)
-
-
-@pytest.fixture
-def staff(client, django_user_model):
-    def sign_in(*permissions):
-        user = django_user_model.objects.get_or_create(username="sam", is_staff=True)[0]
-        user.user_permissions.set(Permission.objects.filter(codename__in=permissions))
-        client.force_login(user)
-        return client
-
-    return sign_in
 
 
 def test_a_new_policy_limits_and_a_raised_limit_lets_through(admin_client, client):

@@ -8,11 +8,11 @@ from django.contrib.auth.models import Group, Permission
 from django.utils import timezone
 
 from ratelimits.models import Change, Limit, LockoutRule, Override, Policy, Tier
-from ratelimits.operations.policy_file import export_policies, import_policies
+from tests.admin.test_policies import errors, text
 from tests.helpers import make_policy
-from tests.policies.test_admin import errors, text
+from tests.support.commands import export_policies, import_policies
 
-pytestmark = pytest.mark.django_db
+pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("policy_site")]
 
 
 class Tab(HTMLParser):

@@ -28,9 +28,9 @@ TRIAL = '[policies.trial]\nmode = "shadow"\nroutes = ["/health"]\nlimits = ["3/d
 
 
 def start(folder, **settings):
-    middleware = ["tests.console.urls.strict_csp", *base.MIDDLEWARE]
+    middleware = ["tests.support.console_site.strict_csp", *base.MIDDLEWARE]
     limits = {"TRUSTED_PROXY_COUNT": 1, "TIMEOUT": 10}
-    site = Site(folder, ROOT_URLCONF="tests.console.urls", MIDDLEWARE=middleware, RATELIMITS=limits, **settings)
+    site = Site(folder, ROOT_URLCONF="tests.support.console_site", MIDDLEWARE=middleware, RATELIMITS=limits, **settings)
     site.migrate().python(SET_UP)
     return site
 

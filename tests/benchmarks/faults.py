@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ratelimits.conf import Conf
 from tests.benchmarks.harness import print_table
-from tests.faults import ways
-from tests.faults.kit import make_site, states, wait_for_recovery
 from tests.servers import Memcached, Redis, wait_until
+from tests.support import ways
+from tests.support.outages import make_site, states, wait_for_recovery
 from tests.topologies import Cluster, sentinel
 
 WORKERS, OUTAGE_SECONDS = 4, 3

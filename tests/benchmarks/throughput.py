@@ -10,7 +10,7 @@ from pathlib import Path
 
 from testproject import settings
 from tests.benchmarks.harness import OURS, print_table
-from tests.catalogues.test_live import on_redis
+from tests.examples.test_live import on_redis
 from tests.servers import Redis
 from tests.sites import Site
 

@@ -3,10 +3,9 @@
 import pytest
 
 from ratelimits import peek
-from ratelimits.core.addresses import Network, parse_address
 from ratelimits.models import Override
 from tests.helpers import make_policy
-from tests.requests.conftest import left
+from tests.support.clients import left
 
 pytestmark = pytest.mark.usefixtures("site")
 CLIENT = "203.0.113.5"
@@ -36,11 +35,6 @@ def test_an_ipv6_override_covers_no_ipv4_caller(client, subject):
 def test_an_ipv4_override_covers_no_ipv6_caller(client):
     Override.objects.create(subject="0.0.0.0/0", action="block")
     assert blocked(client, "::1", "::", "2001:db8::1", "", CLIENT, *TRANSLATED) == [CLIENT, *TRANSLATED]
-
-
-def test_a_network_holds_its_own_family():
-    assert not Network.of("::/0").holds(parse_address(CLIENT))
-    assert Network.of("::ffff:203.0.113.0/120").holds(parse_address(CLIENT))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import uuid
+from contextlib import ExitStack
 
 import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile
@@ -12,11 +13,9 @@ from rest_framework.authtoken.models import Token
 from rest_framework_simplejwt.tokens import AccessToken
 
 from ratelimits import RateLimited, charge, peek
-from ratelimits.callers import caller as callers
-from ratelimits.engine.activity import RECENT, recorder
-from ratelimits.stores import get_store
 from tests.helpers import make_policy, statuses
-from tests.requests.conftest import left, token
+from tests.support.clients import left, token
+from tests.support.commands import run
 
 pytestmark = [pytest.mark.usefixtures("site"), pytest.mark.filterwarnings("ignore:The HMAC key")]
 JSON, FORM = "application/json", "application/x-www-form-urlencoded"
@@ -74,11 +73,9 @@ def test_only_the_listed_proxies_are_believed(client, configure):
     assert peek("p", key="203.0.113.5").remaining == 9
 
 
-def test_forged_forwarded_headers_share_one_budget_and_are_logged_once(client, caplog, monkeypatch):
-    monkeypatch.setattr(callers, "_warned", set())
+def test_forged_forwarded_headers_share_one_budget(client):
     limit("ip")
     assert [left(client.get("/plain", HTTP_X_FORWARDED_FOR=f"1.1.1.{n}")) for n in range(3)] == [9, 8, 7]
-    assert caplog.text.count("TRUSTED_PROXY_COUNT") == 1
 
 
 def test_callers_without_an_address_share_one_budget(client):
@@ -254,33 +251,43 @@ def test_a_key_that_fails_counts_by_address_and_is_logged_once(client, caplog, k
     assert caplog.text.count(f"The key {key!r} failed") == 1
 
 
-def everything_kept(caplog):
-    recorder.flush()
-    store = get_store().store
-    return repr([store.find("", 1000), store.read([RECENT]), [vars(record) for record in caplog.records]]).lower()
+@pytest.fixture
+def everything_kept(count_in, redis_server, caplog):
+    """Returns all that the store was sent and the log was told."""
+    count_in(redis_server)
+    with ExitStack() as watching:
+        sent = watching.enter_context(redis_server.commands())
+
+        def read():
+            assert "Recent refusals" in run("activity")  # It sends what has been recorded.
+            watching.close()
+            assert sent
+            return repr([sent, [vars(record) for record in caplog.records]]).lower()
+
+        yield read
 
 
 @pytest.mark.parametrize("part", ["api_key", "header:authorization", "query:q", "body:email", "url:pk", "team"])
-def test_secrets_and_email_addresses_reach_no_store_and_no_log(client, alice, caplog, part):
+def test_secrets_and_email_addresses_reach_no_store_and_no_log(client, alice, caplog, everything_kept, part):
     caplog.set_level(logging.INFO)
     make_policy("p", "1/min", routes="/**", per=part)
     secret = Token.objects.create(user=alice).key
     headers = {"Authorization": f"Token {secret}", "X-Team": "ann@private.example"}
     path, body = "/things/ann@private/?q=ann@private.example", json.dumps({"email": "ann@private.example"})
     assert statuses(lambda: client.generic("GET", path, body, JSON, headers=headers), 2) == [200, 429]
-    kept = everything_kept(caplog)
+    kept = everything_kept()
     assert "refused: status=429 policy=p" in caplog.text.lower()
     assert secret not in kept
     assert "private" not in kept
 
 
 @pytest.mark.parametrize("key", ["ann@private.example", "private-reset-code"])
-def test_a_key_given_in_code_reaches_no_store_and_no_log(caplog, key):
+def test_a_key_given_in_code_reaches_no_store_and_no_log(caplog, everything_kept, key):
     make_policy("p", "1/min")
     charge("p", key=key)
     with pytest.raises(RateLimited):
         charge("p", key=key)
-    assert "private" not in everything_kept(caplog)
+    assert "private" not in everything_kept()
 
 
 ODD_REQUESTS = [

@@ -20,7 +20,8 @@ from rest_framework.views import APIView
 
 from ratelimits import charge, peek, reset
 from tests.helpers import make_policy
-from tests.requests.conftest import left, views
+from tests.support import views
+from tests.support.clients import left
 
 JSON, FORM = "application/json", "application/x-www-form-urlencoded"
 MULTIPART = f"multipart/form-data; boundary={BOUNDARY}"

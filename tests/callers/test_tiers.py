@@ -8,8 +8,9 @@ from django.contrib.auth.models import Group
 
 from ratelimits.models import Override, Policy, Tier
 from tests.helpers import make_policy, statuses
-from tests.requests import views
-from tests.requests.conftest import START, left, token
+from tests.sites import Site
+from tests.support import views
+from tests.support.clients import START, left, token
 
 pytestmark = pytest.mark.usefixtures("tiers")
 
@@ -43,16 +44,27 @@ def test_token_and_session_users_get_their_groups_tier(client, async_client, ali
     assert terms(async_to_sync(async_client.get)("/async")) == "20"
 
 
-def test_a_change_of_groups_is_seen_within_ten_seconds(client, clock, alice, monkeypatch):
-    monkeypatch.setattr("ratelimits.callers.tiers.under_test", lambda: False)  # Tests otherwise see changes at once.
-    monkeypatch.setattr("ratelimits.callers.tiers._groups", {})
-    client.force_login(alice)
-    client.get("/plain")
-    join(alice, "paying")
-    clock.tick(9)
-    assert terms(client.get("/plain")) == "10"
-    clock.tick(1)
-    assert terms(client.get("/plain")) == "20"
+@pytest.mark.live
+def test_a_change_of_groups_is_seen_within_ten_seconds(tmp_path):
+    """In a process of its own, because under test a change is seen at once."""
+    story = """
+        from django.contrib.auth.models import Group, User
+        from django.test import Client
+        from freezegun import freeze_time
+        from ratelimits.models import Tier
+
+        make_policy("p", "10/min", routes="/**", tiers={"pro": ["20/min"]})
+        Tier.objects.update(groups=["paying"])
+        client, alice = Client(), User.objects.create_user("alice")
+        client.force_login(alice)
+        with freeze_time() as clock:
+            client.get("/plain")
+            alice.groups.add(Group.objects.create(name="paying"))
+            for seconds in (9, 1):
+                clock.tick(seconds)
+                print(client.get("/plain")["X-RateLimit-Limit"])
+    """
+    assert Site(tmp_path, ROOT_URLCONF="tests.support.urls").migrate().python(story).split() == ["10", "20"]
 
 
 def test_of_several_groups_the_tier_with_the_highest_priority_wins(client, alice):

@@ -1,4 +1,4 @@
-from types import ModuleType
+import re
 
 import pytest
 from django.core.management import CommandError, call_command
@@ -9,15 +9,16 @@ from rest_framework.authtoken.views import obtain_auth_token
 from rest_framework.throttling import ScopedRateThrottle
 
 from ratelimits import ratelimit
-from ratelimits.checks import all_findings
 from ratelimits.models import Limit, LockoutRule, Override, Tier
 from ratelimits.responses import Responder
 from tests import settings as base
 from tests.helpers import make_policy
-from tests.policies.urls import Report, page
 from tests.sites import Site
+from tests.support.commands import command
+from tests.support.policy_site import Report, page
+from tests.support.urlconfs import urlconf
 
-pytestmark = pytest.mark.django_db
+pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("policy_site")]
 WITHOUT_OURS = base.MIDDLEWARE[:-1]
 
 
@@ -26,17 +27,20 @@ class Vague(Responder):
 
 
 @pytest.fixture(autouse=True)
-def serve(settings, _site):
+def serve(settings, policy_site):
     def serve(*patterns):
-        settings.ROOT_URLCONF = urls = ModuleType("urls")
-        urls.urlpatterns = list(patterns)
+        settings.ROOT_URLCONF = urlconf(*patterns)
 
     serve(path("page", page), path("vps/<int:vps_id>", page))
     return serve
 
 
 def found():
-    return {finding.id.removeprefix("ratelimits."): finding.msg for finding in all_findings()}
+    try:
+        report = command("check")
+    except CommandError as error:
+        report = str(error)
+    return dict(re.findall(r"^ratelimits\.(\w+): (.*)", report, re.MULTILINE))
 
 
 def cache(backend, **more):
@@ -44,7 +48,7 @@ def cache(backend, **more):
     return {"CACHES": caches, "RATELIMITS": {"CACHE": "default"}}
 
 
-def test_a_new_site_has_nothing_to_report(command):
+def test_a_new_site_has_nothing_to_report():
     call_command("check", "--fail-level", "WARNING", "--database", "default")
     assert command("check", "--strict") == "No problems found.\n"
 
@@ -55,7 +59,7 @@ def test_a_new_site_has_nothing_to_report(command):
         ({"RATELIMITS": {"TIMEOUTS": 1}}, "E001", "Did you mean TIMEOUT?"),
         ({"RATELIMITS": {"TRUSTED_PROXY_COUNT": "1"}}, "E001", "a whole number"),
         ({"RATELIMITS": {"KEYS": {"team": "no.such"}}}, "E001", "cannot be imported"),
-        ({"RATELIMITS": {"RESPONDERS": {"/**": "tests.policies.urls.page"}}}, "E002", "not a subclass"),
+        ({"RATELIMITS": {"RESPONDERS": {"/**": "tests.support.policy_site.page"}}}, "E002", "not a subclass"),
         ({"RATELIMITS": {"RESPONDERS": {"/**": f"{__name__}.Vague"}}}, "E002", "'soon'"),
         ({"MIDDLEWARE": [base.MIDDLEWARE[-1], *WITHOUT_OURS]}, "E004", "comes before"),
         (cache("django.core.cache.backends.dummy.DummyCache"), "E005", "not atomic"),
@@ -76,7 +80,7 @@ def test_settings(settings, changes, code, words):
     assert words in found()[code]
 
 
-def test_a_policy_that_no_door_reaches(settings, serve):
+def test_a_policy_that_no_entry_point_reaches(settings, serve):
     settings.MIDDLEWARE = WITHOUT_OURS
     serve(path("report", Report.as_view()), path("page", page))
     make_policy("reports", "1/s", routes=["/**"])
@@ -87,7 +91,7 @@ def test_a_policy_that_no_door_reaches(settings, serve):
     assert "RateLimitMiddleware" in found()["E007"]
 
 
-def test_invalid_rows_stop_a_deploy(command):
+def test_invalid_rows_stop_a_deploy():
     make_policy("p", "5/min")
     Limit.objects.update(amount=0)
     Tier.objects.create(name="t", groups=5)
@@ -100,14 +104,14 @@ def test_invalid_rows_stop_a_deploy(command):
         command("check")
 
 
-def test_a_missing_policy_fails_only_our_check(serve, command):
+def test_a_missing_policy_fails_only_our_check(serve):
     serve(path("contact", ratelimit("contact")(page)))
     call_command("check", "--database", "default")
     with pytest.raises(CommandError, match="'contact', which does not exist, so /contact answers 503"):
         command("check")
 
 
-def test_an_unknown_scope(serve, command, settings):
+def test_an_unknown_scope(serve, settings):
     serve(path("report", Report.as_view()))
     with pytest.raises(CommandError, match="W005: The throttle_scope 'reports'"):
         command("check")
@@ -123,7 +127,7 @@ def test_a_scope_that_drf_throttles_is_not_ours(serve):
     assert found() == {}
 
 
-def test_views_whose_token_users_are_missed(serve, command):
+def test_views_whose_token_users_are_missed(serve):
     bare = Report.as_view(throttle_classes=[], throttle_scope=None)
     serve(path("bare", bare), path("report", Report.as_view()), path("token", obtain_auth_token))
     make_policy("reports", "1/s", routes=["/**"], per=["ip"])

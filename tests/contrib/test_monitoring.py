@@ -8,10 +8,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ratelimits import RateLimited, charge
 from ratelimits.signals import request_refused
-from tests.adoption.kit import block
 from tests.helpers import make_policy, statuses
 from tests.servers import wait_until
 from tests.sites import ROOT, Site
+from tests.support.manual import block
 
 PAGE = "docs/monitoring.md"
 urlpatterns = [path("invite/<code>/", lambda request, code: HttpResponse())]

@@ -13,9 +13,9 @@ from rest_framework.routers import DefaultRouter
 from rest_framework.viewsets import ViewSet
 
 from ratelimits.responses import Responder
-from tests.adoption.kit import block
 from tests.helpers import make_policy
 from tests.sites import Site
+from tests.support.manual import block
 
 pytestmark = [pytest.mark.django_db, pytest.mark.urls(__name__)]
 LIMIT_HEADERS = {"X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"}
@@ -88,7 +88,7 @@ def test_only_operations_that_can_be_refused_are_marked():
     assert limited(generate()) == {"/api/scoped/", "/api/scoped/{id}/", "/api/things/{id}/", "/api/bare/"}
 
 
-def test_without_the_middleware_a_view_with_no_door_is_not_marked(settings):
+def test_without_the_middleware_a_view_with_no_entry_point_is_not_marked(settings):
     settings.MIDDLEWARE = settings.MIDDLEWARE[:-1]
     make_policy("lists", "1/min", routes=["/api/{any}"])
     assert limited(generate()) == {"/api/things/", "/api/scoped/"}

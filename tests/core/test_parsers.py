@@ -1,15 +1,13 @@
 import pytest
-from hypothesis import example, given
+from hypothesis import given
 from hypothesis import strategies as st
 
-from ratelimits.core.addresses import canonical_network, parse_address
+from ratelimits.core.addresses import Network, canonical_network, parse_address
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import FIELDS, parse_policy, parse_tier
 from ratelimits.core.rates import Rate, parse_rates
 from ratelimits.core.routes import Route, RouteTable
 from ratelimits.core.subjects import Subject
-from ratelimits.models.validation import validate
-from ratelimits.operations.policy_file import import_policies
 
 DAY = 86_400
 
@@ -143,36 +141,6 @@ def test_fields_give_a_policy_that_reads_back_or_faults(fields):
     assert all(str(fault).isprintable() for fault in (*faults, *parse_tier("t", fields)[1]))
 
 
-HEADS = ["[policies.a]", "[[policies]]", "[policies.a.tiers]", "[tiers.t]", "[lockout]", "[policies]", "[x]", ""]
-KEYS = [*FIELDS, "groups", "priority", "minutes", "trust_devices", "policies", "tiers", "lockout"]
-TOML = ['"a"', '["5/min"]', "[[1]]", "{ t = 1 }", "{}", "[]", "nan", "true", "9" * 30, "2027-01-01", '"\\u0000"']
-LINES = st.sampled_from(HEADS) | st.tuples(st.sampled_from(KEYS), st.sampled_from(TOML)).map(" = ".join)
-
-
-@pytest.mark.django_db
-@given(st.text() | st.lists(LINES, max_size=5).map("\n".join))
-@example("a = " + "[" * 5000)
-@example("a = " + "9" * 5000)
-@example("[lockout]\nminutes = 0x" + "f" * 5000)
-@example("a" + ".a" * 200_000 + " = 1")
-@example('[policies."\ud800"]\nlimits = ["5/min"]')
-def test_text_gives_a_difference_or_our_error(text):
-    try:
-        assert all(each.before != each.after for each in import_policies(text, dry_run=True))
-    except InvalidValue as error:
-        assert str(error).replace("\n", "").isprintable()
-
-
-@given(st.dictionaries(st.sampled_from("abcde"), st.lists(st.sampled_from("abcde"), max_size=2)))
-def test_exactly_the_links_in_a_circle_are_faults(links):
-    links = {name: [] for name in "abcde"} | links
-
-    def reached(name):
-        found = {name}
-        for _ in links:
-            found |= {other for each in found for other in links[each]}
-        return found
-
-    _, faults = validate({name: {"limits": "1/s", "replaced_by": links[name]} for name in links}, ())
-    expected = {(name, other) for name in links for other in links[name] if name in reached(other)}
-    assert {(fault.policy, fault.value) for fault in faults} == expected
+def test_a_network_holds_its_own_family():
+    assert not Network.of("::/0").holds(parse_address("203.0.113.5"))
+    assert Network.of("::ffff:203.0.113.0/120").holds(parse_address("203.0.113.5"))

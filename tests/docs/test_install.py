@@ -11,9 +11,9 @@ from urllib.parse import urlencode
 import pytest
 import urllib3
 
-from tests.adoption.kit import block, blocks
 from tests.servers import Server, free_port, program
 from tests.sites import ROOT
+from tests.support.manual import block, blocks
 
 pytestmark = pytest.mark.live
 

@@ -3,8 +3,9 @@
 from django.http import HttpResponse
 from django.urls import path
 
-from ratelimits.operations.policy_file import import_policies
-from tests.adoption.kit import block, urlconf
+from tests.support.commands import import_policies
+from tests.support.manual import block
+from tests.support.urlconfs import urlconf
 
 
 def test_the_policy_does_what_the_decorator_did(db, client, settings):

@@ -3,10 +3,10 @@
 import pytest
 import urllib3
 
-from tests.adoption.kit import block
 from tests.helpers import make_policy
 from tests.servers import AS_ROOT, Server, free_port, program
 from tests.sites import Site
+from tests.support.manual import block
 
 PAGE = "docs/proxies.md"
 

@@ -1,7 +1,6 @@
 """Each recipe's blocks, as the page has them, do what its text says."""
 
 import sys
-from datetime import UTC, datetime
 from types import ModuleType, SimpleNamespace
 
 import pytest
@@ -9,16 +8,15 @@ from django.contrib import admin
 from django.contrib.auth.models import Group, User
 from django.contrib.auth.views import LoginView
 from django.urls import path
-from freezegun import freeze_time
 from rest_framework.authtoken.models import Token
 from rest_framework.decorators import api_view
 from rest_framework.response import Response
 
-from ratelimits.operations.policy_file import import_policies
-from tests.catalogues.kit import Caller, budget, hang_up, wait
-from tests.recipes.blocks import read_blocks
+from tests.support.clients import Caller, budget, hang_up, wait
+from tests.support.commands import import_policies
+from tests.support.manual import read_blocks
 
-BLOCKS = read_blocks("recipes.md")
+BLOCKS = read_blocks("docs/recipes.md")
 
 
 @api_view(["GET", "POST"])
@@ -27,14 +25,9 @@ def endpoint(request, **ids):
 
 
 @pytest.fixture
-def clock():
-    with freeze_time(datetime(2030, 3, 31, 23, tzinfo=UTC), ignore=["_pytest.timing"]) as frozen:
-        yield frozen
-
-
-@pytest.fixture
 def follow(db, settings, monkeypatch, clock):
     """Apply a recipe to a small site, and return the module of its code."""
+    clock.move_to("2030-03-31 23:00")
 
     def module(name, code=""):
         monkeypatch.setitem(sys.modules, name, made := ModuleType(name))

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.recipes.blocks import read_blocks
 from tests.servers import Server, free_port, program
 from tests.sites import ROOT
+from tests.support.manual import read_blocks
 
 
 @pytest.mark.live
@@ -26,7 +26,7 @@ def test_the_tutorial_does_what_it_shows(tmp_path):
     }
     output, compared = "", 0
     with ExitStack() as running:
-        for block in read_blocks("tutorial.md"):
+        for block in read_blocks("docs/tutorial.md"):
             code = block.code.replace(":8000", f":{port}")
             if block.language == "text":
                 assert re.search(".*".join(map(re.escape, re.split(r"\s*\.\.\.\s*", code.strip()))), output, re.S), (

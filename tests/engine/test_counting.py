@@ -6,10 +6,9 @@ from django.contrib.auth.signals import user_logged_in
 from rest_framework.authtoken.models import Token
 
 from ratelimits import peek, reset
-from ratelimits.stores import get_store
 from tests.helpers import make_policy, statuses
-from tests.requests import views
-from tests.requests.conftest import T0, left, token
+from tests.support import views
+from tests.support.clients import T0, left, token
 
 pytestmark = [pytest.mark.usefixtures("site"), pytest.mark.filterwarnings("ignore:The HMAC key")]
 JSON = "application/json"
@@ -319,20 +318,24 @@ def test_a_slot_comes_back_when_the_view_raises(client, settings, propagate):
 
 
 @pytest.fixture
-def store_calls(monkeypatch):
-    store, calls = get_store().store, []
-    run = store.run
-    monkeypatch.setattr(store, "run", lambda *args: calls.append(args) or run(*args))
-    return calls
+def store_calls(count_in, redis_server):
+    """Sends requests that must get these statuses, and returns how many calls to the store they made."""
+    count_in(redis_server)
+
+    def count(send, expected):
+        peek("p", key="another caller")  # Loads the script.
+        with redis_server.commands() as sent:
+            assert statuses(send, len(expected)) == expected
+        return len([command for command in sent if "{ip:" in command])
+
+    return count
 
 
-def test_a_flood_of_refusals_needs_no_store_call_for_a_moment(client, clock, store_calls):
+def test_a_flood_of_refusals_needs_no_store_call_for_a_second(client, clock, store_calls):
     limit("1/min")
-    assert statuses(lambda: client.get("/plain"), 10) == [200] + [429] * 9
-    assert len(store_calls) == 2
+    assert store_calls(lambda: client.get("/plain"), [200] + [429] * 9) == 2
     clock.tick(1)
-    assert client.get("/plain")["Retry-After"] == "59"
-    assert len(store_calls) == 3
+    assert store_calls(lambda: client.get("/plain"), [429]) == 1
 
 
 def test_a_remembered_refusal_binds_no_other_caller_cost_or_amount(client, clock):
@@ -347,8 +350,10 @@ def test_a_remembered_refusal_binds_no_other_caller_cost_or_amount(client, clock
 
 def test_a_refusal_is_not_remembered_past_its_wait(client, clock):
     limit("1/min")
-    client.get("/plain")
-    clock.tick(59.99)
+    statuses(lambda: client.get("/plain"), 2)
+    clock.tick(1)
+    assert client.get("/plain")["Retry-After"] == "59"
+    clock.tick(58.99)
     assert client.get("/plain").status_code == 429
     clock.tick(0.02)
     assert client.get("/plain").status_code == 200
@@ -357,10 +362,8 @@ def test_a_refusal_is_not_remembered_past_its_wait(client, clock):
 @pytest.mark.parametrize(
     ("rate", "fields"), [("1/min", {"count_refused": True}), ("1/min", {"counts": "successes"}), ("1 at once", {})]
 )
-def test_refusals_that_count_or_may_end_at_any_moment_are_never_remembered(client, clock, store_calls, rate, fields):
+def test_refusals_that_count_or_may_end_at_any_time_are_never_remembered(client, clock, store_calls, rate, fields):
     limit(rate, **fields)
     first = client.get("/stream")
-    store_calls.clear()
-    assert statuses(lambda: client.get("/plain"), 3) == [429] * 3
-    assert len(store_calls) == 3
+    assert store_calls(lambda: client.get("/plain"), [429] * 3) == 3
     first.getvalue()

@@ -4,10 +4,10 @@ import pytest
 from django.core import checks
 from django.core.management import CommandError, call_command
 
-from ratelimits.core.errors import InvalidValue
 from ratelimits.models import Limit, Policy
-from ratelimits.operations.policy_file import import_policies
-from tests.catalogues.kit import START, Caller, budget, hang_up, install, wait
+from tests.support.clients import T0, Caller, budget, hang_up, wait
+from tests.support.commands import import_policies
+from tests.support.examples import install
 
 SIGN_IN = "POST /api/auth/sign-in"
 RIGHT = {"username": "carol", "password": "demo"}
@@ -75,7 +75,7 @@ def test_the_window_slides_in_six_steps(clock):
     assert wait(alice.send("POST /api/contact")) == 1
     clock.tick(0.2)
     refusal = alice.drain(2, "POST /api/contact")
-    assert (wait(refusal), refusal["X-RateLimit-Reset"]) == (20, str(START + 80))
+    assert (wait(refusal), refusal["X-RateLimit-Reset"]) == (20, str(T0 + 80))
 
 
 def test_a_named_policy_counts_toward_global_too():
@@ -142,7 +142,7 @@ def test_forwarded_addresses_are_believed_only_from_known_proxies(settings, coun
 @pytest.mark.parametrize("amount", [1201, 0, -1])
 class TestALimitAboveGlobalOrNotPositive:
     def test_the_import_refuses_it(self, amount):
-        with pytest.raises(InvalidValue, match="strict"):
+        with pytest.raises(CommandError, match="strict"):
             import_policies(f'[policies.strict]\ncapped_by = "global"\nlimits = ["{amount}/60s sliding"]')
         assert budget(Caller().send("POST /api/contact")) == (5, 4)
 
@@ -192,5 +192,5 @@ def test_the_lockout_rule_has_ranges(name, most):
     for value in (1, most):
         import_policies(f"[lockout]\n{name} = {value}")
     for value in (0, most + 1):
-        with pytest.raises(InvalidValue, match=name):
+        with pytest.raises(CommandError, match=name):
             import_policies(f"[lockout]\n{name} = {value}")

@@ -2,7 +2,8 @@ import pytest
 
 from ratelimits.models import Policy
 from testproject.demo.catalogue import read_tour
-from tests.catalogues.kit import Caller, hang_up, install, token
+from tests.support.clients import Caller, hang_up, token_of
+from tests.support.examples import install
 
 pytestmark = [pytest.mark.django_db, pytest.mark.parametrize("site", ["controlpanel", "monitoring", "hosting"])]
 
@@ -20,5 +21,5 @@ def test_no_policy_counts_the_home_page(site, settings):
     install(site, settings)
     settings.INSTALLED_APPS = [*settings.INSTALLED_APPS, "testproject.demo"]
     page = Caller().get("/")
-    assert token("alice") in page.text
+    assert token_of("alice") in page.text
     assert "X-RateLimit-Limit" not in page

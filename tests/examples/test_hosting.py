@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from tests.catalogues.kit import Caller, budget, install, wait
+from tests.support.clients import Caller, budget, wait
+from tests.support.examples import install
 
 DOMAINS = "GET /api/v2/domains"
 ORDER = "POST /api/v2/orders"

@@ -9,31 +9,25 @@ import sys
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.servers import Redis, Server, free_port, program, wait_until
+from tests.servers import Server, free_port, program, wait_until
 from tests.sites import ROOT, Site
 
 pytestmark = pytest.mark.live
 
 
-@pytest.fixture(scope="module")
-def redis(tmp_path_factory):
-    with Redis(tmp_path_factory.mktemp("redis")) as server:
-        yield server
-
-
-def on_redis(name, folder, redis, **settings):
+def on_redis(name, folder, module_redis, **settings):
     """The site, set up, and its users' tokens."""
     settings["PASSWORD_HASHERS"] = ["django.contrib.auth.hashers.MD5PasswordHasher"]
     site = Site(folder, f"testproject.{name}.settings", RATELIMITS={"TIMEOUT": 10}, **settings)
-    site.env |= {"DEMO_DIR": str(folder), "REDIS_URL": redis.url}
+    site.env |= {"DEMO_DIR": str(folder), "REDIS_URL": module_redis.url}
     site.manage("demo", "--no-serve")
     site.manage("ratelimits", "check")
     printed = site.python("import json; from testproject.demo.catalogue import tokens; print(json.dumps(tokens()))")
     return site, json.loads(printed)
 
 
-def test_the_control_panel_on_gunicorn_and_redis(tmp_path, redis):
-    site, tokens = on_redis("controlpanel", tmp_path, redis, STREAM_PAUSE=600)
+def test_the_control_panel_on_gunicorn_and_redis(tmp_path, module_redis):
+    site, tokens = on_redis("controlpanel", tmp_path, module_redis, STREAM_PAUSE=600)
     alice = {"Authorization": f"Token {tokens['alice']}"}
 
     def sign_in(server, password):
@@ -45,13 +39,13 @@ def test_the_control_panel_on_gunicorn_and_redis(tmp_path, redis):
         assert [each.status for each in exports] == [200] * 5 + [429] * 3
         assert {each.headers["Retry-After"] for each in exports if each.status == 429} == {"1"}
         assert [sign_in(server, "wrong") for _ in range(3)] == [400] * 3
-    assert redis.client.keys("controlpanel:*")
+    assert module_redis.client.keys("controlpanel:*")
     with site.gunicorn(workers=1) as one, site.gunicorn(workers=1) as another:
         assert [sign_in(one, "wrong"), sign_in(another, "wrong"), sign_in(one, "demo")] == [400, 423, 423]
 
 
-def test_monitoring_on_gunicorn_and_redis(tmp_path, redis):
-    site, tokens = on_redis("monitoring", tmp_path, redis)
+def test_monitoring_on_gunicorn_and_redis(tmp_path, module_redis):
+    site, tokens = on_redis("monitoring", tmp_path, module_redis)
     alice, bob = ({"Authorization": f"Token {tokens[name]}"} for name in ("alice", "bob"))
     with site.gunicorn(workers=2) as server:
         assert server.flood("/api/v1/billing", 20, headers=alice) == {403: 20}
@@ -59,11 +53,11 @@ def test_monitoring_on_gunicorn_and_redis(tmp_path, redis):
         assert server.get("/api/v1/hosts", headers=alice).data == b'{"message": "Too Many Attempts."}'
         wrong = {"email": "alice@example.com", "password": "wrong"}
         assert server.flood("/login", 20, method="POST", json=wrong) == {422: 5, 429: 15}
-    assert redis.client.keys("monitoring:*")
+    assert module_redis.client.keys("monitoring:*")
 
 
-def test_hosting_on_gunicorn_and_redis(tmp_path, redis):
-    site, tokens = on_redis("hosting", tmp_path, redis)
+def test_hosting_on_gunicorn_and_redis(tmp_path, module_redis):
+    site, tokens = on_redis("hosting", tmp_path, module_redis)
     alice = {"Authorization": f"Token {tokens['alice']}"}
     with site.gunicorn(workers=2) as server:
         assert server.flood("/api/v2/vps/1/console", 30, headers=alice) == {200: 10, 429: 20}
@@ -74,7 +68,7 @@ def test_hosting_on_gunicorn_and_redis(tmp_path, redis):
         assert server.flood("/api/v2/domains", 300, headers=alice) == {200: 250, 429: 50}
         refusal = server.request("POST", "/mcp", headers=alice, json={"id": 7})
         assert (refusal.status, refusal.json()["id"], refusal.headers["X-RateLimit-Remaining"]) == (429, 7, "0")
-    assert redis.client.keys("hosting:*")
+    assert module_redis.client.keys("hosting:*")
 
 
 def demo_environment(folder):

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.catalogues.kit import START, Caller, budget, install, join, token, wait
+from tests.support.clients import T0, Caller, budget, token_of, wait
+from tests.support.examples import install, join
 
 HOSTS = "GET /api/v1/hosts"
 ALERT = "alerts/6f1c2a9e-0b7d-4c35-9a41-2e8d5b7c3f10/test"
@@ -83,22 +84,22 @@ def test_only_a_429_says_when_and_retrying_early_changes_nothing(clock):
         refusal = alice.send("POST /api/v1/hosts", {"name": "example.org"})
         assert (refusal.status_code, refusal.content) == (429, b'{"message": "Too Many Attempts."}')
         assert refusal["Content-Type"] == "application/json"
-        assert (budget(refusal), wait(refusal), refusal["X-RateLimit-Reset"]) == ((120, 0), seconds, str(START + 77))
+        assert (budget(refusal), wait(refusal), refusal["X-RateLimit-Reset"]) == ((120, 0), seconds, str(T0 + 77))
         clock.tick(10)
     assert budget(alice.send(HOSTS)) == (120, 119)
 
 
 def test_agents_have_60_per_token_outside_the_120():
-    assert agent(token("alice")).repeat(30, AGENT) == {200: 30}
-    agent(token("alice"), ELSEWHERE).drain(30, AGENT)
-    assert agent(token("bob")).send(AGENT).status_code == 200
+    assert agent(token_of("alice")).repeat(30, AGENT) == {200: 30}
+    agent(token_of("alice"), ELSEWHERE).drain(30, AGENT)
+    assert agent(token_of("bob")).send(AGENT).status_code == 200
     assert budget(Caller("alice").send(HOSTS)) == (120, 119)
 
 
 def test_wrong_agent_tokens_use_up_the_addresses_60():
     assert [agent(f"wrong-{n}").send(AGENT).status_code for n in range(60)] == [401] * 60
-    assert agent(token("alice")).send(AGENT).status_code == 429
-    assert budget(agent(token("alice"), ELSEWHERE).send(AGENT)) == (60, 59)
+    assert agent(token_of("alice")).send(AGENT).status_code == 429
+    assert budget(agent(token_of("alice"), ELSEWHERE).send(AGENT)) == (60, 59)
 
 
 def test_mcp_counts_a_user_over_all_teams_and_clients():

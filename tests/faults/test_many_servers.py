@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.faults import ways
-from tests.faults.kit import (
+from tests.servers import wait_until
+from tests.support import ways
+from tests.support.outages import (
     THREADS,
     WORKERS,
     assert_bounded,
@@ -14,7 +15,6 @@ from tests.faults.kit import (
     wait_for_more,
     wait_for_recovery,
 )
-from tests.servers import wait_until
 from tests.topologies import Cluster, sentinel
 
 pytestmark = pytest.mark.live

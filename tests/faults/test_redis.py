@@ -5,8 +5,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.faults import ways
-from tests.faults.kit import (
+from tests.servers import Redis, wait_until
+from tests.support import ways
+from tests.support.outages import (
     LIMIT,
     THREADS,
     WORKERS,
@@ -18,7 +19,6 @@ from tests.faults.kit import (
     wait_for_more,
     wait_for_recovery,
 )
-from tests.servers import Redis, wait_until
 from tests.topologies import Relay
 
 pytestmark = pytest.mark.live

@@ -4,8 +4,9 @@ import time
 
 import pytest
 
-from tests.faults import ways
-from tests.faults.kit import (
+from tests.servers import wait_until
+from tests.support import ways
+from tests.support.outages import (
     LIMIT,
     THREADS,
     WORKERS,
@@ -17,7 +18,6 @@ from tests.faults.kit import (
     wait_for_more,
     wait_for_recovery,
 )
-from tests.servers import wait_until
 
 pytestmark = pytest.mark.live
 
@@ -57,7 +57,7 @@ def site(tmp_path_factory):
 make_policy("key", "2/hour", routes="/key/**", per="team")
 make_policy("cost", "2/hour", routes="/cost/**", cost="size")
 make_policy("tier", "2/hour", routes="/tier/**", tiers={"pro": ["unlimited"]})"""
-    broken = "tests.faults.urls.broken"
+    broken = "tests.support.outage_site.broken"
     limits = {"KEYS": {"team": broken}, "COSTS": {"size": broken}, "TIER": broken}
     return make_site(tmp_path_factory.mktemp("site"), limits=limits, setup=setup)
 

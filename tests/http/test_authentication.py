@@ -7,7 +7,7 @@ from django.test import Client
 
 from ratelimits import peek
 from tests.helpers import make_policy, statuses
-from tests.requests.conftest import left, token
+from tests.support.clients import left, token
 
 pytestmark = pytest.mark.usefixtures("site")
 WRONG = {"headers": {"Authorization": "Token wrong"}}
@@ -27,7 +27,7 @@ def test_an_early_policy_counts_wrong_tokens_and_refuses_before_checking_one(cli
 
 @pytest.mark.parametrize("path", ["/plain", "/api"])
 @pytest.mark.parametrize("signed_in", [False, True])
-def test_an_early_charge_stays_when_the_late_moment_refuses(client, alice, path, signed_in):
+def test_a_charge_before_authentication_stays_when_a_later_one_refuses(client, alice, path, signed_in):
     make_policy("early", "10/min", routes="/**", per="ip")
     make_policy("late", "1/min", routes="/**")
     if signed_in:

@@ -14,9 +14,9 @@ import pytest
 import urllib3
 from playwright.sync_api import sync_playwright
 
-from tests.requests import live_site
-from tests.servers import Redis, program, wait_until
+from tests.servers import program, wait_until
 from tests.sites import Site
+from tests.support import live_site
 
 pytestmark = pytest.mark.live
 LARGE = 32 * 2**20  # More than the sockets' buffers hold.
@@ -43,13 +43,7 @@ ALICE = {"Authorization": "Token alice"}
 
 
 @pytest.fixture(scope="module")
-def redis(tmp_path_factory):
-    with Redis(tmp_path_factory.mktemp("redis")) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def make_site(tmp_path_factory, redis):
+def make_site(tmp_path_factory, module_redis):
     """Makes sites that share one database and one Redis."""
     database = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path_factory.mktemp("db") / "db.sqlite3")}
 
@@ -58,7 +52,7 @@ def make_site(tmp_path_factory, redis):
             tmp_path_factory.mktemp("site"),
             ROOT_URLCONF=live_site.__name__,
             DATABASES={"default": database},
-            CACHES={"default": redis.cache},
+            CACHES={"default": module_redis.cache},
             RATELIMITS={"TIMEOUT": 30, "KEYS": {"slow": f"{live_site.__name__}.slow_key"}},
             **settings,
         )
@@ -193,7 +187,7 @@ def test_an_outcome_that_is_never_known_keeps_its_charge(uvicorn):
 
 
 def test_a_lease_is_renewed_while_its_stream_is_open_and_ends_when_its_worker_is_killed(make_site):
-    site = make_site(base="tests.requests.short_leases")
+    site = make_site(base="tests.support.short_leases")
     with serving(site, "gunicorn", workers=1) as gunicorn, serving(site, "uvicorn") as uvicorn:
         callers = [Caller(gunicorn), Caller(uvicorn)]
         with callers[0].connect("/slot/stream") as first, callers[1].connect("/slot/stream") as second:
@@ -207,11 +201,11 @@ def test_a_lease_is_renewed_while_its_stream_is_open_and_ends_when_its_worker_is
                 wait_until(caller.has_slot)
 
 
-def test_every_key_expires(redis, server):
+def test_every_key_expires(module_redis, server):
     caller = Caller(server)
     with caller.connect("/slot/stream"):
         caller.get("/successes/plain")
-        expiries = [redis.client.pttl(key) for key in redis.client.scan_iter()]
+        expiries = [module_redis.client.pttl(key) for key in module_redis.client.scan_iter()]
     assert expiries
     assert -1 not in expiries
 
@@ -245,16 +239,16 @@ def test_parallel_requests_cannot_overshoot_a_count_by_outcome(server, path, sta
     assert (after.status, int(after.headers.get("Retry-After", 0)) > 3000) == (429 if counted else status, counted)
 
 
-def test_the_event_loop_serves_others_while_the_store_is_slow(uvicorn, redis):
+def test_the_event_loop_serves_others_while_the_store_is_slow(uvicorn, module_redis):
     caller = Caller(uvicorn)
     with ThreadPoolExecutor(3) as pool:
-        redis.freeze()
+        module_redis.freeze()
         try:
             waiting = [pool.submit(caller.get, path) for path in ("/async", "/slot/plain_async", "/both/plain_async")]
             assert [caller.get("/free/plain_async", timeout=20).status for _ in range(30)] == [200] * 30
             assert not any(each.done() for each in waiting)
         finally:
-            redis.thaw()
+            module_redis.thaw()
     assert [each.result().status for each in waiting] == [200] * 3
 
 
@@ -295,16 +289,11 @@ def test_curl_succeeds_on_its_first_retry(gunicorn):
     ("path", "headers", "calls"),
     [("/free/api", ALICE, 0), ("/early/api", ALICE, 1), ("/both/api", ALICE, 2), ("/both/plain", {}, 1)],
 )
-def test_one_store_call_for_each_moment(server, redis, path, headers, calls):
+def test_one_store_call_before_authentication_and_one_after(server, module_redis, path, headers, calls):
     server.get(path, headers=headers)  # Loads the script.
-    with redis.client.monitor() as monitor:
+    with module_redis.commands() as sent:
         for _ in range(5):
             assert server.get(path, headers=headers).status == 200
-        redis.client.echo("end")
-        seen = []
-        while (command := monitor.next_command())["command"] != "ECHO end":
-            seen.append(command)
-    sent = [each["command"] for each in seen if each["client_type"] != "lua"]
     assert len([command for command in sent if "{ip:" in command or "{user:" in command]) == 5 * calls
 
 

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 from django.contrib.auth.models import User
 from django.core.handlers.wsgi import WSGIHandler
-from django.db import models
 from django.http import HttpResponse, StreamingHttpResponse
 from django.urls import path
 from gunicorn.config import Config
@@ -15,10 +14,10 @@ from gunicorn.http.wsgi import Response
 from rest_framework.generics import ListAPIView
 from rest_framework.views import APIView
 
-from ratelimits import RateLimited, charge
+from ratelimits import charge
 from tests.helpers import make_policy, statuses
-from tests.requests.conftest import token
 from tests.servers import wait_until
+from tests.support.clients import token
 
 
 def plain(request, **kwargs):
@@ -85,22 +84,11 @@ def test_a_slot_comes_back_when_the_server_rejects_the_headers(client, rf):
     wait_until(lambda: client.get("/export?name=a").status_code == 200)
 
 
-def test_the_wait_from_a_charge_in_a_view_covers_the_budget_of_the_door(client):
-    make_policy("door", "2/hour", routes=["/spends"], per=["ip"])
+def test_the_wait_from_a_charge_in_a_view_covers_the_budget_of_the_entry_point(client):
+    make_policy("view", "2/hour", routes=["/spends"], per=["ip"])
     make_policy("inner", "1/min", per=["ip"])
     client.get("/spends")
     assert int(client.get("/spends")["Retry-After"]) > 3000
-
-
-def test_a_secret_key_is_not_taken_for_a_uuid_user(caplog, monkeypatch):
-    make_policy("reset", "1/min")
-    model = SimpleNamespace(_meta=SimpleNamespace(pk=models.UUIDField()))
-    monkeypatch.setattr("ratelimits.callers.caller.get_user_model", lambda: model)
-    charge("reset", key="secret_token")
-    with pytest.raises(RateLimited):
-        charge("reset", key="secret_token")
-    assert "Refused" in caplog.text
-    assert "secret_token" not in caplog.text
 
 
 @pytest.mark.parametrize("url", ["/members", "/wrapped"])

@@ -1,9 +1,9 @@
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.lockout.conftest import LOCKOUT, MODEL
 from tests.servers import free_port, program
 from tests.sites import Site, WebServer
+from tests.support.lockout import LOCKOUT, MODEL
 
 pytestmark = [pytest.mark.live, pytest.mark.browser]
 USERS = """

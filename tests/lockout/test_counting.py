@@ -4,7 +4,6 @@ import json
 import logging
 import socket
 from datetime import UTC, datetime
-from itertools import count
 from unittest import mock
 
 import pytest
@@ -17,11 +16,12 @@ from django.db import OperationalError, connection
 from django.test import Client
 from freezegun import freeze_time
 
-from ratelimits.lockout import attempts, guard, is_on, lock_status, pruning, unlock
+from ratelimits.lockout import attempts, guard, lock_status, unlock
 from ratelimits.models import LockoutRule, SignInCounter
-from tests.lockout.conftest import LOCKOUT, MODEL, fail, sign_in
+from tests.support.commands import run
+from tests.support.lockout import LOCKOUT, MODEL, fail, invent_names, sign_in
 
-pytestmark = pytest.mark.usefixtures("alice")
+pytestmark = pytest.mark.usefixtures("lockout_site")
 LOCKS = [400, 400, 400, 400, 423]
 
 
@@ -49,8 +49,8 @@ def test_a_lock_opens_on_time_whatever_is_tried_meanwhile(client, alice):
     with freeze_time("2030-01-01 10:00:00") as clock:
         assert fail(client) == LOCKS
         assert lock_status(alice).locked_until == datetime(2030, 1, 1, 10, 15, tzinfo=UTC)
-        for moment, password, wait in [("00:00", "right", "900"), ("10:00", "wrong", "300"), ("14:59.8", "right", "1")]:
-            clock.move_to(f"2030-01-01 10:{moment}")
+        for time, password, wait in [("00:00", "right", "900"), ("10:00", "wrong", "300"), ("14:59.8", "right", "1")]:
+            clock.move_to(f"2030-01-01 10:{time}")
             response = sign_in(client, password)
             assert (response.status_code, response["Retry-After"]) == (423, wait)
         clock.move_to("2030-01-01 10:15:00")
@@ -76,7 +76,7 @@ def test_a_limit_lowered_below_the_count_leaves_one_try(client, password, status
 
 
 def test_any_spelling_that_reaches_the_account_has_one_counter(client, settings, alice):
-    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.lockout.site.AnyCaseBackend"]
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.support.lockout_site.AnyCaseBackend"]
     for name in ["alice", "ALICE", " Alice ", "Alice@Example.COM", "\uff41lice"]:
         assert authenticate(username=name, password="wrong") is None
     assert SignInCounter.objects.get().failures == 5
@@ -84,7 +84,7 @@ def test_any_spelling_that_reaches_the_account_has_one_counter(client, settings,
 
 
 def test_case_outside_ascii_reaches_the_same_counter(client, settings, django_user_model):
-    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.lockout.site.AnyCaseBackend"]
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.support.lockout_site.AnyCaseBackend"]
     user = django_user_model.objects.create_user("émile")
     fail(client, 1, "ÉMILE")
     assert lock_status(user).failures == 1
@@ -97,7 +97,7 @@ def test_an_exact_name_is_not_counted_on_another_account(client, alice, django_u
 
 
 def test_signing_in_to_an_account_with_the_same_email_buys_no_guesses(client, settings, alice, django_user_model):
-    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.lockout.site.AnyCaseBackend"]
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.support.lockout_site.AnyCaseBackend"]
     twin = django_user_model.objects.create_user("twin", "alice@example.com", "twin's")
     fail(client, 4, "alice@example.com")
     assert sign_in(client, "twin's", "alice@example.com").status_code == 200
@@ -106,8 +106,8 @@ def test_signing_in_to_an_account_with_the_same_email_buys_no_guesses(client, se
 
 
 def test_find_account_joins_other_credentials_to_the_account(settings, alice):
-    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, MODEL, "tests.lockout.site.NicknameBackend"]
-    settings.RATELIMITS = {"FIND_ACCOUNT": "tests.lockout.site.by_nickname"}
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, MODEL, "tests.support.lockout_site.NicknameBackend"]
+    settings.RATELIMITS = {"FIND_ACCOUNT": "tests.support.lockout_site.by_nickname"}
     alice.first_name = "Al"
     alice.save()
     assert authenticate(nickname="al", password="wrong") is None
@@ -116,7 +116,7 @@ def test_find_account_joins_other_credentials_to_the_account(settings, alice):
 
 
 def test_a_lock_holds_for_a_name_that_only_the_backend_knows(client, settings, alice):
-    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, MODEL, "tests.lockout.site.NicknameBackend"]
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, MODEL, "tests.support.lockout_site.NicknameBackend"]
     alice.first_name = "Al"
     alice.save()
     fail(client)
@@ -128,7 +128,7 @@ def test_a_lock_holds_for_a_name_that_only_the_backend_knows(client, settings, a
     assert authenticate(nickname="AL", password="right") is None
 
 
-@pytest.mark.parametrize("more", [[], ["tests.lockout.site.NoOneBackend"]], ids=["Django's", "another"])
+@pytest.mark.parametrize("more", [[], ["tests.support.lockout_site.NoOneBackend"]], ids=["Django's", "another"])
 @pytest.mark.parametrize("real", ["alice", "Bob"])
 def test_an_invented_name_gets_the_same_answers_for_the_same_work(
     client, settings, hashes, statements, django_user_model, more, real
@@ -196,15 +196,13 @@ def test_an_odd_name_is_counted(client, name, alice):
     assert lock_status(alice).failures == 0
 
 
-def test_a_flood_of_names_drops_only_invented_ones(client, alice, monkeypatch):
-    monkeypatch.setattr(pruning, "MOST_UNKNOWN", 20)
-    monkeypatch.setattr(pruning, "EVERY", 5)
-    monkeypatch.setattr(pruning, "_new_names", count())
+def test_a_flood_of_names_drops_only_invented_ones(client):
     fail(client, 4)
     fail(client, 5, "locked-ghost")
-    for number in range(100):
+    invent_names(10_000)
+    for number in range(520):
         authenticate(username=f"ghost{number}", password="wrong")
-        assert SignInCounter.objects.count() <= 20 + 5 + 2
+        assert SignInCounter.objects.count() <= 10_000 + 250 + 2
     assert fail(client, 1) == fail(client, 1, "locked-ghost") == [423]
 
 
@@ -224,7 +222,7 @@ def test_the_query_budget(hashes, statements):
 
 
 def test_attempts_in_flight_give_a_429_until_they_are_abandoned(client, alice, monkeypatch, hashes):
-    monkeypatch.setattr(attempts, "PATIENCE", 0.05)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # An attempt first waits for its turn.
     with freeze_time() as clock:
         fail(client, 4)
         with guard(alice):
@@ -237,7 +235,7 @@ def test_attempts_in_flight_give_a_429_until_they_are_abandoned(client, alice, m
 
 
 def raising(error):
-    return mock.patch("tests.lockout.site.RaisingBackend.authenticate", autospec=True, side_effect=error)
+    return mock.patch("tests.support.lockout_site.RaisingBackend.authenticate", autospec=True, side_effect=error)
 
 
 def caused_by(cause):
@@ -260,7 +258,7 @@ OUTAGES = [
 @pytest.mark.parametrize("error", OUTAGES, ids=lambda error: type(error).__name__)
 @pytest.mark.parametrize("call", [authenticate, async_to_sync(aauthenticate)], ids=["sync", "async"])
 def test_a_directory_that_cannot_be_reached_gives_no_verdict(settings, alice, error, call):
-    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.lockout.site.RaisingBackend", MODEL]
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.support.lockout_site.RaisingBackend", MODEL]
     with raising(error):
         for _ in range(6):
             with pytest.raises(type(error)):
@@ -272,7 +270,7 @@ def test_a_directory_that_cannot_be_reached_gives_no_verdict(settings, alice, er
 
 @pytest.mark.parametrize(("local_password", "failures"), [("right", 1), (None, 0)])
 def test_an_outage_gives_no_free_guess_at_a_local_password(settings, alice, local_password, failures):
-    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, MODEL, "tests.lockout.site.RaisingBackend"]
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, MODEL, "tests.support.lockout_site.RaisingBackend"]
     alice.set_password(local_password)
     alice.save()
     with pytest.raises(ConnectionError):
@@ -281,7 +279,7 @@ def test_an_outage_gives_no_free_guess_at_a_local_password(settings, alice, loca
 
 
 def test_any_other_exception_counts(settings, alice):
-    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.lockout.site.RaisingBackend"]
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.support.lockout_site.RaisingBackend"]
     with raising(KeyError), pytest.raises(KeyError):
         authenticate(username="alice", password="wrong")
     assert lock_status(alice).failures == 1
@@ -314,7 +312,7 @@ def test_failures_that_cannot_be_saved_yet_still_lock(client, alice):
 def test_the_off_switch(client, settings, alice):
     fail(client)
     settings.RATELIMITS = {"ENABLED": False}
-    assert not is_on()
+    assert "Sign-in lockout: off" in run("status")
     assert not lock_status(alice).locked
     assert fail(client, 6) == [400] * 6
     assert sign_in(client, "right").status_code == 200

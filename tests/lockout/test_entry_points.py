@@ -16,7 +16,9 @@ from freezegun import freeze_time
 
 from ratelimits.lockout import AccountLocked, LockoutBackend, aguard, alock_status, aunlock, guard, lock_status
 from ratelimits.models import SignInCounter
-from tests.lockout.conftest import LOCKOUT, MODEL, fail, sign_in
+from tests.support.lockout import LOCKOUT, MODEL, fail, sign_in
+
+pytestmark = pytest.mark.usefixtures("lockout_site")
 
 DOORS = {
     "/admin/login/": (200, 302),
@@ -35,33 +37,28 @@ class Subclass(LockoutBackend):
     pass
 
 
-@pytest.fixture(params=[False, True], ids=["autocommit", "atomic"])
-def atomic_requests(request, monkeypatch):
-    monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", request.param)
-
-
-@pytest.mark.parametrize("door", DOORS)
-def test_a_success_clears_the_count_and_five_failures_lock(alice, atomic_requests, client, door):
-    wrong, right = DOORS[door]
-    assert fail(client, 4, door=door) == [wrong] * 4
-    assert sign_in(Client(), "right", door=door).status_code == right
+@pytest.mark.parametrize("path", DOORS)
+def test_a_success_clears_the_count_and_five_failures_lock(alice, with_or_without_atomic_requests, client, path):
+    wrong, right = DOORS[path]
+    assert fail(client, 4, path=path) == [wrong] * 4
+    assert sign_in(Client(), "right", path=path).status_code == right
     assert not SignInCounter.objects.exists()
-    assert fail(client, 5, door=door) == [wrong] * 4 + [423]
-    response = sign_in(client, "right", door=door)
+    assert fail(client, 5, path=path) == [wrong] * 4 + [423]
+    response = sign_in(client, "right", path=path)
     assert (response.status_code, response.json()["code"]) == (423, "SIGN_IN_ACCOUNT_LOCKED")
     assert response["Cache-Control"] == "no-store"
     assert not get_user(client).is_authenticated
 
 
-def test_a_success_clears_the_count_though_the_view_rolls_back(alice, atomic_requests, client):
+def test_a_success_clears_the_count_though_the_view_rolls_back(alice, with_or_without_atomic_requests, client):
     fail(client, 4)
-    assert sign_in(client, "right", door="/basic/?missing").status_code == 404
+    assert sign_in(client, "right", path="/basic/?missing").status_code == 404
     assert lock_status(alice).failures == 0
 
 
 def test_under_asgi(alice, async_client):
     async def story():
-        return [(await sign_in(async_client, password, door="/async/")).status_code for password in "abcde"]
+        return [(await sign_in(async_client, password, path="/async/")).status_code for password in "abcde"]
 
     assert async_to_sync(story)() == [401] * 4 + [423]
 
@@ -69,14 +66,14 @@ def test_under_asgi(alice, async_client):
 def test_a_browser_is_told_when_to_come_back(alice, client):
     with freeze_time("2030-01-01 10:00"):
         fail(client)
-        response = sign_in(client, "right", door="/admin/login/", headers={"Accept": "text/html"})
+        response = sign_in(client, "right", path="/admin/login/", headers={"Accept": "text/html"})
     assert (response.status_code, response["Content-Type"]) == (423, "text/html; charset=utf-8")
     assert "10:15" in response.text
 
 
 def test_a_lock_leaves_sessions_and_tokens_alone(alice, client):
     token = sign_in(client, "right").json()["token"]
-    sign_in(client, "right", door="/login/")
+    sign_in(client, "right", path="/login/")
     fail(Client())
     assert client.get("/basic/").status_code == 200
     assert Client().get("/basic/", headers={"Authorization": f"Token {token}"}).status_code == 200
@@ -99,24 +96,27 @@ def test_the_test_client_signs_in(alice, client):
     assert (get_user(client), client.session[BACKEND_SESSION_KEY]) == (alice, MODEL)
 
 
-def test_a_sign_up_view_needs_to_name_no_backend(lockout, client):
+def test_a_sign_up_view_needs_to_name_no_backend(client):
     assert client.get("/sign-up/").status_code == 200
     assert client.get("/basic/").json() == "new"
 
 
 def test_with_two_backends_of_its_own_a_site_must_still_name_one(alice, client, settings, rf):
-    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, MODEL, "tests.lockout.site.AnyCaseBackend"]
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, MODEL, "tests.support.lockout_site.AnyCaseBackend"]
     request = rf.get("/")
     request.session = client.session
     with pytest.raises(ValueError, match="multiple authentication backends"):
         login(request, alice)
-    assert authenticate(username="alice@example.com", password="right").backend == "tests.lockout.site.AnyCaseBackend"
+    assert (
+        authenticate(username="alice@example.com", password="right").backend
+        == "tests.support.lockout_site.AnyCaseBackend"
+    )
 
 
 @pytest.mark.parametrize(("before", "after"), [([MODEL], [LOCKOUT, MODEL]), ([LOCKOUT, MODEL], [MODEL])])
 def test_sessions_outlive_listing_and_removing_the_backend(alice, client, settings, before, after):
     settings.AUTHENTICATION_BACKENDS = before
-    sign_in(client, "right", door="/login/")
+    sign_in(client, "right", path="/login/")
     settings.AUTHENTICATION_BACKENDS = after
     assert client.get("/basic/").json() == "alice"
 
@@ -127,7 +127,7 @@ def test_permissions_work_as_before(alice, admin_user, django_user_model):
     assert LockoutBackend().get_user(alice.pk) == alice
 
 
-def test_a_sites_query_counts_stay_the_same(alice, settings, atomic_requests):
+def test_a_sites_query_counts_stay_the_same(alice, settings, with_or_without_atomic_requests):
     def queries():
         with CaptureQueriesContext(connection) as seen:
             assert Client().login(username="alice", password="right")
@@ -141,24 +141,24 @@ def test_a_sites_query_counts_stay_the_same(alice, settings, atomic_requests):
 
 
 def test_a_test_without_a_database_can_still_authenticate(settings):
-    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.lockout.site.RowlessBackend"]
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.support.lockout_site.RowlessBackend"]
     assert authenticate(username="someone", password="right").username == "someone"
 
 
 @pytest.mark.django_db(transaction=True)
-@pytest.mark.parametrize("door", ["/own/?write", "/own/?nested"])
-def test_the_views_own_writes_stay_atomic(alice, client, monkeypatch, door):
+@pytest.mark.parametrize("path", ["/own/?write", "/own/?nested"])
+def test_the_views_own_writes_stay_atomic(alice, client, monkeypatch, path):
     monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
-    assert fail(client, 2, door=door) == [401, 401]
+    assert fail(client, 2, path=path) == [401, 401]
     assert (Group.objects.count(), lock_status(alice).failures) == (0, 2)
-    assert sign_in(client, "right", door=door).status_code == 200
+    assert sign_in(client, "right", path=path).status_code == 200
     assert (Group.objects.exists(), lock_status(alice).failures) == (True, 0)
 
 
 def test_a_right_password_buys_no_more_guesses_at_a_code(alice, client):
-    fail(client, 4, door="/code/")
+    fail(client, 4, path="/code/")
     assert sign_in(client, "right").status_code == 200
-    assert fail(client, 1, door="/code/") == [423]
+    assert fail(client, 1, path="/code/") == [423]
     with pytest.raises(AccountLocked), guard(alice):
         pytest.fail("The block ran.")
 
@@ -196,13 +196,13 @@ def test_the_async_service(alice):
         ({"MIDDLEWARE": [], "RATELIMITS": {"ENABLED": False}}, []),
     ],
 )
-def test_the_system_checks(lockout, settings, changes, expected):
+def test_the_system_checks(settings, changes, expected):
     for name, value in changes.items():
         setattr(settings, name, value)
     assert [each.id for each in checks.run_checks(tags=["ratelimits"]) if each.id[-3:-1] == "02"] == expected
 
 
-def test_the_check_for_another_database(lockout, monkeypatch):
+def test_the_check_for_another_database(monkeypatch):
     monkeypatch.setattr(connection, "vendor", "oracle")
     assert "ratelimits.E023" in [each.id for each in checks.run_checks(tags=["ratelimits"])]
 

@@ -5,8 +5,8 @@ from textwrap import dedent
 import pytest
 
 from tests import settings as base
-from tests.lockout.conftest import LOCKOUT, MODEL
 from tests.sites import Site
+from tests.support.lockout import LOCKOUT, MODEL
 
 pytestmark = pytest.mark.live
 
@@ -17,7 +17,7 @@ def test_allauth(tmp_path):
         INSTALLED_APPS=[*base.INSTALLED_APPS, "allauth", "allauth.account"],
         MIDDLEWARE=[*base.MIDDLEWARE, "allauth.account.middleware.AccountMiddleware"],
         AUTHENTICATION_BACKENDS=[LOCKOUT, MODEL, "allauth.account.auth_backends.AuthenticationBackend"],
-        ROOT_URLCONF="tests.lockout.allauth_urls",
+        ROOT_URLCONF="tests.support.allauth_urls",
         ACCOUNT_LOGIN_METHODS={"username", "email"},
         ACCOUNT_EMAIL_VERIFICATION="none",
         ACCOUNT_RATE_LIMITS={"login_failed": None},
@@ -73,13 +73,13 @@ def test_uuid_keys_local_time_a_replica_and_no_admin(tmp_path):
     )
     site = Site(
         tmp_path,
-        INSTALLED_APPS=["django.contrib.auth", "django.contrib.contenttypes", "tests.lockout.members", "ratelimits"],
+        INSTALLED_APPS=["django.contrib.auth", "django.contrib.contenttypes", "tests.support.members", "ratelimits"],
         MIDDLEWARE=["ratelimits.middleware.RateLimitMiddleware"],
         REST_FRAMEWORK={"DEFAULT_AUTHENTICATION_CLASSES": ["rest_framework.authentication.BasicAuthentication"]},
         AUTHENTICATION_BACKENDS=[LOCKOUT, MODEL],
         AUTH_USER_MODEL="members.Member",
         DATABASES=databases,
-        DATABASE_ROUTERS=["tests.lockout.members.models.Router"],
+        DATABASE_ROUTERS=["tests.support.members.models.Router"],
         ROOT_URLCONF="urls",
         USE_TZ=False,
         TIME_ZONE="Pacific/Auckland",
@@ -91,8 +91,8 @@ def test_uuid_keys_local_time_a_replica_and_no_admin(tmp_path):
         from django.test import Client
         from ratelimits.lockout import lock_status
         from ratelimits.models import LockoutRule
-        from tests.lockout.conftest import basic_header
-        from tests.lockout.members.models import Member
+        from tests.support.lockout import basic_header
+        from tests.support.members.models import Member
 
         call_command("migrate", verbosity=0)
         with connections["members"].schema_editor() as editor:

@@ -14,10 +14,13 @@ from django.test import Client
 from django.utils.http import urlsafe_base64_encode
 from freezegun import freeze_time
 
-from ratelimits.lockout import lock_status, pruning, unlock
+from ratelimits.lockout import lock_status, unlock
 from ratelimits.models import Change, LockoutRule, SignInCounter
 from ratelimits.signals import account_locked, account_unlocked
-from tests.lockout.conftest import fail, sign_in
+from tests.support.commands import run
+from tests.support.lockout import fail, invent_names, sign_in
+
+pytestmark = pytest.mark.usefixtures("lockout_site")
 
 LIST = "/admin/ratelimits/signincounter/"
 RULE = "/admin/ratelimits/lockoutrule/"
@@ -27,11 +30,6 @@ RULE = "/admin/ratelimits/lockoutrule/"
 def locked(alice):
     assert fail(Client())[-1] == 423
     return alice
-
-
-def command(*arguments):
-    call_command("ratelimits", *arguments, stdout=(out := StringIO()))
-    return out.getvalue().strip()
 
 
 def listed(client, **query):
@@ -85,7 +83,7 @@ def test_unlocking_needs_its_permission_and_is_recorded(locked, client, django_u
     assert [(entry.user, entry.get_edited_object()) for entry in LogEntry.objects.all()] == [(staff, locked)] * unlocks
 
 
-def test_unlocking_an_unknown_name_in_the_admin(lockout, client, admin_client):
+def test_unlocking_an_unknown_name_in_the_admin(client, admin_client):
     fail(client, 5, "ghost")
     admin_client.post(f"{LIST}?state=unknown", {"action": "unlock", "_selected_action": SignInCounter.objects.get().pk})
     assert fail(client, 1, "ghost") == [400]
@@ -108,20 +106,19 @@ def test_the_admin_says_when_lockout_is_off(admin_client):
 
 @pytest.mark.parametrize("name", ["alice", " ALICE@example.com "])
 def test_the_unlock_command(locked, client, name):
-    assert command("unlock", name).startswith("Unlocked")
+    assert run("unlock", name).startswith("Unlocked")
     assert sign_in(client, "right").status_code == 200
-    assert "no lock" in command("unlock", name)
+    assert "no lock" in run("unlock", name)
 
 
-def test_the_unlock_command_and_names_with_no_user(lockout, client):
+def test_the_unlock_command_and_names_with_no_user(client):
     fail(client, 5, "ghost")
-    assert command("unlock", "ghost").startswith("Unlocked")
+    assert run("unlock", "ghost").startswith("Unlocked")
     with pytest.raises(CommandError, match="No user has"):
-        command("unlock", "ghost")
+        run("unlock", "ghost")
 
 
-def test_prune_keeps_what_still_counts(alice, client, django_user_model, monkeypatch):
-    monkeypatch.setattr(pruning, "MOST_UNKNOWN", 10**9)
+def test_prune_keeps_what_still_counts(client, django_user_model):
     for name in ("ended", "deleted", "locked"):
         django_user_model.objects.create_user(name)
     with freeze_time() as clock:
@@ -131,9 +128,9 @@ def test_prune_keeps_what_still_counts(alice, client, django_user_model, monkeyp
         for name, times in [("deleted", 1), ("locked", 5), ("ghost1", 1), ("ghost2", 1), ("ghost3", 2)]:
             fail(client, times, name)
         django_user_model.objects.get(username="deleted").delete()
-        monkeypatch.setattr(pruning, "MOST_UNKNOWN", 1)
-        assert command("prune") == "Deleted 4 sign-in counters."
-    assert sorted(SignInCounter.objects.values_list("failures", flat=True)) == [1, 2, 5]
+        invent_names(9999, failures=3)  # The newest 10,000 are kept.
+        assert run("prune") == "Deleted 4 sign-in counters."
+    assert sorted(SignInCounter.objects.values_list("failures", flat=True)) == [1, 2, *[3] * 9999, 5]
 
 
 def test_a_reset_link_ends_the_lock(locked, client):

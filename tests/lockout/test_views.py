@@ -15,9 +15,9 @@ from django.views.debug import ExceptionReporter
 from ratelimits.lockout import guard, lock_status, unlock
 from ratelimits.models import LockoutRule, SignInCounter
 from tests.helpers import make_policy
-from tests.lockout.conftest import LOCKOUT, fail, sign_in
+from tests.support.lockout import LOCKOUT, fail, sign_in
 
-pytestmark = pytest.mark.usefixtures("alice")
+pytestmark = pytest.mark.usefixtures("lockout_site")
 
 
 class BadgeBackend(ModelBackend):
@@ -43,12 +43,12 @@ def by_name_or_email(request):
 urlpatterns = [path("alias/", by_name_or_alias), path("either/", by_name_or_email)]
 
 
-@pytest.mark.parametrize("door", ["/token/", "/async/"])
-def test_the_guess_that_locks_is_charged_to_the_address_and_unchecked_ones_are_not(client, door):
+@pytest.mark.parametrize("path", ["/token/", "/async/"])
+def test_the_guess_that_locks_is_charged_to_the_address_and_unchecked_ones_are_not(client, path):
     LockoutRule(max_failed_attempts=1).save()
     make_policy("guesses", "3/hour", routes=["/**"], counts="bad_credentials", per=["ip"])
-    assert fail(client, 5, door=door) == [423] * 5
-    assert [sign_in(client, name=f"user{n}", door=door).status_code for n in range(3)] == [423, 423, 429]
+    assert fail(client, 5, path=path) == [423] * 5
+    assert [sign_in(client, name=f"user{n}", path=path).status_code for n in range(3)] == [423, 423, 429]
 
 
 def test_a_view_that_tries_a_second_name_keeps_signing_in(client, settings):
@@ -77,7 +77,7 @@ def test_a_credential_that_people_share_does_not_lock_them_all(settings, alice):
 
 
 def test_an_error_report_hides_the_credentials(settings, rf):
-    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.lockout.site.RaisingBackend"]
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.support.lockout_site.RaisingBackend"]
     try:
         authenticate(username="alice", password="secret"[::-1])
     except ConnectionError:

@@ -12,10 +12,10 @@ import pytest
 import urllib3
 
 from tests.databases import PgBouncer, Postgres
-from tests.lockout.conftest import LOCKOUT, MODEL, basic_header
 from tests.servers import wait_until
 from tests.settings import MIDDLEWARE
 from tests.sites import Site
+from tests.support.lockout import LOCKOUT, MODEL, basic_header
 
 pytestmark = pytest.mark.live
 SET_UP = """
@@ -34,9 +34,9 @@ def make_site(folder, database, **settings):
         folder,
         DATABASES={"default": database},
         AUTHENTICATION_BACKENDS=[LOCKOUT, MODEL],
-        PASSWORD_HASHERS=["tests.lockout.site.RecordingHasher"],
+        PASSWORD_HASHERS=["tests.support.lockout_site.RecordingHasher"],
         MIDDLEWARE=[each for each in MIDDLEWARE if "csrf" not in each],
-        ROOT_URLCONF="tests.lockout.site",
+        ROOT_URLCONF="tests.support.lockout_site",
         **settings,
     )
 
@@ -67,11 +67,11 @@ def name():
     return f"user{next(_numbers)}"
 
 
-def sign_in(server, name, password, door="/token/"):
-    if door == "/basic/":
-        return server.get(door, headers=basic_header(name, password)).status
+def sign_in(server, name, password, path="/token/"):
+    if path == "/basic/":
+        return server.get(path, headers=basic_header(name, password)).status
     fields = {"username": name, "password": password, "csrfmiddlewaretoken": "t" * 32}
-    return server.request("POST", door, fields=fields, headers={"Cookie": f"csrftoken={'t' * 32}"}).status
+    return server.request("POST", path, fields=fields, headers={"Cookie": f"csrftoken={'t' * 32}"}).status
 
 
 def at_once(times, *arguments):
@@ -86,30 +86,30 @@ def checked(site, password):
 
 
 @pytest.mark.parametrize(
-    ("door", "wrong"), [("/token/", 400), ("/own/", 401), ("/lingering/?write", 401), ("/login/", 200)]
+    ("path", "wrong"), [("/token/", 400), ("/own/", 401), ("/lingering/?write", 401), ("/login/", 200)]
 )
-def test_fifty_wrong_passwords_at_once_are_five_checks(server, name, door, wrong):
-    assert at_once(50, server, name, f"not-{name}", door) == {wrong: 4, 423: 46}
+def test_fifty_wrong_passwords_at_once_are_five_checks(server, name, path, wrong):
+    assert at_once(50, server, name, f"not-{name}", path) == {wrong: 4, 423: 46}
     assert len(checked(server.site, f"not-{name}")) == 5
-    assert sign_in(server, name, "right", door) == 423
+    assert sign_in(server, name, "right", path) == 423
 
 
 def test_an_invented_name_is_answered_alike(server, name):
     assert at_once(50, server, f"no-{name}", "wrong") == {400: 4, 423: 46}
 
 
-@pytest.mark.parametrize(("door", "status"), [("/basic/", 200), ("/login/", 302)])
-def test_twenty_right_passwords_at_once_succeed(server, name, door, status):
-    if door == "/login/" and server.defers_locks:
+@pytest.mark.parametrize(("path", "status"), [("/basic/", 200), ("/login/", 302)])
+def test_twenty_right_passwords_at_once_succeed(server, name, path, status):
+    if path == "/login/" and server.defers_locks:
         pytest.skip("Django's own view then fails with 'database is locked', with or without the lockout.")
     assert at_once(4, server, name, "wrong") == {400: 4}
-    assert at_once(20, server, name, "right", door) == {status: 20}
+    assert at_once(20, server, name, "right", path) == {status: 20}
     assert at_once(4, server, name, "wrong") == {400: 4}
 
 
-@pytest.mark.parametrize("door", ["/basic/", "/own/?write", "/own/?nested", "/code/"])
-def test_a_rollback_loses_no_failure(server, name, door):
-    assert [sign_in(server, name, "wrong", door) for _ in range(6)] == [401] * 4 + [423] * 2
+@pytest.mark.parametrize("path", ["/basic/", "/own/?write", "/own/?nested", "/code/"])
+def test_a_rollback_loses_no_failure(server, name, path):
+    assert [sign_in(server, name, "wrong", path) for _ in range(6)] == [401] * 4 + [423] * 2
 
 
 def test_fifty_codes_at_once(server, name):
@@ -132,14 +132,14 @@ def test_under_asgi(database, tmp_path, name):
     assert len(checked(site, "wrong")) == 5
 
 
-@pytest.mark.parametrize(("door", "wrong"), [("/token/", 400), ("/lingering/?write", 401)])
-def test_sqlite_with_immediate_transactions_and_wal(tmp_path, name, door, wrong):
+@pytest.mark.parametrize(("path", "wrong"), [("/token/", 400), ("/lingering/?write", 401)])
+def test_sqlite_with_immediate_transactions_and_wal(tmp_path, name, path, wrong):
     database = sqlite(tmp_path, transaction_mode="IMMEDIATE", init_command="PRAGMA journal_mode=WAL")
     site = make_site(tmp_path, database | {"ATOMIC_REQUESTS": True})
     site.python(SET_UP)
     with site.gunicorn(*WORKERS) as server:
-        assert at_once(20, server, name, "right", door) == {200: 20}
-        assert at_once(50, server, name, "wrong", door) == {wrong: 4, 423: 46}
+        assert at_once(20, server, name, "right", path) == {200: 20}
+        assert at_once(50, server, name, "wrong", path) == {wrong: 4, 423: 46}
     assert len(checked(site, "wrong")) == 5
     assert site.python("from ratelimits.models import SignInCounter\nprint(SignInCounter.objects.count())") == "1"
 

@@ -1,11 +1,9 @@
 import tomllib
 from datetime import timedelta
-from io import StringIO
 
 import pytest
 from django.contrib import admin
 from django.contrib.auth import views as auth_views
-from django.core.management import call_command
 from django.http import HttpResponse
 from django.urls import include, path, re_path
 from rest_framework.authentication import SessionAuthentication
@@ -17,11 +15,12 @@ from rest_framework.throttling import AnonRateThrottle, ScopedRateThrottle, User
 from rest_framework.viewsets import ViewSet
 from rest_framework_simplejwt.views import TokenObtainPairView, TokenRefreshView
 
-from ratelimits.operations.policy_file import import_policies
 from ratelimits.throttling import PolicyThrottle
-from tests.adoption.kit import api, block, urlconf
 from tests.helpers import statuses
 from tests.sites import Site
+from tests.support.commands import command, import_policies
+from tests.support.manual import block
+from tests.support.urlconfs import api, urlconf
 
 pytestmark = pytest.mark.django_db
 STOCK = [AnonRateThrottle, UserRateThrottle, ScopedRateThrottle]
@@ -37,8 +36,7 @@ class Starter:
 
     def __init__(self, settings, *patterns):
         settings.ROOT_URLCONF = urlconf(path("", page), *patterns)
-        call_command("ratelimits", "init", stdout=(out := StringIO()))
-        self.text = out.getvalue()
+        self.text = command("init")
         import_policies(self.text)
         self.file = tomllib.loads(self.text)
         self.policies = self.file["policies"]
@@ -212,24 +210,24 @@ def test_the_wide_budget_does_not_undercut_a_carried_rate(settings, drf, client)
 
 
 def test_sign_in_and_reset_views_are_found(settings):
-    class Door(auth_views.LoginView):
+    class OwnLogin(auth_views.LoginView):
         pass
 
     starter = Starter(
         settings,
         path("manage/", admin.site.urls),
         path("accounts/", include("django.contrib.auth.urls")),
-        path("door/", Door.as_view()),
+        path("own-login/", OwnLogin.as_view()),
         path("sign-in/", page),
         path("api/key", obtain_auth_token),
         path("api/jwt", TokenObtainPairView.as_view()),
         path("api/jwt/refresh", TokenRefreshView.as_view()),
         path("widget/", api(authentication_classes=[SessionAuthentication])),
     )
-    doors = ["view:admin:login", "view:login", "/door", "/sign-in"]
+    logins = ["view:admin:login", "view:login", "/own-login", "/sign-in"]
     others = ["view:password_reset", "view:password_reset_confirm", "/api/key", "/api/jwt"]
-    assert set(starter.policies["sign-in"]["routes"]) == {f"POST {route}" for route in doors + others}
-    assert set(starter.policies["bad-credentials"]["routes"]) == {*doors, "/api/**"}
+    assert set(starter.policies["sign-in"]["routes"]) == {f"POST {route}" for route in logins + others}
+    assert set(starter.policies["bad-credentials"]["routes"]) == {*logins, "/api/**"}
 
 
 def test_guessing_is_stopped(settings, client):

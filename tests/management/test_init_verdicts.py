@@ -12,10 +12,9 @@ from freezegun import freeze_time
 from rest_framework.authtoken.models import Token
 from rest_framework.throttling import AnonRateThrottle, ScopedRateThrottle, SimpleRateThrottle, UserRateThrottle
 
-from ratelimits.operations.policy_file import import_policies
-from ratelimits.operations.scaffold import starter_file
 from ratelimits.throttling import PolicyThrottle
-from tests.adoption.kit import api, urlconf
+from tests.support.commands import command, import_policies
+from tests.support.urlconfs import api, urlconf
 
 
 class Burst(UserRateThrottle):
@@ -88,7 +87,7 @@ def test_random_timelines(seed, most_classes, settings, drf, monkeypatch, django
     settings.ROOT_URLCONF = urls(views)
     before = play(timeline, refund=most_classes > 1)
 
-    text = starter_file()
+    text = command("init")
     import_policies(text)
     exec(next(line[1:].strip() for line in text.splitlines() if "RATELIMITS = " in line), advice := {})
     settings.RATELIMITS = advice["RATELIMITS"]

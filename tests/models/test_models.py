@@ -14,7 +14,7 @@ from django.forms import modelform_factory
 from ratelimits.models import Limit, LockoutRule, Override, Policy, Tier
 from tests.helpers import make_policy
 
-pytestmark = pytest.mark.django_db
+pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("policy_site")]
 
 
 @pytest.fixture

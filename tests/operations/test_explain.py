@@ -1,15 +1,16 @@
+import re
+
 import pytest
 from django.core.management import CommandError
 
-from ratelimits.operations.coverage import coverage
-from ratelimits.rules.cache import get_rules
-from tests.console.kit import run
 from tests.helpers import make_policy, statuses
+from tests.support.clients import url
+from tests.support.commands import run
 
-pytestmark = pytest.mark.usefixtures("site")
+pytestmark = pytest.mark.usefixtures("console_site")
 
 
-def test_each_policy_applies_or_has_its_reason(alice):
+def test_each_policy_applies_or_has_its_reason(alice_client):
     everywhere = {"routes": ["/**"]}
     make_policy("export", "2/hour")
     make_policy("edge", "9/hour", per=["ip"], **everywhere)
@@ -52,28 +53,34 @@ def test_the_outcome_is_what_the_request_then_gets(client):
     assert seen == [200, 429, 200, 503, 403]
 
 
-def test_any_key_is_the_users_own_token(alice):
+def test_any_key_is_the_users_own_token(alice_client):
     make_policy("keys", "1/hour", per=["api_key"], routes=["/api/**"])
-    alice.get("/api/items")
+    alice_client.get("/api/items")
     assert "add api_key:any" in run("explain", "GET", "/api/items", "alice")
     assert "Refused (429) by keys" in run("explain", "GET", "/api/items", "alice", "api_key:any")
     assert "Allowed now" in run("explain", "GET", "/api/items", "alice", "api_key:another")
 
 
-def test_a_view_that_may_pick_its_scope_is_covered_by_its_usual_one(alice):
+def test_a_view_that_may_pick_its_scope_is_covered_by_its_usual_one(alice_client):
     make_policy("export", "1/hour")
-    assert statuses(lambda: alice.get("/audited"), 2) == [200, 429]
+    assert statuses(lambda: alice_client.get("/audited"), 2) == [200, 429]
     assert "Refused (429) by export" in run("explain", "GET", "/audited", "alice")
     assert "- `GET,POST /audited`" in run("docs")
 
 
-def test_nothing_applies_where_no_door_is(settings):
+def coverage(admin_client):
+    """The text of each row and note of the coverage page."""
+    parts = re.findall(r"<tr>.*?</tr>|<p.*?</p>", admin_client.get(url("coverage")).text, re.DOTALL)
+    return [" ".join(re.sub("<.*?>", " ", part).split()) for part in parts]
+
+
+def test_nothing_applies_where_no_entry_point_is(settings, admin_client):
     make_policy("all", "1/hour", routes=["/**"])
     settings.MIDDLEWARE = settings.MIDDLEWARE[:-1]
     assert "there is no RateLimitMiddleware" in run("explain", "GET", "/search")
-    limited = {row.path for row in coverage(get_rules().matcher).rows if row.is_limited}
-    assert "/api/items" in limited
-    assert "/search" not in limited
+    rows = coverage(admin_client)
+    assert "/api/items GET, POST all" in rows, rows
+    assert "/search any Not limited" in rows
 
 
 @pytest.mark.parametrize(("method", "path"), [("FETCH", "/"), ("GET", "http://[bad"), ("GET", "/" * 3000)])
@@ -82,15 +89,18 @@ def test_bad_input_is_refused(method, path):
         run("explain", method, path)
 
 
-def test_coverage_flags_gaps_strays_and_missing_policies():
+def test_coverage_flags_gaps_strays_and_missing_policies(admin_client):
     make_policy("writes", "1/hour", routes=["POST /api/**", "/gone", "DELETE /api/items"])
     make_policy("mail", "1/hour", routes=["/plugins/mail/**", "/api/items/7"])
     make_policy("trial", "1/hour", mode="shadow", routes=["/search"])
-    found = coverage(get_rules().matcher)
-    rows = {str(row): (row.is_limited, [policy.name for policy in row.policies]) for row in found.rows}
-    assert rows["POST /api/items"] == (True, ["writes"])
-    assert rows["GET /api/items"] == (False, [])
-    assert rows["GET /api/items/7"] == rows["/plugins/mail/logs/{id}"] == (True, ["mail"])
-    assert rows["/search"] == (False, ["trial"])
-    assert [str(route) for _, route in found.stray_routes] == ["/gone", "DELETE /api/items"]
-    assert (found.missing["contact"], found.missing["export"]) == (["/contact"], ["/api/export", "/audited"])
+    assert set(coverage(admin_client)) >= {
+        "/api/items POST writes",
+        "/api/items GET Not limited",
+        "/api/items/7 GET mail",
+        "/plugins/mail/logs/{id} any mail",
+        "/search any Not limited trial",
+        "The policy contact does not exist, but views name it: /contact",
+        "The policy export does not exist, but views name it: /api/export, /audited",
+    }, coverage(admin_client)
+    strays = [row for row in coverage(admin_client) if row.startswith(("writes ", "mail ", "trial "))]
+    assert strays == ["writes /gone", "writes DELETE /api/items"]

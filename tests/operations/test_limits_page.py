@@ -2,11 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from ratelimits.operations.policy_file import import_policies
-from tests.console.kit import run
 from tests.helpers import make_policy
+from tests.support.commands import import_policies, run
 
-pytestmark = pytest.mark.usefixtures("site")
+pytestmark = pytest.mark.usefixtures("console_site")
 
 
 def test_the_control_panels_endpoints_are_listed_from_its_code(settings):

@@ -1,4 +1,5 @@
 import io
+import re
 import sys
 import tomllib
 
@@ -7,13 +8,15 @@ from django.contrib.auth.models import Group
 from django.core.management import CommandError
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
+from hypothesis import example, given
+from hypothesis import strategies as st
 
-from ratelimits.core.errors import InvalidValue
+from ratelimits.core.policies import FIELDS
 from ratelimits.models import Change, Limit, LockoutRule, Override, Policy, Revision, Tier
-from ratelimits.operations.policy_file import MAX_FILE_SIZE, export_policies, import_policies
 from tests.helpers import make_policy, statuses
+from tests.support.commands import command, export_policies, import_policies
 
-pytestmark = pytest.mark.django_db
+pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("policy_site")]
 
 FILE = """
 [tiers.pro]
@@ -55,10 +58,10 @@ trust_devices = true
 """
 
 
-def refusal(text, **options):
+def refusal(text, *options):
     before = export_policies()
-    with pytest.raises(InvalidValue) as raised:
-        import_policies(text, **options)
+    with pytest.raises(CommandError) as raised:
+        import_policies(text, *options)
     assert export_policies() == before
     return str(raised.value)
 
@@ -71,7 +74,7 @@ def test_export_gives_back_every_field():
 def test_export_then_import_changes_nothing():
     import_policies(FILE)
     before = Revision.load().policies, Change.objects.count(), list(Limit.objects.values())
-    assert import_policies(export_policies(), prune=True) == []
+    assert import_policies(export_policies(), "--prune") == "No changes.\n"
     assert (Revision.load().policies, Change.objects.count(), list(Limit.objects.values())) == before
 
 
@@ -79,7 +82,7 @@ def test_a_changed_policy_keeps_its_counts_and_overrides(client):
     import_policies('[policies.p]\nroutes = ["/page"]\nlimits = ["2/hour"]')
     Override.objects.create(subject="ip:203.0.113.5", action="block", policy=Policy.objects.get())
     assert statuses(lambda: client.get("/page"), 3) == [200, 200, 429]
-    import_policies('[policies.p]\nroutes = ["/page"]\nlimits = ["3/hour"]', prune=True)
+    import_policies('[policies.p]\nroutes = ["/page"]\nlimits = ["3/hour"]', "--prune")
     assert statuses(lambda: client.get("/page"), 2) == [200, 429]
     assert Override.objects.count() == 1
 
@@ -146,13 +149,13 @@ def test_names_that_differ_only_in_case():
     import_policies('[tiers.pro]\n[policies.api]\nlimits = ["1/s"]')
     text = '[tiers.Pro]\n[policies.API]\nlimits = ["1/s"]'
     assert refusal(text).count("only in case") == 2
-    import_policies(text, prune=True)
+    import_policies(text, "--prune")
     assert (Policy.objects.get().name, Tier.objects.get().name) == ("API", "Pro")
 
 
 def test_prune_deletes_what_the_file_leaves_out():
     import_policies(FILE)
-    import_policies('[policies.auth]\nlimits = ["1/s"]', prune=True)
+    import_policies('[policies.auth]\nlimits = ["1/s"]', "--prune")
     assert (Policy.objects.get().name, Tier.objects.count()) == ("auth", 0)
     assert Change.objects.filter(action="delete").count() == 4
 
@@ -162,7 +165,7 @@ def test_prune_refuses_what_is_still_needed():
     make_policy("reports", "1/s")
     Override.objects.create(subject="ip:203.0.113.5", action="exempt", policy=Policy.objects.get(name="auth"))
     Override.objects.create(subject="ip:203.0.113.5", action="tier", tier=Tier.objects.get(name="staff"))
-    message = refusal('[policies.p]\nlimits = ["1/s"]\ncapped_by = "global"\ntiers = { pro = "2/s" }', prune=True)
+    message = refusal('[policies.p]\nlimits = ["1/s"]\ncapped_by = "global"\ntiers = { pro = "2/s" }', "--prune")
     assert "Policy 'reports' cannot be pruned: a view names it" in message
     assert "Policy 'auth' cannot be pruned: it has overrides (1)" in message
     assert "Tier 'staff' cannot be pruned: it has overrides (1)" in message
@@ -172,8 +175,8 @@ def test_prune_refuses_what_is_still_needed():
 
 def test_an_empty_file_prunes_nothing():
     import_policies(FILE)
-    assert "The file is empty" in refusal("\n", prune=True)
-    import_policies("[policies]", prune=True)
+    assert "The file is empty" in refusal("\n", "--prune")
+    import_policies("[policies]", "--prune")
     assert not Policy.objects.exists()
 
 
@@ -183,11 +186,11 @@ def test_a_broken_row_stands_only_in_its_own_way(damage):
     Policy.objects.update(**damage)
     import_policies('[policies.other]\nlimits = ["1/s"]')
     assert "Policy 'broken'" in refusal(export_policies())
-    assert len(import_policies('[policies.broken]\nlimits = ["5/min"]')) == 1
-    assert import_policies(export_policies()) == []
+    assert "Imported: 1 change" in import_policies('[policies.broken]\nlimits = ["5/min"]')
+    assert import_policies(export_policies()) == "No changes.\n"
 
 
-def test_dry_run_prints_the_difference(command, tmp_path):
+def test_dry_run_prints_the_difference(tmp_path):
     import_policies(FILE)
     (file := tmp_path / "p.toml").write_text(FILE.replace("15/60s", "20/60s").replace("minutes = 20", "minutes = 9"))
     before = export_policies()
@@ -202,11 +205,15 @@ def test_dry_run_prints_the_difference(command, tmp_path):
 
 
 def test_a_new_policy_is_shown_by_what_is_not_the_default():
-    (added,) = import_policies('[policies.p]\nlimits = ["1/s"]\nper = []\nmessage = "\\u001b[2J\\u009b"')
-    assert added.lines == ["per: []", 'limits: ["1/s"]', 'message: "\\u001b[2J\\x9b"']
+    added = import_policies('[policies.p]\nlimits = ["1/s"]\nper = []\nmessage = "\\u001b[2J\\u009b"')
+    assert [line.strip() for line in added.splitlines()[1:-1]] == [
+        "per: []",
+        'limits: ["1/s"]',
+        'message: "\\u001b[2J\\x9b"',
+    ]
 
 
-def test_standard_input_with_a_bom_and_crlf(command, monkeypatch):
+def test_standard_input_with_a_bom_and_crlf(monkeypatch):
     import_policies(FILE)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(FILE.replace("\n", "\r\n").encode("utf-8-sig"))))
     assert command("import", "-", "--prune") == "No changes.\n"
@@ -218,11 +225,11 @@ def test_standard_input_with_a_bom_and_crlf(command, monkeypatch):
         (None, "cannot be read: No such file"),
         (FILE.encode("utf-16"), "Line 1 of the file is not UTF-8"),
         (b"[policies.a]\nlimits = [5/min]", r"not valid TOML.*line 2.*limits = \[5/min\]"),
-        (b"#" * (MAX_FILE_SIZE + 1), "at most 10 MB"),
+        (b"#" * (10 * 2**20 + 1), "at most 10 MB"),
     ],
     ids=["missing", "utf-16", "syntax", "size"],
 )
-def test_a_file_that_cannot_be_read(command, tmp_path, content, cause):
+def test_a_file_that_cannot_be_read(tmp_path, content, cause):
     if content:
         (tmp_path / "p.toml").write_bytes(content)
     with pytest.raises(CommandError, match=cause):
@@ -235,7 +242,7 @@ def test_queries_are_batched():
 
     import_policies(text(1))
     with CaptureQueriesContext(connection) as queries:
-        assert len(import_policies(text(2))) == 300
+        assert "Imported: 300 change" in import_policies(text(2))
     assert len(queries) < 50
 
 
@@ -249,3 +256,42 @@ def test_a_renamed_group_keeps_its_tier():
     group.name = "customers"
     group.save()
     assert Tier.objects.get(name="pro").groups == ["customers"]
+
+
+HEADS = ["[policies.a]", "[[policies]]", "[policies.a.tiers]", "[tiers.t]", "[lockout]", "[policies]", "[x]", ""]
+KEYS = [*FIELDS, "groups", "priority", "minutes", "trust_devices", "policies", "tiers", "lockout"]
+TOML = ['"a"', '["5/min"]', "[[1]]", "{ t = 1 }", "{}", "[]", "nan", "true", "9" * 30, "2027-01-01", '"\\u0000"']
+LINES = st.sampled_from(HEADS) | st.tuples(st.sampled_from(KEYS), st.sampled_from(TOML)).map(" = ".join)
+
+
+@given(st.text() | st.lists(LINES, max_size=5).map("\n".join))
+@example("a = " + "[" * 5000)
+@example("a = " + "9" * 5000)
+@example("[lockout]\nminutes = 0x" + "f" * 5000)
+@example("a" + ".a" * 200_000 + " = 1")
+@example('[policies."\ud800"]\nlimits = ["5/min"]')
+def test_text_gives_a_difference_or_our_error(text):
+    try:
+        assert not re.search(r": (.*) -> \1$", import_policies(text, "--dry-run"), re.MULTILINE)
+    except CommandError as error:
+        assert str(error).replace("\n", "").isprintable()
+
+
+@given(st.dictionaries(st.sampled_from("abcde"), st.lists(st.sampled_from("abcde"), max_size=2)))
+def test_exactly_the_links_in_a_circle_are_faults(links):
+    links = {name: [] for name in "abcde"} | links
+
+    def reached(name):
+        found = {name}
+        for _ in links:
+            found |= {other for each in found for other in links[each]}
+        return found
+
+    text = "".join(f"[policies.{name}]\nlimits = '1/s'\nreplaced_by = {links[name]}\n" for name in links)
+    try:
+        import_policies(text, "--dry-run")
+        faults = []
+    except CommandError as error:
+        faults = str(error).splitlines()[1:]
+    expected = {(name, other) for name in links for other in links[name] if name in reached(other)}
+    assert {tuple(re.findall(r"'(\w)'", fault)) for fault in faults} == expected

@@ -1,18 +1,19 @@
 """A look-up shows, and a reset clears, one caller's budgets and nobody else's."""
 
 import re
-from ipaddress import IPv4Address
+from contextlib import suppress
 
 import pytest
+from django.core.management import CommandError
 from django.test import Client
 
 from ratelimits import RateLimited, charge, peek
-from ratelimits.engine.activity import request_id_for
 from ratelimits.models import Change
-from tests.console.kit import run, url
 from tests.helpers import make_policy
+from tests.support.clients import url
+from tests.support.commands import run
 
-pytestmark = pytest.mark.usefixtures("site")
+pytestmark = pytest.mark.usefixtures("console_site")
 MAPS, CHAT = "/plugins/maps/logs/1", "/plugins/chat/logs/1"
 
 
@@ -148,14 +149,15 @@ def test_a_key_that_code_gave_is_the_caller():
 
 
 def test_request_ids_that_begin_alike_are_told_apart():
-    uid, seen = make_policy("logs", "1/hour", per=["ip"], routes=["/plugins/**"]).uid, {}
-    for address in (str(IPv4Address(number)) for number in range(2**24, 2**25)):
-        if (twin := seen.setdefault(request_id_for(uid, f"ip:{address}", address)[:8], address)) != address:
-            break
-    first, second = refuse(at(twin)), refuse(at(address))
-    assert first[:8] == second[:8]
-    run("reset", first)
-    assert answers(at(twin), at(address)) == [200, 429]
+    make_policy("logs", "1/hour", per=["ip"], routes=["/plugins/**"])
+    request_id = refuse(caller := at("203.0.113.5"))
+    for place in (8, 15):  # Eight digits are so few that two callers' ids could share them.
+        another = request_id[:place] + ("1" if request_id[place] == "0" else "0") + request_id[place + 1 :]
+        with suppress(CommandError):
+            run("reset", another)
+        assert answers(caller) == [429]
+    run("reset", request_id)
+    assert answers(caller) == [200]
 
 
 @pytest.mark.usefixtures("any_store")
@@ -172,12 +174,12 @@ def test_an_address_leaves_its_signed_in_users_alone(ann, client, per, subject, 
 
 
 @pytest.mark.parametrize("per", [["team"], ["api_key"], ["api_key", "ip"]])
-def test_an_address_leaves_its_users_teams_and_tokens_alone(alice, per):
+def test_an_address_leaves_its_users_teams_and_tokens_alone(alice_client, per):
     make_policy("api", "1/hour", per=per, routes=["/api/**"])
-    refuse(alice, "/api/items")
+    refuse(alice_client, "/api/items")
     for options in ([], ["--policy", "api"]):
         assert "Reset 0 budgets" in run("reset", "127.0.0.1", *options)
-    assert answers(alice, path="/api/items") == [429]
+    assert answers(alice_client, path="/api/items") == [429]
     assert not history()
 
 

@@ -5,10 +5,10 @@ from django.core.management import CommandError
 
 from ratelimits import charge
 from ratelimits.models import Change, Tier
-from tests.console.kit import run
 from tests.helpers import make_policy, statuses
+from tests.support.commands import run
 
-pytestmark = pytest.mark.usefixtures("site")
+pytestmark = pytest.mark.usefixtures("console_site")
 
 
 @pytest.fixture(params=["local", "redis_server"])
@@ -18,12 +18,12 @@ def listing_store(request, count_in):
 
 
 @pytest.mark.parametrize("typed", ["alice", "user:alice", " ALICE ", "Alice@Example.com", "User: alice"])
-def test_a_user_is_found_however_typed_and_looking_spends_nothing(alice, typed):
+def test_a_user_is_found_however_typed_and_looking_spends_nothing(alice_client, typed):
     make_policy("api", "3/hour", routes=["/api/**"])
-    alice.get("/api/items")
+    alice_client.get("/api/items")
     for _ in range(4):
         assert "api 3/hour 2 of 3 now" in run("usage", typed)
-    assert statuses(lambda: alice.get("/api/items"), 3) == [200, 200, 429]
+    assert statuses(lambda: alice_client.get("/api/items"), 3) == [200, 200, 429]
 
 
 def test_a_spent_budget_hides_no_other(client):
@@ -36,44 +36,44 @@ def test_a_spent_budget_hides_no_other(client):
     assert shown.count("8 of 9") == 60
 
 
-def test_a_request_id_leads_to_the_caller_and_the_shared_budget(alice):
+def test_a_request_id_leads_to_the_caller_and_the_shared_budget(alice_client):
     make_policy("teams", "1/hour", per=["team"], routes=["/api/**"])
-    alice.get("/api/items")
-    request_id = alice.get("/api/items").json()["requestId"]
+    alice_client.get("/api/items")
+    request_id = alice_client.get("/api/items").json()["requestId"]
     shown = run("usage", request_id.upper())
     assert "teams 1/hour 0 of 1" in shown
     assert "GET /api/items 127.0.0.1 user:alice" in shown
     run("reset", request_id)
-    assert alice.get("/api/items").status_code == 200
+    assert alice_client.get("/api/items").status_code == 200
 
 
-def test_resetting_a_user_leaves_the_teams_budget_unless_its_policy_is_named(alice):
+def test_resetting_a_user_leaves_the_teams_budget_unless_its_policy_is_named(alice_client):
     make_policy("teams", "1/hour", per=["team"], routes=["/api/**"])
-    alice.get("/api/items")
+    alice_client.get("/api/items")
     assert "0 of 1" in run("usage", "Team:acme")
     assert "left, under: teams" in run("reset", "alice")
-    assert alice.get("/api/items").status_code == 429
+    assert alice_client.get("/api/items").status_code == 429
     for arguments in (["alice", "--policy", "teams"], ["team:acme"]):
         assert "Reset 1 budget of" in run("reset", *arguments)
-        assert statuses(lambda: alice.get("/api/items"), 2) == [200, 429]
+        assert statuses(lambda: alice_client.get("/api/items"), 2) == [200, 429]
     assert "budget of team:acme" in Change.objects.latest("pk").values
 
 
-def test_a_users_token_is_the_users_and_is_never_shown(alice):
+def test_a_users_token_is_the_users_and_is_never_shown(alice_client):
     make_policy("keys", "1/hour", per=["api_key"], routes=["/api/**"])
-    alice.get("/api/items")
-    key = alice.user.auth_token.key
+    alice_client.get("/api/items")
+    key = alice_client.user.auth_token.key
     for subject in ("alice", f"api_key:{key}"):
         shown = run("usage", subject) + run("reset", subject)
         assert "0 of 1" in shown
         assert key not in shown + Change.objects.latest("pk").values
-        assert alice.get("/api/items").status_code == 200
+        assert alice_client.get("/api/items").status_code == 200
 
 
-def test_a_key_that_needs_a_real_request_is_found_by_its_refusals(alice, settings):
-    settings.RATELIMITS = {"KEYS": {"team": "tests.console.urls.team_of_token"}}
+def test_a_key_that_needs_a_real_request_is_found_by_its_refusals(alice_client, settings):
+    settings.RATELIMITS = {"KEYS": {"team": "tests.support.console_site.team_of_token"}}
     make_policy("teams", "1/hour", per=["team"], routes=["/api/**"])
-    statuses(lambda: alice.get("/api/items"), 2)
+    statuses(lambda: alice_client.get("/api/items"), 2)
     assert "function for team needs a real request" in run("explain", "GET", "/api/items", "alice")
     assert "teams 1/hour 0 of 1" in run("usage", "127.0.0.1")
 
@@ -127,7 +127,7 @@ def test_the_local_store_speaks_for_one_machine():
         assert "this machine only" in run(command, "127.0.0.1")
 
 
-def test_commands_fail_while_the_store_is_away(count_in, redis_server):
+def test_commands_fail_while_the_store_is_unavailable(count_in, redis_server):
     count_in(redis_server)
     redis_server.stop()
     for arguments in (["usage", "::1"], ["reset", "::1"], ["activity"], ["status"]):
@@ -136,12 +136,12 @@ def test_commands_fail_while_the_store_is_away(count_in, redis_server):
     assert "blocked" in run("override", "::1", "--block")
 
 
-def test_the_tier_and_why_and_the_lock(alice, settings):
+def test_the_tier_and_why_and_the_lock(alice_client, settings):
     settings.AUTHENTICATION_BACKENDS = ["ratelimits.lockout.LockoutBackend", *settings.AUTHENTICATION_BACKENDS]
     make_policy("api", "1/hour", tiers={"pro": ["7/hour"], "vip": ["9/hour"]})
     Tier.objects.filter(name="pro").update(groups=["paying"])
-    alice.user.groups.add(Group.objects.create(name="paying"))
-    charge("api", key=alice.user)
+    alice_client.user.groups.add(Group.objects.create(name="paying"))
+    charge("api", key=alice_client.user)
     authenticate(username="alice", password="wrong")
     shown = run("usage", "alice")
     assert "Tier: pro, by group paying" in shown

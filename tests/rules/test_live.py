@@ -4,11 +4,10 @@ import time
 
 import pytest
 
-from ratelimits.rules import cache as live
 from tests.databases import Postgres
-from tests.faults import ways
-from tests.faults.kit import THREADS, WORKERS, assert_exact, make_site, new_path, states
 from tests.servers import wait_until
+from tests.support import ways
+from tests.support.outages import THREADS, WORKERS, assert_exact, make_site, new_path, states
 
 pytestmark = pytest.mark.live
 
@@ -64,7 +63,6 @@ with transaction.atomic():
 
 
 def test_raw_sql_is_noticed(site, web):
-    assert max(live.THOROUGH_EVERY, live.SWEEP_EVERY) + live.OVERDUE < 60  # This site takes a second for both.
     sql(site, "UPDATE ratelimits_limit SET amount = 7 WHERE amount = 100")
     wait_until(lambda: web.flood(new_path("hundred"), 24) == {200: 7, 429: 17})
 
@@ -81,7 +79,7 @@ Override.objects.create(subject="ip:127.0.0.1", action="block")""")
     wait_until(lambda: web.flood(new_path(), 60) == {200: 20, 429: 40})
 
 
-def test_with_the_database_down_the_last_snapshot_serves(site, web, database):
+def test_with_the_database_down_the_last_rules_serve(site, web, database):
     states(web)
     with ways.stopped(database):
         wait_until(lambda: web.flood("/named", 12) and web.log().count("The last snapshot serves") >= WORKERS)
@@ -97,5 +95,5 @@ def test_with_the_database_down_the_last_snapshot_serves(site, web, database):
 def test_a_frozen_database_holds_up_no_request_for_good(web, database):
     states(web)
     with ways.frozen(database):
-        time.sleep(live.OVERDUE)
+        time.sleep(2)
         assert_exact(web)

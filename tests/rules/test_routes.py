@@ -3,7 +3,7 @@
 import pytest
 
 from tests.helpers import make_policy, statuses
-from tests.requests.conftest import left, token
+from tests.support.clients import left, token
 
 pytestmark = pytest.mark.usefixtures("site")
 

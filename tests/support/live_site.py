@@ -12,7 +12,7 @@ from django.http import FileResponse, HttpResponse, StreamingHttpResponse
 from django.urls import path
 
 from ratelimits import ratelimit
-from tests.requests import views
+from tests.support import views
 
 
 def arrive(request):

@@ -1,4 +1,4 @@
-"""The doors and backends that the lockout's tests use, in this process and in live sites."""
+"""The sign-in views and backends that the lockout's tests use, in this process and in live sites."""
 
 import os
 import time

@@ -19,10 +19,21 @@ class Block(NamedTuple):
 
 def read_blocks(page):
     heading, blocks = "", []
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    text = (ROOT / page).read_text(encoding="utf-8")
     for found in re.finditer(r"^## ([^\n]+)|^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         if found[1]:
             heading = found[1]
         else:
             blocks.append(Block(heading, found[2], found[3]))
     return blocks
+
+
+def blocks(page, language):
+    found = [each.code for each in read_blocks(page) if each.language == language]
+    assert found, f"{page} has no {language} example."
+    return found
+
+
+def block(page, language, holding):
+    [found] = [each for each in blocks(page, language) if holding in each]
+    return found

@@ -8,11 +8,10 @@ from django.http import HttpResponse, JsonResponse
 from django.urls import path
 
 from ratelimits import ratelimit
-from ratelimits.rules import cache as live
-from ratelimits.stores import all_stores
+from tests.support import internals
 
 if getattr(settings, "HASTE", False):  # What takes up to a minute takes a second.
-    live.THOROUGH_EVERY = live.live._sweeping._delay = 1.0
+    internals.look_for_raw_sql_every_second()
 
 
 def page(request, **kwargs):
@@ -21,8 +20,7 @@ def page(request, **kwargs):
 
 def state(request):
     time.sleep(0.02)  # So that parallel requests reach every worker.
-    down = [bool(guarded.down_since) for guarded in all_stores()]
-    return JsonResponse({"pid": os.getpid(), "down": down, "built_at": live.get_rules().built_at})
+    return JsonResponse({"pid": os.getpid(), **internals.worker_state()})
 
 
 def broken(request):

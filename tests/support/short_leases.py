@@ -1,6 +1,6 @@
 """Settings under which a slot's lease is seconds long."""
 
-from ratelimits.core import orders
 from tests.settings import *  # noqa: F403
+from tests.support.internals import shorten_leases
 
-orders.LEASE = 4000
+shorten_leases(4)

@@ -8,7 +8,7 @@ from rest_framework.urlpatterns import format_suffix_patterns
 from rest_framework_simplejwt.views import TokenObtainPairView
 
 from ratelimits import ratelimit
-from tests.requests import views as v
+from tests.support import views as v
 
 
 def opaque(view):
@@ -44,7 +44,7 @@ API_VIEWS = {
     "api-method-decorator": v.MethodDecoratedApi.as_view(),
     "api-handler": v.DecoratedApiHandler.as_view(),
     "api-method-decorator-handler": v.MethodDecoratedApiHandler.as_view(),
-    "every-door": v.EveryDoor.as_view(),
+    "every-entry-point": v.EveryEntryPoint.as_view(),
     "outside-api-view": v.outside_api_view,
     "inside-api-view": v.inside_api_view,
     "viewset-as-view": v.named(v.Things.as_view({"get": "list"}, throttle_classes=[])),

@@ -206,7 +206,7 @@ class DecoratedWithoutThrottles(Api):
 
 
 @named
-class EveryDoor(Scoped):
+class EveryEntryPoint(Scoped):
     @named
     def get(self, request):
         return api(request)

@@ -2,12 +2,12 @@
 
 import threading
 
-from ratelimits.utils.threads import Job
 from tests.servers import wait_until
+from tests.support.internals import background_job
 
 
 def test_a_job_runs_again_after_it_raised(caplog):
-    job = Job("faulty", 0, lambda: 1 / 0)
+    job = background_job("faulty", lambda: 1 / 0)
     for times in (1, 2):
         job.ask()
         wait_until(lambda times=times: caplog.text.count("'faulty' failed") == times)
@@ -18,7 +18,7 @@ def test_a_thread_that_cannot_start_fails_no_request(monkeypatch, caplog):
         raise RuntimeError("can't start new thread")
 
     done = threading.Event()
-    job = Job("late", 0, done.set)
+    job = background_job("late", done.set)
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
         job.ask()

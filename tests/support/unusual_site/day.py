@@ -1,24 +1,24 @@
-"""An operator's day on the site. It runs in the site's own process, with the real store and snapshot."""
+"""An operator's day on the site. It runs in the site's own process, with the real store and background threads."""
 
 import re
 import shutil
 from base64 import b64encode
 from datetime import datetime, timedelta
 from html import unescape
-from io import StringIO
 from pathlib import Path
+from unittest import TestCase
 from urllib.parse import urljoin
 
 from django.apps import apps
 from django.contrib.auth.models import Group
-from django.core.management import call_command
 from django.test import Client
 from django.utils import timezone
 
-from ratelimits.engine.activity import recorder
+from ratelimits import RateLimited, charge
 from ratelimits.models import Override
-from tests.adoption.odd_site.models import Member
 from tests.servers import wait_until
+from tests.support.commands import command
+from tests.support.unusual_site.models import Member
 
 POLICIES = """
 [tiers.pro]
@@ -28,6 +28,8 @@ routes = ["/api/**"]
 who = "signed_in"
 limits = ["2/hour"]
 tiers = { pro = ["5/hour"] }
+[policies.reset]
+limits = ["1/hour"]
 [lockout]
 max_failed_attempts = 3
 """
@@ -35,11 +37,6 @@ QUERIES = {
     "usage": {"q": "user:ann@example.com"},
     "explain": {"path": "/api/data", "caller": "user:bob@example.com"},
 }
-
-
-def command(*arguments):
-    call_command("ratelimits", *arguments, stdout=(out := StringIO()))
-    return out.getvalue()
 
 
 def get(name, password="right"):
@@ -71,7 +68,8 @@ def main():
     catch_up()  # Django validates a foreign key, such as an override's tier, on the replica.
     overrides()
     lockout()
-    recorder.flush()
+    secret_keys()
+    wait_until(lambda: "api" in command("activity"))
     assert "[policies.api]" in command("export")
     for arguments in (["explain", "GET", "/api/data", "user:bob@example.com"], ["activity"], ["docs"]):
         assert "api" in command(*arguments), arguments
@@ -87,6 +85,14 @@ def limits():
     assert "api" in command("usage", "user:ann@example.com")
     command("reset", "user:ann@example.com")
     assert get("ann").status_code == 200
+
+
+def secret_keys():
+    """A key that code gives is not taken for a user's UUID, and so is not logged."""
+    charge("reset", key="secret_token")
+    with TestCase().assertLogs("ratelimits.refusals") as log, TestCase().assertRaises(RateLimited):
+        charge("reset", key="secret_token")
+    assert "secret_token" not in repr([log.output, [vars(record) for record in log.records]])
 
 
 def overrides():

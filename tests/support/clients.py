@@ -1,0 +1,81 @@
+"""Sending requests in this process, and reading the responses."""
+
+from collections import Counter
+from datetime import UTC, datetime
+
+from django.contrib.auth.models import User
+from django.core.signals import request_finished
+from django.db import close_old_connections
+from django.test import Client
+from django.urls import reverse
+from rest_framework.authtoken.models import Token
+
+MIDDLEWARE = "ratelimits.middleware.RateLimitMiddleware"
+START = datetime(2030, 1, 1, 12, tzinfo=UTC)
+T0 = int(START.timestamp())
+
+
+def token(user):
+    """The arguments that make a request of the test client this user's."""
+    return {"headers": {"Authorization": f"Token {Token.objects.get_or_create(user=user)[0].key}"}}
+
+
+def left(response):
+    """What the headers say remains, or None if nothing counted the request."""
+    value = response.headers.get("X-RateLimit-Remaining")
+    return value and int(value)
+
+
+class Caller(Client):
+    """Sends ``"METHOD /path"`` with a user's token or session, or with no credential."""
+
+    def __init__(self, user=None, address="192.0.2.1", session=False, headers=None):
+        headers = dict(headers or {})
+        if user and not session:
+            headers["Authorization"] = f"Token {token_of(user)}"
+        super().__init__(REMOTE_ADDR=address, headers=headers)
+        if session:
+            self.force_login(User.objects.get(username=user))
+
+    def send(self, request, body=None, **options):
+        method, path = request.split()
+        return getattr(self, method.lower())(path, body, content_type="application/json", **options)
+
+    def repeat(self, times, request, body=None, **options):
+        """How many of each status came back."""
+        return Counter(self.send(request, body, **options).status_code for _ in range(times))
+
+    def drain(self, amount, request, body=None, status=200):
+        """Check that exactly ``amount`` pass, and return the refusal that follows."""
+        assert self.repeat(amount, request, body) == {status: amount}
+        refusal = self.send(request, body)
+        assert refusal.status_code == 429
+        return refusal
+
+
+def budget(response):
+    """The limit and what is left of it, by the headers."""
+    return int(response["X-RateLimit-Limit"]), int(response["X-RateLimit-Remaining"])
+
+
+def wait(response):
+    return int(response["Retry-After"])
+
+
+def hang_up(*responses):
+    """Close streams unread, and keep the test's database connection, which Django would close with them."""
+    request_finished.disconnect(close_old_connections)
+    try:
+        for response in responses:
+            response.close()
+    finally:
+        request_finished.connect(close_old_connections)
+
+
+def token_of(username):
+    return Token.objects.get(user__username=username).key
+
+
+def url(name):
+    """Of one of our pages in the admin."""
+    return reverse(f"admin:ratelimits_{name}")

@@ -1,0 +1,48 @@
+"""All that the tests know of the package's insides, apart from the unit tests of core/ and stores/.
+
+Each function imports what it needs, so that a change inside the package breaks only the tests that depend on it.
+"""
+
+
+def forget_decorated_policies():
+    """``@ratelimit`` notes its policy for the whole process, and the tests' sites share one process."""
+    from ratelimits.utils.urlconf import decorated
+
+    decorated.clear()
+
+
+def use_configured_store():
+    """Under test the package counts in memory. Count in the store that the settings name, until the next test."""
+    from ratelimits import stores
+    from ratelimits.conf import get_conf
+    from ratelimits.stores.config import shared_store
+
+    stores.use_store(stores.guard(shared_store(get_conf()), stores.get_store()))
+
+
+def worker_state():
+    """Which of this process's stores are unavailable, and when it last built its rules."""
+    from ratelimits.rules.cache import get_rules
+    from ratelimits.stores import all_stores
+
+    return {"down": [bool(store.down_since) for store in all_stores()], "built_at": get_rules().built_at}
+
+
+def look_for_raw_sql_every_second():
+    from ratelimits.rules import cache
+
+    assert max(cache.THOROUGH_EVERY, cache.SWEEP_EVERY) + cache.OVERDUE < 60, "The manual promises a minute."
+    cache.THOROUGH_EVERY = cache.live._sweeping._delay = 1.0
+
+
+def shorten_leases(seconds):
+    """Call this from a settings module, before the package is loaded."""
+    from ratelimits.core import orders
+
+    orders.LEASE = seconds * 1000
+
+
+def background_job(name, work):
+    from ratelimits.utils.threads import Job
+
+    return Job(name, 0, work)
