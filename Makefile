@@ -3,8 +3,13 @@ VENV ?= .venv
 DEMO_VENV ?= .venv-demo
 SITE ?= controlpanel
 PORT ?= 8000
+# Twice the cores of a small machine, because live tests spend half of their time waiting.
+WORKERS ?= 4
 SITES := controlpanel monitoring hosting
 SETTINGS = testproject.$(or $(filter $(SITES),$(SITE)),$(error SITE must be one of: $(SITES))).settings
+
+# The tests start Python hundreds of times. Without cached bytecode, each start would compile Django.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo traffic test lint docs bench
 
@@ -15,7 +20,7 @@ traffic: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/python manage.py traffic --settings $(SETTINGS)
 
 test: $(VENV)/.installed-test
-	$(VENV)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(VENV)/bin/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(VENV)/bin/ruff check .

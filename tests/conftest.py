@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 from django.contrib.auth.models import Permission
@@ -23,6 +24,12 @@ hypothesis_settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 hypothesis_settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Start with the files that have the most live tests, so that no worker is left alone with a long file."""
+    live = Counter(item.path for item in items if item.get_closest_marker("live"))
+    items.sort(key=lambda item: -live[item.path])
 
 
 @pytest.fixture(autouse=True)
@@ -128,20 +135,20 @@ def lockout_site(settings, alice):
 
 
 @pytest.fixture
-def configure(settings):
+def configure(site, settings):
     def configure(**keys):
-        settings.RATELIMITS = getattr(settings, "RATELIMITS", {}) | keys
+        settings.RATELIMITS = settings.RATELIMITS | keys
 
     return configure
 
 
 @pytest.fixture
-def count_in(settings, configure):
+def count_in(settings):
     """Count in a real server, with memory as the fallback."""
 
     def use(server):
         settings.CACHES = {"default": server.cache}
-        configure(TIMEOUT=5)
+        settings.RATELIMITS = getattr(settings, "RATELIMITS", {}) | {"TIMEOUT": 5}
         internals.use_configured_store()
 
     yield use

@@ -1,6 +1,7 @@
-"""A Django site in processes of its own: there the real store, snapshot thread and web server are in play."""
+"""A Django site in processes of its own: there the real store, background threads and web server are in play."""
 
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -16,6 +17,7 @@ import urllib3
 from tests.servers import Server, free_port
 
 ROOT = Path(__file__).parent.parent
+MIGRATE = "from django.core.management import call_command\ncall_command('migrate', verbosity=0, skip_checks=False)"
 
 
 class Site:
@@ -30,6 +32,7 @@ class Site:
         lines = [f"from {base} import *", *(f"{name} = {value!r}" for name, value in settings.items())]
         lines.append(f"RATELIMITS = globals().get('RATELIMITS', {{}}) | {limits!r}")
         (folder / "site_settings.py").write_text("\n".join(lines))
+        shutil.rmtree(folder / "__pycache__", ignore_errors=True)  # Python misses a rewrite within the same second.
         paths = os.pathsep.join([str(folder), str(ROOT)])
         self.env = os.environ | {"DJANGO_SETTINGS_MODULE": "site_settings", "PYTHONPATH": paths}
 
@@ -48,6 +51,10 @@ class Site:
     def migrate(self):
         self.manage("migrate")
         return self
+
+    def set_up(self, code):
+        """``migrate()`` and then ``python()``, in one process: starting it takes longer than either."""
+        return self.python(f"{MIGRATE}\n{dedent(code)}")
 
     def gunicorn(self, *options, workers=4):
         port = free_port()

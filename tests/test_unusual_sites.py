@@ -35,5 +35,5 @@ def test_an_operators_day(tmp_path, admin):
     (tmp_path / "member_migrations").mkdir()
     (tmp_path / "member_migrations/__init__.py").touch()
     site.manage("makemigrations", "unusual_site")
-    pages = site.migrate().python(f"from {APP}.day import main; main()").split()
+    pages = site.set_up(f"from {APP}.day import main; main()").split()
     assert bool(pages) == admin

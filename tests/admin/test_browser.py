@@ -1,10 +1,9 @@
 """The pages of policies, tiers and overrides in Chromium, where the admin's own scripts run, under a strict CSP."""
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests import settings as base
-from tests.servers import program
 from tests.sites import Site
 
 pytestmark = [pytest.mark.live, pytest.mark.browser]
@@ -19,19 +18,12 @@ MARKUP = "<img src=x onerror=alert(1)>"
 
 
 @pytest.fixture(scope="module")
-def signed_in(tmp_path_factory):
+def signed_in(tmp_path_factory, chromium):
     middleware = ["tests.support.console_site.strict_csp", *base.MIDDLEWARE]
     site = Site(tmp_path_factory.mktemp("admin"), ROOT_URLCONF="tests.support.console_site", MIDDLEWARE=middleware)
-    site.migrate().python(SET_UP)
-    with (
-        site.gunicorn("--threads", 4, "--keep-alive", 600, workers=1) as web,
-        sync_playwright() as playwright,
-        playwright.chromium.launch(
-            executable_path=program("chromium"), args=["--disable-background-networking"]
-        ) as chromium,
-    ):
+    site.set_up(SET_UP)
+    with site.gunicorn("--threads", 4, "--keep-alive", 600, workers=1) as web:
         page = chromium.new_page(base_url=f"{web.url}/back-office/ratelimits/")
-        expect.set_options(timeout=30_000)
         page.goto("policy/")
         fill(page, username="operator", password="operator")
         press(page, "Log in")

@@ -4,10 +4,10 @@ import re
 from collections import Counter
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests import settings as base
-from tests.servers import Redis, program, wait_until
+from tests.servers import Redis, wait_until
 from tests.sites import Site
 
 pytestmark = pytest.mark.live
@@ -31,7 +31,7 @@ def start(folder, **settings):
     middleware = ["tests.support.console_site.strict_csp", *base.MIDDLEWARE]
     limits = {"TRUSTED_PROXY_COUNT": 1, "TIMEOUT": 10}
     site = Site(folder, ROOT_URLCONF="tests.support.console_site", MIDDLEWARE=middleware, RATELIMITS=limits, **settings)
-    site.migrate().python(SET_UP)
+    site.set_up(SET_UP)
     return site
 
 
@@ -43,7 +43,7 @@ def until_all(web, path, status, headers):
 @pytest.fixture(scope="module")
 def shell(tmp_path_factory):
     site = start(tmp_path_factory.mktemp("shell"))
-    with site.gunicorn() as web:
+    with site.gunicorn("--preload") as web:
         web.folder = site.folder
         yield web, lambda *arguments: re.sub(" +", " ", site.manage("ratelimits", *arguments).stdout)
 
@@ -93,20 +93,16 @@ def test_shell_a_new_limit_goes_live_without_hurting(shell):
 
 
 @pytest.fixture(scope="module")
-def browser(tmp_path_factory):
+def browser(tmp_path_factory, chromium):
     folder = tmp_path_factory.mktemp("browser")
+    # Chromium holds idle connections open, and gunicorn must not close one just as a client reuses it.
+    options = "--preload", "--threads", 2, "--keep-alive", 600
     with (
         Redis(folder) as redis,
-        # Chromium holds idle connections open, and gunicorn must not close one just as a client reuses it.
-        start(folder, CACHES={"default": redis.cache}).gunicorn("--threads", 2, "--keep-alive", 600) as web,
-        sync_playwright() as playwright,
-        playwright.chromium.launch(
-            executable_path=program("chromium"), args=["--disable-background-networking"]
-        ) as chromium,
+        start(folder, CACHES={"default": redis.cache}).gunicorn(*options) as web,
     ):
         page, complaints = chromium.new_page(), Counter()
         page.on("console", lambda message: complaints.update([message.text] * ("Security Policy" in message.text)))
-        expect.set_options(timeout=30_000)
         page.goto(f"{web.url}/back-office/ratelimits/policy/")
         page.get_by_label("Username").fill("operator")
         page.get_by_label("Password").fill("operator")

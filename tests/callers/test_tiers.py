@@ -64,7 +64,7 @@ def test_a_change_of_groups_is_seen_within_ten_seconds(tmp_path):
                 clock.tick(seconds)
                 print(client.get("/plain")["X-RateLimit-Limit"])
     """
-    assert Site(tmp_path, ROOT_URLCONF="tests.support.urls").migrate().python(story).split() == ["10", "20"]
+    assert Site(tmp_path, ROOT_URLCONF="tests.support.urls").set_up(story).split() == ["10", "20"]
 
 
 def test_of_several_groups_the_tier_with_the_highest_priority_wins(client, alice):

@@ -76,7 +76,7 @@ def scrape(server):
 def test_metrics_add_up_over_workers_and_follow_an_outage(tmp_path, redis_server):
     site = Site(tmp_path, ROOT_URLCONF="own_urls", CACHES={"default": redis_server.cache}, RATELIMITS={"TIMEOUT": 10})
     (tmp_path / "own_urls.py").write_text(block(PAGE, "python", "import metrics"))
-    site.migrate().python(
+    site.set_up(
         "make_policy('api', '40/hour', routes=['/api'], on_outage='allow')\n"
         "make_policy('trial', '10/hour', routes=['/other'], mode='shadow')"
     )

@@ -128,7 +128,7 @@ def test_a_declared_429_is_kept_and_a_hidden_policy_promises_no_headers():
 def test_the_documented_settings_and_the_real_command(tmp_path):
     (tmp_path / "own.py").write_text(f"from tests.settings import *\n{block('docs/openapi.md', 'python', 'APPS')}")
     site = Site(tmp_path, "own", ROOT_URLCONF=__name__, SPECTACULAR_SETTINGS={"SCHEMA_PATH_PREFIX_TRIM": True})
-    site.migrate().python("make_policy('all', '1/min', routes=['/api/things'])")
+    site.set_up("make_policy('all', '1/min', routes=['/api/things'])")
     schema = json.loads(site.manage("spectacular", "--validate", "--format", "openapi-json").stdout)
     assert limited(schema) == {"/things/"}
     assert "RateLimitRefusal" in schema["components"]["schemas"]

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from urllib.parse import urlencode
+from zipfile import ZipFile
 
 import pytest
 import urllib3
@@ -23,7 +24,9 @@ def run(*command, **options):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def wheel(folder):
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
     run(sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT)
     return next(folder.glob("*.whl"))
 
@@ -47,12 +50,20 @@ def sign_in(http, password):
     return http.request("POST", "/admin/login/", body=form, headers=headers, redirect=False)
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_a_new_site_gets_a_429_a_styled_admin_and_a_lockout(tmp_path, source):
+def test_a_git_url_gives_what_the_wheel_has(tmp_path, wheel):
+    def contents(path):
+        with ZipFile(path) as archive:
+            return {name: archive.read(name) for name in archive.namelist()}
+
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, git_url(tmp_path / "from"))
+    assert contents(tmp_path / wheel.name) == contents(wheel)
+
+
+def test_a_new_site_gets_a_429_a_styled_admin_and_a_lockout(tmp_path, wheel):
     env = {name: value for name, value in os.environ.items() if not name.startswith(("DJANGO_", "PYTHON", "PYTEST_"))}
     python, site = tmp_path / "venv/bin/python", tmp_path / "site"
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", source(tmp_path / "from"), env=env)
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", wheel, env=env)
     site.mkdir()
     inside = {"cwd": site, "env": env | {"TMPDIR": str(tmp_path), "DJANGO_SUPERUSER_PASSWORD": "right"}}
     run(python, "-m", "django", "startproject", "mysite", ".", **inside)

@@ -36,8 +36,8 @@ def remaining(server, source, header="X-Forwarded-For", value=None):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    site = Site(tmp_path_factory.mktemp("site"), RATELIMITS=documented("# nginx")).migrate()
-    site.python("make_policy('all', '10/hour', routes=['/**'], per=['ip'])")
+    site = Site(tmp_path_factory.mktemp("site"), RATELIMITS=documented("# nginx"))
+    site.set_up("make_policy('all', '10/hour', routes=['/**'], per=['ip'])")
     return site
 
 

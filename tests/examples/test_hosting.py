@@ -163,7 +163,7 @@ def test_every_response_has_the_three_headers():
         (401, 300, 298),
         (404, 300, 297),
     ]
-    assert {each["X-RateLimit-Reset"] for each in answers} == {"2030-03-17T18:01:00.000Z"}
+    assert {each["X-RateLimit-Reset"] for each in answers} == {"2030-01-01T12:01:00.000Z"}
 
 
 def test_the_headers_show_the_limit_closest_to_running_out():
@@ -174,10 +174,10 @@ def test_the_headers_show_the_limit_closest_to_running_out():
 def test_reset_is_a_window_from_now_or_on_a_429_when_the_oldest_expires(clock):
     alice = Caller("alice")
     clock.tick(1.25)
-    assert alice.send(CONSOLE)["X-RateLimit-Reset"] == "2030-03-17T18:01:01.250Z"
+    assert alice.send(CONSOLE)["X-RateLimit-Reset"] == "2030-01-01T12:01:01.250Z"
     clock.tick(10.5)
-    assert alice.send(CONSOLE)["X-RateLimit-Reset"] == "2030-03-17T18:01:11.750Z"
-    assert alice.drain(8, CONSOLE)["X-RateLimit-Reset"] == "2030-03-17T18:01:01.250Z"
+    assert alice.send(CONSOLE)["X-RateLimit-Reset"] == "2030-01-01T12:01:11.750Z"
+    assert alice.drain(8, CONSOLE)["X-RateLimit-Reset"] == "2030-01-01T12:01:01.250Z"
 
 
 def test_a_refusal_is_problem_json():
@@ -192,7 +192,7 @@ def test_a_refusal_is_problem_json():
         "detail": "Too many VPS consoles.",
         "instance": "/api/v2/vps/1/console",
         "code": "rate_limit_exceeded",
-        "timestamp": "2030-03-17T18:00:00.000Z",
+        "timestamp": "2030-01-01T12:00:00.000Z",
     }
 
 
@@ -202,11 +202,11 @@ def test_jobs_and_mcp_refuse_with_the_same_headers_and_other_bodies():
     call = alice.send("POST /mcp", {"jsonrpc": "2.0", "id": "call-7", "method": "tools/list"})
     for refusal in (job, call):
         assert (refusal.status_code, budget(refusal), wait(refusal)) == (429, (300, 0), 60)
-        assert refusal["X-RateLimit-Reset"] == "2030-03-17T18:01:00.000Z"
+        assert refusal["X-RateLimit-Reset"] == "2030-01-01T12:01:00.000Z"
     message = "Too many requests from this address in a minute."
     body = job.json()
     assert body.pop("requestId")
-    assert body == {"error": "rate_limit_exceeded", "message": message, "retryAfter": "2030-03-17T18:01:00.000Z"}
+    assert body == {"error": "rate_limit_exceeded", "message": message, "retryAfter": "2030-01-01T12:01:00.000Z"}
     body = call.json()
     assert (body["jsonrpc"], body["id"]) == ("2.0", "call-7")
     assert (body["error"]["code"], body["error"]["message"]) == (-32000, message)

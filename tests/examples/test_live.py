@@ -7,9 +7,9 @@ import subprocess
 import sys
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.servers import Server, free_port, program, wait_until
+from tests.servers import Server, free_port, wait_until
 from tests.sites import ROOT, Site
 
 pytestmark = pytest.mark.live
@@ -21,8 +21,14 @@ def on_redis(name, folder, module_redis, **settings):
     site = Site(folder, f"testproject.{name}.settings", RATELIMITS={"TIMEOUT": 10}, **settings)
     site.env |= {"DEMO_DIR": str(folder), "REDIS_URL": module_redis.url}
     site.manage("demo", "--no-serve")
-    site.manage("ratelimits", "check")
-    printed = site.python("import json; from testproject.demo.catalogue import tokens; print(json.dumps(tokens()))")
+    printed = site.python("""
+        import json
+        from testproject.demo.catalogue import tokens
+        from tests.support.commands import command
+
+        command("check")
+        print(json.dumps(tokens()))
+    """)
     return site, json.loads(printed)
 
 
@@ -47,7 +53,7 @@ def test_the_control_panel_on_gunicorn_and_redis(tmp_path, module_redis):
 def test_monitoring_on_gunicorn_and_redis(tmp_path, module_redis):
     site, tokens = on_redis("monitoring", tmp_path, module_redis)
     alice, bob = ({"Authorization": f"Token {tokens[name]}"} for name in ("alice", "bob"))
-    with site.gunicorn(workers=2) as server:
+    with site.gunicorn("--preload", workers=2) as server:
         assert server.flood("/api/v1/billing", 20, headers=alice) == {403: 20}
         assert server.flood("/api/v1/hosts", 150, headers=bob) == {200: 100, 429: 50}
         assert server.get("/api/v1/hosts", headers=alice).data == b'{"message": "Too Many Attempts."}'
@@ -59,7 +65,7 @@ def test_monitoring_on_gunicorn_and_redis(tmp_path, module_redis):
 def test_hosting_on_gunicorn_and_redis(tmp_path, module_redis):
     site, tokens = on_redis("hosting", tmp_path, module_redis)
     alice = {"Authorization": f"Token {tokens['alice']}"}
-    with site.gunicorn(workers=2) as server:
+    with site.gunicorn("--preload", workers=2) as server:
         assert server.flood("/api/v2/vps/1/console", 30, headers=alice) == {200: 10, 429: 20}
         rebuilds = server.flood(
             "/api/v2/vps/1/actions/rebuild", 20, method="POST", headers=alice, json={"image": "debian"}
@@ -88,17 +94,17 @@ def password_in(output):
 
 
 @pytest.mark.browser
-def test_a_visitor_is_refused_raises_the_limit_and_keeps_the_edit(tmp_path):
-    chromium, port = program("chromium"), free_port()
+def test_a_visitor_is_refused_raises_the_limit_and_keeps_the_edit(tmp_path, chromium):
+    port = free_port()
     command = [sys.executable, ROOT / "manage.py", "demo", "--port", port]
-    with Server(command, port, tmp_path, env=demo_environment(tmp_path)) as demo, sync_playwright() as playwright:
+    with Server(command, port, tmp_path, env=demo_environment(tmp_path)) as demo:
         password = password_in(demo.log())
-        page = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"]).new_page()
+        page = chromium.new_page()
         page.goto(f"http://127.0.0.1:{port}/")
         contact = page.locator('[data-path="/api/contact"]')
         contact.get_by_role("button", name="Drain").click()
-        expect(contact).to_contain_text(re.compile(r"0 of 5 left\s+429\s+Wait \d+ s"), timeout=30_000)
-        expect(page.locator("#response")).to_contain_text("HOSTPANEL_RATE_LIMITED", timeout=30_000)
+        expect(contact).to_contain_text(re.compile(r"0 of 5 left\s+429\s+Wait \d+ s"))
+        expect(page.locator("#response")).to_contain_text("HOSTPANEL_RATE_LIMITED")
 
         with page.expect_popup() as opened:
             contact.get_by_role("link").click()

@@ -12,7 +12,6 @@ from contextlib import contextmanager, suppress
 
 import pytest
 import urllib3
-from playwright.sync_api import sync_playwright
 
 from tests.servers import program, wait_until
 from tests.sites import Site
@@ -68,7 +67,7 @@ def serving(site, kind, workers=2):
     with (
         site.uvicorn()
         if kind == "uvicorn"
-        else site.gunicorn("--threads", 24, "--keep-alive", 0, workers=workers) as server
+        else site.gunicorn("--preload", "--threads", 24, "--keep-alive", 0, workers=workers) as server
     ):
         server.folder = site.folder
         yield server
@@ -312,11 +311,9 @@ def test_a_request_makes_no_query_of_ours_and_groups_are_read_once_in_a_while(ma
 
 
 @pytest.mark.browser
-def test_a_browser_is_shown_the_page(gunicorn, tmp_path):
-    with sync_playwright() as playwright:
-        options = {"executable_path": program("chromium"), "args": ["--disable-background-networking"]}
-        page = playwright.chromium.launch(**options).new_page(extra_http_headers={"X-Caller": uuid.uuid4().hex})
-        assert [page.goto(f"{gunicorn.url}/successes/plain").status for _ in range(6)] == [200] * 5 + [429]
-        assert page.inner_text("h1") == "Too Many Requests"
-        assert "You can try again at" in page.inner_text("main")
-        page.screenshot(path=tmp_path / "refused.png")
+def test_a_browser_is_shown_the_page(gunicorn, chromium, tmp_path):
+    page = chromium.new_page(extra_http_headers={"X-Caller": uuid.uuid4().hex})
+    assert [page.goto(f"{gunicorn.url}/successes/plain").status for _ in range(6)] == [200] * 5 + [429]
+    assert page.inner_text("h1") == "Too Many Requests"
+    assert "You can try again at" in page.inner_text("main")
+    page.screenshot(path=tmp_path / "refused.png")

@@ -1,7 +1,7 @@
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.servers import free_port, program
+from tests.servers import free_port
 from tests.sites import Site, WebServer
 from tests.support.lockout import LOCKOUT, MODEL
 
@@ -13,16 +13,13 @@ User.objects.create_superuser("alice", password="right")
 """
 
 
-def test_support_unlocks_an_administrator_and_edits_the_rule(tmp_path):
-    site = Site(tmp_path, AUTHENTICATION_BACKENDS=[LOCKOUT, MODEL], DEBUG=True).migrate()
-    site.python(USERS)
+def test_support_unlocks_an_administrator_and_edits_the_rule(tmp_path, chromium):
+    site = Site(tmp_path, AUTHENTICATION_BACKENDS=[LOCKOUT, MODEL], DEBUG=True)
+    site.set_up(USERS)
     port = free_port()
     command = ["django", "runserver", "--noreload", f"127.0.0.1:{port}"]
-    with WebServer(command, port, site) as server, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=program("chromium"), args=["--disable-background-networking"]
-        )
-        alice, support = browser.new_page(), browser.new_page()
+    with WebServer(command, port, site) as server:
+        alice, support = chromium.new_page(), chromium.new_page()
 
         def sign_in(page, name, password):
             page.goto(f"{server.url}/admin/login/")

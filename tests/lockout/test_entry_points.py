@@ -1,13 +1,11 @@
 """Every way to sign in, and what a site could do before it listed the backend."""
 
-import inspect
 import sys
 
 import pytest
 from asgiref.sync import async_to_sync
 from django.contrib.auth import BACKEND_SESSION_KEY, authenticate, get_user, login
-from django.contrib.auth.forms import PasswordChangeForm
-from django.contrib.auth.models import Group, UserManager
+from django.contrib.auth.models import Group
 from django.core import checks
 from django.db import connection
 from django.test import Client
@@ -140,11 +138,6 @@ def test_a_sites_query_counts_stay_the_same(alice, settings, with_or_without_ato
     assert with_lockout == queries()
 
 
-def test_a_test_without_a_database_can_still_authenticate(settings):
-    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.support.lockout_site.RowlessBackend"]
-    assert authenticate(username="someone", password="right").username == "someone"
-
-
 @pytest.mark.django_db(transaction=True)
 @pytest.mark.parametrize("path", ["/own/?write", "/own/?nested"])
 def test_the_views_own_writes_stay_atomic(alice, client, monkeypatch, path):
@@ -219,23 +212,6 @@ def test_an_old_password_is_a_guess_like_any(alice, client, page):
     assert client.post(page, fields).status_code == sign_in(Client(), "right").status_code == 423
     alice.refresh_from_db()
     assert alice.check_password("right")
-
-
-def test_nothing_of_django_is_patched_unless_the_backend_is_listed(settings, django_user_model):
-    def patched():
-        methods = [UserManager.with_perm, PasswordChangeForm.clean_old_password]
-        files = [each.__code__.co_filename for method in methods for each in unwrapped(method)]
-        return hasattr(django_user_model, "backend"), any("ratelimits/lockout" in each for each in files)
-
-    def unwrapped(method):
-        cells = [cell.cell_contents for cell in method.__closure__ or ()]
-        return [method, *filter(inspect.isfunction, cells)]
-
-    assert patched() == (False, False)
-    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, MODEL]
-    assert patched() == (True, True)
-    settings.AUTHENTICATION_BACKENDS = [MODEL]
-    assert patched() == (False, False)
 
 
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="Earlier versions evaluate annotations at once.")

@@ -18,7 +18,7 @@ from ratelimits.lockout import lock_status, unlock
 from ratelimits.models import Change, LockoutRule, SignInCounter
 from ratelimits.signals import account_locked, account_unlocked
 from tests.support.commands import run
-from tests.support.lockout import fail, invent_names, sign_in
+from tests.support.lockout import MODEL, fail, invent_names, sign_in
 
 pytestmark = pytest.mark.usefixtures("lockout_site")
 
@@ -100,7 +100,8 @@ def test_the_rule_is_edited_in_the_admin(alice, admin_client):
     assert Change.objects.first().values == "max_failed_attempts: 3 -> 2"
 
 
-def test_the_admin_says_when_lockout_is_off(admin_client):
+def test_the_admin_says_when_lockout_is_off(admin_client, settings):
+    settings.AUTHENTICATION_BACKENDS = [MODEL]
     assert "Lockout is off" in admin_client.get(RULE).text
 
 

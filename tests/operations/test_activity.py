@@ -54,8 +54,8 @@ def test_a_flood_is_bounded_and_keeps_no_raw_value(client, count_in, redis_serve
 
 @pytest.mark.live
 def test_forwarded_headers_that_are_not_believed_are_logged_once_and_shown_in_the_status(tmp_path):
-    site = Site(tmp_path, ROOT_URLCONF="tests.support.urls").migrate()
-    before = site.python("""
+    site = Site(tmp_path, ROOT_URLCONF="tests.support.urls")
+    before = site.set_up("""
         from django.test import Client
         from tests.support.commands import run
 

@@ -98,7 +98,7 @@ def test_coverage_flags_gaps_strays_and_missing_policies(admin_client):
         "/api/items GET Not limited",
         "/api/items/7 GET mail",
         "/plugins/mail/logs/{id} any mail",
-        "/search any Not limited trial",
+        "/search any Not limited trial shadow",
         "The policy contact does not exist, but views name it: /contact",
         "The policy export does not exist, but views name it: /api/export, /audited",
     }, coverage(admin_client)

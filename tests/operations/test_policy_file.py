@@ -206,7 +206,8 @@ def test_dry_run_prints_the_difference(tmp_path):
 
 def test_a_new_policy_is_shown_by_what_is_not_the_default():
     added = import_policies('[policies.p]\nlimits = ["1/s"]\nper = []\nmessage = "\\u001b[2J\\u009b"')
-    assert [line.strip() for line in added.splitlines()[1:-1]] == [
+    lines = [line.strip() for line in added.splitlines()[1:-1]]
+    assert lines == [
         "per: []",
         'limits: ["1/s"]',
         'message: "\\u001b[2J\\x9b"',

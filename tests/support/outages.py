@@ -19,9 +19,8 @@ for outage in ("local", "allow", "refuse"):
 def make_site(folder, cache=None, limits=(), setup="", **settings):
     if cache:
         settings["CACHES"] = {"default": cache}
-    site = Site(
-        folder, ROOT_URLCONF="tests.support.outage_site", RATELIMITS={"TIMEOUT": 1.5, **dict(limits)}, **settings
-    )
+    limits = {"TIMEOUT": 1.5, **dict(limits)}
+    site = Site(folder, ROOT_URLCONF="tests.support.outage_site", RATELIMITS=limits, **settings)
     site.python(f"from django.core.management import call_command\ncall_command('migrate')\n{POLICIES}\n{setup}")
     return site
 
