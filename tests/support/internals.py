@@ -31,8 +31,8 @@ def worker_state():
 def look_for_raw_sql_every_second():
     from ratelimits.rules import cache
 
-    assert max(cache.THOROUGH_EVERY, cache.SWEEP_EVERY) + cache.OVERDUE < 60, "The manual promises a minute."
-    cache.THOROUGH_EVERY = cache.live._sweeping._delay = 1.0
+    assert cache.REREAD_EVERY + cache.OVERDUE < 60, "The manual promises a minute."
+    cache.REREAD_EVERY = 1.0
 
 
 def shorten_leases(seconds):
