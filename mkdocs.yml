@@ -1,5 +1,5 @@
 site_name: django-ratelimits
-site_description: Rate limits and sign-in lockout for Django, edited live in the admin.
+site_description: Rate limits and sign-in lockout for Django, which you edit in the admin while the site runs.
 theme:
   name: readthedocs
   highlightjs: false
@@ -7,19 +7,21 @@ validation:
   omitted_files: warn
   anchors: warn
 nav:
-  - index.md
-  - Start:
+  - Overview: index.md
+  - Getting started:
       - tutorial.md
       - recipes.md
       - examples.md
       - moving.md
-  - Run:
+  - Deploying and operating:
       - proxies.md
       - stores.md
+      - tenants.md
       - console.md
       - runbook.md
       - monitoring.md
       - guarantees.md
+      - uninstall.md
   - Reference:
       - policies.md
       - tiers.md
@@ -28,7 +30,7 @@ nav:
       - responses.md
       - settings.md
       - checks.md
-      - limits.md
+      - size-limits.md
       - testing.md
       - openapi.md
   - About:
