@@ -3,6 +3,8 @@ site_description: Rate limits and sign-in lockout for Django, which you edit in 
 theme:
   name: readthedocs
   highlightjs: false
+extra_css:
+  - tables.css
 validation:
   omitted_files: warn
   anchors: warn
