@@ -19,13 +19,14 @@ class RateLimitsConfig(AppConfig):
         from ratelimits.contrib import test_runners
         from ratelimits.lockout import wiring
         from ratelimits.models import Limit, Override, Policy, Tier
+        from ratelimits.models.revision import note_changed_row
         from ratelimits.operations import groups
         from ratelimits.operations.defaults import create_defaults
 
         for model in (Policy, Limit, Tier, Override):
-            post_save.connect(_changed, model)
-            post_delete.connect(_changed, model)
-        m2m_changed.connect(_changed, Policy.replaced_by.through)
+            post_save.connect(note_changed_row, model)
+            post_delete.connect(note_changed_row, model)
+        m2m_changed.connect(note_changed_row, Policy.replaced_by.through)
         post_migrate.connect(create_defaults, self)
         for group in filter(groups.is_group, apps.get_models()):
             pre_save.connect(groups.note_group_name, group)
@@ -43,8 +44,3 @@ def _needs_auth(**kwargs: Any) -> list[Error]:
     return [Error("ratelimits needs django.contrib.auth.", hint, id="ratelimits.E003")]
 
 
-def _changed(sender: Any, using: str, action: str = "post", **kwargs: Any) -> None:
-    from ratelimits.models.revision import announce
-
-    if action.startswith("post"):
-        announce(sender, using, kwargs["instance"].pk)

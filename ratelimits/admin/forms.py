@@ -1,6 +1,6 @@
 """The policy's form and its limits, which are validated together."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django import forms
 from django.utils.text import capfirst
@@ -10,12 +10,6 @@ from django.utils.translation import gettext_lazy as _
 from ratelimits.conf import read_settings
 from ratelimits.core.policies import PLAIN_PARTS
 from ratelimits.models import Policy
-
-if TYPE_CHECKING:
-    ModelForm = forms.ModelForm[Any]
-    InlineFormSet = forms.BaseInlineFormSet[Any, Any, Any]
-else:  # Django's classes take no type arguments at run time.
-    ModelForm, InlineFormSet = forms.ModelForm, forms.BaseInlineFormSet
 
 _PARTS = {
     "user_or_ip": _("the user, or the address of an anonymous caller"),
@@ -47,7 +41,7 @@ class LinesField(forms.CharField):
         return [line.strip() for line in (value or "").replace("\ufeff", "").splitlines() if line.strip()]
 
 
-class LimitFormSet(InlineFormSet):
+class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
     natural_key = ("tier", "period")  # By these a limit is known again after an import has given it a new key.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -61,9 +55,8 @@ class LimitFormSet(InlineFormSet):
             return
         rows = [row for row in self.forms if row.cleaned_data and row not in self.deleted_forms]
         shown = {row.instance.pk for row in self.initial_forms}
-        limits = [row.instance for row in rows] + [
-            each for each in self.instance.saved_limits() if each.pk not in shown
-        ]
+        limits = [row.instance for row in rows]
+        limits += [each for each in self.instance.saved_limits() if each.pk not in shown]
         general = []
         for limit, fault in self.instance.limit_faults(limits):
             if row := next((row for row in rows if row.instance is limit), None):
@@ -74,7 +67,7 @@ class LimitFormSet(InlineFormSet):
             raise forms.ValidationError(general)
 
 
-class PolicyForm(ModelForm):
+class PolicyForm(forms.ModelForm):  # type: ignore[type-arg]
     routes = LinesField(**described(Policy, "routes"))
     exclude = LinesField(**described(Policy, "exclude"))
     per = forms.MultipleChoiceField(widget=forms.CheckboxSelectMultiple, **described(Policy, "per"))

@@ -2,13 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from django.contrib import admin
 from django.contrib.admin.utils import unquote
-from django.contrib.admin.views.main import ChangeList
 from django.forms import model_to_dict
 from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import linebreaksbr
@@ -16,17 +15,13 @@ from django.urls import reverse
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
+from ratelimits.admin.base import BaseAdmin, never
 from ratelimits.admin.merging import NOTHING, OPENED, Page, merge
 from ratelimits.core.errors import InvalidValue
 from ratelimits.models import Change
 from ratelimits.models.overrides import USER_KEY, shown_subjects, stored_subject
-from ratelimits.models.revision import one_change
+from ratelimits.models.revision import one_change, primary_database
 from ratelimits.operations.history import Difference, Values, record_change, record_changes
-
-if TYPE_CHECKING:
-    ModelAdmin = admin.ModelAdmin[Any]
-else:  # Django's classes take no type arguments at run time.
-    ModelAdmin = admin.ModelAdmin
 
 _ROW_KEY = re.compile(r"[0-9]{1,18}")
 _USER = re.compile(rf'{USER_KEY}[^\s":]+')
@@ -47,16 +42,13 @@ def _describe(changes: Iterable[Any]) -> None:
         change.name, change.values = (_USER.sub(lambda key: shown[key[0]], t) for t in (change.name, change.values))
 
 
-class HistoryAdmin(ModelAdmin):
+class HistoryAdmin(BaseAdmin):
     """Records the values before and after each save and deletion, and shows them as the row's history.
 
     A form carries the values that it was opened with, so that saving it undoes nothing that has changed since.
     """
 
     object_history_template = "admin/ratelimits/history.html"
-
-    class Media:
-        css = {"all": ["ratelimits/policies.css"]}
 
     def formfield_for_dbfield(self, db_field: Any, request: Any, **kwargs: Any) -> Any:
         field: Any = super().formfield_for_dbfield(db_field, request, **kwargs)
@@ -70,8 +62,21 @@ class HistoryAdmin(ModelAdmin):
         names = [field.name for field in self.opts.concrete_fields if field.editable and not field.primary_key]
         return {values.pop("pk"): values for values in rows.values("pk", *names)}
 
+    def _saved(self, *pks: Any) -> Any:
+        return self.model._default_manager.using(primary_database()).filter(pk__in=pks)
+
     def _values_of(self, obj: Any) -> Values:
-        return self.read_values(self.model._default_manager.using(obj._state.db).filter(pk=obj.pk)).get(obj.pk, {})
+        return self.read_values(self._saved(obj.pk)).get(obj.pk, {})
+
+    @contextmanager
+    def recording(self, request: HttpRequest, queryset: Any) -> Iterator[None]:
+        """Keep in the history whatever the block does to these rows."""
+        with one_change():
+            rows, before = list(queryset), self.read_values(queryset)
+            yield
+            after = self.read_values(self._saved(*before))
+            changes = [(row.pk, Difference.of(row, before[row.pk], after.get(row.pk, {}))) for row in rows]
+            record_changes(request.user, changes)
 
     def changeform_view(
         self, request: HttpRequest, object_id: str | None = None, form_url: str = "", extra_context: Any = None
@@ -143,13 +148,10 @@ class HistoryAdmin(ModelAdmin):
         record_change(request.user, form.instance, form.values_before, self._values_of(form.instance))
 
     def delete_model(self, request: HttpRequest, obj: Any) -> None:
-        self.delete_queryset(request, self.model._default_manager.filter(pk=obj.pk))
+        self.delete_queryset(request, self._saved(obj.pk))
 
     def delete_queryset(self, request: HttpRequest, queryset: Any) -> None:
-        with one_change():
-            values = self.read_values(queryset)
-            gone = [(row.pk, Difference.of(row, values[row.pk], {})) for row in queryset]
-            record_changes(request.user, gone)
+        with self.recording(request, queryset):
             queryset.delete()
 
     def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
@@ -159,13 +161,7 @@ class HistoryAdmin(ModelAdmin):
         return super().history_view(request, object_id, {"changes": page, **(extra_context or {})})
 
 
-class _NamedChanges(ChangeList):
-    def get_results(self, request: HttpRequest) -> None:
-        super().get_results(request)
-        _describe(self.result_list)
-
-
-class ChangeAdmin(ModelAdmin):
+class ChangeAdmin(BaseAdmin):
     """Every change, deletions too. Nobody can edit it."""
 
     list_display = ["made_at", "who", "how", "kind", "name", "difference"]
@@ -173,10 +169,10 @@ class ChangeAdmin(ModelAdmin):
     list_filter = ["kind", "action"]
     search_fields = ["name"]
     fields = ["made_at", "action", "kind", "name", "values"]
-    Media = HistoryAdmin.Media
+    has_add_permission = has_change_permission = has_delete_permission = never
 
-    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
-        return _NamedChanges
+    def prepare_rows(self, rows: list[Any]) -> None:
+        _describe(rows)
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
         found, duplicates = super().get_search_results(request, queryset, search_term)
@@ -184,11 +180,6 @@ class ChangeAdmin(ModelAdmin):
             subject = stored_subject(f"user:{search_term.strip().removeprefix('user:')}")
             found |= queryset.filter(name__startswith=f"{subject}:")
         return found, duplicates
-
-    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
-    has_change_permission = has_delete_permission = has_add_permission
 
     @admin.display(description=_("user"))
     def who(self, change: Any) -> Any:

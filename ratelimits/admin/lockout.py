@@ -1,25 +1,23 @@
 """The rule's form, and the list of locked and failing accounts for support staff."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 from django.contrib import admin, messages
-from django.contrib.admin.views.main import ChangeList
 from django.contrib.auth import get_user_model
 from django.db.models import Q
 from django.http import HttpRequest
 from django.shortcuts import redirect
-from django.urls import reverse
 from django.utils import formats, timezone
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
-from ratelimits.admin.history import HistoryAdmin, ModelAdmin
+from ratelimits.admin.base import BaseAdmin, never, search_users
+from ratelimits.admin.history import HistoryAdmin
 from ratelimits.core.decision import as_datetime, whole_seconds
 from ratelimits.core.errors import InvalidValue
 from ratelimits.lockout import is_on, unlock
-from ratelimits.lockout.accounts import is_possible, name_accounts, name_fields, user_key
+from ratelimits.lockout.accounts import is_possible, name_accounts, user_key
 from ratelimits.lockout.counters import all_counters
 from ratelimits.lockout.service import remove_counters
 from ratelimits.models import LockoutRule, SignInCounter
@@ -27,23 +25,22 @@ from ratelimits.models.overrides import find_user
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.tenants import local_key, tenant_suffix
 
-_MOST_FOUND = 2000
 _COUNTS = {"user": _("Passwords"), "name": _("Passwords"), "browser": _("A known browser"), "check": _("Codes")}
 
 
 def _warn_if_off(request: HttpRequest) -> None:
     if request.method == "GET" and not is_on():
-        messages.warning(
-            request,
-            _(
-                "Lockout is off. It needs ratelimits.lockout.LockoutBackend first in AUTHENTICATION_BACKENDS, "
-                "and RATELIMITS['ENABLED'] left true."
-            ),
+        needs = _(
+            "Lockout is off. It needs ratelimits.lockout.LockoutBackend first in AUTHENTICATION_BACKENDS, "
+            "and RATELIMITS['ENABLED'] left true."
         )
+        messages.warning(request, needs)
 
 
 class LockoutRuleAdmin(HistoryAdmin):
     """There is always one rule, saved or not, so the list is its form."""
+
+    has_add_permission = has_delete_permission = never
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
         return self.change_view(request, "1", extra_context=extra_context)
@@ -60,12 +57,6 @@ class LockoutRuleAdmin(HistoryAdmin):
         rule = LockoutRule.current()
         rule.pk = 1
         return rule
-
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return False
-
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
 
 
 class StateFilter(admin.SimpleListFilter):
@@ -84,22 +75,7 @@ class StateFilter(admin.SimpleListFilter):
         return queryset.filter(states.get(self.value() or "", Q()))
 
 
-def _with_users(counters: Iterable[Any]) -> list[Any]:
-    counters = list(counters)
-    found = get_user_model()._base_manager.in_bulk({local_key(each.user_pk) for each in counters} - {"", None})
-    users = {user_key(pk): user for pk, user in found.items()}
-    for each in counters:
-        each.user = users.get(each.user_pk)
-    return counters
-
-
-class _CounterList(ChangeList):
-    def get_results(self, request: HttpRequest) -> None:
-        super().get_results(request)
-        self.result_list = _with_users(self.result_list)
-
-
-class SignInCounterAdmin(ModelAdmin):
+class SignInCounterAdmin(BaseAdmin):
     list_display = ("who", "counts", "failures", "time_left", "last_attempt", "last_address")
     list_display_links = None
     list_filter = (StateFilter,)
@@ -109,13 +85,17 @@ class SignInCounterAdmin(ModelAdmin):
     actions = ("unlock",)
     show_full_result_count = False
     show_facets = admin.ShowFacets.NEVER
+    has_add_permission = has_change_permission = has_delete_permission = never
 
     def get_queryset(self, request: HttpRequest) -> Any:
         counters = all_counters().filter(failures__gt=0).exclude(locked_until_ms__range=(1, now_ms()))
         return counters.filter(account__endswith=suffix) if (suffix := tenant_suffix()) else counters
 
-    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> Any:
-        return _CounterList
+    def prepare_rows(self, rows: list[Any]) -> None:
+        found = get_user_model()._base_manager.in_bulk({local_key(each.user_pk) for each in rows} - {"", None})
+        users = {user_key(pk): user for pk, user in found.items()}
+        for each in rows:
+            each.user = users.get(each.user_pk)
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
         _warn_if_off(request)
@@ -123,17 +103,14 @@ class SignInCounterAdmin(ModelAdmin):
 
     def change_view(self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None) -> Any:
         """The list shows all there is."""
-        return redirect(reverse("admin:ratelimits_signincounter_changelist", current_app=self.admin_site.name))
+        return redirect(f"{self.admin_site.name}:ratelimits_signincounter_changelist")
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
         if not (term := search_term.strip()):
             return queryset, False
         if not is_possible(term):
             return queryset.none(), False
-        matches = Q(*[(f"{field.name}__icontains", term) for field in name_fields()], _connector=Q.OR)
-        keys = list(
-            get_user_model()._base_manager.filter(matches).order_by().values_list("pk", flat=True)[:_MOST_FOUND]
-        )
+        keys = search_users(term)
         with suppress(InvalidValue):  # The whole name finds its account however many others contain it.
             keys.append(find_user(term).pk)
         found = Q(user_pk__in=list(map(user_key, keys))) | Q(last_address=term) | Q(account__in=name_accounts(term))
@@ -164,7 +141,8 @@ class SignInCounterAdmin(ModelAdmin):
 
     @admin.action(description=_("Unlock the selected accounts"), permissions=["unlock"])
     def unlock(self, request: HttpRequest, queryset: Any) -> None:
-        chosen = {each.user or each.account: each for each in _with_users(queryset)}.values()
+        self.prepare_rows(counters := list(queryset))
+        chosen = {each.user or each.account: each for each in counters}.values()
         for counter in chosen:
             if counter.user is None:
                 remove_counters(counter.account)
@@ -172,21 +150,11 @@ class SignInCounterAdmin(ModelAdmin):
                 unlock(counter.user)
             # On the user's own History page, which outlives the counter.
             self.log_change(request, counter.user or counter, gettext("Unlocked, and failed sign-ins cleared."))
-        self.message_user(
-            request, ngettext("Unlocked %d account.", "Unlocked %d accounts.", len(chosen)) % len(chosen), "success"
-        )
+        message = ngettext("Unlocked %d account.", "Unlocked %d accounts.", len(chosen))
+        self.message_user(request, message % len(chosen), messages.SUCCESS)
 
     def has_unlock_permission(self, request: Any) -> bool:
         return bool(request.user.has_perm("ratelimits.unlock_signincounter"))
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return super().has_view_permission(request, obj) or self.has_unlock_permission(request)
-
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return False
-
-    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False

@@ -3,18 +3,16 @@
 from contextlib import suppress
 from typing import Any
 
+from django import forms
 from django.contrib import admin, messages
-from django.contrib.admin.views.main import ChangeList
-from django.contrib.auth import get_user_model
-from django.core.exceptions import ValidationError
-from django.db.models import CharField, Q
+from django.db.models import Q
 from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ratelimits.admin.forms import ModelForm
+from ratelimits.admin.base import search_users
 from ratelimits.admin.history import HistoryAdmin
 from ratelimits.core.errors import InvalidValue
 from ratelimits.models import Override
@@ -23,10 +21,8 @@ from ratelimits.operations.history import Values
 from ratelimits.operations.overrides import out_of_reach
 from ratelimits.rules.cache import get_rules
 
-_MOST_USERS = 1000
 
-
-class OverrideForm(ModelForm):
+class OverrideForm(forms.ModelForm):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.instance.pk:
@@ -38,7 +34,7 @@ class OverrideForm(ModelForm):
     def clean_expires_at(self) -> Any:
         moment = self.cleaned_data["expires_at"]
         if moment and "expires_at" in self.changed_data and moment <= timezone.now():
-            raise ValidationError(gettext("This time has passed. To end an override now, delete it."))
+            raise forms.ValidationError(gettext("This time has passed. To end an override now, delete it."))
         return moment
 
 
@@ -54,15 +50,6 @@ class ExpiryFilter(admin.SimpleListFilter):
         return queryset.filter(expired if self.value() == "yes" else ~expired) if self.value() else queryset
 
 
-class _OverrideList(ChangeList):
-    def get_results(self, request: HttpRequest) -> None:
-        super().get_results(request)
-        name_subjects(self.result_list)
-        rules = get_rules()
-        for override in self.result_list:
-            override.note = out_of_reach(override, rules) if override.policy else ""
-
-
 class OverrideAdmin(HistoryAdmin):
     form = OverrideForm
     fields = ["subject", "action", "rate", "tier", "policy", "reason", "expires_at"]
@@ -74,8 +61,11 @@ class OverrideAdmin(HistoryAdmin):
     autocomplete_fields = ["policy"]
     change_list_template = "admin/ratelimits/list.html"
 
-    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
-        return _OverrideList
+    def prepare_rows(self, rows: list[Any]) -> None:
+        name_subjects(rows)
+        rules = get_rules()
+        for override in rows:
+            override.note = out_of_reach(override, rules) if override.policy else ""
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
         # A page that cannot be edited has no form to put the user's name in.
@@ -85,13 +75,8 @@ class OverrideAdmin(HistoryAdmin):
         found, duplicates = super().get_search_results(request, queryset, search_term)
         if not (term := search_term.strip()):
             return found, duplicates
-        model: Any = get_user_model()
-        wanted, name = Q(pk__in=[]), term.removeprefix("user:")
-        for field in model._meta.fields:
-            if field.name in (model.USERNAME_FIELD, model.get_email_field_name()) and isinstance(field, CharField):
-                wanted |= Q(**{f"{field.name}__icontains": name})
-        keys = model._default_manager.filter(wanted).values_list("pk", flat=True)
-        subjects = [f"{USER_KEY}{pk}" for pk in keys[:_MOST_USERS]]
+        name = term.removeprefix("user:")
+        subjects = [f"{USER_KEY}{pk}" for pk in search_users(name)]
         for exact in (term, f"user:{name}"):  # A fingerprint, another spelling of an address, or one user among many.
             with suppress(InvalidValue):
                 subjects.append(str(stored_subject(exact)))

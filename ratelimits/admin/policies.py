@@ -1,19 +1,19 @@
 """Policies and their limits."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django import forms
 from django.contrib import admin, messages
-from django.contrib.admin.views.main import ChangeList
-from django.contrib.auth import get_permission_codename
+from django.db.models import prefetch_related_objects
 from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
 from django.utils.text import Truncator
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
-from ratelimits.admin.console import ConsoleMixin, sparklines
+from ratelimits.admin.console.charts import sparklines
+from ratelimits.admin.console.views import ConsoleMixin
 from ratelimits.admin.forms import LimitFormSet, PolicyForm, as_texts
 from ratelimits.admin.history import HistoryAdmin
 from ratelimits.admin.transfer import TransferMixin
@@ -21,19 +21,12 @@ from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import ANYONE, ENFORCE, OFF, REQUESTS, SHADOW
 from ratelimits.core.rates import ROLLING, Rate
 from ratelimits.models import Limit, Override, Policy
-from ratelimits.models.policies import stored_policies, stored_tiers
-from ratelimits.models.revision import one_change
-from ratelimits.models.validation import validate
-from ratelimits.operations.history import Difference, Values, record_changes
+from ratelimits.models.policies import stored_policies, validate_stored
+from ratelimits.operations.history import Values
 from ratelimits.operations.overrides import delete_overrides
 from ratelimits.operations.policy_file.exporting import policy_values
 from ratelimits.rules.cache import get_rules
 from ratelimits.utils.urlconf import named_policies
-
-if TYPE_CHECKING:
-    TabularInline = admin.TabularInline[Any, Any]
-else:  # Django's classes take no type arguments at run time.
-    TabularInline = admin.TabularInline
 
 _MOST_ROUTES = 4
 _CALLER_PICKS = _(
@@ -59,7 +52,7 @@ def _in_words(limit: Limit) -> str:
     return f"{limit.tier}: {words}" if limit.tier else words
 
 
-class LimitInline(TabularInline):
+class LimitInline(admin.TabularInline):  # type: ignore[type-arg]
     model = Limit
     formset = LimitFormSet
     fields = ["amount", "period", "window", "burst", "tier"]
@@ -70,26 +63,14 @@ class LimitInline(TabularInline):
             kwargs["widget"] = forms.TextInput({"size": 10, "placeholder": "min"})
         return super().formfield_for_dbfield(db_field, request, **kwargs)
 
-    def _may(self, request: Any, *actions: str) -> bool:
+    def has_view_permission(self, request: Any, obj: Any = None) -> bool:
         """A limit is a part of its policy, and so has the policy's permissions."""
-        return any(request.user.has_perm(f"ratelimits.{get_permission_codename(a, Policy._meta)}") for a in actions)
+        return any(map(request.user.has_perm, ("ratelimits.view_policy", "ratelimits.change_policy")))
 
-    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return self._may(request, "view", "change")
-
-    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return self._may(request, "change" if obj else "add")
+    def has_change_permission(self, request: Any, obj: Any = None) -> bool:
+        return bool(request.user.has_perm("ratelimits.change_policy" if obj else "ratelimits.add_policy"))
 
     has_add_permission = has_delete_permission = has_change_permission
-
-
-class _PolicyList(ChangeList):
-    def get_results(self, request: HttpRequest) -> None:
-        super().get_results(request)
-        self.result_list = self.result_list.prefetch_related("limits__tier")
-        lines = sparklines(self.result_list)
-        for policy in self.result_list:
-            policy.sparkline = lines.get(policy.pk, "")
 
 
 class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
@@ -114,8 +95,11 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
             (_("Refusals"), {"fields": ["code", "message", "show_in_headers", "on_outage"]}),
         ]
 
-    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
-        return _PolicyList
+    def prepare_rows(self, rows: list[Any]) -> None:
+        prefetch_related_objects(rows, "limits__tier")
+        lines = sparklines(rows)
+        for policy in rows:
+            policy.sparkline = lines.get(policy.pk, "")
 
     def read_values(self, rows: Any) -> dict[Any, Values]:
         stored = stored_policies()
@@ -129,14 +113,10 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
 
     def delete_queryset(self, request: HttpRequest, queryset: Any) -> None:
         """Their overrides go with them, and so does their place in others' ``replaced_by``. The history keeps both."""
-        with one_change():
-            pks = list(queryset.values_list("pk", flat=True))
-            before = self.read_values(Policy.objects.filter(replaced_by__in=pks).exclude(pk__in=pks))
+        pks = list(queryset.values_list("pk", flat=True))
+        with self.recording(request, Policy.objects.filter(replaced_by__in=pks).exclude(pk__in=pks).distinct()):
             delete_overrides(Override.objects.filter(policy__in=pks), request.user)
             super().delete_queryset(request, queryset)
-            after = self.read_values(Policy.objects.filter(pk__in=before))
-            changes = [(pk, Difference(Policy, now["name"], before[pk], now)) for pk, now in after.items()]
-            record_changes(request.user, changes)
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         deleted, counts, lacking, protected = super().get_deleted_objects(objs, request)
@@ -176,14 +156,14 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
     @admin.display(description=_("Notes"))
     def notes(self, policy: Policy) -> str:
         # The instance may hold a form's rejected values, and these notes are about what is saved.
-        saved = Policy.objects.using(policy._state.db).get(pk=policy.pk)
+        saved = Policy.objects.get(pk=policy.pk)
         notes: list[object] = []
         if live := get_rules().policies.get(saved.name):
-            late = gettext("It is checked once the caller's identity is known, and sees every override.")
-            early = gettext(
-                "It is checked early, before authentication, so wrong tokens count and it sees only ip: overrides."
+            after = gettext("It is checked once the caller's identity is known, and sees every override.")
+            before = gettext(
+                "It is checked before authentication, so wrong tokens count and it sees only ip: overrides."
             )
-            notes.append(late if live.needs_identity else early)
+            notes.append(after if live.needs_identity else before)
         if saved.name in named_policies():
             notes.append(gettext("A view names it, so it cannot be renamed or deleted."))
         if _caller_picks_key(saved):
@@ -203,23 +183,14 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
         self._set_mode(request, queryset, OFF)
 
     def _set_mode(self, request: HttpRequest, queryset: Any, mode: str) -> None:
-        with one_change():
-            stored = stored_policies()
-            chosen = {name: stored[name] for name in queryset.exclude(mode=mode).values_list("name", flat=True)}
-            fields = {name: row.fields | ({"mode": mode} if name in chosen else {}) for name, row in stored.items()}
-            # A broken policy can always be turned off.
-            faults = [] if mode == OFF else [f for f in validate(fields, stored_tiers())[1] if f.policy in chosen]
-            if faults:
+        chosen = queryset.exclude(mode=mode)
+        with self.recording(request, chosen):
+            names = {policy.name for policy in chosen}
+            faults = [fault for fault in validate_stored()[1] if fault.policy in names and fault.field != "mode"]
+            if faults and mode != OFF:  # A broken policy can always be turned off.
                 message = gettext("Nothing was changed. %s") % " ".join(map(str, faults[:5]))
                 self.message_user(request, message, messages.ERROR)
                 return
-            Policy.objects.filter(pk__in=[row.pk for row in chosen.values()]).update(mode=mode)
-            record_changes(
-                request.user,
-                (
-                    (row.pk, Difference(Policy, name, {"mode": row.fields["mode"]}, {"mode": mode}))
-                    for name, row in chosen.items()
-                ),
-            )
-        message = ngettext("%d policy was changed.", "%d policies were changed.", len(chosen))
-        self.message_user(request, message % len(chosen), messages.SUCCESS)
+            count = chosen.update(mode=mode)
+        message = ngettext("%d policy was changed.", "%d policies were changed.", count)
+        self.message_user(request, message % count, messages.SUCCESS)

@@ -9,13 +9,13 @@ from django.http import HttpRequest
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ratelimits.admin.forms import ModelForm, as_texts, described
+from ratelimits.admin.forms import as_texts, described
 from ratelimits.admin.history import HistoryAdmin
 from ratelimits.models import Tier
 from ratelimits.operations.groups import group_names
 
 
-class TierForm(ModelForm):
+class TierForm(forms.ModelForm):  # type: ignore[type-arg]
     groups = forms.MultipleChoiceField(widget=forms.CheckboxSelectMultiple, **described(Tier, "groups"))
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

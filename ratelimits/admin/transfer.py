@@ -16,10 +16,9 @@ from django.urls import URLPattern, path
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
-from ratelimits.admin.history import ModelAdmin
+from ratelimits.admin.base import BaseAdmin
 from ratelimits.core.errors import InvalidValue
 from ratelimits.models.revision import one_change
-from ratelimits.operations.history import Difference
 from ratelimits.operations.policy_file import export_policies, import_policies, read_text
 from ratelimits.operations.scaffold import starter_file
 
@@ -40,11 +39,7 @@ class ImportForm(forms.Form):
     )
 
 
-def _digest(differences: list[Difference]) -> str:
-    return sha256("\n".join(map(str, differences)).encode()).hexdigest()
-
-
-class TransferMixin(ModelAdmin):
+class TransferMixin(BaseAdmin):
     def get_urls(self) -> list[URLPattern]:
         view = self.admin_site.admin_view
         return [
@@ -53,11 +48,9 @@ class TransferMixin(ModelAdmin):
             *super().get_urls(),
         ]
 
-    def may_import(self, request: HttpRequest) -> bool:
-        return self.has_change_permission(request)
-
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        return super().changelist_view(request, {"may_import": self.may_import(request), **(extra_context or {})})
+        context = {"may_import": self.has_change_permission(request), **(extra_context or {})}
+        return super().changelist_view(request, context)
 
     def export_view(self, request: HttpRequest) -> HttpResponse:
         if not self.has_view_permission(request):
@@ -66,25 +59,23 @@ class TransferMixin(ModelAdmin):
         return HttpResponse(export_policies(), "application/toml; charset=utf-8", headers=headers)
 
     def import_view(self, request: HttpRequest) -> HttpResponse:
-        if not self.may_import(request):
+        if not self.has_change_permission(request):
             raise PermissionDenied
         form = ImportForm(initial={"text": starter_file() if "starter" in request.GET else ""})
-        context: dict[str, Any] = {}
+        context = self.admin_site.each_context(request)
         if request.method == "POST":
             form = ImportForm(request.POST.copy(), request.FILES)
             try:
-                context = self._preview_or_apply(request, form) if form.is_valid() else {}
+                context |= self._preview_or_apply(request, form) if form.is_valid() else {}
             except InvalidValue as error:
-                context = {"faults": str(error).split("\n")}
+                context["faults"] = str(error).split("\n")
             if context.get("applied"):
                 return redirect(f"{self.admin_site.name}:ratelimits_policy_changelist")
         request.current_app = self.admin_site.name
         title = gettext("Import policies")
         context |= {"form": form, "title": title, "opts": self.opts, "media": self.media}
         context |= {"original": title, "has_view_permission": True}  # For the admin's own breadcrumbs.
-        return TemplateResponse(
-            request, "admin/ratelimits/import.html", self.admin_site.each_context(request) | context
-        )
+        return TemplateResponse(request, "admin/ratelimits/import.html", context)
 
     def _preview_or_apply(self, request: Any, form: Any) -> dict[str, Any]:
         file, text, prune = (form.cleaned_data[name] for name in ("file", "text", "prune"))
@@ -99,16 +90,14 @@ class TransferMixin(ModelAdmin):
         confirmed = request.POST.get("apply")
         with one_change() if confirmed else nullcontext():
             differences = import_policies(text, dry_run=True, prune=prune)
-            self._require_permissions(request, differences)
+            needed = {get_permission_codename(str(each.action), each.model._meta) for each in differences}
+            if lacking := sorted(name for name in needed if not request.user.has_perm(f"ratelimits.{name}")):
+                raise InvalidValue(gettext("This import needs permissions that you lack: %s.") % ", ".join(lacking))
             # Only the very difference that the operator has seen is applied.
-            if confirmed != (digest := _digest(differences)):
+            digest = sha256("\n".join(map(str, differences)).encode()).hexdigest()
+            if confirmed != digest:
                 return {"differences": differences, "digest": digest, "stale": bool(confirmed)}
             count = len(import_policies(text, prune=prune, user=request.user))
         message = ngettext("Imported: %d change.", "Imported: %d changes.", count)
         self.message_user(request, message % count, messages.SUCCESS)
         return {"applied": True}
-
-    def _require_permissions(self, request: Any, differences: list[Difference]) -> None:
-        needed = {get_permission_codename(str(each.action), each.model._meta) for each in differences}
-        if lacking := sorted(name for name in needed if not request.user.has_perm(f"ratelimits.{name}")):
-            raise InvalidValue(gettext("This import needs permissions that you lack: %s.") % ", ".join(lacking))

@@ -15,13 +15,13 @@ from ratelimits.core.policies import parse_tier
 from ratelimits.core.rates import parse_rates
 from ratelimits.core.subjects import Subject
 from ratelimits.models import LockoutRule, Override, Policy
-from ratelimits.models.policies import stored_policies, stored_tiers
+from ratelimits.models.overrides import USER_KEY
+from ratelimits.models.policies import stored_tiers, validate_stored
 from ratelimits.models.revision import primary_database
-from ratelimits.models.validation import validate
 from ratelimits.operations.groups import group_names
 from ratelimits.utils import hooks
 
-_MEND = "Mend it in the admin, or with `manage.py ratelimits import`."
+_FIX = "Fix it in the admin, or with `manage.py ratelimits import`."
 
 
 def has_tables() -> bool:
@@ -46,20 +46,19 @@ def unreadable(reason: object) -> checks.Warning:
 
 
 def _findings() -> Findings:
-    tiers = stored_tiers()
-    specs, faults = validate({name: row.fields for name, row in stored_policies().items()}, tiers)
+    specs, faults = validate_stored()
     groups = {}
-    for name, fields in tiers.items():
+    for name, fields in stored_tiers().items():
         values, found = parse_tier(name, fields)
         faults += found
         groups[name] = values["groups"]
     for fault in faults:
-        yield checks.Error(str(fault), hint=_MEND, id="ratelimits.E007")
+        yield checks.Error(str(fault), hint=_FIX, id="ratelimits.E007")
     try:
         LockoutRule.current().clean_fields()
     except ValidationError as error:
         for field, messages in error.message_dict.items():
-            yield checks.Error(f"Lockout, {field}: {messages[0]}", hint=_MEND, id="ratelimits.E007")
+            yield checks.Error(f"Lockout, {field}: {messages[0]}", hint=_FIX, id="ratelimits.E007")
     yield from _check_overrides()
     yield from _check_groups(groups)
     yield from check_against_urls(specs)
@@ -67,18 +66,22 @@ def _findings() -> Findings:
 
 def _check_overrides() -> Findings:
     kinds = {"ip", "user", *read_settings()[0].keys}
-    rows = Override.objects.using(primary_database()).values_list("pk", "subject", "action", "rate", "tier")
+    rows = Override.objects.values_list("pk", "subject", "action", "rate", "tier")
     strays = set()
     for pk, subject, action, rate, tier in rows.iterator(2000):
         try:
-            if (kind := Subject.parse(subject).kind) not in kinds:
-                strays.add(kind)
+            parsed = Subject.parse(subject)
+            prefix = USER_KEY if parsed.kind == "user" and not parsed.is_fingerprint else f"{parsed.kind}:"
+            if parsed.kind not in kinds:
+                strays.add(parsed.kind)
+            elif not subject.startswith(prefix):
+                raise InvalidValue(f"{quote(subject)} was stored as typed, so it misses its caller. Save it again.")
             if action == Override.Action.RATE:
                 parse_rates(rate)
             elif action not in Override.Action.values or (action == Override.Action.TIER and tier is None):
                 raise InvalidValue(f"The action {quote(action)} is unknown, or has no tier.")
         except InvalidValue as error:
-            yield checks.Error(f"Override {pk}: {error}", "Mend or delete it in the admin.", id="ratelimits.E008")
+            yield checks.Error(f"Override {pk}: {error}", "Fix or delete it in the admin.", id="ratelimits.E008")
     for kind in sorted(strays):
         yield checks.Warning(
             f"Overrides for {quote(kind)} subjects have no effect, since RATELIMITS['KEYS'] has no such key.",

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from inspect import isclass
 
 from django.core import checks
@@ -11,7 +12,7 @@ from rest_framework.throttling import ScopedRateThrottle
 from ratelimits.checks.wiring import ADD_MIDDLEWARE, Findings
 from ratelimits.conf import Conf, has_middleware
 from ratelimits.core.errors import quote
-from ratelimits.core.policies import ANYONE, OFF, PolicySpec
+from ratelimits.core.policies import OFF, PolicySpec
 from ratelimits.operations.coverage import limits_itself, matches, places
 from ratelimits.rules.matching import Matcher
 from ratelimits.rules.policies import LivePolicy
@@ -33,7 +34,8 @@ def check_against_urls(specs: Mapping[str, PolicySpec]) -> Findings:
                 hint=ADD_MIDDLEWARE,
                 id="ratelimits.W009",
             )
-    by_user = {endpoint: None for name, spec in live.items() if _needs_user(spec) for endpoint in covered[name]}
+    need_user = [name for name, spec in live.items() if replace(spec, cost="").needs_identity]
+    by_user = {endpoint: None for name in need_user for endpoint in covered[name]}
     if middleware and (missed := [endpoint for endpoint in by_user if _misses_token_users(endpoint)]):
         yield checks.Warning(
             "These DRF views have no PolicyThrottle, so policies take their token users for anonymous callers: "
@@ -72,7 +74,7 @@ def _drf_throttles(endpoint: Endpoint, scope: str) -> bool:
 
 
 def _covered(specs: Mapping[str, PolicySpec]) -> dict[str, list[Endpoint]]:
-    """By policy, its endpoints. The matcher is our own: a check must not load a snapshot, or trust the settings."""
+    """By policy, its endpoints. The matcher is our own: a check must not load the rules, or trust the settings."""
     matcher = Matcher({name: LivePolicy(0, "", spec) for name, spec in specs.items()}, Conf())
     covered = defaultdict(list)
     for endpoint, path in places(matcher)[0]:
@@ -97,15 +99,9 @@ def _check_url_parts(spec: PolicySpec, endpoints: list[Endpoint]) -> Findings:
 
 def _takes(endpoint: Endpoint, argument: str) -> bool:
     return any(
-        argument in link.pattern.regex.groupindex
-        or argument in getattr(link, "default_args", getattr(link, "default_kwargs", ()))
-        for link in endpoint.chain
-    )
-
-
-def _needs_user(spec: PolicySpec) -> bool:
-    return bool(spec.who != ANYONE or spec.tiers) or any(
-        part not in ("ip", "route") and ":" not in part for part in spec.per
+        argument in part.pattern.regex.groupindex
+        or argument in getattr(part, "default_args", getattr(part, "default_kwargs", ()))
+        for part in endpoint.chain
     )
 
 

@@ -22,9 +22,9 @@ _MEANINGS = {
     "Retry-After": "Seconds to wait. Absent if the request costs more than the limit.",
     "X-RateLimit-Limit": "The size of the budget with the fewest left.",
     "X-RateLimit-Remaining": "What is left of that budget.",
-    "X-RateLimit-Reset": "When that budget is whole again or, on a refusal, when to retry",
+    "X-RateLimit-Reset": "When that budget resets or, on a refusal, when to retry",
     "RateLimit-Policy": "The limits that counted the request.",
-    "RateLimit": "What is left of each limit, and the seconds until it is whole again.",
+    "RateLimit": "What is left of each limit, and the seconds until it resets.",
 }
 _RESET_FORMATS = {"unix": ", in Unix seconds.", "iso": ", in ISO 8601.", "seconds": ", in seconds from now."}
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
@@ -46,7 +46,7 @@ def install() -> None:
 @lru_cache(maxsize=1)
 def _endpoints(registry: object) -> dict[str, Endpoint]:
     """By their patterns as drf-spectacular joins them. Each schema has a new registry, and so reads them anew."""
-    return {"".join(str(link.pattern) for link in each.chain): each for each in reversed(list(all_endpoints()))}
+    return {"".join(str(part.pattern) for part in each.chain): each for each in reversed(list(all_endpoints()))}
 
 
 def _document(schema: Any, responses: dict[str, Any]) -> None:

@@ -12,12 +12,7 @@ from ratelimits.core.routes import Route
 
 ENFORCE, SHADOW, OFF = MODES = ("enforce", "shadow", "off")
 ANYONE, ANONYMOUS, SIGNED_IN, API_KEY = WHO = ("anyone", "anonymous", "signed_in", "api_key")
-REQUESTS, SUCCESSES, FAILURES, BAD_CREDENTIALS = COUNTS = (
-    "requests",
-    "successes",
-    "failures",
-    "bad_credentials",
-)
+REQUESTS, SUCCESSES, FAILURES, BAD_CREDENTIALS = COUNTS = ("requests", "successes", "failures", "bad_credentials")
 LOCAL, ALLOW, REFUSE = ON_OUTAGE = ("local", "allow", "refuse")
 
 PLAIN_PARTS = ("ip", "user", "user_or_ip", "api_key", "route")

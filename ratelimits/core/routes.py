@@ -1,6 +1,7 @@
 """Routes such as ``GET,POST /vps/{id}/**``, and a table that finds all those matching a request."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
@@ -73,11 +74,8 @@ def _check_path(path: str) -> None:
 
 
 class _Node(Generic[T]):
-    __slots__ = ("any", "children", "ending", "rest")
-
     def __init__(self) -> None:
-        self.children: dict[str, _Node[T]] = {}
-        self.any: _Node[T] | None = None
+        self.children: dict[str | None, _Node[T]] = defaultdict(_Node)  # None stands for any segment.
         self.ending: list[tuple[Route, T]] = []
         self.rest: list[tuple[Route, T]] = []
 
@@ -99,12 +97,9 @@ class RouteTable(Generic[T]):
         for segment in route.segments:
             if segment == REST:
                 return node.rest
-            if segment.startswith("{"):
-                node.any = node.any or _Node()
-                node = node.any
-            else:
-                self.literals.add(unquote(segment))
-                node = node.children.setdefault(unquote(segment), _Node())
+            literal = None if segment.startswith("{") else unquote(segment)
+            self.literals.update(filter(None, [literal]))
+            node = node.children[literal]
         return node.ending
 
     def find(
@@ -123,14 +118,9 @@ class RouteTable(Generic[T]):
         found: list[tuple[Route, T]] = []
         nodes = [self._root]
         for segment in split_path(path):
-            deeper = []
-            for node in nodes:
-                found += node.rest
-                if segment in node.children:
-                    deeper.append(node.children[segment])
-                if node.any:
-                    deeper.append(node.any)
-            if not (nodes := deeper):
+            found += [entry for node in nodes for entry in node.rest]
+            nodes = [node.children[key] for node in nodes for key in (segment, None) if key in node.children]
+            if not nodes:
                 break
         for node in nodes:
             found += node.rest + node.ending

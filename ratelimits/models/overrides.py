@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from datetime import datetime
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from django.contrib.auth import get_user_model
 from django.core.exceptions import ValidationError
@@ -21,7 +21,7 @@ from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.rates import AT_ONCE, UNLIMITED, parse_rates
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
 from ratelimits.models.policies import Policy, Tier
-from ratelimits.models.revision import AnnouncingManager, AnnouncingQuerySet, Revision
+from ratelimits.models.revision import NotingQuerySet, Revision
 from ratelimits.models.validation import ValidatedModel
 
 USER_KEY = "user:pk="  # How a table names a user, whose name may change or be an e-mail address.
@@ -128,7 +128,7 @@ def _store_subjects(overrides: Collection["Override"]) -> None:
         vars(each).pop("shown_subject", None)
 
 
-class OverrideQuerySet(AnnouncingQuerySet):
+class OverrideQuerySet(NotingQuerySet):
     """Writes subjects as ``save()`` does. All are read before any is written, so a bad one changes nothing."""
 
     def bulk_create(self, objs: Iterable[Any], *args: Any, **kwargs: Any) -> list[Any]:
@@ -160,8 +160,7 @@ class OverrideQuerySet(AnnouncingQuerySet):
         return super().get_or_create(defaults, **kwargs)
 
 
-class OverrideManager(AnnouncingManager):
-    _queryset_class = OverrideQuerySet
+OverrideManager = models.Manager.from_queryset(OverrideQuerySet)
 
 
 class Override(ValidatedModel):
@@ -217,7 +216,7 @@ class Override(ValidatedModel):
         _("expires at"), null=True, blank=True, help_text=_("With none, it holds until it is deleted.")
     )
 
-    objects = OverrideManager()
+    objects: ClassVar[models.Manager[Any]] = OverrideManager()
 
     class Meta:
         ordering = ["-pk"]
@@ -226,10 +225,6 @@ class Override(ValidatedModel):
 
     def __str__(self) -> str:
         return f"{self.shown_subject}: {self.action}"
-
-    def save(self, *args: Any, **kwargs: Any) -> None:
-        _store_subjects([self])
-        super().save(*args, **kwargs)
 
     def clean(self) -> None:
         errors = {}
@@ -275,10 +270,10 @@ class Override(ValidatedModel):
 
 
 @receiver(pre_save, sender=Override)
-def _store_loaded_subject(instance: Override, raw: bool, **kwargs: Any) -> None:
-    """``loaddata`` goes around ``save()``. A dump may hold a key that the settings have lost, which loads as it is."""
+def _store_saved_subject(instance: Override, raw: bool, **kwargs: Any) -> None:
+    """A signal, since ``loaddata`` goes around ``save()``. A dumped key that KEYS has lost loads as it is."""
     kinds = {kind.lower() for kind in ("ip", "user", *get_conf().keys)}
-    if raw and Subject.parse(instance.subject).kind.lower() in kinds:
+    if not raw or Subject.parse(instance.subject).kind.lower() in kinds:
         _store_subjects([instance])
 
 

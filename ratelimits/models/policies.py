@@ -14,8 +14,8 @@ from django.utils.translation import gettext_lazy as _
 from ratelimits.core import policies as spec
 from ratelimits.core import rates
 from ratelimits.core.errors import InvalidValue
-from ratelimits.models.revision import AnnouncingManager, primary_database
-from ratelimits.models.validation import ValidatedModel, check_names, validate_change
+from ratelimits.models.revision import primary_database
+from ratelimits.models.validation import ValidatedModel, check_names, validate, validate_change
 from ratelimits.utils.urlconf import named_policies
 
 
@@ -66,8 +66,6 @@ class Tier(ValidatedModel):
         default=0,
         help_text=_("A user whose groups reach several tiers gets the one with the highest priority."),
     )
-
-    objects = AnnouncingManager()
 
     class Meta:
         ordering = ["-priority", "name"]
@@ -208,8 +206,6 @@ class Policy(ValidatedModel):
         help_text=_("What to do while the store that holds the counts cannot be reached."),
     )
 
-    objects = AnnouncingManager()
-
     # Set by a form that saves more than the columns. The formset validates the limits, through `limit_faults`.
     limit_formset: Any = None
     new_replaced_by: Iterable["Policy"] | None = None
@@ -318,8 +314,6 @@ class Limit(ValidatedModel):
         related_name="limits",
         help_text=_("With a tier, its callers get that tier's limits instead of the ordinary ones."),
     )
-
-    objects = AnnouncingManager()
 
     class Meta:
         ordering = ["pk"]
@@ -433,8 +427,8 @@ def stored_policies(using: str | None = None) -> dict[str, StoredPolicy]:
         "policy", "tier__name", "amount", "period", "window", "burst"
     ):
         limits[pk].append((tier, rate_text(amount, period, window, burst)))
-    links = Policy.replaced_by.through.objects.using(using).order_by("pk")
-    for pk, name in links.values_list("from_policy", "to_policy__name"):
+    pairs = Policy.replaced_by.through.objects.using(using).order_by("pk")
+    for pk, name in pairs.values_list("from_policy", "to_policy__name"):
         replacements[pk].append(name)
     return {
         row["name"]: StoredPolicy(
@@ -450,5 +444,8 @@ def stored_policies(using: str | None = None) -> dict[str, StoredPolicy]:
 
 def stored_tiers() -> dict[str, dict[str, Any]]:
     """Every tier's fields by name, not validated."""
-    rows = Tier.objects.using(primary_database()).values_list("name", "groups", "priority")
-    return {name: {"groups": groups, "priority": priority} for name, groups, priority in rows}
+    return {tier.name: {"groups": tier.groups, "priority": tier.priority} for tier in Tier.objects.all()}
+
+
+def validate_stored() -> tuple[dict[str, spec.PolicySpec], list[spec.Fault]]:
+    return validate({name: row.fields for name, row in stored_policies().items()}, stored_tiers())

@@ -13,8 +13,8 @@ from django.dispatch import Signal
 # Sent in the process that made a change, once it is committed.
 revised = Signal()
 _JOURNAL_LENGTH = 8000
-# Inside `one_change`, the tokens that it has replaced already.
-_announced: ContextVar[set[str] | None] = ContextVar("announced", default=None)
+# Inside `one_change`, what it has noted already.
+_noted: ContextVar[set[str] | None] = ContextVar("noted", default=None)
 
 
 def new_token() -> str:
@@ -47,21 +47,27 @@ class Revision(models.Model):
         return cls._default_manager.using(using or primary_database()).get_or_create(pk=1)[0]
 
 
-def announce(model: Any, using: str, pk: int | None = None) -> None:
-    """Note a change to one of our models: to one row, or with no ``pk`` to any."""
+def note_change(model: Any, using: str, pk: int | None = None) -> None:
+    """Note for other processes that one of our models has changed: one row, or with no ``pk`` any."""
     token, what = new_token(), "policies"
     changes: dict[str, Any] = {"policies": token}
     if model._meta.model_name == "override":
         what = str(pk or "")
         journal = Concat(models.Value(f"{token}:{what} "), "journal", output_field=models.TextField())
         changes = {"overrides": token, "journal": Left(journal, _JOURNAL_LENGTH)}
-    if (announced := _announced.get()) is not None:
-        if what in announced:
+    if (noted := _noted.get()) is not None:
+        if what in noted:
             return
-        announced.add(what)
+        noted.add(what)
     if not Revision.objects.using(using).filter(pk=1).update(**changes):
         Revision.load(using)
     transaction.on_commit(lambda: revised.send(Revision), using)
+
+
+def note_changed_row(sender: Any, instance: Any, using: str, action: str = "post", **kwargs: Any) -> None:
+    """Receives ``post_save``, ``post_delete`` and ``m2m_changed``, which is also sent before its change."""
+    if action.startswith("post"):
+        note_change(sender, using, instance.pk)
 
 
 @contextmanager
@@ -72,11 +78,11 @@ def one_change() -> Iterator[None]:
         # A write takes the lock on every database; SQLite has no SELECT FOR UPDATE.
         if not Revision.objects.using(using).filter(pk=1).update(salt=models.F("salt")):
             Revision.load(using)
-        outer = _announced.set(set())
+        outer = _noted.set(set())
         try:
             yield
         finally:
-            _announced.reset(outer)
+            _noted.reset(outer)
 
 
 def overrides_changed_since(token: str, using: str) -> list[int] | None:
@@ -87,27 +93,22 @@ def overrides_changed_since(token: str, using: str) -> list[int] | None:
     return [*map(int, pks)] if found and all(map(str.isdecimal, pks)) else None
 
 
-class AnnouncingQuerySet(models.QuerySet[Any]):
-    """Announces the changes for which Django sends no signal."""
+class NotingQuerySet(models.QuerySet[Any]):
+    """Notes for other processes the changes for which Django sends no signal."""
 
-    @property
-    def db(self) -> str:
-        """The primary, unless told otherwise: an operator must find the row that was saved a moment ago."""
-        chosen: str | None = self._db  # type: ignore[attr-defined]
-        return chosen or router.db_for_write(self.model)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._for_write = True  # Read from the primary: an operator must find the row that was saved a moment ago.
 
     def update(self, **kwargs: Any) -> int:
         count = super().update(**kwargs)
-        announce(self.model, self.db)
+        note_change(self.model, self.db)
         return count
 
     def bulk_create(self, objs: Iterable[Any], *args: Any, **kwargs: Any) -> list[Any]:
         created = super().bulk_create(objs, *args, **kwargs)
-        announce(self.model, self.db)
+        note_change(self.model, self.db)
         return created
 
 
-class AnnouncingManager(models.Manager[Any]):
-    """Written out, because django-stubs loses the class that ``as_manager()`` makes when mypy's cache is warm."""
-
-    _queryset_class = AnnouncingQuerySet
+NotingManager = models.Manager.from_queryset(NotingQuerySet)

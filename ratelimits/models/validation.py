@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from django.core.exceptions import ValidationError
 from django.db import models
@@ -11,6 +11,7 @@ from ratelimits.conf import has_middleware, read_settings
 from ratelimits.core.errors import quote
 from ratelimits.core.policies import PLAIN_PARTS, REQUESTS, Fault, PolicySpec, parse_policy
 from ratelimits.core.rates import UNLIMITED
+from ratelimits.models.revision import NotingManager
 
 MAX_POLICIES = 10_000
 _NEEDS_MIDDLEWARE = "acts after the view, so add ratelimits.middleware.RateLimitMiddleware to MIDDLEWARE."
@@ -19,8 +20,11 @@ Policies = Mapping[str, Mapping[str, object]]  # The file's fields, by name.
 
 
 class ValidatedModel(models.Model):
+    objects: ClassVar[models.Manager[Any]] = NotingManager()
+
     class Meta:
         abstract = True
+        base_manager_name = "objects"  # Django writes through that one for ``policy.overrides.add()``.
 
     def full_clean(self, exclude: Iterable[str] | None = None, *args: Any, **kwargs: Any) -> None:
         """``exclude`` holds for ``clean()`` too. A form names in it the fields that it lacks or has refused already."""
@@ -43,8 +47,8 @@ def validate(policies: Policies, tiers: Collection[str]) -> tuple[dict[str, Poli
         faults += found
     faults += check_names(policies, "Policy")
     faults += _check_wiring(specs, tiers)
-    faults += _check_links("replaced_by", {name: spec.replaced_by for name, spec in specs.items()})
-    faults += _check_links("capped_by", {name: [*filter(None, [spec.capped_by])] for name, spec in specs.items()})
+    faults += _check_references("replaced_by", {name: spec.replaced_by for name, spec in specs.items()})
+    faults += _check_references("capped_by", {name: [*filter(None, [spec.capped_by])] for name, spec in specs.items()})
     for spec in specs.values():
         if spec.capped_by in specs:
             faults += _check_cap(spec, specs[spec.capped_by])
@@ -94,21 +98,21 @@ def _check_wiring(specs: Mapping[str, PolicySpec], tiers: Collection[str]) -> It
             yield Fault(name, "limits", "at once", f"A slot {_NEEDS_MIDDLEWARE}")
 
 
-def _check_links(field: str, links: Mapping[str, Collection[str]]) -> Iterator[Fault]:
-    circles = _circles(links)
-    for name, others in links.items():
+def _check_references(field: str, references: Mapping[str, Collection[str]]) -> Iterator[Fault]:
+    circles = _circles(references)
+    for name, others in references.items():
         for other in others:
-            if other not in links:
-                yield Fault(name, field, other, f"There is no such policy.{_one_of(links)}")
+            if other not in references:
+                yield Fault(name, field, other, f"There is no such policy.{_one_of(references)}")
             elif circles[other] == circles[name]:
                 yield Fault(name, field, other, "This leads back to the policy itself.")
 
 
-def _circles(links: Mapping[str, Collection[str]]) -> dict[str, str]:
+def _circles(references: Mapping[str, Collection[str]]) -> dict[str, str]:
     """A label for each name, shared by the names that lead to each other (Kosaraju's algorithm: linear time)."""
     backwards: dict[str, list[str]] = defaultdict(list)
     seen, finished = set(), []
-    stack = [(name, False) for name in links]
+    stack = [(name, False) for name in references]
     while stack:
         name, done = stack.pop()
         if done:
@@ -116,7 +120,7 @@ def _circles(links: Mapping[str, Collection[str]]) -> dict[str, str]:
         elif name not in seen:
             seen.add(name)
             stack.append((name, True))
-            for other in links.get(name, ()):
+            for other in references.get(name, ()):
                 backwards[other].append(name)
                 stack.append((other, False))
     labels: dict[str, str] = {}

@@ -25,15 +25,15 @@ def note_group_name(sender: Any, instance: Any, using: str, raw: bool, update_fi
     if instance.pk is not None and not raw and (update_fields is None or "name" in update_fields):
         with hooks.own_queries(using):
             saved = sender._base_manager.using(using).filter(pk=instance.pk)
-            instance._ratelimits_name = saved.values_list("name", flat=True).first()
+            instance.ratelimits_saved_name = saved.values_list("name", flat=True).first()
 
 
 def follow_group_name(instance: Any, **kwargs: Any) -> None:
-    old = vars(instance).pop("_ratelimits_name", None)
+    old = vars(instance).pop("ratelimits_saved_name", None)
     if old in (None, instance.name):
         return
     with hooks.own_queries(primary_database()):
-        for tier in Tier.objects.using(primary_database()):
+        for tier in Tier.objects.all():
             if isinstance(before := tier.groups, list) and old in before:
                 tier.groups = [instance.name if name == old else name for name in before]
                 tier.save(update_fields=["groups"])

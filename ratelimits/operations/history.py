@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from functools import cache
 from typing import Any, NamedTuple, Self
 
 from django.db.models import Model
@@ -19,11 +18,6 @@ def printable(text: str) -> str:
 
 def _show(value: object) -> str:
     return "none" if value is None else printable(json.dumps(value, ensure_ascii=False, default=str))
-
-
-@cache
-def _defaults(model: Any) -> Values:
-    return {field.name: field.get_default() for field in model._meta.fields if field.has_default()}
 
 
 class Difference(NamedTuple):
@@ -46,7 +40,7 @@ class Difference(NamedTuple):
     def lines(self) -> list[str]:
         before, after = self.before, self.after
         if not (before and after):
-            defaults = _defaults(self.model)
+            defaults = {field.name: field.get_default() for field in self.model._meta.fields if field.has_default()}
             return [
                 f"{key}: {_show(value)}"
                 for key, value in (before or after).items()
@@ -64,24 +58,22 @@ class Difference(NamedTuple):
         return "\n    ".join([title, *self.lines])
 
 
-def record_changes(user: Any, differences: Iterable[tuple[Any, Difference]], imported: bool = False) -> None:
+def record_changes(user: Any, differences: Iterable[tuple[Any, Difference]], *, imported: bool = False) -> None:
     """Keep each difference, which comes with its row's primary key."""
-    Change.objects.bulk_create(
-        (
-            Change(
-                user_pk="" if user is None else str(user.pk),
-                imported=imported,
-                action=each.action,
-                kind=str(each.model._meta.model_name),
-                object_pk=str(pk),
-                name=each.name[:300],
-                values="\n".join(each.lines),
-            )
-            for pk, each in differences
-            if each.before != each.after
-        ),
-        batch_size=500,
+    changes = (
+        Change(
+            user_pk="" if user is None else str(user.pk),
+            imported=imported,
+            action=each.action,
+            kind=str(each.model._meta.model_name),
+            object_pk=str(pk),
+            name=each.name[:300],
+            values="\n".join(each.lines),
+        )
+        for pk, each in differences
+        if each.before != each.after
     )
+    Change.objects.bulk_create(changes, batch_size=500)
 
 
 def record_change(user: Any, obj: Model, before: Values, after: Values) -> None:

@@ -16,7 +16,7 @@ from ratelimits.http.headers import add_headers, refusal_response
 from ratelimits.models import LockoutRule
 from ratelimits.operations.coverage import Covered, coverage
 from ratelimits.operations.identity import pretend_request
-from ratelimits.operations.markup import Code, Html, Markdown, Markup
+from ratelimits.operations.markup import Code, Html, Markdown
 from ratelimits.responses import Responder
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.policies import LivePolicy
@@ -37,7 +37,7 @@ def as_page(rules: RuleSet) -> str:
     return render_to_string("ratelimits/limits.html", {"content": as_html(rules)})
 
 
-def _write(page: Markup, rules: RuleSet) -> str:
+def _write(page: Markdown | Html, rules: RuleSet) -> str:
     rows = coverage(rules.matcher).rows
     covered = defaultdict(list)
     for row in rows:
@@ -79,7 +79,7 @@ def _write(page: Markup, rules: RuleSet) -> str:
             )
             % {"attempts": rule.max_failed_attempts, "minutes": rule.minutes}
         )
-    return str(page)
+    return "\n\n".join(page) + "\n"
 
 
 def _rates(limits: tuple[rates.Rate, ...]) -> str:
@@ -94,7 +94,7 @@ def _rates(limits: tuple[rates.Rate, ...]) -> str:
     return "; ".join(f"{rate.in_words()} ({windows[rate.window]})" for rate in limits) or _("unlimited")
 
 
-def _describe(page: Markup, policy: LivePolicy, replaced_by: list[str]) -> None:
+def _describe(page: Markdown | Html, policy: LivePolicy, replaced_by: list[str]) -> None:
     spec = policy.spec
     parts = {
         "ip": _("address"),
@@ -126,7 +126,7 @@ def _describe(page: Markup, policy: LivePolicy, replaced_by: list[str]) -> None:
     page.items([fact for fact in facts if fact])
 
 
-def _responses(page: Markup, public: dict[LivePolicy, list[Covered]]) -> None:
+def _responses(page: Markdown | Html, public: dict[LivePolicy, list[Covered]]) -> None:
     samples: dict[type[Responder], tuple[LivePolicy, str, str]] = {}
     for policy, rows in public.items():
         for row in rows:
@@ -135,7 +135,7 @@ def _responses(page: Markup, public: dict[LivePolicy, list[Covered]]) -> None:
     page.paragraph(
         _(
             "The headers of a counted response describe the limit with the fewest requests left: its size, what "
-            "remains, and when it is whole again. A refusal comes at once, and the request has had no effect."
+            "remains, and when it resets. A refusal comes at once, and the request has had no effect."
         )
     )
     for responder, (policy, method, path) in (samples or {Responder: (next(iter(public)), "GET", "/")}).items():

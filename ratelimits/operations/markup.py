@@ -1,7 +1,6 @@
-"""One document, written as Markdown or as HTML. Whatever it is given stays text in both."""
+"""One document, as a list of blocks in Markdown or in HTML. Whatever it is given stays text in both."""
 
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from django.utils.html import format_html, format_html_join
@@ -13,31 +12,11 @@ class Code(str):
     """Text to set in a fixed-width font."""
 
 
-class Markup(ABC):
-    def __init__(self) -> None:
-        self.blocks: list[str] = []
-
-    def __str__(self) -> str:
-        return "\n\n".join(self.blocks) + "\n"
-
-    @abstractmethod
-    def heading(self, level: int, text: str) -> None: ...
-
-    @abstractmethod
-    def paragraph(self, text: str) -> None: ...
-
-    @abstractmethod
-    def items(self, texts: Sequence[str]) -> None: ...
-
-    @abstractmethod
-    def listing(self, text: str) -> None: ...
-
-
 def _fence(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
-class Markdown(Markup):
+class Markdown(list[str]):
     def _inline(self, text: str) -> str:
         line = printable(" ".join(text.split()))
         if isinstance(text, Code):
@@ -48,29 +27,29 @@ class Markdown(Markup):
         return re.sub(r"^(\d+)([.)] )", r"\1\\\2", line)
 
     def heading(self, level: int, text: str) -> None:
-        self.blocks.append(f"{'#' * level} {self._inline(text)}")
+        self.append(f"{'#' * level} {self._inline(text)}")
 
     def paragraph(self, text: str) -> None:
-        self.blocks.append(self._inline(text))
+        self.append(self._inline(text))
 
     def items(self, texts: Sequence[str]) -> None:
-        self.blocks.append("\n".join(f"- {self._inline(text)}" for text in texts))
+        self.append("\n".join(f"- {self._inline(text)}" for text in texts))
 
     def listing(self, text: str) -> None:
         fence = _fence(text, 3)
-        self.blocks.append("\n".join([fence, *map(printable, text.splitlines()), fence]))
+        self.append("\n".join([fence, *map(printable, text.splitlines()), fence]))
 
 
-class Html(Markup):
+class Html(list[str]):
     def heading(self, level: int, text: str) -> None:
-        self.blocks.append(format_html("<h{0}>{1}</h{0}>", level, text))
+        self.append(format_html("<h{0}>{1}</h{0}>", level, text))
 
     def paragraph(self, text: str) -> None:
-        self.blocks.append(format_html("<p>{}</p>", text))
+        self.append(format_html("<p>{}</p>", text))
 
     def items(self, texts: Sequence[str]) -> None:
         rows = ([format_html("<code>{}</code>", text) if isinstance(text, Code) else text] for text in texts)
-        self.blocks.append(format_html("<ul>\n{}\n</ul>", format_html_join("\n", "<li>{}</li>", rows)))
+        self.append(format_html("<ul>\n{}\n</ul>", format_html_join("\n", "<li>{}</li>", rows)))
 
     def listing(self, text: str) -> None:
-        self.blocks.append(format_html("<pre>{}</pre>", text))
+        self.append(format_html("<pre>{}</pre>", text))

@@ -149,10 +149,10 @@ def out_of_reach(override: Override, rules: RuleSet) -> str:
         if (policy := rules.policies.get(override.policy.name)) and not policy.needs_identity:
             return _("No effect: %s is checked before authentication, so it sees only ip: overrides.") % policy.name
     elif override.action in (EXEMPT, RATE):
-        early = [name for name, each in rules.policies.items() if not each.needs_identity and each.spec.mode != OFF]
-        if early:
+        missed = [name for name, each in rules.policies.items() if not each.needs_identity and each.spec.mode != OFF]
+        if missed:
             warning = _("It does not reach %s: a policy that is checked before authentication sees only ip: overrides.")
-            return warning % ", ".join(early[:10] + ["…"] * (len(early) > 10))
+            return warning % ", ".join(missed[:10] + ["…"] * (len(missed) > 10))
     return ""
 
 

@@ -1,39 +1,16 @@
 """What the buttons of a caller's page do. Each returns what was done, and then any warnings."""
 
-from collections.abc import Callable
-from urllib.parse import urlencode
-
-from django.contrib import messages
 from django.contrib.admin.models import CHANGE, LogEntry
-from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
-from django.urls import reverse
+from django.http import HttpRequest
 from django.utils.translation import gettext as _
 
 from ratelimits import lockout
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import parse_text
-from ratelimits.core.subjects import MAX_SUBJECT_LENGTH
 from ratelimits.models import Override
 from ratelimits.models.overrides import find_user
 from ratelimits.operations.overrides import delete_overrides, in_words, set_override
 from ratelimits.operations.usage import reset
-from ratelimits.stores.base import StoreError
-
-
-def perform(act: Callable[[HttpRequest], list[str]], request: HttpRequest, site: str) -> HttpResponse:
-    try:
-        done, *warnings = act(request)
-    except InvalidValue as error:
-        messages.error(request, str(error))
-    except StoreError as error:
-        messages.error(request, _("The store cannot be reached: %s") % error)
-    else:
-        messages.success(request, _("Done. %s") % done)
-        for warning in warnings:
-            messages.warning(request, warning)
-    query = urlencode({"q": request.POST.get("q", "")[:MAX_SUBJECT_LENGTH]})
-    return redirect(f"{reverse('admin:ratelimits_usage', current_app=site)}?{query}")
 
 
 def reset_budgets(request: HttpRequest) -> list[str]:

@@ -42,7 +42,7 @@ def chart(series: Sequence[Tally], kind: str, label: str) -> SafeString:
 
 
 def sparklines(policies: Iterable[Any]) -> dict[int, SafeString]:
-    """By primary key, each policy's last hour, in one read of the store. While that is away, a dash."""
+    """By primary key, each policy's last hour, in one read of the store. While that is unavailable, a dash."""
     uids = {policy.uid: policy.pk for policy in policies}
     try:
         found = last_hour(uids)

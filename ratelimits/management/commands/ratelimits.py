@@ -1,10 +1,7 @@
 import os
 import sys
 from argparse import SUPPRESS
-from copy import copy
-from importlib import import_module
 from io import TextIOWrapper
-from pkgutil import iter_modules
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
@@ -12,28 +9,35 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import Error
 
 from ratelimits.core.errors import InvalidValue
-from ratelimits.management import subcommands
+from ratelimits.management import callers, monitoring, policies
 from ratelimits.stores.base import StoreError
 
 
 class Command(BaseCommand):
     help = "Import, export, check and operate the site's rate limits."
-    # These commands mend what the checks find, so the checks must not stand in their way.
+    # These commands fix what the checks find, so the checks must not stand in their way.
     requires_system_checks = []
 
+    def create_parser(self, prog_name: str, subcommand: str, **kwargs: Any) -> CommandParser:
+        self.base_options = CommandParser(add_help=False)
+        return super().create_parser(prog_name, subcommand, **kwargs)
+
+    def add_base_argument(self, parser: CommandParser, *args: Any, **kwargs: Any) -> None:
+        """Django's own options, such as --settings, may follow the subcommand too."""
+        super().add_base_argument(parser, *args, **kwargs)
+        kwargs.update(default=SUPPRESS, help=SUPPRESS)
+        self.base_options.add_argument(*args, **kwargs)
+
     def add_arguments(self, parser: CommandParser) -> None:
-        # Django's own options, such as --settings, may follow the subcommand too.
-        common = [copy(action) for action in parser._actions if action.dest != "help"]
         parsers = parser.add_subparsers(dest="subcommand", required=True, metavar="SUBCOMMAND")
-        for found in iter_modules(subcommands.__path__):
-            module = import_module(f"{subcommands.__name__}.{found.name}")
-            own = parsers.add_parser(found.name.rstrip("_"), help=module.__doc__, description=module.__doc__)
-            own.set_defaults(run=module.run)
-            for action in common:
-                action.default = action.help = SUPPRESS
-                own._add_action(action)
-            if hasattr(module, "add_arguments"):
-                module.add_arguments(own)
+
+        def add(name: str, run: Any) -> CommandParser:
+            own = parsers.add_parser(name, help=run.__doc__, description=run.__doc__, parents=[self.base_options])
+            own.set_defaults(run=run)
+            return own
+
+        for module in (policies, callers, monitoring):
+            module.add_subcommands(add)
 
     def run_from_argv(self, argv: list[str]) -> None:
         if isinstance(sys.stdout, TextIOWrapper):

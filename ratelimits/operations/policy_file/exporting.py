@@ -15,7 +15,7 @@ _DEFAULTS = PolicySpec("").to_fields() | {"groups": [], "priority": 0}
 
 
 def policy_values(name: str, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored policy in its one spelling. One that cannot be read stays as it is, so that it can be mended."""
+    """A stored policy in its one spelling. One that cannot be read stays as it is, so that it can be fixed."""
     spec, faults = parse_policy(name, fields)
     return dict(fields) if faults else spec.to_fields()
 

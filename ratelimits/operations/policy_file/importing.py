@@ -6,12 +6,13 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db.models import Count
+from django.template.defaultfilters import pluralize
 
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import parse_tier
 from ratelimits.models import LockoutRule, Override, Policy, Tier
 from ratelimits.models.policies import stored_policies, stored_tiers
-from ratelimits.models.revision import one_change, primary_database
+from ratelimits.models.revision import one_change
 from ratelimits.models.validation import check_names, validate_change
 from ratelimits.operations.history import Difference
 from ratelimits.operations.policy_file.exporting import LOCKOUT_FIELDS, lockout_values, policy_values
@@ -27,9 +28,9 @@ def import_policies(text: str, *, dry_run: bool = False, prune: bool = False, us
     """
     document = read_document(text)
     with nullcontext() if dry_run else one_change():
-        plan = _Plan(document, prune)
+        plan = _Plan(document, prune=prune)
         if faults := plan.faults:
-            count = "1 fault" if len(faults) == 1 else f"{len(faults):,} faults"
+            count = f"{len(faults):,} fault{pluralize(faults)}"
             raise InvalidValue("\n".join([f"Nothing was imported. The file has {count}:", *faults]))
         if not dry_run:
             save(plan.differences, plan.specs, user)
@@ -37,7 +38,7 @@ def import_policies(text: str, *, dry_run: bool = False, prune: bool = False, us
 
 
 class _Plan:
-    def __init__(self, document: Document, prune: bool) -> None:
+    def __init__(self, document: Document, *, prune: bool) -> None:
         self.faults = list(document.faults)
         self.differences: list[Difference] = []
         policies, tiers = {name: row.fields for name, row in stored_policies().items()}, stored_tiers()
@@ -77,7 +78,7 @@ class _Plan:
             if name in policies:
                 yield refusal("Policy", name, "a view names it. Change the view first")
         for kind, names in (("Policy", policies), ("Tier", tiers)):
-            overrides = Override.objects.using(primary_database()).order_by().values_list(f"{kind.lower()}__name")
+            overrides = Override.objects.order_by().values_list(f"{kind.lower()}__name")
             for name, count in overrides.annotate(Count("pk")) if names else ():
                 if name in names:
                     yield refusal(kind, name, f"it has overrides ({count:,}). Delete them first")

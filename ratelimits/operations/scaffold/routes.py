@@ -61,7 +61,7 @@ class SiteMap:
             for name in endpoint.url_names:
                 self._namesakes[name].append(endpoint)
 
-    def _routes(self, group: set[Endpoint], broad: bool = False) -> list[Route]:
+    def _routes(self, group: set[Endpoint], *, broad: bool = False) -> list[Route]:
         found = []
         for endpoint in filter(group.__contains__, self.endpoints):
             choices = [folder for folder in _folders(endpoint) if broad and folder not in self._mixed]
@@ -70,7 +70,7 @@ class SiteMap:
         return list(dict.fromkeys(filter(None, found)))
 
     def cover(
-        self, endpoints: Collection[Endpoint], named: Collection[Endpoint] = (), broad: bool = False
+        self, endpoints: Collection[Endpoint], named: Collection[Endpoint] = (), *, broad: bool = False
     ) -> tuple[list[str], list[str], list[Endpoint]]:
         """A policy's ``routes`` and ``exclude``, and the endpoints that those get wrong.
 
@@ -78,7 +78,7 @@ class SiteMap:
         cover the views that the site adds later.
         """
         wanted, naming = set(endpoints), set(named)
-        routes = self._routes(wanted - naming, broad)
+        routes = self._routes(wanted - naming, broad=broad)
         reached = naming | _matching(routes, self.endpoints)
         exclude = self._routes(reached - wanted)
         covered = reached - _matching(exclude, reached)

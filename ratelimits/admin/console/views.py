@@ -1,20 +1,22 @@
-"""The console's URLs, and the permission that each needs."""
+"""The console's URLs and views, and the permission that each needs."""
 
-from collections.abc import Callable
 from typing import Any
 
-from django.contrib.admin import AdminSite
+from django.contrib import messages
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
 from django.template.response import TemplateResponse
-from django.urls import URLPattern, path
+from django.urls import URLPattern, path, reverse
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 from django.views.decorators.http import require_POST, require_safe
 
+from ratelimits.admin.base import BaseAdmin
 from ratelimits.admin.console import actions, pages
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.routes import METHODS
+from ratelimits.core.subjects import MAX_SUBJECT_LENGTH
 from ratelimits.stores.base import StoreError
 
 _PAGES = {
@@ -33,11 +35,12 @@ _ACTIONS = {
 }
 
 
-class ConsoleMixin:
-    """For the ModelAdmin of policies. A URL name that starts with ``ratelimits_`` lets a superuser through."""
+def _reason(error: InvalidValue | StoreError) -> str:
+    return _("The store cannot be reached: %s") % error if isinstance(error, StoreError) else str(error)
 
-    admin_site: AdminSite
-    has_view_permission: Callable[..., bool]
+
+class ConsoleMixin(BaseAdmin):
+    """For the ModelAdmin of policies. A URL name that starts with ``ratelimits_`` lets a superuser through."""
 
     def get_urls(self) -> list[URLPattern]:
         views = [(name, require_safe(self._console_page)) for name in _PAGES]
@@ -46,25 +49,31 @@ class ConsoleMixin:
             path(f"{name}/", self.admin_site.admin_view(view), {"name": name}, name=f"ratelimits_{name}")
             for name, view in views
         ]
-        return [*own, *super().get_urls()]  # type: ignore[misc]
+        return [*own, *super().get_urls()]
 
     def _console_page(self, request: HttpRequest, name: str) -> HttpResponse:
         if not self.has_view_permission(request):
             raise PermissionDenied
         request.current_app = self.admin_site.name
         title, fill = _PAGES[name]
-        context: dict[str, Any] = {**self.admin_site.each_context(request), "title": title}
-        context["methods"] = METHODS
+        context = self.admin_site.each_context(request) | {"title": title, "methods": METHODS}
         try:
             context |= fill(request)
-        except InvalidValue as error:
-            context["error"] = str(error)
-        except StoreError as error:
-            context["error"] = _("The store cannot be reached: %s") % error
+        except (InvalidValue, StoreError) as error:
+            context["error"] = _reason(error)
         return TemplateResponse(request, f"admin/ratelimits/console/{name}.html", context)
 
     def _console_action(self, request: Any, name: str) -> HttpResponse:
         permission, act = _ACTIONS[name]
         if not request.user.has_perm(f"ratelimits.{permission}"):
             raise PermissionDenied
-        return actions.perform(act, request, self.admin_site.name)
+        try:
+            done, *warnings = act(request)
+        except (InvalidValue, StoreError) as error:
+            messages.error(request, _reason(error))
+        else:
+            messages.success(request, _("Done. %s") % done)
+            for warning in warnings:
+                messages.warning(request, warning)
+        query = {"q": request.POST.get("q", "")[:MAX_SUBJECT_LENGTH]}
+        return redirect(reverse("admin:ratelimits_usage", current_app=self.admin_site.name, query=query))

@@ -1,0 +1,39 @@
+"""What the admin's pages share."""
+
+from typing import Any
+
+from django.contrib import admin
+from django.contrib.auth import get_user_model
+from django.db.models import Q
+from django.http import HttpRequest
+
+from ratelimits.lockout.accounts import name_fields
+
+_MOST_USERS = 2000
+
+
+class BaseAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+    class Media:
+        css = {"all": ["ratelimits/policies.css"]}
+
+    def prepare_rows(self, rows: list[Any]) -> None:
+        """Give the rows on one page of the list what its columns need, without a query for each."""
+
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        changelist = super().get_changelist_instance(request)
+        self.prepare_rows(list(changelist.result_list))
+        return changelist
+
+
+def never(self: Any, request: HttpRequest, obj: Any = None) -> bool:
+    """A permission that nobody has, not even a superuser."""
+    return False
+
+
+def search_users(term: str) -> list[Any]:
+    """The primary keys of users whose name or e-mail address contains the term."""
+    matches = Q(pk__in=[])
+    for field in name_fields():
+        if not field.is_relation:
+            matches |= Q(**{f"{field.name}__icontains": term})
+    return list(get_user_model()._base_manager.filter(matches).order_by().values_list("pk", flat=True)[:_MOST_USERS])

@@ -1,0 +1,106 @@
+"""The subcommands that look up or help one caller. Each one's docstring is its help."""
+
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandError
+from django.template.defaultfilters import pluralize
+
+from ratelimits.core.errors import InvalidValue, quote
+from ratelimits.lockout import unlock
+from ratelimits.lockout.accounts import is_possible, name_accounts
+from ratelimits.lockout.pruning import prune
+from ratelimits.lockout.service import remove_counters
+from ratelimits.management.output import local_time, refusals_table, say, table
+from ratelimits.models.overrides import find_user
+from ratelimits.operations.overrides import in_words, remove_overrides, set_override
+from ratelimits.operations.usage import look_up, reset
+
+
+def add_subcommands(add: Any) -> None:
+    any_subject = "an address or range, a user name or e-mail address, KEY:value or a requestId"
+    add("usage", show_usage).add_argument("subject", help=any_subject)
+
+    parser = add("reset", reset_budgets)
+    parser.add_argument("subject", help=any_subject)
+    parser.add_argument("--policy", metavar="NAME", help="only this policy's budgets, shared ones too")
+
+    parser = add("override", override)
+    parser.add_argument("subject", help="ip:203.0.113.5, ip:203.0.113.0/24, user:alice or KEY:value")
+    action = parser.add_mutually_exclusive_group(required=True)
+    action.add_argument("--block", action="store_true", help="answer 403")
+    action.add_argument("--exempt", action="store_true", help="neither count nor limit")
+    action.add_argument("--rate", help="such as 1000/min, or several with commas, or unlimited")
+    action.add_argument("--tier", metavar="NAME", help="put the subject in this tier")
+    action.add_argument("--remove", action="store_true", help="remove the subject's overrides")
+    parser.add_argument("--policy", metavar="NAME", default="", help="for this policy only")
+    parser.add_argument("--until", metavar="TIME", default="", help="such as 2h, 7d or '2031-01-31 18:00'")
+    parser.add_argument("--reason", default="", help="for other operators")
+
+    add("unlock", unlock_account).add_argument("username", help="a user name, an e-mail address or pk=KEY")
+    add("prune", prune_counters)
+
+
+def show_usage(command: BaseCommand, subject: str, **options: Any) -> None:
+    """Show a caller's tier, overrides, lockout and budgets. It spends nothing."""
+    usage = look_up(subject)
+    say(command, f"Caller: {usage.who}", f"Tier: {usage.tier}")
+    if lock := usage.lock:
+        state = f"locked until {local_time(lock.locked_until)}" if lock.locked_until else "open"
+        say(command, f"Sign-in: {state}, failed attempts: {lock.failures}")
+    overrides = ((each.shown_subject, in_words(each), each.reason) for each in usage.overrides)
+    table(command, "Overrides", ("SUBJECT", "OVERRIDE", "REASON"), overrides)
+    budgets = (
+        (
+            gauge.policy.name + ("" if gauge.policy.enforced else " (shadow)"),
+            f"{gauge.limit.rate} ({gauge.why})" if gauge.why else gauge.limit.rate,
+            f"{gauge.left} of {gauge.capacity}",
+            f"in {gauge.wait} s" if gauge.wait else "now",
+            local_time(gauge.whole_at) if gauge.whole_at else "-",
+            gauge.name,
+        )
+        for gauge in usage.gauges
+    )
+    table(command, "Budgets", ("POLICY", "LIMIT", "LEFT", "NEXT FITS", "RESETS", "COUNTED FOR"), budgets)
+    if usage.left_out or not usage.gauges:
+        say(command, f"  and {usage.left_out} more, used less or not at all" if usage.gauges else "No budgets.")
+    refusals_table(command, "Recent refusals", usage.refusals)
+    say(command, "", *usage.notes)
+    if usage.outage:
+        raise CommandError(usage.outage)
+
+
+def reset_budgets(command: BaseCommand, subject: str, policy: str | None, **options: Any) -> None:
+    """Reset a caller's budgets."""
+    say(command, *reset(subject, policy or ""))
+
+
+def override(command: BaseCommand, subject: str, policy: str, until: str, reason: str, **options: Any) -> None:
+    """Block or exempt a subject, give it its own rate or a tier, or remove its overrides."""
+    if options["remove"]:
+        if until or reason:
+            raise CommandError("--remove takes effect now, and has no --until or --reason.")
+        say(command, *remove_overrides(subject, policy))
+        return
+    action = next(name for name in ("block", "exempt", "rate", "tier") if options[name] not in (None, False))
+    rate, tier = options["rate"] or "", options["tier"] or ""
+    say(command, *set_override(subject, action, rate=rate, tier=tier, policy=policy, until=until, reason=reason))
+
+
+def unlock_account(command: BaseCommand, username: str, **options: Any) -> None:
+    """End an account's lock and clear its failed sign-ins."""
+    name = username.strip()
+    if not name or not is_possible(name):
+        raise InvalidValue(f"{quote(name)} is not a user name.")
+    try:
+        cleared = unlock(find_user(name))
+    except InvalidValue:
+        # A backend such as LDAP's may know a name that has no user row yet.
+        if not (cleared := bool(remove_counters(*name_accounts(name)))):
+            raise
+    say(command, f"Unlocked {quote(name)}." if cleared else f"{quote(name)} has no lock or failed sign-ins.")
+
+
+def prune_counters(command: BaseCommand, **options: Any) -> None:
+    """Delete the sign-in counters that are no longer needed. The table stays bounded without this."""
+    count = prune()
+    say(command, f"Deleted {count} sign-in counter{pluralize(count)}.")

@@ -1,0 +1,79 @@
+"""The subcommands that report on the whole site and change nothing. Each one's docstring is its help."""
+
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandError
+
+from ratelimits.checks import all_findings, is_failure
+from ratelimits.management.output import refusals_table, say, table
+from ratelimits.operations.activity import SPANS, activity
+from ratelimits.operations.budgets import find_source
+from ratelimits.operations.explain import explain
+from ratelimits.operations.identity import current_rules, find_policy
+from ratelimits.operations.status import FAILING, status
+
+
+def add_subcommands(add: Any) -> None:
+    add("check", run_checks).add_argument("--strict", action="store_true", help="fail on any warning")
+    add("status", show_status)
+
+    parser = add("activity", show_activity)
+    parser.add_argument("--last", choices=list(SPANS), default="hour", help="how far back to look (default: hour)")
+    parser.add_argument("--policy", metavar="NAME", help="only this policy")
+
+    parser = add("explain", explain_request)
+    parser.add_argument("method", help="such as GET")
+    parser.add_argument("path", help="such as /api/items/7, or a whole URL")
+    parser.add_argument("subjects", nargs="*", metavar="subject", help="who is calling; with none, an anonymous caller")
+
+
+def run_checks(command: BaseCommand, *, strict: bool, **options: Any) -> None:
+    """Check the settings, the policies and the views that name them."""
+    findings = all_findings()
+    report = "\n".join(f"{each.id}: {each.msg}" + (f"\n    {each.hint}" if each.hint else "") for each in findings)
+    if any(strict or is_failure(each) for each in findings):
+        raise CommandError(f"The check failed.\n{report}")
+    command.stdout.write(f"{report}\nPassed, with warnings." if findings else "No problems found.")
+
+
+def show_status(command: BaseCommand, **options: Any) -> None:
+    """Show the store, its latency, the age of this process's rules and what the checks find."""
+    facts, findings = status(), all_findings()
+    say(command, *(f"{fact.label}: {fact.text}" for fact in facts))
+    say(command, *([f"Check {each.id}: {each.msg}" for each in findings] or ["Checks: all pass"]))
+    failing = [fact.label for fact in facts if fact.level == FAILING]
+    if failing := failing + [str(each.id) for each in findings if is_failure(each)]:
+        raise CommandError(f"Not healthy: {', '.join(failing)}.")
+
+
+def show_activity(command: BaseCommand, last: str, policy: str | None, **options: Any) -> None:
+    """Show what each policy has allowed and refused, and whom it refused, over all workers."""
+    rules = current_rules()
+    found = activity(rules, SPANS[last], find_policy(rules, policy) if policy else None)
+    rows = [(each.name if each else "(blocks)", each.spec.mode if each else "-", *t) for each, t in found.policies]
+    if not rows:
+        say(command, f"No request was counted in the last {last}.")
+    table(command, str(found.span.label), ("POLICY", "MODE", "ALLOWED", "REFUSED", "WOULD REFUSE"), rows)
+    refusals_table(command, "Refused most", found.most_refused)
+    refusals_table(command, "Recent refusals", found.recent)
+    say(command, "", *find_source().notes)
+
+
+def explain_request(command: BaseCommand, method: str, path: str, subjects: list[str], **options: Any) -> None:
+    """Say which policies apply to a request, and why the others do not. It spends nothing."""
+    found = explain(method, path, *subjects)
+    say(command, f"Endpoint: {found.route}", f"Caller: {str(found.who) or 'anonymous'}", f"Tier: {found.tier}")
+    say(command, found.outcome)
+    applied = (
+        (
+            each.policy.name + ("" if each.policy.enforced else " (shadow)"),
+            each.limits,
+            ", ".join(f"{gauge.left} of {gauge.capacity}" for gauge in each.gauges) or "-",
+            each.moment,
+            each.because,
+        )
+        for each in found.applied
+    )
+    table(command, "Policies that apply", ("POLICY", "LIMITS", "LEFT", "CHECKED", "BECAUSE"), applied)
+    table(command, "Policies that do not", ("POLICY", "WHY"), ((policy.name, why) for policy, why in found.others))
+    say(command, "", *found.notes)

@@ -1,0 +1,55 @@
+"""The subcommands for the policy file and the public page. Each one's docstring is its help."""
+
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandError
+from django.template.defaultfilters import pluralize
+
+from ratelimits.operations.identity import current_rules
+from ratelimits.operations.limits_page import as_markdown, as_page
+from ratelimits.operations.policy_file import export_policies, import_policies, read_text
+from ratelimits.operations.scaffold import starter_file
+
+
+def add_subcommands(add: Any) -> None:
+    add("init", print_starter_file)
+    parser = add("import", import_file)
+    parser.add_argument("file", metavar="FILE", help="a TOML file, or - for standard input")
+    parser.add_argument("--dry-run", action="store_true", help="print the difference and change nothing")
+    parser.add_argument("--prune", action="store_true", help="delete the policies and tiers that the file leaves out")
+    add("export", export_file)
+    parser = add("docs", print_public_page)
+    parser.add_argument("--format", choices=["markdown", "html"], default="markdown", help="default: markdown")
+
+
+def print_starter_file(command: BaseCommand, **options: Any) -> None:
+    """Print a starter policy file for this site, with its DRF rates and django-axes settings carried over."""
+    command.stdout.write(starter_file())
+
+
+def import_file(command: BaseCommand, *, file: str, dry_run: bool, prune: bool, **options: Any) -> None:
+    """Apply a policy file: all of it, or nothing."""
+    try:
+        with nullcontext(sys.stdin.buffer) if file == "-" else Path(file).open("rb") as opened:
+            text = read_text(opened)
+    except OSError as error:
+        raise CommandError(f"{file} cannot be read: {error.strerror}.") from error
+    differences = import_policies(text, dry_run=dry_run, prune=prune)
+    count = f"{len(differences):,} change{pluralize(differences)}"
+    summary = f"Dry run: {count} would be made." if dry_run else f"Imported: {count}."
+    if options["verbosity"]:
+        command.stdout.write("\n".join([*map(str, differences), summary]) if differences else "No changes.")
+
+
+def export_file(command: BaseCommand, **options: Any) -> None:
+    """Write the policies, tiers and lockout rule to standard output, as a policy file."""
+    command.stdout.write(export_policies())
+
+
+def print_public_page(command: BaseCommand, format: str, **options: Any) -> None:
+    """Print the public page of limits, from the live policies and URLs."""
+    write = as_page if format == "html" else as_markdown
+    command.stdout.write(write(current_rules()), ending="")
