@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from datetime import datetime
 from functools import cache, cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 from django.contrib.auth import get_user_model
 from django.core.exceptions import ValidationError
@@ -21,7 +21,7 @@ from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.rates import AT_ONCE, UNLIMITED, parse_rates
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
 from ratelimits.models.policies import Policy, Tier
-from ratelimits.models.revision import NotingQuerySet, Revision
+from ratelimits.models.revision import NotingManager, NotingQuerySet, Revision
 from ratelimits.models.validation import ValidatedModel
 
 USER_KEY = "user:pk="  # How a table names a user, whose name may change or be an e-mail address.
@@ -160,7 +160,8 @@ class OverrideQuerySet(NotingQuerySet):
         return super().get_or_create(defaults, **kwargs)
 
 
-OverrideManager = models.Manager.from_queryset(OverrideQuerySet)
+class OverrideManager(NotingManager):
+    _queryset_class = OverrideQuerySet
 
 
 class Override(ValidatedModel):
@@ -216,7 +217,7 @@ class Override(ValidatedModel):
         _("expires at"), null=True, blank=True, help_text=_("With none, it holds until it is deleted.")
     )
 
-    objects: ClassVar[models.Manager[Any]] = OverrideManager()
+    objects = OverrideManager()
 
     class Meta:
         ordering = ["-pk"]

@@ -111,4 +111,7 @@ class NotingQuerySet(models.QuerySet[Any]):
         return created
 
 
-NotingManager = models.Manager.from_queryset(NotingQuerySet)
+class NotingManager(models.Manager[Any]):
+    """Written out, because django-stubs loses the class that ``as_manager()`` makes when mypy's cache is warm."""
+
+    _queryset_class = NotingQuerySet

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db import models
@@ -20,7 +20,7 @@ Policies = Mapping[str, Mapping[str, object]]  # The file's fields, by name.
 
 
 class ValidatedModel(models.Model):
-    objects: ClassVar[models.Manager[Any]] = NotingManager()
+    objects = NotingManager()
 
     class Meta:
         abstract = True
