@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from datetime import datetime
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from django.contrib.auth import get_user_model
 from django.core.exceptions import ValidationError
@@ -217,7 +217,7 @@ class Override(ValidatedModel):
         _("expires at"), null=True, blank=True, help_text=_("With none, it holds until it is deleted.")
     )
 
-    objects = OverrideManager()
+    objects: ClassVar[OverrideManager] = OverrideManager()
 
     class Meta:
         ordering = ["-pk"]
