@@ -42,5 +42,3 @@ class RateLimitsConfig(AppConfig):
 def _needs_auth(**kwargs: Any) -> list[Error]:
     hint = "Add 'django.contrib.auth' and 'django.contrib.contenttypes' to INSTALLED_APPS."
     return [Error("ratelimits needs django.contrib.auth.", hint, id="ratelimits.E003")]
-
-

@@ -17,13 +17,13 @@ from ratelimits.admin.history import HistoryAdmin
 from ratelimits.core.decision import as_datetime, whole_seconds
 from ratelimits.core.errors import InvalidValue
 from ratelimits.lockout import is_on, unlock
-from ratelimits.lockout.accounts import is_possible, name_accounts, user_key
+from ratelimits.lockout.accounts import is_possible, name_accounts
 from ratelimits.lockout.counters import all_counters
 from ratelimits.lockout.service import remove_counters
 from ratelimits.models import LockoutRule, SignInCounter
 from ratelimits.models.overrides import find_user
 from ratelimits.utils.clock import now_ms
-from ratelimits.utils.tenants import local_key, tenant_suffix
+from ratelimits.utils.tenants import local_key, tenant_suffix, user_key
 
 _COUNTS = {"user": _("Passwords"), "name": _("Passwords"), "browser": _("A known browser"), "check": _("Codes")}
 

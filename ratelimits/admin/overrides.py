@@ -20,6 +20,7 @@ from ratelimits.models.overrides import USER_KEY, name_subjects, stored_subject
 from ratelimits.operations.history import Values
 from ratelimits.operations.overrides import out_of_reach
 from ratelimits.rules.cache import get_rules
+from ratelimits.utils.tenants import user_key
 
 
 class OverrideForm(forms.ModelForm):  # type: ignore[type-arg]
@@ -76,7 +77,7 @@ class OverrideAdmin(HistoryAdmin):
         if not (term := search_term.strip()):
             return found, duplicates
         name = term.removeprefix("user:")
-        subjects = [f"{USER_KEY}{pk}" for pk in search_users(name)]
+        subjects = [USER_KEY + user_key(pk) for pk in search_users(name)]
         for exact in (term, f"user:{name}"):  # A fingerprint, another spelling of an address, or one user among many.
             with suppress(InvalidValue):
                 subjects.append(str(stored_subject(exact)))

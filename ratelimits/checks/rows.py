@@ -75,7 +75,8 @@ def _check_overrides() -> Findings:
             if parsed.kind not in kinds:
                 strays.add(parsed.kind)
             elif not subject.startswith(prefix):
-                raise InvalidValue(f"{quote(subject)} was stored as typed, so it misses its caller. Save it again.")
+                message = f"Override {pk}: {quote(subject)} was stored as typed, so it misses its caller."
+                yield checks.Warning(message, "Save it again in the admin.", id="ratelimits.W011")
             if action == Override.Action.RATE:
                 parse_rates(rate)
             elif action not in Override.Action.values or (action == Override.Action.TIER and tier is None):

@@ -29,7 +29,7 @@ from ratelimits.lockout.browsers import browser_account
 from ratelimits.lockout.counters import Target
 from ratelimits.utils import hooks
 from ratelimits.utils.log import report
-from ratelimits.utils.tenants import tenant_suffix
+from ratelimits.utils.tenants import tenant_suffix, user_key
 
 LONGEST_NAME = 1000
 MOST_MATCHES = 20
@@ -41,10 +41,6 @@ Match = tuple[Any, str | None]  # A user's primary key and password hash.
 def site_backends() -> dict[str, Any]:
     backends = {path: load_backend(path) for path in settings.AUTHENTICATION_BACKENDS}
     return {path: backend for path, backend in backends.items() if not hasattr(backend, "counts_sign_ins")}
-
-
-def user_key(pk: Any) -> str:
-    return f"{pk}{tenant_suffix()}"
 
 
 def target_of(pk: Any, password_hash: str | None, request: HttpRequest | None) -> Target:

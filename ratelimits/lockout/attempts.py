@@ -23,7 +23,6 @@ from ratelimits.exceptions import RateLimited
 from ratelimits.http import credentials
 from ratelimits.http.state import current_request, state_of
 from ratelimits.lockout import counters, progress, pruning, saving
-from ratelimits.lockout.accounts import user_key
 from ratelimits.lockout.browsers import remember
 from ratelimits.lockout.counters import Row, Target
 from ratelimits.lockout.progress import LEASE_MS, Progress
@@ -33,7 +32,7 @@ from ratelimits.utils import hooks
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.internals import unwrap
 from ratelimits.utils.log import Quota, logger, report
-from ratelimits.utils.tenants import local_key
+from ratelimits.utils.tenants import local_key, user_key
 
 PATIENCE = 10.0
 # HTTP and LDAP clients each have classes of their own for these, which do not derive from Python's.

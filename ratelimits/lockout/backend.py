@@ -18,10 +18,11 @@ from django.views.decorators.debug import sensitive_variables
 from ratelimits.conf import get_conf
 from ratelimits.exceptions import RateLimited
 from ratelimits.http.state import state_of
-from ratelimits.lockout.accounts import Search, is_possible, site_backends, target_of, user_key
+from ratelimits.lockout.accounts import Search, is_possible, site_backends, target_of
 from ratelimits.lockout.attempts import Attempt, http_request, refusing_on_outage
 from ratelimits.lockout.counters import Target, site_connection
 from ratelimits.utils import hooks
+from ratelimits.utils.tenants import user_key
 
 if sys.version_info >= (3, 14):
     from annotationlib import Format

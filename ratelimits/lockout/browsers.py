@@ -7,7 +7,7 @@ from typing import Any
 from django.conf import settings
 from django.http import HttpRequest, HttpResponseBase
 
-from ratelimits.utils.tenants import tenant_suffix
+from ratelimits.utils.tenants import user_key
 
 # Each browser draws one of this many counts. So signing in again and again buys neither rows nor guesses.
 NUMBERS = 16
@@ -29,11 +29,11 @@ def _number(request: HttpRequest, pk: Any, password_hash: str | None) -> str | N
 def browser_account(request: HttpRequest | None, pk: Any, password_hash: str | None) -> str:
     """The ``account`` of this browser's own counter, or nothing if it is not known."""
     number = request and request.COOKIES and _number(request, pk, password_hash)
-    return f"browser:{number}:{pk}{tenant_suffix()}" if number else ""
+    return f"browser:{number}:{user_key(pk)}" if number else ""
 
 
 def browser_accounts(pk: Any) -> list[str]:
-    return [f"browser:{number}:{pk}{tenant_suffix()}" for number in range(NUMBERS)]
+    return [f"browser:{number}:{user_key(pk)}" for number in range(NUMBERS)]
 
 
 def remember(request: HttpRequest, user: Any, response: HttpResponseBase | None) -> None:

@@ -13,7 +13,7 @@ from django.conf import settings
 from ratelimits.conf import get_conf, is_listed
 from ratelimits.core.decision import as_datetime
 from ratelimits.lockout import counters, progress, saving
-from ratelimits.lockout.accounts import target_of, user_key
+from ratelimits.lockout.accounts import target_of
 from ratelimits.lockout.attempts import Attempt, http_request
 from ratelimits.lockout.backend import LockoutBackend
 from ratelimits.lockout.browsers import browser_accounts
@@ -21,6 +21,7 @@ from ratelimits.models import SignInCounter
 from ratelimits.signals import account_unlocked
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.log import logger
+from ratelimits.utils.tenants import user_key
 
 
 def is_wired() -> bool:

@@ -23,6 +23,15 @@ from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
 from ratelimits.models.policies import Policy, Tier
 from ratelimits.models.revision import NotingManager, NotingQuerySet, Revision
 from ratelimits.models.validation import ValidatedModel
+from ratelimits.utils.tenants import (
+    current_schema,
+    has_table,
+    is_tenants,
+    local_key,
+    tenant_suffix,
+    use_schema,
+    user_key,
+)
 
 USER_KEY = "user:pk="  # How a table names a user, whose name may change or be an e-mail address.
 LAST_YEAR = 9000  # Later dates overflow when they move between time zones.
@@ -39,7 +48,7 @@ def find_user(name: str) -> Any:
         lookups.append(f"{model.get_email_field_name()}__iexact")
     value = model.normalize_username(name)
     if name.startswith("pk="):
-        lookups, value = ["pk"], name.removeprefix("pk=")
+        lookups, value = ["pk"], local_key(name.removeprefix("pk="))
     for lookup in lookups:
         try:
             found = list(users.filter(**{lookup: value})[:2])
@@ -79,13 +88,13 @@ def shown_subjects(subjects: Iterable[str]) -> dict[str, str]:
     """Each subject as an operator would type it: ``user:alice`` for ``user:pk=KEY``. One query at most."""
     model, shown, keys = get_user_model(), {each: each for each in subjects}, []
     for subject in shown:
-        if subject.startswith(USER_KEY):
+        if subject.startswith(USER_KEY) and (text := local_key(subject.removeprefix(USER_KEY))):
             with suppress(ValidationError):  # Code may give a key that is no user's.
-                key = model._meta.pk.to_python(subject.removeprefix(USER_KEY))
+                key = model._meta.pk.to_python(text)
                 model._meta.pk.run_validators(key)
                 keys.append(key)
     users = model._default_manager.in_bulk(keys)
-    return shown | {f"{USER_KEY}{pk}": f"user:{user.get_username()}" for pk, user in users.items()}
+    return shown | {USER_KEY + user_key(pk): f"user:{user.get_username()}" for pk, user in users.items()}
 
 
 def key_named(kind: str, *more: str) -> str:
@@ -96,28 +105,35 @@ def key_named(kind: str, *more: str) -> str:
     raise InvalidValue(f"{quote(kind)} is not one of: {', '.join(kinds)}.")
 
 
+def _salt() -> bytes:
+    with use_schema("" if has_table("", Revision) else current_schema()):
+        return Revision.load().salt.encode()
+
+
 def stored_subject(
-    text: str, find_user: Callable[[str], Any] = find_user, revision: Callable[[], Revision] = Revision.load
+    text: str, find_user: Callable[[str], Any] = find_user, salt: Callable[[], bytes] = _salt
 ) -> Subject:
     """What an operator typed, as an override keeps it: a user as ``user:pk=KEY``, a secret as a fingerprint."""
     subject = Subject.parse(text)
-    if subject.kind == "ip":
+    if subject.kind == "ip" or (text.startswith(USER_KEY) and is_tenants(text) and not local_key(text)):
         return subject
     if subject.kind == "user" and not subject.is_fingerprint:
-        return Subject("user", f"pk={find_user(subject.value).pk}")
-    subject = Subject(key_named(subject.kind), subject.value)
-    if subject.may_be_secret:
-        return Subject(subject.kind, subject.ident(revision().salt.encode()))
-    return subject
+        return Subject("user", f"pk={user_key(find_user(subject.value).pk)}")
+    kind, value = key_named(subject.kind), subject.value if subject.is_fingerprint else _in_tenant(subject.value)
+    return Subject(kind, Subject(kind, value).ident(salt()) if subject.may_be_secret else value)
+
+
+def _in_tenant(text: str) -> str:
+    return text if is_tenants(text) else text + tenant_suffix()
 
 
 def _stored_subjects(texts: Iterable[str]) -> dict[str, str]:
     """What to write for each subject that code gives, in a few queries for all. A user's key is taken on trust."""
-    stored = {text: text for text in texts}
+    stored = {text: _in_tenant(str(text)) for text in texts}
     typed = {text: Subject.parse(text) for text in stored if not str(text).startswith(USER_KEY)}
-    users, revision = _find_users(each.value for each in typed.values() if each.kind == "user"), cache(Revision.load)
+    users, salt = _find_users(each.value for each in typed.values() if each.kind == "user"), cache(_salt)
     for text in typed:
-        stored[text] = str(stored_subject(text, lambda name: users.get(name) or find_user(name), revision))
+        stored[text] = str(stored_subject(text, lambda name: users.get(name) or find_user(name), salt))
     return stored
 
 

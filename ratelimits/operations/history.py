@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from django.db.models import Model
 
 from ratelimits.models import Change
+from ratelimits.utils.tenants import user_key
 
 Values = Mapping[str, Any]
 
@@ -62,7 +63,7 @@ def record_changes(user: Any, differences: Iterable[tuple[Any, Difference]], *, 
     """Keep each difference, which comes with its row's primary key."""
     changes = (
         Change(
-            user_pk="" if user is None else str(user.pk),
+            user_pk="" if user is None else user_key(user.pk),
             imported=imported,
             action=each.action,
             kind=str(each.model._meta.model_name),

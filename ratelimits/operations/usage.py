@@ -22,6 +22,7 @@ from ratelimits.operations.identity import Identity, PretendCaller, current_rule
 from ratelimits.rules.overrides import TIER
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores.base import StoreError
+from ratelimits.utils.tenants import user_key
 
 MOST_KEYS = 2000
 MOST_IN_USE, MOST_UNTOUCHED, MOST_REFUSALS, MOST_OVERRIDES = 200, 20, 10, 100
@@ -161,7 +162,9 @@ def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = 
 
 def _record_reset(who: Identity, cleared: list[Gauge], user: Any) -> None:
     """One entry for each policy, which names its budgets. The history keeps a user by primary key."""
-    asked = str(who).replace(f"user:{who.user.get_username()}", f"{USER_KEY}{who.user.pk}") if who.user else str(who)
+    asked = str(who)
+    if who.user:
+        asked = asked.replace(f"user:{who.user.get_username()}", USER_KEY + user_key(who.user.pk))
     by_policy: defaultdict[LivePolicy, list[str]] = defaultdict(list)
     for gauge in cleared:
         names = {ident: ident.replace("user:", USER_KEY, 1) for ident in gauge.idents.split(",")}

@@ -51,8 +51,16 @@ def tenant_suffix() -> str:
     return SEPARATOR + schema if django_tenants() and (schema := schema_of(get_user_model())) else ""
 
 
+def user_key(pk: Any) -> str:
+    return f"{pk}{tenant_suffix()}"
+
+
+def is_tenants(key: str) -> bool:
+    return bool(django_tenants()) and SEPARATOR in key
+
+
 def local_key(key: str) -> str | None:
     """The key without its suffix, or None if it is another tenant's."""
     if suffix := tenant_suffix():
         return key.removesuffix(suffix) if key.endswith(suffix) else None
-    return None if django_tenants() and SEPARATOR in key else key
+    return None if is_tenants(key) else key

@@ -182,10 +182,11 @@ UNREADABLE = {
 
 @pytest.mark.parametrize("kind", UNREADABLE)
 @pytest.mark.parametrize(("mode", "status"), [("enforce", 400), ("shadow", 200)])
-def test_what_cannot_be_read_does_not_reach_the_view(client, caplog, kind, mode, status):
+def test_what_cannot_be_read_does_not_reach_the_view(client, kind, mode, status):
     limit(mode=mode)
-    assert client.post("/stream", UNREADABLE[kind](), JSON).status_code == status
-    assert ("The policy 'p' cannot count this request" in caplog.text) == (status == 400)
+    response = client.post("/stream", UNREADABLE[kind](), JSON)
+    assert response.status_code == status
+    assert status == 200 or response.json()["code"] == "request_unreadable"
 
 
 def over_asgi(method, url, body, kind, chunked=False):

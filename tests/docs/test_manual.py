@@ -16,7 +16,7 @@ from ratelimits.testing import override_policy
 from tests import settings as test_settings
 from tests.sites import Site
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def example(page, holding):

@@ -92,11 +92,9 @@ def test_a_response_from_middleware_further_in_is_charged(client, settings):
     assert statuses(lambda: client.get("/plain"), 2) == [200, 429]
 
 
-def test_a_drf_view_without_the_throttle_knows_only_the_session(client, alice, bob):
+def test_a_drf_view_without_the_throttle_counts_its_token_users(client, alice, bob):
     make_policy("p", "1/min", routes="/**")
-    assert [client.get("/unthrottled", **token(user)).status_code for user in (alice, bob)] == [200, 429]
-    client.force_login(alice)
-    assert client.get("/unthrottled").status_code == 200
+    assert [client.get("/unthrottled", **token(user)).status_code for user in (alice, bob, alice)] == [200, 200, 429]
 
 
 def test_a_view_that_authenticates_lazily_still_rejects_a_wrong_token(client, caplog):

@@ -17,10 +17,10 @@ def test_a_subject_stored_as_typed_is_reported_until_it_is_saved_again(subject, 
     row = Override.objects.create(subject=subject, action="block")
     with connection.cursor() as cursor:
         cursor.execute("UPDATE ratelimits_override SET subject = %s", [subject])
-    with pytest.raises(CommandError, match=f"E008: Override {row.pk}: '{subject}' was stored as typed"):
-        command("check")
+    with pytest.raises(CommandError, match=f"W011: Override {row.pk}: '{subject}' was stored as typed"):
+        command("check", "--strict")
     Override.objects.get().save()
-    assert "ratelimits.E008" not in [finding.id for finding in all_findings()]
+    assert "ratelimits.W011" not in [finding.id for finding in all_findings()]
 
 
 def test_adding_an_override_to_a_policy_and_removing_it_go_live(client):

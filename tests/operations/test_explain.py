@@ -25,8 +25,8 @@ def test_each_policy_applies_or_has_its_reason(alice_client):
     lines = run("explain", "get", "https://example.com/api/export?x=1", "alice").splitlines()
     assert {
         "Allowed now.",
-        "edge 9/hour per ip - early, before authentication route /**",
-        "export 2/hour per user_or_ip 2 of 2 late, once DRF has authenticated named by the view",
+        "edge 9/hour per ip - before authentication route /**",
+        "export 2/hour per user_or_ip 2 of 2 after DRF has authenticated named by the view",
         "off It is off.",
         "excluding It excludes /api/**.",
         "guests It is only for anonymous callers.",

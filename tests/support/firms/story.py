@@ -1,0 +1,98 @@
+"""What happens on a site with two firms, each of whose first user is called ann. It prints what it saw, as JSON."""
+
+import json
+from io import StringIO
+
+from asgiref.sync import async_to_sync
+from django.conf import settings
+from django.contrib.auth.models import Group, User
+from django.core.management import call_command
+from django.db import connection
+from django.test import AsyncClient, Client
+from django_tenants.utils import schema_context
+
+from ratelimits import peek
+from ratelimits.lockout import lock_status
+from ratelimits.models import Override, Tier
+from tests.helpers import make_policy
+from tests.support.firms.models import Domain, Firm
+from tests.support.lockout import basic_header
+
+FIRMS = ("acme", "bolt")
+
+
+def team(request):
+    return request.headers.get("X-Team")
+
+
+def set_up():
+    with connection.schema_editor() as editor:
+        editor.create_model(Firm)
+        editor.create_model(Domain)
+    call_command("migrate_schemas", shared=True, verbosity=0)
+    for name in FIRMS:
+        (firm := Firm(schema_name=name)).save(verbosity=0)
+        Domain.objects.create(domain=name, tenant=firm)
+        with schema_context(name):
+            if not User.objects.exists():
+                User.objects.create_user("ann", password="right", is_staff=True, is_superuser=True)
+    for schema in ["public"] if "ratelimits" in settings.SHARED_APPS else FIRMS:
+        with schema_context(schema):
+            make_policy("api", "2/hour", routes=["POST /basic/"], per=["user"], tiers={"pro": ["4/hour"]})
+            make_policy("team", "1/hour", routes=["GET /basic/"], per=["team"])
+            Tier.objects.update(groups=["pro"])
+
+
+def send(firm, password="right", method="get", **headers):
+    headers |= basic_header("ann", password) | {"Host": firm}
+    return getattr(Client(), method)("/basic/", headers=headers)
+
+
+def command(firm, *arguments):
+    with schema_context(firm):
+        call_command("ratelimits", *arguments, stdout=(out := StringIO()))
+    return out.getvalue()
+
+
+def limits():
+    return [send(firm, method="post").get("X-RateLimit-Limit") for firm in FIRMS]
+
+
+def main():
+    set_up()
+    seen = {}
+    for _ in range(4):
+        send("acme", "wrong")
+    seen["another firm's success"] = [send("bolt").status_code, send("acme", "wrong").status_code]
+    for _ in range(5):
+        send("acme", "wrong")
+    seen["locked"] = [send(firm).status_code for firm in FIRMS]
+    with schema_context("bolt"):
+        seen["status in bolt"] = lock_status(User.objects.get()).locked
+    command("acme", "unlock", "ann")
+
+    with schema_context("bolt"):
+        User.objects.get().groups.add(Group.objects.create(name="pro"))
+    seen["tier"] = limits()
+    seen["budget"] = [send(firm, method="post").status_code for firm in ("acme", "acme", "bolt")]
+    seen["key"] = [send(firm, **{"X-Team": "1"}).status_code for firm in ("acme", "acme", "bolt")]
+    with schema_context("bolt"):
+        seen["peek in bolt"] = peek("api", key=1).remaining
+    command("acme", "reset", "ann")
+    seen["usage"] = ["2 of 2" in command("acme", "usage", "ann"), "2 of 4" in command("bolt", "usage", "ann")]
+
+    with schema_context("acme"):
+        Override.objects.create(subject="user:ann", action="rate", rate="9/hour")
+    seen["override"] = limits()
+    post = async_to_sync(AsyncClient().post)
+    with schema_context("public"):
+        seen["asgi"] = [
+            post("/basic/", headers=basic_header("ann", "right") | {"X-Forwarded-Host": firm}).get("X-RateLimit-Limit")
+            for firm in FIRMS
+        ]
+    with schema_context("acme"):
+        (admin := Client(headers={"Host": "acme"})).force_login(User.objects.get())
+    pages = ["override/", "signincounter/", "change/", "policy/activity/", "policy/usage/?q=ann"]
+    seen["admin"] = {admin.get(f"/admin/ratelimits/{page}").status_code for page in pages} == {200}
+    seen["named"] = "user:ann" in admin.get("/admin/ratelimits/override/").text
+    print(json.dumps(seen))

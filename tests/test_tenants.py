@@ -1,0 +1,59 @@
+"""A site with django-tenants, wherever it keeps its users and our tables."""
+
+import json
+
+import pytest
+
+from tests import settings as base
+from tests.sites import Site
+from tests.support.lockout import LOCKOUT, MODEL
+
+pytestmark = pytest.mark.live
+USERS = [app for app in base.INSTALLED_APPS if app != "ratelimits"]
+
+
+def story(tmp_path, postgres, shared, tenant):
+    shared = ["django_tenants", "tests.support.firms", *shared]
+    site = Site(
+        tmp_path,
+        DATABASES={"default": postgres.create() | {"ENGINE": "django_tenants.postgresql_backend"}},
+        DATABASE_ROUTERS=["django_tenants.routers.TenantSyncRouter"],
+        SHARED_APPS=shared,
+        TENANT_APPS=tenant,
+        INSTALLED_APPS=list(dict.fromkeys(shared + tenant)),
+        TENANT_MODEL="firms.Firm",
+        TENANT_DOMAIN_MODEL="firms.Domain",
+        MIDDLEWARE=["django_tenants.middleware.main.TenantMainMiddleware", *base.MIDDLEWARE],
+        USE_X_FORWARDED_HOST=True,
+        AUTHENTICATION_BACKENDS=[LOCKOUT, MODEL],
+        ROOT_URLCONF="tests.support.lockout_site",
+        RATELIMITS={"KEYS": {"team": "tests.support.firms.story.team"}, "TRUSTED_PROXY_COUNT": 0, "LOCAL_PATH": None},
+    )
+    return json.loads(site.python("from tests.support.firms.story import main\nmain()").splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    ("shared", "tenant"), [(True, False), (False, True), (True, True)], ids=["shared", "in each tenant", "in both"]
+)
+def test_users_of_different_tenants_share_nothing(tmp_path, postgres, shared, tenant):
+    assert story(tmp_path, postgres, USERS + ["ratelimits"] * shared, USERS + ["ratelimits"] * tenant) == {
+        "another firm's success": [200, 423],
+        "locked": [423, 200],
+        "status in bolt": False,
+        "tier": ["2", "4"],
+        "budget": [200, 429, 200],
+        "key": [200, 429, 200],
+        "peek in bolt": 2,
+        "usage": [True, True],
+        "override": ["9", "4"],
+        "asgi": ["9", "4"],
+        "admin": True,
+        "named": True,
+    }
+
+
+@pytest.mark.parametrize("tenant", [["django.contrib.sessions"], ["ratelimits"]], ids=["shared", "in both"])
+def test_a_user_in_the_shared_schema_is_one_user(tmp_path, postgres, tenant):
+    seen = story(tmp_path, postgres, [*USERS, "ratelimits"], tenant)
+    assert (seen["another firm's success"], seen["locked"], seen["status in bolt"]) == ([200, 401], [423, 423], True)
+    assert (seen["tier"], seen["budget"]) == (["4", "4"], [200, 200, 429])
