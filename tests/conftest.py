@@ -1,3 +1,4 @@
+import gc
 import os
 from collections import Counter
 
@@ -30,6 +31,10 @@ def pytest_collection_modifyitems(items):
     """Start with the files that have the most live tests, so that no worker is left alone with a long file."""
     live = Counter(item.path for item in items if item.get_closest_marker("live"))
     items.sort(key=lambda item: -live[item.path])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks all the imported modules and collected tests again.
 
 
 @pytest.fixture(autouse=True)

@@ -31,6 +31,7 @@ class Site:
         limits = {"LOCAL_PATH": str(folder / "counts.sqlite3"), **settings.pop("RATELIMITS", {})}
         lines = [f"from {base} import *", *(f"{name} = {value!r}" for name, value in settings.items())]
         lines.append(f"RATELIMITS = globals().get('RATELIMITS', {{}}) | {limits!r}")
+        lines.append("import atexit, gc; atexit.register(gc.freeze)")  # The last collection is a fifth of a command.
         (folder / "site_settings.py").write_text("\n".join(lines))
         shutil.rmtree(folder / "__pycache__", ignore_errors=True)  # Python misses a rewrite within the same second.
         paths = os.pathsep.join([str(folder), str(ROOT)])
@@ -44,9 +45,8 @@ class Site:
 
     def python(self, code):
         """Run code in the site, with ``make_policy`` at hand, and return what it prints."""
-        return self.manage(
-            "shell", "-v0", "-c", f"from tests.helpers import make_policy\n{dedent(code)}"
-        ).stdout.strip()
+        code = f"from tests.helpers import make_policy\n{dedent(code)}"
+        return self.manage("shell", "-v0", "-c", code).stdout.strip()
 
     def migrate(self):
         self.manage("migrate")

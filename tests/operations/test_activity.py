@@ -54,19 +54,19 @@ def test_a_flood_is_bounded_and_keeps_no_raw_value(client, count_in, redis_serve
 
 @pytest.mark.live
 def test_forwarded_headers_that_are_not_believed_are_logged_once_and_shown_in_the_status(tmp_path):
-    site = Site(tmp_path, ROOT_URLCONF="tests.support.urls")
+    site = Site(tmp_path)
     before = site.set_up("""
         from django.test import Client
         from tests.support.commands import run
 
-        make_policy("all", "9/hour", routes=["/plain"], per="ip")
-        Client().get("/plain")
+        make_policy("all", "9/hour", routes=["/admin/**"], per="ip")
+        Client().get("/admin/login/")
         run("activity")
         print(run("status"))
     """)
     assert "not believed" not in before
     with site.gunicorn(workers=1) as web:
-        assert web.flood("/plain", 3, headers={"X-Forwarded-For": "203.0.113.5"}) == {200: 3}
+        assert web.flood("/admin/login/", 3, headers={"X-Forwarded-For": "203.0.113.5"}) == {200: 3}
         assert web.log().count("TRUSTED_PROXY_COUNT") == 1
         wait_until(lambda: "not believed" in site.manage("ratelimits", "status").stdout)
 
