@@ -26,6 +26,7 @@ class Site:
     def __init__(self, folder, base="tests.settings", **settings):
         self.folder = folder
         folder.mkdir(exist_ok=True)
+        self.settings = {"base": base, **settings}
         database = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(folder / "db.sqlite3")}
         settings.setdefault("DATABASES", {"default": database})
         limits = {"LOCAL_PATH": str(folder / "counts.sqlite3"), **settings.pop("RATELIMITS", {})}

@@ -82,7 +82,7 @@ def test_precedence(client, alice):
     steps = [
         (lambda: None, "10"),
         (lambda: join(alice, "paying"), "20"),
-        (lambda: headers.update({"X-RouteMatch": "gold"}), "30"),
+        (lambda: headers.update({"X-Plan": "gold"}), "30"),
         (lambda: override("user:alice", "tier", tier="partner"), "40"),
         (lambda: override("user:alice", "rate", rate="50/min"), "50"),
         (lambda: override("ip:127.0.0.1", "exempt"), 200),
@@ -106,7 +106,7 @@ def test_of_two_own_rates_the_more_particular_wins(client, alice):
 def test_what_the_tier_function_returns(client, alice, plan, expected):
     join(alice, "paying")
     client.force_login(alice)
-    assert terms(client.get("/plain", headers={"X-RouteMatch": plan})) == expected
+    assert terms(client.get("/plain", headers={"X-Plan": plan})) == expected
 
 
 def test_a_tier_function_that_raises_leaves_the_ordinary_limits(client, configure, caplog):
@@ -117,7 +117,7 @@ def test_a_tier_function_that_raises_leaves_the_ordinary_limits(client, configur
 
 def test_a_new_tier_keeps_the_counts(client):
     statuses(lambda: client.get("/plain"), 15)
-    assert left(client.get("/plain", headers={"X-RouteMatch": "pro"})) == 9
+    assert left(client.get("/plain", headers={"X-Plan": "pro"})) == 9
 
 
 @pytest.mark.parametrize(

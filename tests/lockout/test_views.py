@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 from django.contrib.auth import authenticate, get_user_model, login
@@ -12,10 +13,11 @@ from django.http import HttpResponse
 from django.urls import path
 from django.views.debug import ExceptionReporter
 
+from ratelimits import peek
 from ratelimits.lockout import guard, lock_status, unlock
 from ratelimits.models import LockoutRule, SignInCounter
 from tests.helpers import make_policy
-from tests.support.lockout import LOCKOUT, fail, sign_in
+from tests.support.lockout import LOCKOUT, MODEL, fail, sign_in
 
 pytestmark = pytest.mark.usefixtures("lockout_site")
 
@@ -144,3 +146,39 @@ class TestTransactionsOutsideARequest:
         with pytest.raises(IntegrityError):
             transaction.atomic(view)()
         assert (lock_status(alice).failures, alice.groups.through.objects.count()) == (1, 0)
+
+
+def batch(request):
+    """Tries each password in turn, as a GraphQL request with several mutations does."""
+    users = [authenticate(request, username=name, password=word) for name, word in request.POST.items()]
+    return HttpResponse(status=200 if any(users) else 401)
+
+
+urlpatterns += [path("batch/", batch)]
+
+
+@pytest.mark.urls(__name__)
+class TestSeveralGuessesInOneRequest:
+    @pytest.fixture(autouse=True)
+    def policy(self, lockout_site, settings):
+        settings.ROOT_URLCONF = __name__
+        make_policy("guesses", "5/hour", routes=["/**"], counts="bad_credentials", per=["ip"])
+
+    def guesses(self, client, number, **more):
+        return client.post("/batch/", {f"user{n}": "wrong" for n in range(number)} | more)
+
+    @pytest.mark.parametrize("signed_in", [False, True])
+    def test_none_is_checked_past_the_budget(self, client, alice, signed_in):
+        if signed_in:
+            client.force_login(alice)
+        with mock.patch.object(ModelBackend, "authenticate", autospec=True, return_value=None) as checks:
+            assert [self.guesses(client, 6).status_code for _ in range(2)] == [429, 429]
+        assert checks.call_count == 5
+
+    @pytest.mark.parametrize("backends", [[LOCKOUT, MODEL], [MODEL]], ids=["lockout", "no lockout"])
+    def test_each_wrong_one_is_charged(self, client, settings, backends):
+        settings.AUTHENTICATION_BACKENDS = backends
+        response = self.guesses(client, 3, alice="right")
+        assert (response.status_code, response["X-RateLimit-Remaining"]) == (200, "2")
+        assert self.guesses(client, 3, alice="right").status_code == 429
+        assert peek("guesses", key="127.0.0.1").remaining == 0

@@ -6,8 +6,10 @@ import pytest
 
 from tests.databases import Postgres
 from tests.servers import wait_until
+from tests.sites import Site
 from tests.support import ways
 from tests.support.outages import THREADS, WORKERS, assert_exact, make_site, new_path, states
+from tests.support.relays import SilencingRelay
 
 pytestmark = pytest.mark.live
 
@@ -82,18 +84,47 @@ Override.objects.create(subject="ip:127.0.0.1", action="block")""")
 def test_with_the_database_down_the_last_rules_serve(site, web, database):
     states(web)
     with ways.stopped(database):
-        wait_until(lambda: web.flood("/named", 12) and web.log().count("The last snapshot serves") >= WORKERS)
+        wait_until(lambda: web.flood("/named", 12) and web.log().count("The last good ones serve") >= WORKERS)
         assert_exact(web)
-        with site.gunicorn(workers=1) as started:  # It has no snapshot yet.
+        with site.gunicorn(workers=1) as started:  # It takes the rules that this machine has saved.
+            assert_exact(started)
+        elsewhere = Site(site.folder / "elsewhere", **site.settings | {"RATELIMITS": {}})
+        with elsewhere.gunicorn(workers=1) as started:
             assert started.get("/named").json()["code"] == "policy_missing"
-            assert started.flood(new_path(), 30) == {200: 30}
-            assert "answer 503" in started.log()
     wait_until(lambda: web.flood("/named", 12) and web.log().count("from the database again") == WORKERS)
-    assert web.log().count("The last snapshot serves") == WORKERS
+    assert web.log().count("The last good ones serve") == WORKERS
 
 
-def test_a_frozen_database_holds_up_no_request_for_good(web, database):
+def test_a_frozen_database_holds_up_no_request_for_good(site, web, database):
     states(web)
     with ways.frozen(database):
         time.sleep(2)
         assert_exact(web)
+        with site.gunicorn(workers=1) as started:
+            assert_exact(started)
+
+
+def test_an_edit_arrives_though_the_connection_that_reads_it_has_gone_silent(tmp_path, database):
+    direct = database.create()
+    site = make_site(tmp_path / "direct", DATABASES={"default": direct})
+    with SilencingRelay(database.port) as relay:
+        settings = site.settings | {"DATABASES": {"default": direct | {"PORT": relay.port, "CONN_MAX_AGE": None}}}
+        with Site(tmp_path / "relayed", **settings).gunicorn(workers=1) as web:
+            assert_exact(web)
+            relay.silence()
+            site.python("from ratelimits.models import *\nOverride(subject='ip:127.0.0.0/8', action='block').save()")
+            wait_until(lambda: web.get(new_path()).status == 403, 15)
+
+
+def test_limits_and_overrides_hold_from_the_first_request(tmp_path):
+    site = make_site(tmp_path)
+    site.python("""
+        from django.db import connection
+        connection.cursor().execute(
+            "INSERT INTO ratelimits_override (subject, action, rate, reason) "
+            "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 100000) "
+            "SELECT 'user:pk=' || i, 'exempt', '', '' FROM n UNION ALL SELECT 'ip:127.0.0.1', 'rate', '5/hour', ''"
+        )
+    """)
+    with site.gunicorn("--preload", workers=4) as web:
+        assert web.flood(new_path(), 100) == {200: 5, 429: 95}

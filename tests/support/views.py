@@ -35,7 +35,7 @@ def team(request):
 
 
 def plan(request):
-    return request.headers.get("X-RouteMatch")
+    return request.headers.get("X-Plan")
 
 
 def cost(request):
