@@ -1,3 +1,4 @@
+from importlib.util import find_spec
 from typing import Any
 
 from django.apps import AppConfig, apps
@@ -33,6 +34,10 @@ class RateLimitsConfig(AppConfig):
             post_save.connect(groups.follow_group_name, group)
         wiring.connect()
         test_runners.install()
+        if find_spec("ninja") and find_spec("ninja.operation"):  # The build tool has a package called ninja too.
+            from ratelimits.contrib import ninja
+
+            ninja.install()
         if apps.is_installed("drf_spectacular"):
             from ratelimits.contrib import spectacular
 

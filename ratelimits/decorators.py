@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial, wraps
-from inspect import isclass
+from inspect import isasyncgenfunction, isclass
 from typing import Any, TypeVar
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
@@ -17,6 +17,7 @@ from ratelimits.core.policies import parse_name
 from ratelimits.core.rates import parse_rates
 from ratelimits.exceptions import REFUSALS
 from ratelimits.http import flow
+from ratelimits.http.state import Stage, state_of
 from ratelimits.utils.urlconf import decorated
 
 V = TypeVar("V", bound=Callable[..., Any])
@@ -47,12 +48,16 @@ def ratelimit(policy: str, *, default: str | None = None) -> Callable[[V], V]:
 def _wrap(view: Any, name: str) -> Any:
     names = (*getattr(view, "ratelimit_policies", ()), name)
 
+    if isasyncgenfunction(view):  # Only Ninja serves these, and its adapter checks the names.
+        view.ratelimit_policies = names
+        return view
+
     async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
         request, call = _request_in(args, kwargs), partial(view, *args, **kwargs)
         if isinstance(request, Request):
             await sync_to_async(_check_in_api)(request, names)
             return await call()
-        return await flow.aserve(request, partial(_acall, call, names, authenticated=not _is_api(view, args)))
+        return await flow.aserve(request, partial(_acall, call, names, authenticated=not _is_api(view, args, request)))
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         # The `dispatch` of an async class is a plain function that returns a coroutine.
@@ -62,7 +67,7 @@ def _wrap(view: Any, name: str) -> Any:
         if isinstance(request, Request):
             _check_in_api(request, names)
             return call()
-        return flow.serve(request, partial(_call, call, names, authenticated=not _is_api(view, args)))
+        return flow.serve(request, partial(_call, call, names, authenticated=not _is_api(view, args, request)))
 
     wrapped: Any = wraps(view)(async_wrapper if iscoroutinefunction(view) else wrapper)
     wrapped.ratelimit_policies = names
@@ -75,7 +80,7 @@ def _call(view: Callable[[], Any], names: flow.Names, request: HttpRequest, *, a
     try:
         return view()
     except REFUSALS as refused:
-        return drf.answer_raised(request, refused)
+        return flow.answer_raised(request, refused)
 
 
 async def _acall(view: Callable[[], Any], names: flow.Names, request: HttpRequest, *, authenticated: bool) -> Any:
@@ -84,7 +89,7 @@ async def _acall(view: Callable[[], Any], names: flow.Names, request: HttpReques
     try:
         return await view()
     except REFUSALS as refused:
-        return await sync_to_async(drf.answer_raised)(request, refused)
+        return await sync_to_async(flow.answer_raised)(request, refused)
 
 
 def _check_in_api(request: Request, names: flow.Names) -> None:
@@ -103,10 +108,10 @@ def _instance(view: Any, args: tuple[Any, ...]) -> Any:
     return getattr(getattr(view, "func", None), "__self__", args[0] if args else None)
 
 
-def _is_api(view: Any, args: tuple[Any, ...]) -> bool:
-    """Around a whole DRF view the token's user is not known yet, so the adapter finishes the check further in."""
+def _is_api(view: Any, args: tuple[Any, ...], request: HttpRequest) -> bool:
+    """Around a whole API view the token's user is not known yet, so the adapter finishes the check further in."""
     drf.install()
-    return drf.is_view(view) or drf.is_view(_instance(view, args))
+    return state_of(request).stage is Stage.ADDRESS_CHECKED or drf.is_view(view) or drf.is_view(_instance(view, args))
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.utils.translation import gettext as _
 from rest_framework.exceptions import APIException, ErrorDetail, Throttled
 
 from ratelimits.core.decision import Decision, Refusal
@@ -43,7 +44,7 @@ def missing_policy(name: str) -> Refusal:
         "The policy %r is missing or cannot be read, so what names it is refused. Create it in the admin.",
         name,
     )
-    return Refusal(503, "policy_missing", "This service's limits are not set up. Try again later.", None, name)
+    return Refusal(503, "policy_missing", _("This service's limits are not set up. Try again later."), None, name)
 
 
 REFUSALS = (RateLimited, PolicyMissing)

@@ -29,10 +29,10 @@ class RateLimitMiddleware:
         return (flow.aserve if self.async_mode else flow.serve)(request, self.get_response)
 
     def process_view(self, request: HttpRequest, view: Any, *arguments: Any) -> HttpResponseBase | None:
-        return None if flow.check(request, authenticated=not drf.is_view(view)) else flow.refuse(request)
+        return None if flow.check(request, authenticated=flow.is_plain(view)) else flow.refuse(request)
 
     async def aprocess_view(self, request: HttpRequest, view: Any, *arguments: Any) -> HttpResponseBase | None:
-        return None if await flow.acheck(request, authenticated=not drf.is_view(view)) else await flow.arefuse(request)
+        return None if await flow.acheck(request, authenticated=flow.is_plain(view)) else await flow.arefuse(request)
 
     def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponseBase | None:
         if not isinstance(exception, REFUSALS):

@@ -5,7 +5,7 @@ import math
 from contextlib import suppress
 from datetime import timedelta
 from functools import lru_cache
-from http.client import responses as reasons
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -14,11 +14,19 @@ from django.http import HttpRequest, HttpResponse
 from django.template import Context, Engine, TemplateDoesNotExist, loader
 from django.utils import timezone
 from django.utils.encoding import escape_uri_path
+from django.utils.translation import gettext, gettext_noop
 
 from ratelimits.core.decision import Budget, Decision, Refusal, as_datetime, fewest_left, whole_seconds
 
 __all__ = ["IetfResponder", "JsonRpcResponder", "LaravelResponder", "Responder", "iso_time"]
 
+_TITLES = {
+    400: gettext_noop("Bad Request"),
+    403: gettext_noop("Forbidden"),
+    423: gettext_noop("Locked"),
+    429: gettext_noop("Too Many Requests"),
+    503: gettext_noop("Service Unavailable"),
+}
 _to_json = DjangoJSONEncoder(check_circular=False).encode
 
 
@@ -30,6 +38,10 @@ def iso_time(milliseconds: int) -> str:
 @lru_cache(maxsize=64)
 def _iso_second(second: int) -> str:
     return f"{as_datetime(second * 1000):%Y-%m-%dT%H:%M:%S}"
+
+
+def _title(status: int) -> str:
+    return gettext(_TITLES.get(status) or HTTPStatus(status).phrase)
 
 
 class Responder:
@@ -69,7 +81,7 @@ class Responder:
         """What a refusal says, as values for JSON."""
         return {
             "type": "about:blank",
-            "title": reasons[refusal.status],
+            "title": _title(refusal.status),
             "status": refusal.status,
             "detail": refusal.message,
             "instance": escape_uri_path(request.path),
@@ -82,7 +94,7 @@ class Responder:
     def wants_page(self, request: HttpRequest) -> bool:
         if self.template_name and "text/html" in request.META.get("HTTP_ACCEPT", "")[:500]:
             with suppress(ValueError, LookupError):  # Django's parser raises on some junk.
-                return request.get_preferred_type(["application/json", "text/html"]) == "text/html"
+                return request.get_preferred_type([self.content_type, "application/json", "text/html"]) == "text/html"
         return False
 
     def page(self, request: HttpRequest, decision: Decision, refusal: Refusal) -> str:
@@ -90,7 +102,7 @@ class Responder:
             "request": request,
             "decision": decision,
             "refusal": refusal,
-            "title": reasons[refusal.status],
+            "title": _title(refusal.status),
         }
         if refusal.wait_ms and refusal.wait_ms >= 60_000:  # The page shows no seconds, so round up.
             moment = as_datetime(decision.now_ms + refusal.wait_ms) + timedelta(seconds=59.999)
@@ -154,14 +166,16 @@ class IetfResponder(Responder):
 
     def headers(self, request: HttpRequest, decision: Decision) -> dict[str, str]:
         budgets = [budget for budget in decision.budgets if budget.policy.show_in_headers or budget.refused]
-        names = [budget.policy.name for budget in budgets]
-        policies, states = [], []
-        for budget in budgets:
+        # A request with several values has a budget for each under one limit. The emptiest stands for them.
+        limits = {(each.policy.name, each.rate): each for each in budgets}
+        limits |= {(each.policy.name, each.rate): each for each in sorted(budgets, key=lambda each: -each.remaining)}
+        names, policies, states = [name for name, _ in limits], [], []
+        for budget in limits.values():
             name, rate = budget.policy.name, budget.rate
             if names.count(name) > 1:
                 name = f"{name}/{rate.period or 'at-once'}"
             measure = f"w={rate.seconds}" if rate.period else 'qu="concurrent-requests"'
-            wait = budget.wait_ms if budget.refused and budget.wait_ms > 0 else budget.reset_ms - decision.now_ms
+            wait = budget.wait_ms if budget.wait_ms > 0 else budget.reset_ms - decision.now_ms
             policies.append(f'"{name}";q={rate.amount};{measure}')
             states.append(f'"{name}";r={0 if budget.refused else budget.remaining};t={whole_seconds(max(wait, 0))}')
         return {"RateLimit-Policy": ", ".join(policies), "RateLimit": ", ".join(states)} if budgets else {}

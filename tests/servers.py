@@ -16,6 +16,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 INSTALL = {
+    "msgfmt": "apt-get install gettext",
     "redis-server": "apt-get install redis-server",
     "memcached": "apt-get install memcached",
     "initdb": "apt-get install postgresql",

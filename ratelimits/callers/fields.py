@@ -180,7 +180,7 @@ def _as_drf(request: HttpRequest, given: Any, endpoint: Any, body: IO[bytes]) ->
     if isinstance(given, Request):
         options: Any = given.parsers, (), given.negotiator, dict(given.parser_context or {})
     else:
-        view, match = endpoint.view_class(**getattr(endpoint.view, "initkwargs", {})), request.resolver_match
+        view, match = endpoint.view_class(**getattr(endpoint.inner, "initkwargs", {})), request.resolver_match
         view.setup(request, *(match.args if match else ()), **(match.kwargs if match else {}))
         options = view.get_parsers(), (), view.get_content_negotiator(), view.get_parser_context(request)
     wrapper: Any = Request(copy(request), *options)

@@ -2,11 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from inspect import isclass
 
 from django.core import checks
-from rest_framework.authentication import SessionAuthentication
 from rest_framework.throttling import ScopedRateThrottle
 
 from ratelimits.checks.wiring import ADD_MIDDLEWARE, Findings
@@ -34,15 +32,6 @@ def check_against_urls(specs: Mapping[str, PolicySpec]) -> Findings:
                 hint=ADD_MIDDLEWARE,
                 id="ratelimits.W009",
             )
-    need_user = [name for name, spec in live.items() if replace(spec, cost="").needs_identity]
-    by_user = {endpoint: None for name in need_user for endpoint in covered[name]}
-    if middleware and (missed := [endpoint for endpoint in by_user if _misses_token_users(endpoint)]):
-        yield checks.Warning(
-            "These DRF views have no PolicyThrottle, so policies take their token users for anonymous callers: "
-            f"{_paths(missed)}.",
-            hint="Add ratelimits.throttling.PolicyThrottle to DEFAULT_THROTTLE_CLASSES, or to their throttle_classes.",
-            id="ratelimits.W006",
-        )
 
 
 def _paths(endpoints: Iterable[Endpoint]) -> str:
@@ -103,13 +92,3 @@ def _takes(endpoint: Endpoint, argument: str) -> bool:
         or argument in getattr(part, "default_args", getattr(part, "default_kwargs", ()))
         for part in endpoint.chain
     )
-
-
-def _misses_token_users(endpoint: Endpoint) -> bool:
-    if not endpoint.is_drf or all(endpoint.naming(method).late_in_view for method in endpoint.methods):
-        return False
-    # Whoever asks DRF's own view for a token has none yet. Importing that view would need its app.
-    if any(base.__module__ == "rest_framework.authtoken.views" for base in endpoint.view_class.__mro__):
-        return False
-    classes = endpoint.option("authentication_classes") or ()
-    return not all(isclass(each) and issubclass(each, SessionAuthentication) for each in classes)

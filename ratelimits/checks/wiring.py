@@ -10,6 +10,7 @@ from django.core import checks
 from django.core.cache.backends.dummy import DummyCache
 from django.core.cache.backends.filebased import FileBasedCache
 from django.core.cache.backends.locmem import LocMemCache
+from django.middleware.cache import FetchFromCacheMiddleware
 from django.utils.module_loading import import_string
 from django_redis.client import ShardClient
 
@@ -66,6 +67,12 @@ def _check_order() -> Findings:
     ours = False
     for path in settings.MIDDLEWARE or ():
         ours = ours or _is_a(path, RateLimitMiddleware)
+        if not ours and _is_a(path, FetchFromCacheMiddleware) and has_middleware():
+            yield checks.Error(
+                f"RateLimitMiddleware comes after {path!r} in MIDDLEWARE, so cached pages are not counted.",
+                hint="Move it before that, and keep it after AuthenticationMiddleware.",
+                id="ratelimits.E009",
+            )
         if ours and _is_a(path, AuthenticationMiddleware):
             yield checks.Error(
                 "RateLimitMiddleware comes before AuthenticationMiddleware in MIDDLEWARE.",

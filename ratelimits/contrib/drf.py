@@ -63,19 +63,6 @@ def require(request: Any, view: Any, names: flow.Names = ()) -> None:
         raise _Watcher.refusal(view._ratelimits)
 
 
-def answer_raised(request: Any, error: Any) -> HttpResponseBase:
-    """Answer a refusal that a view raised, and do to ``ATOMIC_REQUESTS`` what the exception would have done."""
-    from rest_framework.views import set_rollback
-
-    state = state_of(request)
-    before_the_view = error.decision is state.decision
-    state.add(error.decision)
-    response = flow.refuse(unwrap(request))  # First, since a site's template may read the database.
-    if not before_the_view:
-        set_rollback()
-    return response
-
-
 class _Watcher:
     """Stands in for methods of one view instance."""
 
@@ -92,14 +79,15 @@ class _Watcher:
 
     def handle_exception(self, error: Exception) -> Any:
         if isinstance(error, REFUSALS):
-            return answer_raised(self._request, error)
+            return flow.answer_raised(unwrap(self._request), error)
         # Once a site's handler has written the response, a wrong token cannot be told from a missing one.
         if isinstance(error, AuthenticationFailed) and not (self._state.wrong_guesses or self._state.refusal):
             credentials.rejected(self._state)
         return self._handle_exception(error)
 
     def watch_authentication(self) -> None:
-        view, self._state.api_request = self._view, self._request
+        view = self._view
+        flow.enter_api(self._state, self._request)
         self._initial, view.initial = view.initial, self.initial
         if self._state.match.counts_credentials:
             self._authenticate, view.perform_authentication = view.perform_authentication, self.perform_authentication

@@ -4,6 +4,8 @@ import random
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
+from django.utils.translation import gettext, ngettext
+
 from ratelimits.core.orders import NEVER, Order
 from ratelimits.core.policies import PolicySpec
 from ratelimits.core.rates import Rate
@@ -54,9 +56,8 @@ class Refusal:
     def over_budget(cls, worst: Budget, budgets: list[Budget], request_id: str) -> "Refusal":
         policy = worst.policy
         if worst.wait_ms == NEVER:
-            message = (
-                f"This request costs {worst.order.cost}, more than the limit of {worst.limit}, so it can never pass."
-            )
+            message = gettext("This request costs %(cost)d, more than the limit of %(limit)d, so it can never pass.")
+            message %= {"cost": worst.order.cost, "limit": worst.limit}
             return cls(429, policy.code, message, None, policy.name, worst, request_id)
         # A budget that admitted this request may have no room for its retry.
         wait = worst.wait_ms
@@ -73,7 +74,12 @@ class Refusal:
 
 def _too_many(policy: PolicySpec, wait_ms: int) -> str:
     seconds = whole_seconds(wait_ms)
-    return policy.message or f"Too many requests. Try again in {seconds} second{'s' * (seconds != 1)}."
+    if policy.message:
+        return gettext(policy.message)
+    message = ngettext(
+        "Too many requests. Try again in %d second.", "Too many requests. Try again in %d seconds.", seconds
+    )
+    return message % seconds
 
 
 def _comes_back(budget: Budget) -> bool:

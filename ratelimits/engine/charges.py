@@ -12,6 +12,7 @@ from ratelimits.core.orders import AT_ONCE, CHARGE
 from ratelimits.core.policies import ANYONE
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER, LiveOverride
 from ratelimits.rules.policies import LiveLimit, LivePolicy
+from ratelimits.stores.failover import FailoverStore
 
 ORDINARY = "ordinary"
 UNREADABLE = ""  # In place of a key that cannot be told.
@@ -81,7 +82,7 @@ def applicable(caller: Caller, policies: Sequence[LivePolicy], applied: set[str]
 class Charges:
     """The budgets of one decision, or a refusal that no budget has a say in."""
 
-    __slots__ = ("action", "budgets", "caller", "needs_settling", "refusal")
+    __slots__ = ("action", "budgets", "caller", "needs_settling", "refusal", "store")
 
     def __init__(
         self, caller: Caller, policies: Sequence[tuple[LivePolicy, str]], cost: int | None = None, action: int = CHARGE
@@ -89,6 +90,7 @@ class Charges:
         """With no ``cost``, each policy's cost function is asked."""
         self.caller, self.action = caller, action
         self.budgets: list[Budget] = []  # Those of shadow policies too.
+        self.store: FailoverStore | None = None  # The one that answered.
         self.needs_settling = False  # Some are slots, or await an outcome.
         self.refusal = _site_wide_block(caller) if caller.rules.overrides.blocks else None
         for policy, key in policies:

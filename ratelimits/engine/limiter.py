@@ -62,6 +62,7 @@ class Limiter:
                 self._refusals.remember(entries, now, verdicts)
             if reservation and charges.needs_settling:
                 reservation.add(store, charges.budgets)
+            charges.store = store
             return now
         charges.budgets = []
         return self._now()

@@ -55,6 +55,13 @@ class Reservation:
         if self._charges:
             run_sync(_send(self._outcomes(happened, among), aio=False))
 
+    def cancel(self, store: FailoverStore, budgets: list[Budget]) -> None:
+        """Give these charges back, whether or not they are among ours."""
+        keys = {budget.key for budget in budgets}
+        self._charges = [held for held in self._charges if held[1].key not in keys]
+        self._slots.extend([held for held in self._take_slots() if held[1].key not in keys])
+        run_sync(_send([((store, budget), GIVE_BACK) for budget in budgets if budget.receipt], aio=False))
+
     def close(self, happened: Collection[str] = OUTCOMES) -> None:
         """Settle all, and give the slots back. While the outcome is unknown, every charge stays."""
         run_sync(_send(self._closing(happened), aio=False))

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from asgiref.sync import sync_to_async
+from django.db import connections
 from django.http import HttpRequest, HttpResponseBase
 from rest_framework.permissions import SAFE_METHODS
 
@@ -16,15 +17,18 @@ from ratelimits.core.decision import Decision
 from ratelimits.core.policies import BAD_CREDENTIALS, FAILURES, SUCCESSES
 from ratelimits.engine.charges import Charges, applicable
 from ratelimits.engine.limiter import Limiter, aget_limiter, get_limiter
-from ratelimits.exceptions import missing_policy
+from ratelimits.exceptions import PolicyMissing, RateLimited, missing_policy
 from ratelimits.http import credentials
 from ratelimits.http.headers import add_headers, refusal_response, take_place
 from ratelimits.http.state import RequestState, Stage, current_request, forget_state, state_of
 from ratelimits.http.streaming import is_small, release_when_sent
+from ratelimits.http.unresolved import is_redirected_by_django, resolve_late
 from ratelimits.signals import request_refused
 from ratelimits.utils.internals import is_plainly_anonymous, unwrap
+from ratelimits.utils.wrappers import api_inside
 
 Names = tuple[str, ...]
+_plain_views: dict[Any, bool] = {}
 
 
 def serve(request: HttpRequest, get_response: Callable[[HttpRequest], HttpResponseBase]) -> HttpResponseBase:
@@ -59,6 +63,13 @@ async def aserve(
     finally:
         current_request.reset(token)
         forget_state(request)
+
+
+def is_plain(view: Any) -> bool:
+    """False for a view that an API framework authenticates, whose check is finished by that framework's adapter."""
+    if (plain := _plain_views.get(view)) is None:
+        plain = _plain_views[view] = api_inside(view) is None
+    return plain
 
 
 def check(request: Any, *, authenticated: bool, scopes: Names = (), required: Names = ()) -> bool:
@@ -126,7 +137,8 @@ def _charges(state: RequestState, limiter: Limiter, request: Any, stage: Stage) 
     caller = state.caller = Caller(limiter.rules, request, match)
     if identify:
         caller.identify()
-    return Charges(caller, applicable(caller, policies, state.applied))
+    state.charges = Charges(caller, applicable(caller, policies, state.applied))
+    return state.charges
 
 
 def _may_block(state: RequestState, limiter: Limiter, request: HttpRequest, stage: Stage) -> bool:
@@ -136,6 +148,13 @@ def _may_block(state: RequestState, limiter: Limiter, request: HttpRequest, stag
         return match.address_may_block
     identify = match.needs_identity or overrides.blocks_by_identity
     return match.may_block or (identify and bool(overrides.identity_kinds or not is_plainly_anonymous(request)))
+
+
+def enter_api(state: RequestState, api_request: Any) -> None:
+    """An API is about to authenticate. If its view was taken for a plain one, undo what was charged on that belief."""
+    if state.stage is Stage.IDENTITY_CHECKED and not (state.api_request or state.refusal):
+        state.reopen()
+    state.api_request = api_request
 
 
 def _follow_up(state: RequestState, request: Any) -> None:
@@ -156,6 +175,18 @@ def refuse(request: HttpRequest) -> HttpResponseBase:
     assert state.decision and state.refusal
     state.rendered = state.refusal
     return refusal_response(state.match.responder, request, state.decision, state.refusal)
+
+
+def answer_raised(request: HttpRequest, error: RateLimited | PolicyMissing) -> HttpResponseBase:
+    """Answer a refusal that was caught as an exception, and do to ``ATOMIC_REQUESTS`` what that would have done."""
+    state = state_of(request)
+    by_the_view = error.decision is not state.decision
+    state.add(error.decision)
+    response = refuse(request)  # First, since a site's template may read the database.
+    for connection in connections.all(initialized_only=True) if by_the_view else ():
+        if connection.settings_dict["ATOMIC_REQUESTS"] and connection.in_atomic_block:
+            connection.set_rollback(True)
+    return response
 
 
 async def arefuse(request: HttpRequest) -> HttpResponseBase:
@@ -199,11 +230,17 @@ def _check_on_the_way_out(state: RequestState, request: HttpRequest, response: H
     """For an unknown path, a CSRF failure, DRF's 401 and 403, and an answer from middleware or a cache."""
     if not state.stage and request.method == "OPTIONS" and "HTTP_ACCESS_CONTROL_REQUEST_METHOD" in request.META:
         return  # A CORS preflight that reached no view.
+    if request.resolver_match is None:
+        if is_redirected_by_django(request, response):
+            return  # The request that follows it is the one to count.
+        resolve_late(request, response)
     may_have_acted = state.stage and response.status_code < 400 and request.method not in SAFE_METHODS
     scopes = state.match.likely_names if response.status_code in (401, 403) else ()
     best_known = state.api_request if state.api_request and hasattr(request, "auth") else request
     if not check(best_known, authenticated=True, scopes=scopes) and may_have_acted:
         state.set_refusal(None)  # Too late: a 429 would say that nothing was done.
+        if request.resolver_match and not state.api_request:  # Its wrapper does work of its own, so check it sooner.
+            _plain_views[request.resolver_match.func] = True
 
 
 def abandon(state: RequestState) -> None:

@@ -1,5 +1,8 @@
 """Putting a responder's work on a response, with what holds for every responder."""
 
+from collections.abc import Collection
+from typing import Any
+
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.http.response import ResponseHeaders
 
@@ -12,13 +15,20 @@ _EXPOSE = "Access-Control-Expose-Headers"
 _FAILED = "The responder %s failed, so the default one answers."
 
 
-class _Exposing(ResponseHeaders):
-    """CORS middleware further out assigns its own list of exposed headers. This makes that an addition."""
+class _LimitHeaders(ResponseHeaders):
+    """The headers of a response to which we have added ours."""
+
+    ours: Collection[str]
 
     def __setitem__(self, key: str, value: str | bytes | int) -> None:
+        """CORS middleware further out assigns its own list of exposed headers. This makes that an addition."""
         if key.lower() == _EXPOSE.lower() and key in self and isinstance(value, str):
             value = ", ".join(dict.fromkeys(name.strip() for name in f"{self[key]},{value}".split(",")))
         super().__setitem__(key, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Django's caches pickle a response. Ours describe one caller, so they are left out."""
+        return ResponseHeaders, ({name: value for name, value in self.items() if name not in self.ours},)
 
 
 def add_headers(responder: Responder, request: HttpRequest, decision: Decision, response: HttpResponseBase) -> None:
@@ -31,8 +41,9 @@ def add_headers(responder: Responder, request: HttpRequest, decision: Decision, 
             raise
         report(_FAILED, type(responder).__name__, exc_info=True)
         return add_headers(_PlainResponder(), request, decision, response)
+    all_headers: Any = response.headers
+    all_headers.__class__, all_headers.ours = _LimitHeaders, headers  # Cheaper than a copy.
     if "HTTP_ORIGIN" in request.META and (headers or decision.refusal):
-        response.headers = _Exposing(dict(response.headers))
         response.headers[_EXPOSE] = ", ".join([*headers, "Retry-After"])
     return None
 

@@ -32,7 +32,8 @@ class RequestState:
     limiter: Limiter | None = None
     match: RouteMatch = NO_MATCH
     caller: Caller | None = None
-    api_request: Any = None  # DRF's wrapper, which the site's functions expect once it has authenticated.
+    charges: Charges | None = None  # The last stage's.
+    api_request: Any = None  # As the API framework has it, and as the site's functions expect it from then on.
 
     # What they have decided.
     decision: Decision | None = None
@@ -65,6 +66,15 @@ class RequestState:
                 refusal = Refusal.over_budget(refusal.budget, budgets, refusal.request_id)
             decision = Decision(decision.now_ms, budgets, refusal or self.refusal)
         self.decision, self.refusal = decision, decision.refusal
+
+    def reopen(self) -> None:
+        """Give back what was charged after authentication, so that it can be charged to another caller."""
+        self.stage = Stage.ADDRESS_CHECKED
+        self.applied -= {policy.name for policy in self.match.policies if policy.needs_identity}
+        if self.decision and self.charges and self.charges.store:
+            undone = [budget for budget in self.charges.budgets if budget.order.stage]
+            (self.reservation or Reservation()).cancel(self.charges.store, undone)
+            self.decision.budgets = [budget for budget in self.decision.budgets if budget not in undone]
 
     def set_refusal(self, refusal: Refusal | None) -> None:
         """Answer with this, whatever the view returns. None withdraws a refusal."""

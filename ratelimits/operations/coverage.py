@@ -10,8 +10,7 @@ from typing import NamedTuple
 from uuid import UUID
 
 from django.conf import settings
-from django.http import HttpRequest
-from django.urls import ResolverMatch, resolve
+from django.urls import resolve
 from django.utils import translation
 
 from ratelimits.conf import has_middleware
@@ -56,7 +55,7 @@ class Coverage:
 def limits_itself(endpoint: Endpoint, *methods: str) -> bool:
     """Whether the throttle or the decorator guards the view: for one of these methods, or else for any."""
     namings = map(endpoint.naming, methods or endpoint.methods or ("GET",))
-    return any(naming.required or naming.late_in_view for naming in namings)
+    return any(naming.required or naming.throttled for naming in namings)
 
 
 @lru_cache(maxsize=1)
@@ -105,11 +104,8 @@ def places(matcher: Matcher) -> tuple[list[tuple[Endpoint, str]], list[tuple[Liv
 
 def matches(matcher: Matcher, endpoint: Endpoint, path: str) -> Iterator[tuple[str, RouteMatch]]:
     """For each method of the view. One that picks its scope at run time is taken to pick its usual one."""
-    request = HttpRequest()
-    request.path_info = path
-    request.resolver_match = ResolverMatch(endpoint.view, (), {}, tried=[list(endpoint.chain)])
     for method in endpoint.methods or _ANY_METHOD:
-        request.method = method
+        request = endpoint.pretend_request(method, path)
         match = RouteMatch(matcher, request, ())
         yield method, RouteMatch(matcher, request, match.likely_names) if match.likely_names else match
 

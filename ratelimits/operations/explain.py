@@ -132,6 +132,8 @@ def _applied(policy: LivePolicy, idents: str, caller: PretendCaller, match: Rout
         moment = _("before authentication")
     elif match.endpoint and match.endpoint.is_drf:
         moment = _("after DRF has authenticated")
+    elif match.endpoint and match.endpoint.operations:
+        moment = _("after Ninja has authenticated")
     else:
         moment = _("before the view, with the session's user")
     matched = match.matched.get(policy.name)

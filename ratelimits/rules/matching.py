@@ -28,7 +28,8 @@ class RouteMatch:
         endpoint = self.endpoint = endpoint_of(request.resolver_match)
         runs_as = endpoint.runs_as(method) if endpoint else plain_method(method)
         naming = endpoint.naming(method) if endpoint else Naming()
-        methods, paths, views = {method, runs_as}, self.paths(request), endpoint.url_names if endpoint else ()
+        methods, paths = {method, runs_as}, self.paths(request)
+        views = endpoint.url_names_for(method) if endpoint else ()
 
         self.route = f"{runs_as} {endpoint.path if endpoint else '(no such page)'}"
         self.is_console = bool(endpoint and endpoint.is_console)

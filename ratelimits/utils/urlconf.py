@@ -16,6 +16,7 @@ from django.utils.regex_helper import normalize
 from django.views.generic.edit import ProcessFormView
 
 from ratelimits.core.routes import METHODS
+from ratelimits.utils.wrappers import api_inside
 
 # Each policy that a decorator has named, with its default rates or "". Complete once the URLs are imported.
 decorated: dict[str, str] = {}
@@ -50,9 +51,8 @@ class Naming(NamedTuple):
 
     required: tuple[str, ...] = ()  # From `@ratelimit`.
     scopes: tuple[str, ...] = ()  # From `throttle_scope`; each may belong to another throttle class.
-    late_in_view: bool = False  # A door inside the view runs once DRF has authenticated.
-    dynamic: bool = False  # The view picks its scope at run time, so only that door can be sure of it.
-    picks_throttles: bool = False
+    throttled: bool = False  # It has `PolicyThrottle`, or may pick it.
+    dynamic: bool = False  # The view picks its scope at run time, so only the throttle can be sure of it.
 
 
 class Endpoint:
@@ -61,9 +61,12 @@ class Endpoint:
     def __init__(self, chain: tuple[Any, ...]) -> None:
         self.chain = chain
         self.view: Any = chain[-1].callback
-        self.view_class: Any = getattr(self.view, "cls", None) or getattr(self.view, "view_class", None)
+        self.inner: Any = api_inside(self.view) or self.view
+        self.view_class: Any = getattr(self.inner, "cls", None) or getattr(self.inner, "view_class", None)
         self.is_drf = hasattr(self.view_class, "get_throttles")
-        self._options: dict[str, Any] = getattr(self.view, "initkwargs", None) or {}
+        self._options: dict[str, Any] = getattr(self.inner, "initkwargs", None) or {}
+        # Ninja's, by method.
+        self.operations = {name: op for op in getattr(self.inner, "operations", ())[::-1] for name in op.methods}
 
     @cached_property
     def url_names(self) -> tuple[str, ...]:
@@ -72,6 +75,17 @@ class Endpoint:
             return ()
         spaces = [[getattr(each, kind) for each in self.chain[:-1]] for kind in ("namespace", "app_name")]
         return tuple(dict.fromkeys(":".join([*filter(None, space), name]) for space in spaces))
+
+    def url_names_for(self, method: str) -> tuple[str, ...]:
+        """Ninja lists a path once for each of its operations, under that one's name. Django resolves the first."""
+        if method in self.operations:
+            alike = [each for each in self._siblings() if each.inner is self.inner]
+            return dict(zip(self.inner.operations, alike, strict=False)).get(self.operations[method], self).url_names
+        return self.url_names
+
+    def _siblings(self) -> list["Endpoint"]:
+        patterns = self.chain[-2].url_patterns if len(self.chain) > 1 else get_resolver().url_patterns
+        return [endpoint_at((*self.chain[:-1], each)) for each in patterns if not isinstance(each, URLResolver)]
 
     @cached_property
     def _templates(self) -> list[str]:
@@ -98,13 +112,10 @@ class Endpoint:
         bare = template[: suffix.start()]
         if "{format}" in suffix[1] and self.is_drf:
             return bare or "/"
-        siblings = self.chain[-2].url_patterns if len(self.chain) > 1 else get_resolver().url_patterns
-        for sibling in siblings:
-            if not isinstance(sibling, URLResolver):
-                other = endpoint_at((*self.chain[:-1], sibling))
-                same = other.view is self.view or (self.view_class and other.view_class is self.view_class)
-                if same and (bare in other._templates or f"{bare}/" in other._templates):
-                    return bare
+        for other in self._siblings():
+            same = other.view is self.view or (self.view_class and other.view_class is self.view_class)
+            if same and (bare in other._templates or f"{bare}/" in other._templates):
+                return bare
         return template
 
     @cached_property
@@ -145,19 +156,20 @@ class Endpoint:
         return plain_method(method)
 
     def _handler(self, method: str) -> Any:
+        if self.operations:
+            return getattr(self.operations.get(method), "view_func", None)
         method = method.lower()
         # The caller chose the method, and it may be "queryset".
         if method not in getattr(self.view_class, "http_method_names", ()):
             return None
-        actions = getattr(self.view, "actions", None) or {}
+        actions = getattr(self.inner, "actions", None) or {}
         return getattr(self.view_class, actions.get(method, method), None)
 
     @cached_property
     def methods(self) -> tuple[str, ...]:
         """The methods that the view has code for. Empty for a function, which may take any."""
-        allowed = getattr(self.view_class, "http_method_names", ())
         own = [method for method in METHODS if method != "OPTIONS" and self.runs_as(method) == method]
-        return tuple(method for method in own if method.lower() in allowed and self._handler(method))
+        return tuple(method for method in own if self._handler(method))
 
     @cached_property
     def is_console(self) -> bool:
@@ -173,7 +185,8 @@ class Endpoint:
         if self.is_drf and inspect.isfunction(handler):
             handler = inspect.getclosurevars(handler).nonlocals.get("func", handler)  # Under `@api_view`.
         inner: tuple[str, ...] = getattr(handler, "ratelimit_policies", ())
-        required = (*getattr(self.view, "ratelimit_policies", ()), *inner)
+        outer = (name for each in (self.view, self.inner) for name in getattr(each, "ratelimit_policies", ()))
+        required = (*dict.fromkeys(outer), *inner)
         if not self.is_drf:
             return Naming(required)
         throttles, scope = self.option("throttle_classes"), self.option("throttle_scope")
@@ -186,7 +199,14 @@ class Endpoint:
         # One that cannot be asked may well pick ours.
         throttled = hasattr(throttles, "__get__") or any(hasattr(each, "enforces_policies") for each in throttles or ())
         picks = self._overrides("get_throttles")  # For some other caller it may pick ours, whatever it did here.
-        return Naming(required, as_names(scope), throttled or picks or bool(required), dynamic and throttled, picks)
+        return Naming(required, as_names(scope), throttled or picks, dynamic and throttled)
+
+    def pretend_request(self, method: str, path: str) -> HttpRequest:
+        """A request that has been resolved to this endpoint, and is never served."""
+        request = HttpRequest()
+        request.method, request.path, request.path_info = method, path, path
+        request.resolver_match = ResolverMatch(self.view, (), {}, tried=[list(self.chain)])
+        return request
 
     def _overrides(self, method_name: str) -> bool:
         return not getattr(self.view_class, method_name).__module__.startswith("rest_framework.")
@@ -196,7 +216,7 @@ class Endpoint:
         request = HttpRequest()
         request.method = method
         view = self.view_class(**self._options)
-        view.action_map = getattr(self.view, "actions", {})
+        view.action_map = getattr(self.inner, "actions", {})
         view.setup(request)
         view.request = view.initialize_request(request)
         view.request.authenticators = ()

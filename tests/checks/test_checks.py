@@ -5,7 +5,6 @@ from django.core.management import CommandError, call_command
 from django.core.management.base import SystemCheckError
 from django.urls import path
 from django.urls.converters import StringConverter
-from rest_framework.authtoken.views import obtain_auth_token
 from rest_framework.throttling import ScopedRateThrottle
 
 from ratelimits import ratelimit
@@ -127,21 +126,18 @@ def test_a_scope_that_drf_throttles_is_not_ours(serve):
     assert found() == {}
 
 
-def test_views_whose_token_users_are_missed(serve):
-    bare = Report.as_view(throttle_classes=[], throttle_scope=None)
-    serve(path("bare", bare), path("report", Report.as_view()), path("token", obtain_auth_token))
-    make_policy("reports", "1/s", routes=["/**"], per=["ip"])
-    assert found() == {}
+def test_a_view_without_the_throttle_is_no_problem(serve):
+    serve(path("bare", Report.as_view(throttle_classes=[], throttle_scope=None)))
     make_policy("reports", "1/s", routes=["/**"])
-    assert found()["W006"].endswith(": /bare.")
-    assert "Passed, with warnings" in command("check")
-    with pytest.raises(CommandError):
-        command("check", "--strict")
+    assert found() == {}
 
 
 def test_a_tier_whose_group_does_not_exist(django_user_model):
     Tier.objects.create(name="pro", groups=["paying"])
     assert "'paying', which does not exist" in found()["W007"]
+    assert "Passed, with warnings" in command("check")
+    with pytest.raises(CommandError):
+        command("check", "--strict")
     django_user_model.groups.field.related_model.objects.create(name="paying")
     assert found() == {}
 

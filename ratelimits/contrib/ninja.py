@@ -1,0 +1,159 @@
+"""All that we do to Django Ninja, which authenticates inside the view and catches whatever that raises."""
+
+import asyncio
+from copy import copy
+from functools import partial, wraps
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.http import HttpRequest, HttpResponse
+from ninja import NinjaAPI
+from ninja.openapi.schema import OpenAPISchema
+from ninja.operation import AsyncOperation, Operation
+from ninja.security import HttpBearer
+from ninja.utils import is_async_callable
+
+from ratelimits.contrib.openapi import document
+from ratelimits.exceptions import REFUSALS
+from ratelimits.http import credentials, flow
+from ratelimits.http.state import RequestState, Stage, state_of
+from ratelimits.utils.urlconf import all_endpoints
+
+
+def install() -> None:
+    for cls, name, wrapper in (
+        (Operation, "run", _run),
+        (AsyncOperation, "run", _arun),
+        (Operation, "_run_checks", _run_checks),
+        (AsyncOperation, "_run_checks", _arun_checks),
+        (NinjaAPI, "on_exception", _on_exception),
+        (OpenAPISchema, "operation_details", _operation_details),
+    ):
+        method = getattr(cls, name)
+        setattr(cls, name, wraps(method)(wrapper(method)))
+
+
+def _names(operation: Operation) -> flow.Names:
+    return getattr(operation.view_func, "ratelimit_policies", ())
+
+
+def _run(run: Any) -> Any:
+    """An operation returns data, so its ``@ratelimit`` needs the response from here to put the headers on."""
+
+    def wrapper(operation: Operation, request: HttpRequest, **kwargs: Any) -> Any:
+        get_response = partial(run, operation, **kwargs)
+        return flow.serve(request, get_response) if _names(operation) else get_response(request)
+
+    return wrapper
+
+
+def _arun(run: Any) -> Any:
+    async def wrapper(operation: Operation, request: HttpRequest, **kwargs: Any) -> Any:
+        get_response = partial(run, operation, **kwargs)
+        return await (flow.aserve(request, get_response) if _names(operation) else get_response(request))
+
+    return wrapper
+
+
+def _run_checks(run_checks: Any) -> Any:
+    def wrapper(operation: Operation, request: HttpRequest) -> Any:
+        if not (state := state_of(request)).will_close:
+            return run_checks(operation, request)
+        flow.enter_api(state, request)
+        error = run_checks(_noting_secrets(operation, request), request)
+        if state.match.counts_credentials:
+            _note_verdict(state, request)
+        if error or flow.check(request, authenticated=True, required=_names(operation)):
+            return error
+        return flow.refuse(request)
+
+    return wrapper
+
+
+def _arun_checks(run_checks: Any) -> Any:
+    async def wrapper(operation: Operation, request: HttpRequest) -> Any:
+        if not (state := state_of(request)).will_close:
+            return await run_checks(operation, request)
+        if state.stage is Stage.IDENTITY_CHECKED:
+            await sync_to_async(flow.enter_api)(state, request)
+        state.api_request = request
+        error = await run_checks(_noting_secrets(operation, request), request)
+        if state.match.counts_credentials:
+            await sync_to_async(_note_verdict)(state, request)
+        if error or await flow.acheck(request, authenticated=True, required=_names(operation)):
+            return error
+        return await flow.arefuse(request)
+
+    return wrapper
+
+
+def _noting_secrets(operation: Operation, request: Any) -> Operation:
+    """An ``auth`` that answers only True leaves the key itself to tell its callers apart. Note the one that it saw."""
+    if len(callbacks := operation.auth_callbacks) > 1:
+        operation = copy(operation)
+        operation.auth_callbacks = [_Noting(callback) for callback in callbacks]
+    elif callbacks:
+        _note_secret(callbacks[0], request)
+    return operation
+
+
+class _Noting:
+    def __init__(self, callback: Any) -> None:
+        self._callback, self.is_async = callback, getattr(callback, "is_async", False) or is_async_callable(callback)
+
+    def __call__(self, request: HttpRequest) -> Any:
+        _note_secret(
+            self._callback, request
+        )  # Ninja stops at the first that accepts, so the last note is the right one.
+        return self._callback(request)
+
+
+def _note_secret(callback: Any, request: Any) -> None:
+    secret = None
+    if isinstance(callback, HttpBearer):
+        secret = request.headers.get(callback.header, "").partition(" ")[2]
+    elif source := {"header": "headers", "query": "GET"}.get(getattr(callback, "openapi_in", "")):
+        secret = getattr(request, source).get(callback.param_name)
+    request.ratelimits_credential = secret or None
+    request.ratelimits_sent_secret = secret or getattr(request, "ratelimits_sent_secret", None)
+
+
+def _note_verdict(state: RequestState, request: Any) -> None:
+    if getattr(request, "auth", None):
+        credentials.accepted(state)
+    elif getattr(request, "ratelimits_sent_secret", None) and not (state.wrong_guesses or state.refusal):
+        credentials.rejected(state)
+
+
+def _on_exception(on_exception: Any) -> Any:
+    """Answer a refusal before ``DEBUG``'s traceback or the site's catch-all handler can."""
+
+    def wrapper(api: NinjaAPI, request: HttpRequest, error: Exception) -> Any:
+        if not isinstance(error, REFUSALS):
+            return on_exception(api, request, error)
+        if (state := state_of(request)).will_close and _is_on_event_loop():
+            state.add(error.decision)
+            return HttpResponse(status=error.status_code)  # `aclose` renders the refusal in its place, on a thread.
+        response = flow.answer_raised(request, error)
+        return response if state.will_close else flow.close(request, response)
+
+    return wrapper
+
+
+def _is_on_event_loop() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
+
+
+def _operation_details(operation_details: Any) -> Any:
+    def wrapper(schema: Any, operation: Any) -> Any:
+        details = operation_details(schema, operation)
+        if "ratelimits_endpoints" not in vars(schema):
+            schema.ratelimits_endpoints = {op: each for each in all_endpoints() for op in each.operations.values()}
+        if endpoint := schema.ratelimits_endpoints.get(operation):
+            document(details["responses"], endpoint, operation.methods[0], 429, lambda name, shape: shape)
+        return details
+
+    return wrapper

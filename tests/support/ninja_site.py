@@ -1,0 +1,106 @@
+"""A Django Ninja API whose users are only in ``request.auth``."""
+
+from django.contrib.auth.models import User
+from django.urls import path
+from ninja import NinjaAPI
+from ninja.decorators import decorate_view
+from ninja.security import APIKeyHeader, HttpBearer, django_auth
+
+from ratelimits import acharge, charge, ratelimit
+from ratelimits.views import limits_page
+
+ran = []
+
+
+class Bearer(HttpBearer):
+    def authenticate(self, request, token):
+        return User.objects.filter(username=token).first()
+
+
+class AsyncBearer(HttpBearer):
+    async def authenticate(self, request, token):
+        return await User.objects.filter(username=token).afirst()
+
+
+class Key(APIKeyHeader):
+    param_name = "X-Key"
+
+    def authenticate(self, request, key):
+        return key in ("one", "two")
+
+
+class OtherKey(Key):
+    param_name = "X-Other-Key"
+
+
+api = NinjaAPI(auth=Bearer(), urls_namespace="api")
+
+
+@api.exception_handler(Exception)
+def catch_all(request, error):
+    return api.create_response(request, {"sorry": repr(error)}, status=500)
+
+
+@api.get("/sync")
+def read(request):
+    ran.append(request.path)
+    return {}
+
+
+@api.post("/sync")
+def write(request):
+    return {}
+
+
+@api.get("/async", auth=AsyncBearer())
+async def aread(request):
+    ran.append(request.path)
+    return {}
+
+
+@api.get("/session", auth=django_auth)
+def session(request):
+    return {}
+
+
+@api.get("/key", auth=Key())
+def key(request):
+    return {}
+
+
+@api.get("/either-key", auth=[OtherKey(), Key()])
+def either_key(request):
+    return {}
+
+
+@api.get("/named")
+@ratelimit("named")
+def named(request, size: int = 1):
+    return {"size": size}
+
+
+@api.get("/named-async", auth=AsyncBearer())
+@ratelimit("named")
+async def anamed(request, size: int = 1):
+    return {"size": size}
+
+
+@api.get("/named-outside")
+@decorate_view(ratelimit("named"))
+def named_outside(request, size: int = 1):
+    return {"size": size}
+
+
+@api.get("/charges")
+def charges(request, size: int = 1):
+    charge("named", request=request)
+    return {"size": size}
+
+
+@api.get("/charges-async", auth=AsyncBearer())
+async def acharges(request, size: int = 1):
+    await acharge("named", request=request)
+    return {"size": size}
+
+
+urlpatterns = [path("api/", api.urls), path("limits", limits_page)]
