@@ -13,6 +13,7 @@ nav:
   - Getting started:
       - tutorial.md
       - recipes.md
+      - ninja.md
       - examples.md
       - moving.md
   - Deploying and operating:
