@@ -48,6 +48,7 @@ def ratelimit(policy: str, *, default: str | None = None) -> Callable[[V], V]:
 def _wrap(view: Any, name: str) -> Any:
     names = (*getattr(view, "ratelimit_policies", ()), name)
 
+    is_dispatch = getattr(view, "__name__", "") == "dispatch"
     if isasyncgenfunction(view):  # Only Ninja serves these, and its adapter checks the names.
         view.ratelimit_policies = names
         return view
@@ -61,7 +62,7 @@ def _wrap(view: Any, name: str) -> Any:
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         # The `dispatch` of an async class is a plain function that returns a coroutine.
-        if _is_async(_instance(view, args).__class__):
+        if is_dispatch and _is_async(_instance(view, args).__class__):
             return async_wrapper(*args, **kwargs)
         request, call = _request_in(args, kwargs), partial(view, *args, **kwargs)
         if isinstance(request, Request):
@@ -111,7 +112,10 @@ def _instance(view: Any, args: tuple[Any, ...]) -> Any:
 def _is_api(view: Any, args: tuple[Any, ...], request: HttpRequest) -> bool:
     """Around a whole API view the token's user is not known yet, so the adapter finishes the check further in."""
     drf.install()
-    return state_of(request).stage is Stage.ADDRESS_CHECKED or drf.is_view(view) or drf.is_view(_instance(view, args))
+    if drf.is_view(instance := _instance(view, args)):
+        drf.watch(instance)  # It was made before this decorator ran.
+        return True
+    return state_of(request).stage is Stage.ADDRESS_CHECKED or drf.is_view(view)
 
 
 @cache

@@ -4,7 +4,7 @@ DRF authenticates inside the view, tells nobody, and lets a throttle say only ye
 instance are wrapped while it serves a request.
 """
 
-from functools import cache, wraps
+from functools import cache
 from typing import Any
 
 from django.http import HttpResponseBase
@@ -27,16 +27,17 @@ def install() -> None:
     """Watch every DRF view that runs inside the middleware or a decorator, whatever throttles it lists."""
     from rest_framework.views import APIView  # That module imports this one, through DRF's settings.
 
-    initialize = APIView.initialize_request
+    def __init__(view: Any, **kwargs: Any) -> None:
+        super(APIView, view).__init__(**kwargs)  # The one method that every way of dispatching goes through.
+        if current_request.get():
+            watch(view)
 
-    @wraps(initialize)
-    def initialize_request(view: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        api_request = initialize(view, request, *args, **kwargs)
-        if current_request.get() and (state := state_of(request)).will_close:
-            _Watcher(view, api_request, state).watch_authentication()
-        return api_request
+    APIView.__init__ = __init__  # type: ignore[method-assign,assignment]
 
-    APIView.initialize_request = initialize_request  # type: ignore[method-assign,assignment]
+
+def watch(view: Any) -> None:
+    if "_ratelimits" not in vars(view):
+        _Watcher(view).watch_initial()
 
 
 def check(request: Any, view: Any, *, scopes: flow.Names = (), required: flow.Names = ()) -> bool:
@@ -45,14 +46,14 @@ def check(request: Any, view: Any, *, scopes: flow.Names = (), required: flow.Na
     allowed = flow.check(request, authenticated=True, scopes=scopes, required=required)
     if view is None:
         return allowed
-    watcher = view.__dict__.get("_ratelimits") or _Watcher(view, request, state)
+    watcher = view.__dict__.get("_ratelimits") or _Watcher(view)
     watcher.checked = True
     if not state.will_close:
-        watcher.close_with_view()
+        watcher.close_with_view(state)
     if state.refusal and state.refusal.budget:
         watcher.watch_throttled()
     elif state.refusal:
-        raise watcher.refusal()
+        raise _refusal(state)
     elif state.caller and state.caller.api_error:  # DRF raises it only once, and the site's function was the first.
         raise state.caller.api_error
     return allowed
@@ -60,7 +61,18 @@ def check(request: Any, view: Any, *, scopes: flow.Names = (), required: flow.Na
 
 def require(request: Any, view: Any, names: flow.Names = ()) -> None:
     if not check(request, view, required=names):
-        raise _Watcher.refusal(view._ratelimits)
+        raise _refusal(state_of(request))
+
+
+def _refusal(state: RequestState) -> RateLimited:
+    assert state.decision
+    return RateLimited(state.decision)
+
+
+def _note_error(state: RequestState, error: Exception) -> None:
+    """Once a site's handler has written the response, a wrong token cannot be told from a missing one."""
+    if isinstance(error, AuthenticationFailed) and not (state.wrong_guesses or state.refusal):
+        credentials.rejected(state)
 
 
 class _Watcher:
@@ -68,47 +80,50 @@ class _Watcher:
 
     checked = False
 
-    def __init__(self, view: Any, request: Any, state: RequestState) -> None:
-        self._view, self._request, self._state = view, request, state
+    def __init__(self, view: Any) -> None:
+        self._view, view._ratelimits = view, self
         self._handle_exception, view.handle_exception = view.handle_exception, self.handle_exception
-        view._ratelimits = self
-
-    def refusal(self) -> RateLimited:
-        assert self._state.decision
-        return RateLimited(self._state.decision)
 
     def handle_exception(self, error: Exception) -> Any:
+        request = unwrap(self._view.request)
+        if not (state := state_of(request)).will_close:
+            return self._handle_exception(error)
         if isinstance(error, REFUSALS):
-            return flow.answer_raised(unwrap(self._request), error)
-        # Once a site's handler has written the response, a wrong token cannot be told from a missing one.
-        if isinstance(error, AuthenticationFailed) and not (self._state.wrong_guesses or self._state.refusal):
-            credentials.rejected(self._state)
+            return flow.answer_raised(request, error)
+        _note_error(state, error)
         return self._handle_exception(error)
 
-    def watch_authentication(self) -> None:
-        view = self._view
-        flow.enter_api(self._state, self._request)
-        self._initial, view.initial = view.initial, self.initial
-        if self._state.match.counts_credentials:
-            self._authenticate, view.perform_authentication = view.perform_authentication, self.perform_authentication
+    def watch_initial(self) -> None:
+        self._initial, self._view.initial = self._view.initial, self.initial
 
     def initial(self, request: Any, *args: Any, **kwargs: Any) -> None:
+        """DRF authenticates here, and checks permissions and throttles."""
+        view, state = self._view, state_of(request)
+        watching = state.will_close  # False for a request that the site's code has made up.
+        if watching:
+            flow.enter_api(state, request)
+        if state.match.counts_credentials:
+            self._authenticate, view.perform_authentication = view.perform_authentication, self.perform_authentication
         self._initial(request, *args, **kwargs)
-        if not self.checked or self._state.refusal:
-            require(request, self._view)
+        if watching and (state.refusal or not self.checked):
+            require(request, view)
 
     def perform_authentication(self, request: Any) -> None:
-        self._authenticate(request)
+        try:
+            self._authenticate(request)
+        except AuthenticationFailed as error:  # An async view handles it on the event loop, so count it here.
+            _note_error(state_of(request), error)
+            raise
         # An anonymous POST may still carry a password for the view to check. A lazy view has not set `auth` yet.
         if hasattr(unwrap(request), "auth") and (request.successful_authenticator or request.method in SAFE_METHODS):
-            credentials.accepted(self._state)
+            credentials.accepted(state_of(request))
 
     def watch_throttled(self) -> None:
         self._view.throttled = self.throttled
 
     def throttled(self, request: Any, wait: float | None) -> None:
         """``wait`` is the longest of all the view's throttles. A view's own hook may answer in place of ours."""
-        state, hook = self._state, type(self._view).throttled
+        state, hook = state_of(request), type(self._view).throttled
         assert state.decision and state.refusal
         if wait and state.decision.retry_after and wait > state.decision.retry_after:
             state.set_refusal(state.refusal.lasting(round(wait * 1000)))
@@ -119,16 +134,16 @@ class _Watcher:
                 if type(error) is not Throttled or error.detail != Throttled(wait).detail:
                     state.rendered = state.refusal
                     raise
-        raise self.refusal()
+        raise _refusal(state)
 
-    def close_with_view(self) -> None:
+    def close_with_view(self, state: RequestState) -> None:
         """For the throttle alone. An exception would get past it, so it cannot hold anything."""
-        self._state.will_close = True
+        state.will_close = True
         self._finalize, self._view.finalize_response = self._view.finalize_response, self.finalize_response
-        if self._state.reservation:
-            flow.abandon(self._state)
+        if state.reservation:
+            flow.abandon(state)
 
     def finalize_response(self, *args: Any, **kwargs: Any) -> HttpResponseBase:
-        response = flow.close(request := unwrap(self._request), self._finalize(*args, **kwargs))
+        response = flow.close(request := unwrap(self._view.request), self._finalize(*args, **kwargs))
         forget_state(request)
         return response

@@ -50,10 +50,17 @@ class Reservation:
     def awaits_outcome(self, policy_name: str) -> bool:
         return any(budget.policy.name == policy_name for _, budget in self._charges)
 
-    def settle(self, happened: Collection[str], among: Collection[str] = OUTCOMES) -> None:
-        """Of the policies that count one of ``among``, keep the charges if it happened, and else give them back."""
+    def split_off(self, counts: str) -> "Reservation":
+        """Move the charges of the policies that count this outcome to a reservation of their own."""
+        other = Reservation()
+        other._charges = [held for held in self._charges if held[1].policy.counts == counts]
+        self._charges = [held for held in self._charges if held not in other._charges]
+        return other
+
+    def settle(self, happened: Collection[str]) -> None:
+        """Keep the charges of the policies that count what has happened, and give the others back."""
         if self._charges:
-            run_sync(_send(self._outcomes(happened, among), aio=False))
+            run_sync(_send(self._outcomes(happened), aio=False))
 
     def cancel(self, store: FailoverStore, budgets: list[Budget]) -> None:
         """Give these charges back, whether or not they are among ours."""
@@ -70,16 +77,14 @@ class Reservation:
         if settlement := self._closing(happened):
             await run_to_the_end(_send(settlement, aio=True))
 
-    def _outcomes(self, happened: Collection[str], among: Collection[str]) -> Settlement:
-        due = [held for held in self._charges if held[1].policy.counts in among]
-        self._charges = [held for held in self._charges if held not in due]
+    def _outcomes(self, happened: Collection[str]) -> Settlement:
+        due, self._charges = self._charges, []
         return [(held, KEEP if held[1].policy.counts in happened else GIVE_BACK) for held in due]
 
     def _closing(self, happened: Collection[str]) -> Settlement:
         self._released = True
         _leases.discard(self)
-        slots = [(held, GIVE_BACK) for held in self._take_slots()]
-        return slots + self._outcomes(happened, OUTCOMES) if self._charges else slots
+        return [(held, GIVE_BACK) for held in self._take_slots()] + self._outcomes(happened)
 
     def _take_slots(self) -> list[Held]:
         """Whoever pops a slot owns it, so a release and a renewal need no lock between them."""

@@ -11,13 +11,14 @@ from django.dispatch import receiver
 
 from ratelimits.core.policies import BAD_CREDENTIALS
 from ratelimits.engine.charges import Charges, applicable
+from ratelimits.engine.reservations import Reservation
 from ratelimits.http.state import RequestState, current_request, state_of
 
 
-def may_guess(state: RequestState) -> bool:
-    """Make sure that a charge awaits the outcome of the next guess. False if a budget has no room for it."""
+def charge_guess(state: RequestState) -> Reservation | None:
+    """The charges for one guess, to be settled by its outcome. None if a budget has no room for it."""
     if not (state.match.counts_credentials and state.limiter and state.caller and state.reservation):
-        return True
+        return Reservation()
     due = [
         policy
         for policy in state.match.policies
@@ -25,24 +26,24 @@ def may_guess(state: RequestState) -> bool:
         and policy.name in state.applied
         and not state.reservation.awaits_outcome(policy.name)
     ]
-    if not due:
-        return True
-    charges = Charges(state.caller, applicable(state.caller, due, state.applied))
-    state.add(decision := state.limiter.decide(charges, state.reservation))
-    return decision.allowed
+    if due:
+        charges = Charges(state.caller, applicable(state.caller, due, state.applied))
+        state.add(decision := state.limiter.decide(charges, state.reservation))
+        if not decision.allowed:
+            return None
+    return state.reservation.split_off(BAD_CREDENTIALS)
 
 
 def accepted(state: RequestState) -> None:
     if state.reservation:
-        state.reservation.settle((), among=[BAD_CREDENTIALS])
+        state.reservation.split_off(BAD_CREDENTIALS).settle(())
 
 
-def rejected(state: RequestState) -> None:
+def rejected(state: RequestState, guess: Reservation | None = None) -> None:
     """A guess was checked and was wrong. It stays charged whatever the response."""
     state.wrong_guesses += 1
-    may_guess(state)
-    if state.reservation:
-        state.reservation.settle([BAD_CREDENTIALS], among=[BAD_CREDENTIALS])
+    if guess := guess or charge_guess(state):
+        guess.settle([BAD_CREDENTIALS])
 
 
 @receiver(user_login_failed)

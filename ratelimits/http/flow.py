@@ -99,7 +99,7 @@ async def acheck(request: HttpRequest, *, authenticated: bool, required: Names =
             charges = _charges(state, limiter, request, stage)
         if charges:
             state.add(await limiter.adecide(charges, state.reservation_for(charges)))
-            if request_refused.receivers if state.refusal else state.match.counts_credentials:
+            if state.match.counts_credentials or (state.refusal and request_refused.receivers):
                 await sync_to_async(_follow_up)(state, request)
     return not state.refusal
 

@@ -77,10 +77,11 @@ class Search:
     @sensitive_variables()
     def __init__(self, credentials: dict[str, Any], backends: list[Any]) -> None:
         given = {key: value for key, value in credentials.items() if key != "password" and value is not None}
-        # The credentials that name the account: the usual ones or, failing those, all but the password.
-        self.names = {key: str(given[key]) for key in [key for key in _usual_keys() if key in given] or given}
+        # The credentials that name the account: the usual ones or, failing those, all that are no secrets.
+        keys = [key for key in _usual_keys() if key in given] or [key for key in given if not _SECRET.search(key)]
+        self.names = {key: str(given[key]) for key in keys or given}
         self.matches: list[Match] = []
-        self._by_natural_key = all(map(_is_djangos, backends))
+        self._djangos_only = all(map(_is_djangos, backends))
         self._skipped: list[str] = []
 
     @sensitive_variables()
@@ -88,21 +89,21 @@ class Search:
         """Sorted, so that attempts take their slots in one order."""
         by_site = _by_site(request, credentials)
         with hooks.own_queries(_users().db):
-            self.matches = self._by_names() if by_site is None else by_site
+            self.matches = sorted(set(self._by_names()))[:MOST_MATCHES] if by_site is None else by_site
         if self.matches or not self.names:
             return sorted({target_of(pk, password_hash, http) for pk, password_hash in self.matches})
-        return [unknown_name(self._whole_name(), exact=by_site is None and self._by_natural_key and _is_exact())]
+        return [unknown_name(self._whole_name(), exact=by_site is None and self._djangos_only and _is_exact())]
 
     @sensitive_variables()
     def finish(self) -> None:
         """After a refusal, run the slow queries that an exact name was spared and an invented one was not."""
         with hooks.own_queries(_users().db):
             for name in self._skipped:
-                _in_any_case(name)
+                self._loosely(name, [])
 
     def _by_names(self) -> list[Match]:
         names = {key: name for key, name in self.names.items() if is_possible(name) and _tidy(name)}
-        if not self._by_natural_key:
+        if not self._djangos_only:
             return [match for key, name in names.items() for match in self._by_any_name(key, name)]
         if not (name := names.get("username") or names.get(name_fields()[0].name)):
             return []
@@ -116,17 +117,19 @@ class Search:
         others = _by_allauth(key, _tidy(name))
         # Where a backend tries e-mail addresses first, taking someone's as a user name must not divert the count.
         by_email = others is not None or (key in ("email", *email) and key != username)
-        if not by_email and (exact := _by_natural_key(name)):
+        if not by_email and (exact := _exactly(name)):
             self._skipped.append(name)
             return exact
-        return sorted({*_in_any_case(name), *(others or ())})[:MOST_MATCHES] or (
-            _by_natural_key(name) if by_email else []
-        )
+        return self._loosely(name, others or [])
+
+    def _loosely(self, name: str, others: list[Match]) -> list[Match]:
+        by_manager = _by_natural_key(name) if _has_own_natural_key() else []
+        return _in_any_case(name) + others or by_manager
 
     def _whole_name(self) -> str:
         if next(iter(self.names)) in _usual_keys():  # Alternatives, of which a form leaves some blank.
             return next(filter(_tidy, self.names.values()), "")
-        # Parts, such as a company and a badge. One alone may be shared by many people, and a secret changes at will.
+        # Parts, such as a company and a badge. One alone may be shared by many people.
         parts = [_tidy(name) for key, name in sorted(self.names.items()) if not _SECRET.search(key)]
         return "\n".join(parts) or min(self.names.values())
 
@@ -155,7 +158,7 @@ def _is_exact() -> bool:
     """Whether only one spelling of a name reaches its account by ``get_by_natural_key``."""
     field, connection = name_fields()[0], connections[_users().db]
     return (
-        getattr(type(_users()), "get_by_natural_key", None) is BaseUserManager.get_by_natural_key
+        not _has_own_natural_key()
         and type(field).get_prep_value in (CharField.get_prep_value, TextField.get_prep_value)
         and not (field.db_collation or connection.vendor == "mysql" or field.db_type(connection) == "citext")
     )
@@ -176,7 +179,7 @@ def _matches(wanted: Q) -> list[Match]:
 def _by_column(name: str) -> list[Match]:
     """What `_by_natural_key` finds in a plain table. The ORM would add half again to a successful sign-in's time."""
     meta, connection = _users().model._meta, connections[_users().db]
-    columns = {field.name: connection.ops.quote_name(field.column) for field in meta.fields}
+    columns = {field.name: connection.ops.quote_name(field.column) for field in meta.concrete_fields}
     with connection.cursor() as cursor:
         cursor.execute(
             f"SELECT {columns[meta.pk.name]}, {columns.get('password', 'NULL')} "
@@ -197,11 +200,21 @@ def _by_site(request: Any, credentials: dict[str, Any]) -> list[Match] | None:
         return None
 
 
-def _by_natural_key(name: str) -> list[Match]:
+def _exactly(name: str) -> list[Match]:
+    with suppress(ValidationError, ValueError):  # The user name is a number or a UUID, and this is not.
+        return _matches(Q((name_fields()[0].name, name)))
+    return []
+
+
+def _has_own_natural_key() -> bool:
     """A site may have taught its user manager other spellings, as of a phone number."""
-    with suppress(ObjectDoesNotExist, MultipleObjectsReturned, ValidationError, ValueError):
-        if getattr(type(_users()), "get_by_natural_key", None) in (None, BaseUserManager.get_by_natural_key):
-            return _matches(Q((name_fields()[0].name, name)))
+    return getattr(type(_users()), "get_by_natural_key", None) not in (None, BaseUserManager.get_by_natural_key)
+
+
+def _by_natural_key(name: str) -> list[Match]:
+    if not _has_own_natural_key():
+        return _exactly(name)
+    with suppress(ObjectDoesNotExist, MultipleObjectsReturned, ValidationError, ValueError, TypeError):
         if user := _users().get_by_natural_key(name):
             return [(user.pk, user.password)]
     return []

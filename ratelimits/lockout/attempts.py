@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self
 
@@ -19,13 +20,14 @@ from django.utils.translation import gettext, ngettext
 
 from ratelimits.callers import client_address
 from ratelimits.core.decision import Decision, Refusal, as_datetime
+from ratelimits.engine.reservations import Reservation
 from ratelimits.exceptions import RateLimited
 from ratelimits.http import credentials
 from ratelimits.http.state import current_request, state_of
 from ratelimits.lockout import counters, progress, pruning, saving
 from ratelimits.lockout.browsers import remember
 from ratelimits.lockout.counters import Row, Target
-from ratelimits.lockout.progress import LEASE_MS, Progress
+from ratelimits.lockout.progress import Progress
 from ratelimits.models import SignInCounter
 from ratelimits.signals import account_locked
 from ratelimits.utils import hooks
@@ -38,6 +40,7 @@ PATIENCE = 10.0
 # HTTP and LDAP clients each have classes of their own for these, which do not derive from Python's.
 _UNREACHABLE = re.compile("Connect(ion)?Error|Timeout|TIMEOUT|SERVER_DOWN|LDAPCommunicationError")
 _unknown_locks = Quota(10)
+_in_progress: ContextVar[frozenset[object]] = ContextVar("ratelimits_accounts", default=frozenset())
 
 
 class AccountLocked(RateLimited):
@@ -103,8 +106,13 @@ class Attempt:
         self.user = user  # Whom a success signs in.
         self.succeeded = False
         self.rejected = False  # The secret was found wrong, so this counts even if the block then meets an outage.
-        self._wanted, self._request = list(targets), request
+        # A check inside another on the same account, as by a backend that calls `authenticate()`, is a part of that.
+        self._outer = _in_progress.get()
+        self._wanted, self._request = [each for each in targets if (each.account, request) not in self._outer], request
+        self._accounts = self._outer | {(each.account, request) for each in targets}
+        self._guess: Reservation | None = None
         self._held: list[Row] = []
+        self._write_failed = False
         self._id = secrets.token_hex(6)
         self._address = client_address(request).text if request else ""
         self._state = state if request and (state := state_of(request)).will_close else None
@@ -113,139 +121,120 @@ class Attempt:
         self.succeeded = True
 
     def __enter__(self) -> Self:
-        pauses = _pauses()
-        while pause := self._take_slots(pauses):
-            time.sleep(pause)
+        try:
+            pauses = _pauses()
+            while pause := self._take_slots(pauses):
+                time.sleep(pause)
+        except BaseException:
+            self._give_up()
+            raise
+        _in_progress.set(self._accounts)
         return self
 
     async def __aenter__(self) -> Self:
-        pauses = _pauses()
-        while pause := await sync_to_async(self._take_slots)(pauses):
-            await asyncio.sleep(pause)
+        try:
+            pauses = _pauses()
+            while pause := await sync_to_async(self._take_slots)(pauses):
+                await asyncio.sleep(pause)
+        except BaseException:
+            await sync_to_async(self._give_up)()
+            raise
+        _in_progress.set(self._accounts)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _in_progress.set(self._outer)
         if self.succeeded:
             self._succeed()
         elif is_outage(error) and not self.rejected:
-            self._free_slots()
+            self._give_up()
         elif self._held:
             self._fail()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _in_progress.set(self._outer)
         await sync_to_async(self.__exit__)(kind, error, traceback)
 
     def _take_slots(self, pauses: Iterator[float]) -> float:
         """Returns 0 once there is a slot for every target, and otherwise how long to wait before the next try."""
-        try:
-            while self._wanted and self._take_slot(self._wanted[0]):
-                del self._wanted[0]
-            if not self._wanted:
-                self._charge_guess()
-                return 0
+        while self._wanted and self._take_slot(self._wanted[0]):
+            del self._wanted[0]
+        if self._wanted:
             if pause := next(pauses, 0):
                 return pause
             raise _busy()
-        except BaseException:
-            self._free_slots()
-            raise
-
-    def _charge_guess(self) -> None:
-        if self._held and self._state and not credentials.may_guess(self._state):
-            assert self._state.decision
-            raise RateLimited(self._state.decision)
+        if self._held and self._state:
+            self._guess = credentials.charge_guess(self._state)
+            if not self._guess and self._state.decision:
+                raise RateLimited(self._state.decision)
+        return 0
 
     def _take_slot(self, target: Target) -> bool:
         saving.save_waiting()
         before = progress.read(*filter(None, [target.account, target.browser]))
         with refusing_on_outage():
             row = counters.read(target, now_ms(), self._state.began_ms if self._state else 0)
-
-        def take(account: Progress) -> int:
-            """Returns the end of a lock, or 0."""
-            account.checking.pop(self._id, None)
-            if not account.is_ahead_of(row):
-                if account.saves != before[row.account].saves:  # The row has changed since it was read.
-                    return 0
-                account.take_count(row)
-            # With no attempt in progress there is room: a lowered limit must not leave an account shut but unlocked.
-            has_room = not account.checking or account.failures + len(account.checking) < row.rule.max_failed_attempts
-            if has_room and not account.locked_until_ms:
-                account.checking[self._id] = now_ms() + LEASE_MS
-            return account.locked_until_ms
-
-        if until := row.locked_until_ms:
+        if row.locked_until_ms:
             if row.last_attempt_ms // 1000 != now_ms() // 1000:  # So that most of a flood writes nothing.
-                saving.save(row.account, partial(counters.note_attempt, row, now_ms(), self._address), self._state)
-            raise _locked(until)
-        until, taken = progress.update(row.account, lambda account: (take(account), self._id in account.checking))
-        if until:
-            raise _locked(until)
-        if taken:
+                saving.save(partial(counters.note_attempt, row, now_ms(), self._address), self._state)
+            raise _locked(row.locked_until_ms)
+        found = progress.update(row.account, lambda each: each.start(self._id, row, before[row.account].saves))
+        if found.locked_until_ms:
+            raise _locked(found.locked_until_ms)
+        if taken := self._id in found.checking:
             self._held.append(row)
         return taken
 
-    def _free_slots(self) -> None:
+    def _give_up(self) -> None:
+        """There is no verdict, so nothing is counted."""
         for row in self._held:
-            progress.update(row.account, lambda account: account.checking.pop(self._id, None))
-
-    def _end(self, row: Row, account: Progress) -> None:
-        account.checking.pop(self._id, None)
-        if account.schema is None:  # The store has lost the account, or another has taken its place.
-            account.take_count(row)
+            progress.update(row.account, lambda each: each.checking.pop(self._id, None))
+        if self._guess:
+            self._guess.settle(())
 
     def _succeed(self) -> None:
         key = user_key(getattr(self.user, "pk", None))
-        if self._state:
-            credentials.accepted(self._state)
-
-        def clear(row: Row, account: Progress) -> int:
-            self._end(row, account)
-            # Signing in to one account says nothing for another that shares its e-mail address.
-            if (failures := account.failures) and row.user_pk in ("", key):
-                account.failures = account.locked_until_ms = 0
-                account.unsaved[self._id] = now_ms() + LEASE_MS
-                return failures
-            return 0
-
+        if self._guess:
+            self._guess.settle(())
         for row in self._held:
-            if failures := progress.update(row.account, partial(clear, row)):
-                saving.save(row.account, partial(self._save_success, row, failures), self._state)
+            # Signing in to one account says nothing for another that shares its e-mail address.
+            end: Any = Progress.succeed if row.user_pk in ("", key) else Progress.end
+            if failures := progress.update(row.account, partial(end, attempt_id=self._id, row=row)):
+                saving.save(partial(self._save_success, row, failures), self._state)
         if self._state and self._request and any(row.rule.trust_devices and row.user_pk == key for row in self._held):
             self._state.after_view += (partial(remember, self._request, self.user),)
 
     def _fail(self) -> None:
-        now, locked_until, announced = now_ms(), 0, set()
+        locked_until, announced = 0, set()
         if self._state:
-            credentials.rejected(self._state)
-
-        def count(row: Row, account: Progress) -> tuple[int, int, bool]:
-            self._end(row, account)
-            account.failures += 1
-            account.unsaved[self._id] = now + LEASE_MS
-            if locks := account.failures >= row.rule.max_failed_attempts and not account.locked_until_ms:
-                account.locked_until_ms = now + row.rule.minutes * 60_000
-            return account.failures, account.locked_until_ms, locks
-
+            credentials.rejected(self._state, self._guess)
         for row in self._held:
-            failures, until, locks = progress.update(row.account, partial(count, row))
-            saving.save(row.account, partial(self._save_failure, row, until, now), self._state)
+            failures, until, locks = progress.update(row.account, partial(Progress.fail, attempt_id=self._id, row=row))
+            saving.save(partial(self._save_failure, row, until, now_ms()), self._state)
             if locks and row.user_pk not in announced:
                 announced.add(row.user_pk)
-                saving.save(row.account, partial(self._announce, row, failures, until), self._state)
+                saving.save(partial(self._announce, row, failures, until), self._state)
             if pruning.is_due(row):
-                saving.save(row.account, pruning.drop_spent, self._state)
+                saving.save(pruning.drop_spent, self._state)
             locked_until = max(locked_until, until)
         if locked_until:
             raise _locked(locked_until)
 
     def _save_success(self, row: Row, failures: int) -> None:
         counters.subtract_failures(row, failures)
-        progress.update(row.account, lambda account: account.note_saved(row.schema, self._id))
+        progress.update(row.account, lambda each: each.note_saved(row.schema, self._id))
 
     def _save_failure(self, row: Row, locked_until: int, now: int) -> None:
-        counters.add_failure(row, locked_until, now, self._address)
-        progress.update(row.account, lambda account: account.note_saved(row.schema, self._id))
+        delayed = row.snapshot_ms is not None or self._write_failed
+        if delayed and self._id in progress.read(row.account)[row.account].cancelled:
+            return
+        try:
+            counters.add_failure(row, locked_until, now, self._address)
+        except Error:
+            self._write_failed = True
+            progress.update(row.account, lambda each: each.keep_unsaved(self._id))
+            raise
+        progress.update(row.account, lambda each: each.note_saved(row.schema, self._id))
 
     def _announce(self, row: Row, failures: int, until_ms: int) -> None:
         until = as_datetime(until_ms)

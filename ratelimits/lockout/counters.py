@@ -4,7 +4,7 @@ The two statements of a failed sign-in are SQL, because the ORM has no upsert th
 queries for the row and the rule.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from django.db.models import F, QuerySet
 
 from ratelimits.models import LockoutRule, SignInCounter
 from ratelimits.utils import hooks
-from ratelimits.utils.tenants import has_table, schema_of, use_schema
+from ratelimits.utils.tenants import all_tenants, has_table, schema_of, use_schema
 
 _TABLE = SignInCounter._meta.db_table
 _READ = f"""
@@ -88,7 +88,7 @@ def read(target: Target, now: int, request_began_ms: int = 0) -> Row:
         cursor.execute(_READ, [target.browser or target.account, target.account])
         found = cursor.fetchone()
     failures, locked_until, last_attempt, highest_pk = (value or 0 for value in found[:4])
-    rule = LockoutRule() if found[4] is None else LockoutRule(1, *found[4:])
+    rule = _shared_rule() if found[4] is None else LockoutRule(1, *found[4:])
     if 0 < locked_until <= now:
         failures = locked_until = 0
     account = (rule.trust_devices and target.browser) or target.account
@@ -96,6 +96,28 @@ def read(target: Target, now: int, request_began_ms: int = 0) -> Row:
     return Row(
         account, target.user_pk, failures, locked_until, last_attempt, highest_pk, rule, counters_schema(), snapshot
     )
+
+
+def _shared_rule() -> LockoutRule:
+    """For a table with no rule: the defaults or, in a tenant, the public schema's."""
+    if not (counters_schema() and has_table("", LockoutRule)):
+        return LockoutRule()
+    with use_schema(""):
+        return LockoutRule.current()
+
+
+def remove(accounts: Collection[str]) -> dict[str, list[int]]:
+    """Delete counters. Returns the failures and the end of the lock of each that existed."""
+    found: dict[str, list[int]] = {}
+    # Where each tenant has our table but the users are shared, any of them may hold a count.
+    scattered = counters_schema() and not schema_of(get_user_model())
+    for schema in all_tenants() if scattered else [counters_schema()]:
+        with use_schema(schema), counters_table():
+            rows = all_counters().filter(account__in=accounts)
+            if here := {name: rest for name, *rest in rows.values_list("account", "failures", "locked_until_ms")}:
+                rows.delete()
+            found |= here
+    return found
 
 
 def add_failure(row: Row, locked_until: int, now: int, address: str) -> None:

@@ -20,6 +20,7 @@ from ratelimits.utils.clock import now_ms
 LEASE_MS = 45_000  # How long the attempt of a killed worker stays in the way.
 KEEP_SECONDS = 15 * 60
 CLOCK_SKEW_MS = 15_000  # Allowed between machines that share a store.
+_SUCCESS = "+"  # Before the id of an unsaved verdict that is not a failure.
 
 T = TypeVar("T")
 
@@ -31,6 +32,7 @@ class Progress:
     # The attempts being checked, and those whose verdict is still to be saved: when the lease of each ends, by its id.
     checking: dict[str, int] = field(default_factory=dict)
     unsaved: dict[str, int] = field(default_factory=dict)
+    cancelled: list[str] = field(default_factory=list)  # Unsaved failures that a success or an unlock has cleared.
     saves: int = 0
     saved_ms: int = 0
     schema: str | None = None  # Whose table the count came from. None until it has come from any.
@@ -56,13 +58,60 @@ class Progress:
     def take_count(self, row: Row) -> None:
         self.failures, self.locked_until_ms, self.schema = row.failures, row.locked_until_ms, row.schema
 
+    def start(self, attempt_id: str, row: Row, saves_before: int) -> Self:
+        """Add the attempt to ``checking`` if there is room. The row was read after ``saves_before`` saves."""
+        self.checking.pop(attempt_id, None)
+        if not self.is_ahead_of(row):
+            if self.saves != saves_before:  # The row has changed since, so the attempt must read it again.
+                return type(self)()
+            self.take_count(row)
+        # With no attempt in progress there is room: a lowered limit must not leave an account shut but unlocked.
+        has_room = not self.checking or self.failures + len(self.checking) < row.rule.max_failed_attempts
+        if has_room and not self.locked_until_ms:
+            self.checking[attempt_id] = now_ms() + LEASE_MS
+        return self
+
+    def end(self, attempt_id: str, row: Row) -> None:
+        self.checking.pop(attempt_id, None)
+        if self.schema is None:  # The store has lost the account, or another has taken its place.
+            self.take_count(row)
+
+    def fail(self, attempt_id: str, row: Row) -> tuple[int, int, bool]:
+        """Returns the failures, the end of the lock or 0, and whether this failure began that lock."""
+        self.end(attempt_id, row)
+        self.failures += 1
+        self.unsaved[attempt_id] = now_ms() + LEASE_MS
+        if locks := self.failures >= row.rule.max_failed_attempts and not self.locked_until_ms:
+            self.locked_until_ms = now_ms() + row.rule.minutes * 60_000
+        return self.failures, self.locked_until_ms, locks
+
+    def succeed(self, attempt_id: str, row: Row) -> int:
+        """Returns how many failures are to be taken off the row."""
+        self.end(attempt_id, row)
+        if saved := self.clear():
+            self.unsaved[_SUCCESS + attempt_id] = now_ms() + LEASE_MS
+        return saved
+
+    def clear(self) -> int:
+        """Returns how many of the cleared failures had been saved."""
+        waiting = [key for key in self.unsaved if not key.startswith(_SUCCESS)]
+        saved = max(self.failures - len(waiting), 0)
+        self.failures, self.locked_until_ms, self.cancelled = 0, 0, (self.cancelled + waiting)[-100:]
+        self.unsaved = {key: end for key, end in self.unsaved.items() if key not in waiting}
+        return saved
+
+    def unlock(self, schema: str) -> None:
+        self.clear()
+        self.note_saved(schema)
+
     def note_saved(self, schema: str, attempt_id: str = "") -> None:
-        self.unsaved.pop(attempt_id, None)
+        self.unsaved = {key: end for key, end in self.unsaved.items() if key.removeprefix(_SUCCESS) != attempt_id}
         self.saves, self.saved_ms, self.schema = self.saves + 1, now_ms(), schema
 
-    def clear(self, schema: str) -> None:
-        self.failures, self.locked_until_ms, self.unsaved = 0, 0, {}
-        self.note_saved(schema)
+    def keep_unsaved(self, attempt_id: str) -> None:
+        """The database has refused this failure, so the store must count it for longer."""
+        if attempt_id in self.unsaved:
+            self.unsaved[attempt_id] = max(now_ms() + KEEP_SECONDS * 1000, self.locked_until_ms)
 
 
 def _name(account: str) -> str:

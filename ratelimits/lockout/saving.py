@@ -15,12 +15,11 @@ from ratelimits.utils.log import report
 from ratelimits.utils.tenants import current_schema, use_schema
 from ratelimits.utils.threads import Job, after_fork
 
-MOST_TRIES = 60
+MOST_TRIES = 900
 
 
 @dataclass(eq=False)
 class _Write:
-    account: str
     run: Callable[[], None]
     connection: Any = field(default_factory=site_connection)
     schema: str = field(default_factory=current_schema)
@@ -30,9 +29,9 @@ class _Write:
 _waiting: list[_Write] = []
 
 
-def save(account: str, write: Callable[[], None], state: RequestState | None) -> None:
+def save(write: Callable[[], None], state: RequestState | None) -> None:
     """Call ``write`` as soon as this thread is outside a transaction."""
-    _waiting.append(waiting := _Write(account, write))
+    _waiting.append(waiting := _Write(write))
     if not in_transaction():
         _run([waiting])
         return
@@ -47,14 +46,11 @@ def save_waiting() -> None:
     """Run what this thread's transactions have left."""
     hooks.before_use()
     if _waiting and not in_transaction():
-        _run([write for write in _waiting.copy() if write.connection is site_connection()])
+        _run([write for write in _waiting.copy() if write.connection is site_connection() and not write.tries])
 
 
-def discard(*accounts: str) -> None:
-    """Forget the writes for these accounts, or all."""
-    for write in _waiting.copy():
-        if write.account in accounts or not accounts:
-            _take(write)
+def discard() -> None:
+    _waiting.clear()
 
 
 def _take(write: _Write) -> bool:
@@ -76,6 +72,8 @@ def _run(writes: list[_Write]) -> None:
             if write.tries < MOST_TRIES:
                 _waiting.append(write)
                 job.ask()
+            if write.tries > 1:  # The database still refuses. The others can wait for the next round.
+                return
 
 
 def _save_leftovers() -> bool:
@@ -89,5 +87,5 @@ def _save_leftovers() -> bool:
 
 
 job = Job("sign-ins", 1.0, _save_leftovers)
-after_fork(_waiting.clear)
+after_fork(discard)
 atexit.register(_save_leftovers)

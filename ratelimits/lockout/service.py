@@ -77,18 +77,13 @@ def clear_passwords(user: Any, *more: str) -> bool:
 def remove_counters(*accounts: str) -> list[int]:
     """Delete counters, as a part of the site's transaction. For each that had failures: the end of its lock, or 0."""
     saving.save_waiting()
-    saving.discard(*accounts)
     schema, states = counters.counters_schema(), progress.read(*accounts)
-    with counters.counters_table():
-        rows = counters.all_counters().filter(account__in=accounts)
-        found = {account: rest for account, *rest in rows.values_list("account", "failures", "locked_until_ms")}
-        if found:
-            rows.delete()
+    found = counters.remove(accounts)
     for account, state in states.items():
         if state.unsaved:
             found[account] = [state.failures, state.locked_until_ms]
         if state.failures or account in found:
-            progress.update(account, lambda state: state.clear(schema))
+            progress.update(account, lambda each: each.unlock(schema))
     return [until for failures, until in found.values() if failures and not 0 < until <= now_ms()]
 
 

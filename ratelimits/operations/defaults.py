@@ -6,6 +6,7 @@ from django.db import connections, router, transaction
 
 from ratelimits.core.rates import parse_rates
 from ratelimits.models import Limit, Policy, Revision
+from ratelimits.utils.tenants import current_schema, has_table
 from ratelimits.utils.urlconf import all_endpoints, decorated
 
 
@@ -16,6 +17,8 @@ def create_defaults(using: str, verbosity: int = 1, stdout: Any = None, **kwargs
     if Policy._meta.db_table not in connections[using].introspection.table_names():  # Migrated to zero.
         return
     Revision.load(using)
+    if current_schema() and has_table("", Policy):  # A tenant's copy would hide the shared policy.
+        return
     list(all_endpoints())  # Importing the views runs their decorators.
     for name, default in decorated.items():
         if default and not Policy.objects.using(using).filter(name__iexact=name).exists():

@@ -35,6 +35,11 @@ def use_schema(schema: str) -> AbstractContextManager[Any]:
     return django_tenants().schema_context(schema or django_tenants().get_public_schema_name())  # type: ignore[no-any-return]
 
 
+def all_tenants() -> list[str]:
+    schemas = django_tenants().get_tenant_model().objects.values_list("schema_name", flat=True)
+    return [schema for schema in schemas if schema != django_tenants().get_public_schema_name()]
+
+
 @cache
 def has_table(schema: str, model: Any) -> bool:
     with use_schema(schema):

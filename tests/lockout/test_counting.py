@@ -306,7 +306,15 @@ def test_failures_that_cannot_be_saved_yet_still_lock(client, alice):
     with broken("INSERT"):
         assert fail(client, 6) == [*LOCKS, 423]
     assert lock_status(alice).locked
-    assert SignInCounter.objects.get().failures == 5
+
+
+def test_such_a_lock_lasts_its_time(client):
+    with freeze_time() as clock, broken("INSERT"):
+        fail(client)
+        clock.tick(14 * 60)
+        assert sign_in(client, "right").status_code == 423
+        clock.tick(60)
+        assert sign_in(client, "right").status_code == 200
 
 
 def test_the_off_switch(client, settings, alice):

@@ -1,19 +1,22 @@
 """Less usual ways in which a site's code calls ``authenticate()``."""
 
+import asyncio
 import sys
 from contextlib import suppress
 from unittest import mock
 
 import pytest
-from django.contrib.auth import authenticate, get_user_model, login
+from asgiref.sync import async_to_sync
+from django.contrib.auth import aauthenticate, authenticate, get_user_model, login
 from django.contrib.auth.backends import ModelBackend
+from django.contrib.auth.forms import PasswordChangeForm
 from django.contrib.auth.models import Group
 from django.db import IntegrityError, connections, transaction
 from django.http import HttpResponse
 from django.urls import path
 from django.views.debug import ExceptionReporter
 
-from ratelimits import peek
+from ratelimits import peek, ratelimit
 from ratelimits.lockout import guard, lock_status, unlock
 from ratelimits.models import LockoutRule, SignInCounter
 from tests.helpers import make_policy
@@ -182,3 +185,56 @@ class TestSeveralGuessesInOneRequest:
         assert (response.status_code, response["X-RateLimit-Remaining"]) == (200, "2")
         assert self.guesses(client, 3, alice="right").status_code == 429
         assert peek("guesses", key="127.0.0.1").remaining == 0
+
+    def test_guesses_that_run_side_by_side(self, rf):
+        async def view(request):
+            await asyncio.gather(*(aauthenticate(request, username=f"user{n}", password="wrong") for n in range(30)))
+            return HttpResponse()
+
+        with mock.patch.object(ModelBackend, "aauthenticate", autospec=True, return_value=None) as checks:
+            response = async_to_sync(ratelimit("guesses")(view))(rf.post("/"))
+        assert (response.status_code, checks.call_count) == (429, 5)
+
+
+def test_a_check_inside_another_on_the_same_account_counts_once(alice):
+    def change(old):
+        with guard(alice) as attempt:
+            if PasswordChangeForm(alice, {"old_password": old, "new_password1": "a", "new_password2": "a"}).is_valid():
+                attempt.succeed()
+        return lock_status(alice).failures
+
+    assert [change(old) for old in ["wrong"] * 4 + ["right"]] == [1, 2, 3, 4, 0]
+
+
+def test_a_secret_among_the_credentials_names_no_account(settings, bob):
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, f"{__name__}.BadgeBackend"]
+    for _ in range(5):
+        authenticate(company="acme", badge="1", password="wrong", otp="bob")
+    assert lock_status(bob).failures == 0
+    assert authenticate(company="acme", badge="1", password="right", otp="x" * 2000) is None
+
+
+def test_a_manager_whose_natural_key_has_two_parts(settings, alice, monkeypatch):
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.support.lockout_site.AnyCaseBackend"]
+    monkeypatch.setattr(type(get_user_model().objects), "get_by_natural_key", lambda self, firm, name: None)
+    assert (authenticate(username="ghost", password="x"), authenticate(username="ALICE", password="right")) == (
+        None,
+        alice,
+    )
+
+
+def test_a_name_that_very_many_share_is_counted_on_twenty(settings):
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, "tests.support.lockout_site.NoOneBackend"]
+    get_user_model().objects.bulk_create(get_user_model()(username=n, email="info@example.com") for n in range(30))
+    authenticate(username="info@example.com", password="wrong")
+    assert SignInCounter.objects.count() == 20
+
+
+@pytest.mark.django_db(transaction=True)
+def test_failures_that_a_success_has_cleared_are_not_saved_afterwards(alice):
+    with transaction.atomic():
+        for _ in range(4):
+            authenticate(username="alice", password="wrong")
+        assert authenticate(username="alice", password="right") == alice
+        authenticate(username="alice", password="wrong")
+    assert lock_status(alice).failures == SignInCounter.objects.get().failures == 1
