@@ -1,4 +1,4 @@
-"""The arithmetic of budgets. ``stores/ledger.lua`` is its twin: change both together."""
+"""The arithmetic of budgets. ``stores/redis/ledger.lua`` is its twin, step for step: change both together."""
 
 import math
 import struct
@@ -131,7 +131,7 @@ class Ledger:
             kept += amount
         return int(expiry)
 
-    def _expiry(self, order: Order, now: int) -> int:
+    def _new_expiry(self, order: Order, now: int) -> int:
         period = order.period
         if order.window == o.SLIDING:
             return (now * 6 // period * period + 5) // 6 + period
@@ -145,7 +145,7 @@ class Ledger:
 
     def add(self, order: Order, now: int) -> int:
         """Make the charge and return its receipt. One made on a slow clock expires with the newest."""
-        expiry = self._expiry(order, now)
+        expiry = self._new_expiry(order, now)
         if self.used and expiry <= self.newest:
             gap, amount = self._entry(self.stop - 1)
             self._put(self.stop - 1, gap, amount + order.cost)
@@ -224,20 +224,16 @@ def _open(data: bytes | None, order: Order, now: int) -> Ledger | Bucket:
     return book
 
 
-def _wait(book: Ledger | Bucket, order: Order, now: int) -> int:
-    if not order.cost or book.used + order.cost <= order.capacity:
-        return 0
-    if order.cost > order.capacity:
-        return o.NEVER
-    if order.window == o.AT_ONCE:
-        return SHORT_WAIT
-    wait = book.fits_at(order) - now
-    return min(wait, SHORT_WAIT) if book.used - book.unsettled + order.cost <= order.capacity else wait
-
-
-def _verdict(book: Ledger | Bucket, order: Order, now: int, refused: bool, receipt: int) -> Verdict:
-    whole_at = now if not book.used else now + SHORT_WAIT if order.window == o.AT_ONCE else book.newest
-    return int(refused), max(order.capacity - book.used, 0), _wait(book, order, now), whole_at, receipt
+def _verdict(book: Ledger | Bucket, order: Order, now: int, receipt: int, *, refused: bool) -> Verdict:
+    allowed, wait = order.capacity - order.cost, 0
+    if allowed < 0:
+        wait = o.NEVER
+    elif order.cost and book.used > allowed:
+        wait = SHORT_WAIT if order.window == o.AT_ONCE else book.fits_at(order) - now
+        if book.used - book.unsettled <= allowed:
+            wait = min(wait, SHORT_WAIT)
+    reset_at = now if not book.used else now + SHORT_WAIT if order.window == o.AT_ONCE else book.newest
+    return int(refused), max(order.capacity - book.used, 0), wait, reset_at, receipt
 
 
 def run(orders: Sequence[Order], stored: Sequence[bytes | None], now: int) -> tuple[list[Verdict], dict[int, Write]]:
@@ -275,7 +271,7 @@ def _decide(
             if order.unsettled and not own:
                 book.unsettled, book.unsettled_until = book.unsettled + order.cost, now + o.LEASE
             writes[len(verdicts)] = book.dump()
-        verdicts.append(_verdict(book, order, now, refused, 0 if own else receipt))
+        verdicts.append(_verdict(book, order, now, 0 if own else receipt, refused=refused))
     return admitted
 
 
@@ -288,4 +284,4 @@ def _settle(book: Ledger | Bucket, order: Order, now: int, verdicts: list[Verdic
         book.unsettled = max(book.unsettled - order.cost, 0)
     receipt = book.add(order, now) if order.action == o.RENEW else 0
     writes[len(verdicts)] = book.dump()
-    verdicts.append(_verdict(book, order, now, False, receipt))
+    verdicts.append(_verdict(book, order, now, receipt, refused=False))

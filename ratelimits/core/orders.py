@@ -37,5 +37,5 @@ class Order(NamedTuple):
 Entry = tuple[str, Order]
 
 # Whether the order did not fit, what is left, the wait before another like it fits (0 for none, or NEVER),
-# when the budget is whole again, and the receipt of the charge (0 if there is nothing to give back).
+# when the budget is reset, and the receipt of the charge (0 if there is nothing to give back).
 Verdict = tuple[int, int, int, int, int]

@@ -1,7 +1,13 @@
-"""The Lua ledger, the Python ledger and a naive model agree on random timelines."""
+"""The Lua ledger, the Python ledger and a naive model agree on random timelines.
+
+``ledger_rl1.lua`` is the first released script for keys under ``rl1:``, and is never edited. Each call must leave
+the very bytes that it leaves, so that either reads the other's counts during a deploy.
+"""
 
 import random
+import struct
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 from django.test import override_settings
@@ -21,10 +27,17 @@ class Twins:
     def __init__(self, server):
         with override_settings(CACHES={"default": server.cache}):
             self.lua, self.python = shared_store(get_conf()), LocalStore(None)
+        self.client = server.client
+        self.released = self.client.register_script(Path(__file__).with_name("ledger_rl1.lua").read_text())
 
     def run(self, now, *entries):
         answer = run_sync(self.python.run(entries, False, now))
         assert run_sync(self.lua.run(entries, False, now)) == answer
+        ours, theirs = ([prefix + key for key, _ in entries] for prefix in ("rl1:", "released:"))
+        orders = b"".join(struct.pack("<BBddddddB???", *order) for _, order in entries)
+        self.released(theirs, [struct.pack("<d", now) + orders])
+        values = self.client.mget(ours + theirs)
+        assert values[: len(ours)] == values[len(ours) :]
         return answer[1]
 
 
@@ -84,13 +97,13 @@ def test_ledgers_follow_the_model_through_costs_and_refunds(twins, text, seed):
             continue
         cost = dice.choice([1, 1, 1, 1, 0, 2, dice.randrange(1, rate.amount // 20 + 3)])
         order = base._replace(cost=cost)
-        [(refused, remaining, wait, whole_at, receipt)] = twins.run(now, ("k", order))
+        [(refused, remaining, wait, reset_at, receipt)] = twins.run(now, ("k", order))
         assert refused == (model.used(now) + cost > rate.amount)
         if not refused and cost:
             held.append((order._replace(action=o.GIVE_BACK, receipt=receipt), model.charge(now, cost)))
         assert remaining == rate.amount - model.used(now)
         if rate.window != "at once":
-            assert whole_at == max([now] + [expiry for expiry, _ in model.charges])
+            assert reset_at == max([now] + [expiry for expiry, _ in model.charges])
             if wait > 0:
                 assert model.used(now + wait - 1) + cost > rate.amount >= model.used(now + wait) + cost
 

@@ -1,238 +1,316 @@
--- The twin of core/ledger.py, where the arithmetic is explained: change both together.
+-- The twin of core/ledger.py, which explains the arithmetic under the same names: change both together.
 -- KEYS are budgets. ARGV[1] packs the time (0 for the server's clock) and then one order for each key.
 -- The reply packs the time and then the verdicts.
 --
--- Redis builds every function, table and captured variable anew for each call, and that is most of a call's cost.
--- So there are few of them, and a budget's state lives in the locals of `carry_out`.
+-- Redis allocates each function, table and shared variable anew for every call, which is much of a call's cost.
+-- So `Ledger` and `Bucket` are built only when an order needs them, a constant is declared where it is used, and
+-- a table gets all its fields at once.
 
-local HEAD_SIZE = 48
-
-local now, position = struct.unpack('<d', ARGV[1])
+local now = struct.unpack('<d', ARGV[1])
 if now == 0 then
   local clock = redis.call('TIME')
   now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 end
 
--- A tape's `data` holds its entries from `base` on. A long tape has none: it is read by the page and
+-- Days are counted in 400-year eras of years that begin on 1 March, so a leap day comes last.
+local function calendar_end(period)
+  local DAY = 86400000
+  if period <= 7 * DAY then return now - (now + 3 * DAY) % period + period end
+  local floor, today = math.floor, math.floor(now / DAY)
+  local day = (today + 719468) % 146097
+  local year = floor((day - floor(day / 1460) + floor(day / 36524) - floor(day / 146096)) / 365)
+  day = day - (365 * year + floor(year / 4) - floor(year / 100))
+  local leap = (year + 1) % 4 == 0 and ((year + 1) % 100 ~= 0 or year == 399)
+  local next_month = floor((153 * (floor((5 * day + 2) / 153) + 1) + 2) / 5)
+  return (today - day + math.min(next_month, leap and 366 or 365)) * DAY
+end
+
+-- A ledger's entries are in `tape`, from `base` on. A long one has no `tape`: it is read by the page and
 -- written in place, so that its length costs nothing.
-local function entry(tape, index)
-  local size, data, at = tape.gap_width + tape.amount_width, tape.data
-  if data then
-    at = tape.base + index * size
-  else
-    at = index % 32 * size
-    local from = HEAD_SIZE + index * size - at
-    if tape.page_from ~= from then
-      tape.page_from, tape.page = from, redis.call('GETRANGE', tape.key, from, from + 32 * size - 1)
+local function Ledger()
+  local HEAD, HEAD_SIZE = '<dddddHHHBB', 48
+
+  local function entry(book, index)
+    local size, bytes, at = book.gap_width + book.amount_width, book.tape
+    if bytes then
+      at = book.base + index * size
+    else
+      at = index % 32 * size
+      local from = HEAD_SIZE + index * size - at
+      if book.page_from ~= from then
+        book.page_from, book.page = from, redis.call('GETRANGE', book.key, from, from + 32 * size - 1)
+      end
+      bytes = book.page
     end
-    data = tape.page
+    local layout = string.char(62, 73, 48 + book.gap_width, 73, 48 + book.amount_width) -- Such as '>I2I1'.
+    local gap, amount = struct.unpack(layout, bytes, at + 1)
+    return gap, amount
   end
-  local gap, amount = struct.unpack(string.char(62, 73, 48 + tape.gap_width, 73, 48 + tape.amount_width), data, at + 1)
-  return gap, amount
-end
 
-local function put(tape, index, gap, amount)
-  local gap_width, amount_width, first, stop = tape.gap_width, tape.amount_width, tape.first, tape.stop
-  local old_size = gap_width + amount_width
-  while gap >= 256 ^ gap_width do gap_width = gap_width + 1 end
-  while amount >= 256 ^ amount_width do amount_width = amount_width + 1 end
-  local size, layout = gap_width + amount_width, string.char(62, 73, 48 + gap_width, 73, 48 + amount_width) -- >I2I1
-  local packed, data, base = struct.pack(layout, gap, amount), tape.data, tape.base
-  if not data and size == old_size and index < tape.room then
-    tape.page_from = nil
-    return redis.call('SETRANGE', tape.key, HEAD_SIZE + index * size, packed)
+  local function put(book, index, gap, amount)
+    local gap_width, amount_width, first, stop = book.gap_width, book.amount_width, book.first, book.stop
+    local old_size = gap_width + amount_width
+    while gap >= 256 ^ gap_width do gap_width = gap_width + 1 end
+    while amount >= 256 ^ amount_width do amount_width = amount_width + 1 end
+    local size, layout = gap_width + amount_width, string.char(62, 73, 48 + gap_width, 73, 48 + amount_width)
+    local packed, tape, base = struct.pack(layout, gap, amount), book.tape, book.base
+    if not tape and size == old_size and index < book.room then
+      book.page_from = nil
+      return redis.call('SETRANGE', book.key, HEAD_SIZE + index * size, packed)
+    end
+    -- Repack: drop expired entries, widen the fields if need be, and make room.
+    if size > old_size then
+      local entries = {}
+      for i = first, stop - 1 do entries[#entries + 1] = struct.pack(layout, entry(book, i)) end
+      tape, base = table.concat(entries), -first * size
+    end
+    tape = tape or redis.call('GET', book.key)
+    local count = math.max(stop, index + 1) - first
+    tape = string.sub(tape, base + first * size + 1, base + index * size) .. packed
+      .. (index + 1 < stop and string.sub(tape, base + index * size + size + 1, base + stop * size) or '')
+      .. (count >= 32 and string.rep('\0', (4 + math.floor(count / 64)) * size) or '')
+    book.tape, book.base, book.first, book.stop, book.room = tape, 0, 0, stop - first, #tape / size
+    book.gap_width, book.amount_width = gap_width, amount_width
   end
-  -- Write the tape anew: without expired entries, with wider fields if need be, and with room to grow.
-  if size > old_size then
-    data, base = {}, -first * size
-    for i = first, stop - 1 do data[#data + 1] = struct.pack(layout, entry(tape, i)) end
-    data = table.concat(data)
-  elseif not data then
-    data = redis.call('GET', tape.key)
-  end
-  local count = math.max(stop, index + 1) - first
-  data = string.sub(data, base + first * size + 1, base + index * size) .. packed
-    .. (index + 1 < stop and string.sub(data, base + index * size + size + 1, base + stop * size) or '')
-    .. (count >= 32 and string.rep('\0', (4 + math.floor(count / 64)) * size) or '')
-  tape.data, tape.base, tape.first, tape.stop, tape.room = data, 0, 0, stop - first, #data / size
-  tape.gap_width, tape.amount_width = gap_width, amount_width
-end
 
--- Opens budget `i`, calls itself for the rest of the stage, and so knows whether all of it fits before it writes.
--- `refusing` tells for each policy that refuses whether its cost could ever fit.
-local function carry_out(i, at, admitted, refusing)
-  local CHARGE, PEEK, GIVE_BACK, RENEW, CLEAR = 0, 1, 2, 4, 5
-  local SLIDING, FIXED, CALENDAR, BUCKET, AT_ONCE = 1, 2, 3, 4, 5
-  local DAY, LEASE, NEVER, SHORT_WAIT, EXACT_CHARGES, GROUPS, MOST_USED = 86400000, 60000, -1, 1000, 5000, 2500, 2 ^ 47
-  local HEAD, SHORT, STAGE_OFFSET = '<dddddHHHBB', 256, 50
-
-  local key, orders = KEYS[i], ARGV[1]
-  local action, window, amount, capacity, period, cost, receipt, policy, stage, shadow, count_refused, provisional, after =
-    struct.unpack('<BBddddddBBBB', orders, at)
-
-  -- Open. A key of another type, or a string that is not ours, reads as empty and is overwritten.
-  local data = action ~= CLEAR and redis.pcall('GETRANGE', key, '0', '255')
-  local length = data and #data or 0 -- An error is a table with no items.
-  local used, oldest, newest, unsettled, unsettled_until, level, tape = 0, now, now, 0, 0, 0
-  if window == BUCKET then -- `oldest` is the time of the level.
-    if length == 40 then level, oldest, newest, unsettled, unsettled_until = struct.unpack('<ddddd', data) end
-    newest = math.min(newest, oldest + math.ceil(capacity * period / amount))
-    if not (newest > now and oldest < now + DAY) then level, oldest, newest = 0, now, now end
-    level, oldest = math.max(level - math.max(now - oldest, 0) * amount, 0), math.max(oldest, now)
-    used = math.min(math.ceil(level / period), capacity)
-  else
-    local first, stop, room, gap_width, amount_width, size
-    if length > HEAD_SIZE then
-      used, oldest, newest, unsettled, unsettled_until, first, stop, room, gap_width, amount_width = struct.unpack(HEAD, data)
+  local function open(order, data)
+    local SHORT = 256 -- As much of a value as is read at first.
+    local used, oldest, newest, unsettled, unsettled_until, first, stop, room, gap_width, amount_width, size
+    if #data > HEAD_SIZE then
+      used, oldest, newest, unsettled, unsettled_until, first, stop, room, gap_width, amount_width =
+        struct.unpack(HEAD, data)
       size = HEAD_SIZE + room * (gap_width + amount_width)
     end
-    if not (size and newest > now and first < stop and stop <= room and gap_width <= 6 and amount_width <= 6
-        and gap_width * amount_width > 0 and length == (size < SHORT and size or SHORT)) then
-      used, oldest, newest, unsettled, first, stop, room, gap_width, amount_width, data, size = 0, now, now, 0, 0, 0, 0, 1, 1, '', 0
+    local is_ours = size and #data == (size < SHORT and size or SHORT) and first < stop and stop <= room
+      and gap_width <= 6 and amount_width <= 6 and gap_width * amount_width > 0
+    if not (is_ours and newest > now) then
+      used, oldest, newest, unsettled, unsettled_until = 0, now, now, 0, unsettled_until or 0
+      first, stop, room, gap_width, amount_width, data, size = 0, 0, 0, 1, 1, '', 0
     end
-    tape = {
-      key = key, data = size <= SHORT and data, base = HEAD_SIZE,
+    local book = {
+      key = order.key, used = used, oldest = oldest, newest = newest, stored_newest = newest,
+      unsettled = unsettled, unsettled_until = unsettled_until, tape = size <= SHORT and data, base = HEAD_SIZE,
       first = first, stop = stop, room = room, gap_width = gap_width, amount_width = amount_width,
     }
-    while used > 0 and oldest <= now do
-      used, tape.first = used - select(2, entry(tape, tape.first)), tape.first + 1
-      oldest = oldest + entry(tape, tape.first)
+    while book.used > 0 and book.oldest <= now do
+      book.used, book.first = book.used - select(2, entry(book, book.first)), book.first + 1
+      book.oldest = book.oldest + entry(book, book.first)
     end
-  end
-  if now >= unsettled_until then unsettled = 0 elseif unsettled > used then unsettled = used end
-  local was_newest = newest
-
-  -- Decide, with the rest of the stage.
-  local refused = action <= PEEK and cost > 0 and used + cost > capacity
-  if refused then
-    admitted, refusing = admitted and shadow == 1, refusing or {}
-    refusing[policy] = refusing[policy] ~= false and cost <= capacity
-  end
-  local rest, last = '', i
-  if action <= PEEK and string.byte(orders, after + STAGE_OFFSET) == stage then
-    rest, last, after, admitted, refusing = carry_out(i + 1, after, admitted, refusing)
-  end
-  local own, charged = refusing and refusing[policy] ~= nil, admitted
-  if own then charged = count_refused == 1 and refusing[policy] and window ~= AT_ONCE and used < MOST_USED end
-  charged = action == CHARGE and charged and cost > 0
-
-  -- Remove.
-  if (action == GIVE_BACK or action == RENEW) and window == BUCKET then
-    level = math.max(level - math.min(cost * period, math.max(receipt - oldest, 0) * amount), 0)
-  elseif (action == GIVE_BACK or action == RENEW) and used > 0 then
-    local index, expiry = tape.stop - 1, newest
-    while index > tape.first and expiry > receipt do index, expiry = index - 1, expiry - entry(tape, index) end
-    if expiry == receipt then
-      local gap, held = entry(tape, index)
-      put(tape, index, gap, math.max(held - cost, 0))
-      used = used - math.min(held, cost)
-      while tape.stop > tape.first and select(2, entry(tape, tape.stop - 1)) == 0 do
-        tape.stop, newest = tape.stop - 1, newest - entry(tape, tape.stop - 1)
-      end
-      while used > 0 and select(2, entry(tape, tape.first)) == 0 do
-        tape.first = tape.first + 1
-        oldest = oldest + entry(tape, tape.first)
-      end
-    end
+    return book
   end
 
-  -- Add.
-  local adds = charged or action == RENEW
-  if window == BUCKET then
-    if adds and level < capacity * period then
-      level, newest = math.min(level + cost * period, capacity * period), math.huge
-    end
-    used, newest = math.min(math.ceil(level / period), capacity), math.min(oldest + math.ceil(level / amount), newest)
-  elseif adds then
-    local expiry = now + period
-    if window == SLIDING then
-      expiry = math.ceil(math.floor(now * 6 / period) * period / 6) + period
-    elseif window == CALENDAR and period <= 7 * DAY then
-      expiry = expiry - (now + 3 * DAY) % period
-    elseif window == CALENDAR then
-      -- Days are counted in 400-year eras of years that begin on 1 March, so a leap day comes last.
-      local floor, today = math.floor, math.floor(now / DAY)
-      local day = (today + 719468) % 146097
-      local year = floor((day - floor(day / 1460) + floor(day / 36524) - floor(day / 146096)) / 365)
-      day = day - (365 * year + floor(year / 4) - floor(year / 100))
-      local leap = (year + 1) % 4 == 0 and ((year + 1) % 100 ~= 0 or year == 399)
-      local next_month = floor((153 * (floor((5 * day + 2) / 153) + 1) + 2) / 5)
-      expiry = (today - day + math.min(next_month, leap and 366 or 365)) * DAY
-    elseif window == FIXED and used > 0 then
-      expiry = newest
-    elseif tape.stop - tape.first >= EXACT_CHARGES then
-      expiry = expiry + -expiry % math.ceil(period / GROUPS)
-    end
-    if used > 0 and expiry <= newest then
-      local gap, held = entry(tape, tape.stop - 1)
-      put(tape, tape.stop - 1, gap, held + cost)
-    else
-      if used == 0 then oldest, newest = expiry, expiry end
-      put(tape, tape.stop, expiry - newest, cost)
-      tape.stop, newest = tape.stop + 1, expiry
-    end
-    used = used + cost
-  end
-  if provisional == 1 and action > PEEK then
-    unsettled = math.max(unsettled - cost, 0)
-  elseif provisional == 1 and charged and not own then
-    unsettled, unsettled_until = unsettled + cost, now + LEASE
+  -- A key outlives its last charge by a second, so its expiry needs moving only once a second.
+  local function dump(book, key, life)
+    local head = struct.pack(HEAD, book.used, book.oldest, book.newest, book.unsettled, book.unsettled_until,
+      book.first, book.stop, book.room, book.gap_width, book.amount_width)
+    if book.base == 0 then return redis.call('SET', key, head .. book.tape, 'PX', life) end -- It was repacked.
+    redis.call('SETRANGE', key, '0', head)
+    if math.floor(book.newest / 1000) ~= math.floor(book.stored_newest / 1000) then redis.call('PEXPIRE', key, life) end
   end
 
-  -- Save. A key outlives its last charge by a second, so its expiry needs moving only once a second.
-  if charged or action > PEEK then
-    local life = newest - now + 1000
-    if used == 0 then
-      redis.call('DEL', key)
-    elseif window == BUCKET then
-      redis.call('SET', key, struct.pack('<ddddd', level, oldest, newest, unsettled, unsettled_until), 'PX', life)
-    else
-      local head = struct.pack(HEAD, used, oldest, newest, unsettled, unsettled_until,
-        tape.first, tape.stop, tape.room, tape.gap_width, tape.amount_width)
-      if tape.base == 0 then
-        redis.call('SET', key, head .. tape.data, 'PX', life)
-      else
-        redis.call('SETRANGE', key, '0', head)
-        if newest - newest % 1000 ~= was_newest - was_newest % 1000 then redis.call('PEXPIRE', key, life) end
-      end
-    end
-  end
-
-  -- Answer. The wait is found by walking from whichever end is nearer.
-  local wait, allowed = 0, capacity - cost
-  if allowed < 0 then
-    wait = NEVER
-  elseif cost > 0 and used > allowed then
-    if window == AT_ONCE then
-      wait = SHORT_WAIT
-    elseif window == BUCKET then
-      wait = math.min(oldest + math.max(math.ceil((level - allowed * period) / amount), 1), newest) - now
-    elseif used - allowed <= allowed then
-      local index, left = tape.first, used - select(2, entry(tape, tape.first))
-      wait = oldest - now
+  local function fits_at(book, order)
+    local allowed = order.capacity - order.cost
+    if book.used - allowed <= allowed then
+      local index, expiry, left = book.first, book.oldest, book.used - select(2, entry(book, book.first))
       while left > allowed do
-        local gap, held = entry(tape, index + 1)
-        index, wait, left = index + 1, wait + gap, left - held
+        local gap, amount = entry(book, index + 1)
+        index, expiry, left = index + 1, expiry + gap, left - amount
       end
-    else
-      local index, gap, kept = tape.stop - 1, entry(tape, tape.stop - 1)
-      wait = newest - now
-      while kept <= allowed do
-        local earlier_gap, held = entry(tape, index - 1)
-        index, wait, gap, kept = index - 1, wait - gap, earlier_gap, kept + held
-      end
+      return expiry
     end
-    if used - unsettled <= allowed then wait = math.min(wait, SHORT_WAIT) end
+    local index, expiry, gap, kept = book.stop - 1, book.newest, entry(book, book.stop - 1)
+    while kept <= allowed do
+      local earlier_gap, amount = entry(book, index - 1)
+      index, expiry, gap, kept = index - 1, expiry - gap, earlier_gap, kept + amount
+    end
+    return expiry
   end
-  local whole_at = used == 0 and now or window == AT_ONCE and now + SHORT_WAIT or newest
-  local verdict = struct.pack('<i8i8i8i8i8', refused and 1 or 0, used < capacity and capacity - used or 0, wait,
-    whole_at, adds and not own and newest or 0)
-  return verdict .. rest, last, after, admitted, refusing
+
+  local function new_expiry(book, order)
+    local SLIDING, FIXED, CALENDAR, EXACT_CHARGES, GROUPS = 1, 2, 3, 5000, 2500
+    local window, period = order.window, order.period
+    if window == SLIDING then return math.ceil(math.floor(now * 6 / period) * period / 6) + period end
+    if window == CALENDAR then return calendar_end(period) end
+    if window == FIXED and book.used > 0 then return book.newest end
+    if book.stop - book.first < EXACT_CHARGES then return now + period end
+    return now + period + -(now + period) % math.ceil(period / GROUPS)
+  end
+
+  local function add(book, order)
+    local expiry = new_expiry(book, order)
+    if book.used > 0 and expiry <= book.newest then
+      local gap, amount = entry(book, book.stop - 1)
+      put(book, book.stop - 1, gap, amount + order.cost)
+    else
+      if book.used == 0 then book.oldest, book.newest = expiry, expiry end
+      put(book, book.stop, expiry - book.newest, order.cost)
+      book.stop, book.newest = book.stop + 1, expiry
+    end
+    book.used = book.used + order.cost
+    return book.newest
+  end
+
+  local function remove(book, order)
+    local index, expiry = book.stop - 1, book.newest
+    while index > book.first and expiry > order.receipt do
+      index, expiry = index - 1, expiry - entry(book, index)
+    end
+    if book.used == 0 or expiry ~= order.receipt then return end
+    local gap, amount = entry(book, index)
+    put(book, index, gap, math.max(amount - order.cost, 0))
+    book.used = book.used - math.min(amount, order.cost)
+    while book.stop > book.first and select(2, entry(book, book.stop - 1)) == 0 do
+      book.stop, book.newest = book.stop - 1, book.newest - entry(book, book.stop - 1)
+    end
+    while book.used > 0 and select(2, entry(book, book.first)) == 0 do
+      book.first = book.first + 1
+      book.oldest = book.oldest + entry(book, book.first)
+    end
+  end
+
+  return { open = open, dump = dump, fits_at = fits_at, add = add, remove = remove }
 end
 
-local reply, done, admitted, verdicts = struct.pack('<i8', now), 0, true
-while admitted and done < #KEYS do
-  verdicts, done, position, admitted = carry_out(done + 1, position, true)
-  reply = reply .. verdicts
+local function Bucket()
+  local function fill(book, order, level, empty_by)
+    book.level = math.max(level, 0)
+    book.used = math.min(math.ceil(book.level / order.period), order.capacity)
+    book.newest = math.min(book.at + math.ceil(book.level / order.amount), empty_by)
+  end
+
+  local function open(order, data)
+    local DAY = 86400000
+    local level, at, empty_at, unsettled, unsettled_until = 0, now, now, 0, 0
+    if #data == 40 then level, at, empty_at, unsettled, unsettled_until = struct.unpack('<ddddd', data) end
+    empty_at = math.min(empty_at, at + math.ceil(order.capacity * order.period / order.amount))
+    if not (empty_at > now and at < now + DAY) then level, at, empty_at = 0, now, now end
+    local book = {
+      at = math.max(at, now), level = 0, used = 0, newest = 0,
+      unsettled = unsettled, unsettled_until = unsettled_until,
+    }
+    fill(book, order, level - (book.at - at) * order.amount, empty_at)
+    return book
+  end
+
+  local function dump(book, key, life)
+    local value = struct.pack('<ddddd', book.level, book.at, book.newest, book.unsettled, book.unsettled_until)
+    redis.call('SET', key, value, 'PX', life)
+  end
+
+  local function fits_at(book, order)
+    local excess = book.level - (order.capacity - order.cost) * order.period
+    return math.min(book.at + math.max(math.ceil(excess / order.amount), 1), book.newest)
+  end
+
+  local function add(book, order)
+    local brim = order.capacity * order.period
+    if book.level < brim then fill(book, order, math.min(book.level + order.cost * order.period, brim), math.huge) end
+    return book.newest
+  end
+
+  local function remove(book, order)
+    local undrained = math.max(order.receipt - book.at, 0) * order.amount
+    fill(book, order, book.level - math.min(order.cost * order.period, undrained), book.newest)
+  end
+
+  return { open = open, dump = dump, fits_at = fits_at, add = add, remove = remove }
+end
+
+local ledger, bucket
+
+-- Returns an order, with the `book` that its key holds and the `class` of that book.
+-- A key of another type, or a string that is not ours, reads as empty and is overwritten.
+local function open(index)
+  local ORDER, ORDER_SIZE, CLEAR, BUCKET, AT_ONCE = '<BBddddddBBBB', 54, 5, 4, 5
+  local action, window, amount, capacity, period, cost, receipt, policy, _, shadow, count_refused, unsettled =
+    struct.unpack(ORDER, ARGV[1], 9 + (index - 1) * ORDER_SIZE)
+  if window == BUCKET then bucket = bucket or Bucket() else ledger = ledger or Ledger() end
+  local order = {
+    key = KEYS[index], action = action, window = window, amount = amount, capacity = capacity, period = period,
+    cost = cost, receipt = receipt, policy = policy, at_once = window == AT_ONCE,
+    shadow = shadow == 1, count_refused = count_refused == 1, unsettled = unsettled == 1,
+    class = window == BUCKET and bucket or ledger,
+  }
+  local data = action == CLEAR and '' or redis.pcall('GETRANGE', order.key, '0', '255') -- An error has length 0.
+  local book = order.class.open(order, data)
+  book.unsettled = now < book.unsettled_until and math.min(book.unsettled, book.used) or 0
+  order.book = book
+  return order
+end
+
+local function write(book, order)
+  if book.used == 0 then return redis.call('DEL', order.key) end
+  order.class.dump(book, order.key, string.format('%d', book.newest - now + 1000))
+end
+
+local function verdict(book, order, refused, receipt)
+  local NEVER, SHORT_WAIT = -1, 1000
+  local used, allowed, wait = book.used, order.capacity - order.cost, 0
+  if allowed < 0 then
+    wait = NEVER
+  elseif order.cost > 0 and used > allowed then
+    wait = order.at_once and SHORT_WAIT or order.class.fits_at(book, order) - now
+    if used - book.unsettled <= allowed then wait = math.min(wait, SHORT_WAIT) end
+  end
+  local reset_at = used == 0 and now or order.at_once and now + SHORT_WAIT or book.newest
+  local left = used < order.capacity and order.capacity - used or 0
+  return struct.pack('<i8i8i8i8i8', refused and 1 or 0, left, wait, reset_at, receipt)
+end
+
+-- Returns the stage's verdicts, and whether it was admitted.
+local function decide(stage)
+  local CHARGE, LEASE, MOST_USED = 0, 60000, 2 ^ 47
+  local verdicts, admitted, can_fit = '', true, nil -- `can_fit` has an answer for each policy that refuses.
+  for i = 1, #stage do
+    local order = stage[i]
+    order.refused = order.cost > 0 and order.book.used + order.cost > order.capacity
+    if order.refused then
+      admitted, can_fit = admitted and order.shadow, can_fit or {}
+      can_fit[order.policy] = can_fit[order.policy] ~= false and order.cost <= order.capacity
+    end
+  end
+  for i = 1, #stage do
+    local order, book, charged, receipt = stage[i], stage[i].book, admitted, 0
+    local own_refusal = can_fit and can_fit[order.policy] ~= nil
+    if own_refusal then
+      charged = order.count_refused and can_fit[order.policy] and not order.at_once and book.used < MOST_USED
+    end
+    if charged and order.cost > 0 and order.action == CHARGE then
+      receipt = order.class.add(book, order)
+      if order.unsettled and not own_refusal then
+        book.unsettled, book.unsettled_until = book.unsettled + order.cost, now + LEASE
+      end
+      write(book, order)
+    end
+    verdicts = verdicts .. verdict(book, order, order.refused, own_refusal and 0 or receipt)
+  end
+  return verdicts, admitted
+end
+
+local function settle(book, order)
+  local GIVE_BACK, RENEW = 2, 4
+  if order.action == GIVE_BACK or order.action == RENEW then order.class.remove(book, order) end
+  if order.unsettled then book.unsettled = math.max(book.unsettled - order.cost, 0) end
+  local receipt = order.action == RENEW and order.class.add(book, order) or 0
+  write(book, order)
+  return verdict(book, order, false, receipt)
+end
+
+-- Run.
+local PEEK, ORDER_SIZE, FIRST_STAGE_AT = 1, 54, 59
+local reply, stage = struct.pack('<i8', now), nil
+for index = 1, #KEYS do
+  local order = open(index)
+  if order.action > PEEK then
+    reply = reply .. settle(order.book, order)
+  else
+    if stage then stage[#stage + 1] = order else stage = { order } end
+    local next_stage_at = FIRST_STAGE_AT + index * ORDER_SIZE
+    if string.byte(ARGV[1], next_stage_at) ~= string.byte(ARGV[1], next_stage_at - ORDER_SIZE) then
+      local verdicts, admitted = decide(stage)
+      reply, stage = reply .. verdicts, nil
+      if not admitted then break end
+    end
+  end
 end
 return reply
