@@ -4,6 +4,7 @@ import select
 import socket
 import socketserver
 import threading
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 
@@ -85,13 +86,17 @@ def sentinel(folder):
 
 
 class Relay(socketserver.ThreadingTCPServer):
-    """Stands before a Redis. While ``cutting`` is set, it passes on half of each script's reply and hangs up."""
+    """Stands before a Redis, and passes on each reply ``delay`` seconds late.
 
-    daemon_threads, request_queue_size, cutting = True, 128, False
+    While ``cutting`` is set, it passes on half of each script's reply and hangs up. With a ``pause``, the second
+    half follows so many seconds later.
+    """
 
-    def __init__(self, server):
+    daemon_threads, request_queue_size, cutting, pause = True, 128, False, 0
+
+    def __init__(self, server, delay=0):
         super().__init__(("127.0.0.1", free_port()), None)
-        self.target = "127.0.0.1", server.port
+        self.target, self.delay = ("127.0.0.1", server.port), delay
         self.cache = server.cache | {"LOCATION": f"redis://127.0.0.1:{self.server_address[1]}/0"}
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -103,8 +108,12 @@ class Relay(socketserver.ThreadingTCPServer):
                     server.sendall(command := data)
                 elif self.cutting and b"EVALSHA" in command:
                     client.sendall(data[: len(data) // 2])
-                    return
+                    if not self.pause:
+                        return
+                    time.sleep(self.pause)
+                    client.sendall(data[len(data) // 2 :])
                 else:
+                    time.sleep(self.delay)
                     client.sendall(data)
 
     def __exit__(self, *exc_info):

@@ -85,4 +85,4 @@ class FailoverStore:
 
     def _pay(self) -> None:
         while self._owed:
-            run_sync(self.store.run(self._owed.popleft(), False))
+            run_sync(self.store.run(self._owed.popleft(), aio=False))

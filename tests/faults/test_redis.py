@@ -1,12 +1,15 @@
 """Each way that Redis fails, under load from several workers."""
 
+import json
+import subprocess
+import sys
 import time
 from contextlib import contextmanager
 
 import pytest
 
 from tests.servers import Redis, wait_until
-from tests.support import ways
+from tests.support import crowd, ways
 from tests.support.outages import (
     LIMIT,
     THREADS,
@@ -78,6 +81,27 @@ def test_other_kinds_of_worker(site, server, kind):
     with site.uvicorn() if kind == "uvicorn" else site.gunicorn("-k", "gevent", *options, workers=1) as web:
         assert web.flood(new_path("hundred"), 300, clients=60) == {200: 100, 429: 200}
         go_through(web, server, ways.frozen(server), workers=1)
+
+
+@pytest.mark.parametrize("kind", ["gevent", "threads", "asgi"])
+def test_a_distant_redis_serves_more_clients_than_there_are_connections(tmp_path, server, kind):
+    patch = ["-m", "gevent.monkey"] if kind == "gevent" else []
+    command = [sys.executable, *patch, crowd.__file__, "asgi" if kind == "asgi" else "wsgi", new_path()]
+    with Relay(server, delay=0.05) as relay:
+        site = make_site(tmp_path, relay.cache)
+        done = subprocess.run(command, env=site.env, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, "has failed" in done.stderr) == (0, False), done.stderr[-2000:]
+    clients = json.loads(done.stdout)
+    assert sum(statuses.count(200) for statuses in clients) == LIMIT
+    assert min(map(len, clients)) >= max(map(len, clients)) // 3
+
+
+def test_a_gevent_worker_notices_that_its_idle_connections_were_cut(site, server):
+    with site.gunicorn("-k", "gevent", workers=1) as web:
+        for _ in range(3):
+            assert_exact(web)
+            server.client.client_kill_filter(_type="normal")
+        assert "has failed" not in web.log()
 
 
 def test_replies_cut_in_the_middle(tmp_path, server):

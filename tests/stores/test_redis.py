@@ -12,7 +12,7 @@ from ratelimits.conf import get_conf
 from ratelimits.core.orders import CLEAR
 from ratelimits.stores.base import StoreError
 from ratelimits.stores.config import shared_store
-from ratelimits.stores.redis.connections import MAX_LINKS
+from ratelimits.stores.redis.connections import MAX_CONNECTIONS
 from tests.servers import Redis, free_port, program
 from tests.sites import ROOT
 from tests.stores.kit import charge, new_key, open_store, order
@@ -138,7 +138,7 @@ def test_a_call_cut_in_mid_reply_is_not_sent_again(redis_server):
         store = open_store(relay.cache)
         charge(store, "cut{a}")
         relay.cutting = True
-        with pytest.raises(StoreError, match="closed the connection"):
+        with pytest.raises(StoreError, match="closed by server"):
             charge(store, "cut{a}")
         relay.cutting = False
         assert charge(store, "cut{a}").left == 97
@@ -149,7 +149,7 @@ def test_connections_are_reused_and_bounded(redis_server):
     redis_server.client.client_pause(300)
     with ThreadPoolExecutor(100) as pool:
         assert sum(pool.map(lambda _: charge(store, "busy{a}").refused, range(400))) == 300
-    others = redis_server.client.info("stats")["total_connections_received"] - MAX_LINKS
+    others = redis_server.client.info("stats")["total_connections_received"] - MAX_CONNECTIONS
     assert others <= 2  # The test's own client, and the look at whether the server had started.
 
 

@@ -15,9 +15,9 @@ from redis.sentinel import SentinelConnectionPool
 
 from ratelimits.conf import Conf
 from ratelimits.stores.base import Store
-from ratelimits.stores.redis.cluster import ClusterStore, Node
-from ratelimits.stores.redis.connections import Links
-from ratelimits.stores.redis.server import RedisStore
+from ratelimits.stores.redis.cluster import Cluster, Node
+from ratelimits.stores.redis.connections import Pool
+from ratelimits.stores.redis.store import RedisStore
 
 # Of the cache's options we take only those that say where the server is and how to get in.
 _WAY_IN = ("host", "port", "path", "db", "username", "password", "credential_provider", "client_name", "ssl_")
@@ -41,25 +41,29 @@ def _options(theirs: Mapping[str, Any], timeout: float) -> dict[str, Any]:
     return {key: value for key, value in theirs.items() if key.startswith(_WAY_IN)} | patience | {"protocol": 2}
 
 
-def _cluster_store(pool: Any, prefix: str, timeout: float) -> ClusterStore:
+def _cluster_store(pool: Any, prefix: str, timeout: float) -> RedisStore:
     options = _options(pool.connection_kwargs, timeout)
 
-    def links_to(node: Node) -> Links:
-        return Links(lambda: pool.connection_class(**options | {"host": node[0], "port": node[1]}), timeout)
+    def new_pool(node: Node) -> Pool:
+        return Pool(lambda: pool.connection_class(**options | {"host": node[0], "port": node[1]}), timeout)
 
-    return ClusterStore((options.get("host", "localhost"), options.get("port", 6379)), links_to, prefix)
+    seed = options.get("host", "localhost"), options.get("port", 6379)
+    # Braces in the prefix would become the hash tag, and put every budget on one node.
+    prefix = prefix.replace("{", "(").replace("}", ")")
+    cluster = Cluster(seed, new_pool)
+    return RedisStore(cluster.pool(seed), prefix, "Redis Cluster at {}:{}".format(*seed), cluster)
 
 
 def _redis_store(pool: Any, prefix: str, timeout: float) -> RedisStore:
     options = _options(pool.connection_kwargs, timeout)
     if not isinstance(pool, SentinelConnectionPool):
         where = options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
-        links = Links(lambda: pool.connection_class(**options), timeout)
-        return RedisStore(links, prefix, f"Redis at {where}")
+        connections = Pool(lambda: pool.connection_class(**options), timeout)
+        return RedisStore(connections, prefix, f"Redis at {where}")
 
     known = [client.connection_pool.connection_kwargs for client in pool.sentinel_manager.sentinels]
     theirs = pool.sentinel_manager.sentinel_kwargs
-    sentinel: Any = redis.Sentinel(
+    sentinel: Any = redis.Sentinel(  # type: ignore[no-untyped-call]
         [(each["host"], each["port"]) for each in known],
         min_other_sentinels=pool.sentinel_manager.min_other_sentinels,
         sentinel_kwargs=_options(theirs, timeout) | {"ssl": theirs.get("ssl", False)},
@@ -70,4 +74,4 @@ def _redis_store(pool: Any, prefix: str, timeout: float) -> RedisStore:
         host, port = sentinel.discover_master(pool.service_name)
         return plain(**options | {"host": host, "port": port})
 
-    return RedisStore(Links(to_primary, timeout), prefix, f"Redis {pool.service_name!r}, through Sentinel")
+    return RedisStore(Pool(to_primary, timeout), prefix, f"Redis {pool.service_name!r}, through Sentinel")

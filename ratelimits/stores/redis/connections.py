@@ -1,198 +1,216 @@
-"""Held connections to one Redis server, for threads, greenlets and event loops alike.
+"""A pool of redis-py connections to one server, shared by threads, greenlets and event loops.
 
-redis-py opens a connection (TLS, credentials, database). After that we only write a command and read its
-reply, which costs a fraction of redis-py's own path, can wait on an event loop, and never sends twice.
+redis-py's own pools and clients serve either threads or one event loop, let newcomers overtake those who wait,
+and send a command again after a failure, which would charge twice.
 """
 
 import asyncio
 import os
-import queue
 import select
-import socket
-import ssl
+import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any, cast
+from concurrent import futures
+from functools import partial
+from inspect import isbuiltin
+from typing import Any
 
 import hiredis
 import redis
+from redis.exceptions import AskError, NoScriptError, TryAgainError
 
-MAX_LINKS = 32
-_FITS_BUFFER = 8192
-_LONGEST_QUEUE = 2.0  # Seconds past the timeout. It ends the wait of sync code that blocks the holders' event loop.
-_EAGER_SECONDS, _LONGEST_REST = 0.0001, 255
-_LOOKS = range(1000)  # Ends the looking even on a frozen clock.
-_ASKING = hiredis.pack_command(("ASKING",))
-_NOT_READY = (BlockingIOError, ssl.SSLWantReadError)
+from ratelimits.stores.base import StoreError
+
+Command = tuple[Any, ...]
+
+MAX_CONNECTIONS = 32
+_STUCK_SECONDS = 2.0  # How long past the timeout the queue for a connection may stand still.
+_POLL_SECONDS, _MOST_SKIPS = 0.0001, 255
+_POLLS = range(200)  # Ends the polling even on a frozen clock.
+_yield_core = getattr(os, "sched_yield", lambda: None)  # Windows has none.
 
 
-class Link:
-    def __init__(
-        self, connection: redis.connection.AbstractConnection, timeout: float, on_close: Callable[[], None]
-    ) -> None:
-        connection.connect()  # type: ignore[no-untyped-call]
-        self._connection = connection  # It closes the socket when it is dropped, and knows about forks.
-        self._socket = cast(socket.socket, connection._sock)
-        self._socket.setblocking(False)
-        self._timeout = timeout
-        self._reader = hiredis.Reader(notEnoughData=_NOT_READY)
-        self._poll = select.poll()
-        self._poll.register(self._socket, select.POLLIN)
-        # gevent's poll sees nothing unless it may wait.
-        self._is_native = type(self._poll).__module__ == "select"
-        self._rest = self._next_rest = 0  # Calls to let pass before looking eagerly: now, and after a miss.
-        self._on_close = weakref.finalize(self, on_close)  # Also if a cancelled task drops the link.
+class NotRun(StoreError):
+    """The server lacks the script, or the key is on another node. The ``__cause__`` says which."""
+
+
+def _input_check(connection: Any, socket: Any) -> Callable[[], object]:
+    """A quicker ``can_read``, where the system's own ``poll`` is at hand: not on Windows, nor under gevent."""
+    if not isbuiltin(getattr(select, "poll", None)):
+        return partial(connection.can_read, 0)
+    poll = select.poll()
+    poll.register(socket, select.POLLIN)
+    return partial(poll.poll, 0)
+
+
+class Connection:
+    """One of a pool's connections, open or closed. It serves one command at a time."""
+
+    def __init__(self, connect: Callable[[], Any], timeout: float, threads: futures.Executor) -> None:
+        self._connect, self._timeout, self._threads = connect, timeout, threads
+        self._skips = self._next_skips = 0
+        self.redis: Any = None
+
+    def is_usable(self) -> bool:
+        """False also if the server hung up meanwhile. Once a command is sent it is too late to ask."""
+        try:
+            return self.redis is not None and not (self._has_input() and self.redis.can_read(0))
+        except redis.ConnectionError:
+            return False
+
+    async def open(self, aio: bool) -> None:
+        self.close()
+        self.redis = await asyncio.wrap_future(self._threads.submit(self._connect)) if aio else self._connect()
+        self._socket = self.redis._sock  # For event loops to watch. redis-py has no public name for it.
+        self._has_input = _input_check(self.redis, self._socket)
 
     def close(self) -> None:
-        self._connection.disconnect()  # type: ignore[no-untyped-call]
-        self._on_close()
+        if self.redis:
+            self.redis.disconnect()
+            self.redis = None
 
-    def is_quiet(self) -> bool:
-        """False if the server hung up while the link was idle. Once a command is sent it is too late to ask."""
-        if self._is_native and not self._poll.poll(0):
-            return True
-        try:
-            self._socket.recv(1)
-        except _NOT_READY:
-            return True
-        except OSError:
-            pass
-        return False
-
-    async def call(self, command: bytes, aio: bool) -> Any:
-        if len(command) <= _FITS_BUFFER:
-            self._socket.sendall(command)
-        else:
-            self._socket.settimeout(self._timeout)
-            self._socket.sendall(command)
-            self._socket.setblocking(False)
-        if self._is_native and self._answers_at_once() and (reply := self._receive()) is not _NOT_READY:
-            return reply
-        left = self._timeout
-        deadline = time.monotonic() + left
+    async def call(self, command: Command, aio: bool) -> Any:
+        self.redis.send_packed_command((hiredis.pack_command(command),), check_health=False)
+        deadline, readable = time.monotonic() + self._timeout, self._poll_for_reply()
         while True:
-            ready = await self._readable(left) if aio else self._poll.poll(left * 1000)
-            # Even after a timeout: it may be this process that was slow, and not the server.
-            if (reply := self._receive()) is not _NOT_READY:
-                return reply
-            if not ready or (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError(f"Redis did not answer within {self._timeout} s.")
+            if aio and not readable:
+                await self._wait_until_readable(deadline - time.monotonic())
+            try:
+                return self._read_if_arrived() if aio else self.redis.read_response(disconnect_on_error=False)
+            except redis.TimeoutError:
+                readable = False
+                if not aio or time.monotonic() >= deadline:
+                    break
+        try:
+            return self._read_if_arrived()  # It may be this process that was slow, and not the server.
+        except redis.TimeoutError:
+            raise TimeoutError(f"Redis did not answer within {self._timeout} s.") from None
 
-    def _answers_at_once(self) -> bool:
+    def _poll_for_reply(self) -> bool:
         """Look for the reply without sleeping: a server close by answers in less time than waking up takes.
 
         Where that keeps failing, as for a distant or busy server, it is tried less and less often.
         """
-        if self._rest:
-            self._rest -= 1
+        if self._skips:
+            self._skips -= 1
             return False
-        poll, until = self._poll.poll, time.perf_counter() + _EAGER_SECONDS
-        for _ in _LOOKS:
-            if poll(0):
-                self._next_rest = 0
+        until = time.perf_counter() + _POLL_SECONDS
+        for _ in _POLLS:
+            _yield_core()  # The server may be waiting for this very core.
+            if self._has_input():
+                self._next_skips = 0
                 return True
             if time.perf_counter() > until:
                 break
-            os.sched_yield()  # The server may be waiting for this very core.
-        self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest + 1, _LONGEST_REST)
+        self._skips, self._next_skips = self._next_skips, min(2 * self._next_skips + 1, _MOST_SKIPS)
         return False
 
-    def _receive(self) -> Any:
-        reply = _NOT_READY
-        while reply is _NOT_READY:
-            try:
-                data = self._socket.recv(16384)
-            except _NOT_READY:
-                break
-            if not data:
-                raise ConnectionResetError("Redis closed the connection.")
-            self._reader.feed(data)
-            reply = self._reader.gets()
-        return reply
-
-    async def _readable(self, seconds: float) -> bool:
-        loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
-        ready: asyncio.Future[bool] = loop.create_future()
-
-        def wake(result: bool) -> None:
-            if not ready.done():
-                ready.set_result(result)
-
-        loop.add_reader(descriptor, wake, True)
-        timer = loop.call_later(seconds, wake, False)
+    def _read_if_arrived(self) -> Any:
+        """Raises `redis.TimeoutError` unless the whole reply is there. The part that is there is kept."""
+        self._socket.settimeout(0.001)
         try:
-            return await ready
+            return self.redis.read_response(disconnect_on_error=False)
+        finally:
+            self._socket.settimeout(self._timeout)
+
+    async def _wait_until_readable(self, seconds: float) -> None:
+        loop, descriptor, woken = asyncio.get_running_loop(), self._socket.fileno(), asyncio.Event()
+        try:
+            loop.add_reader(descriptor, woken.set)
+        except NotImplementedError:  # The default event loop of Windows.
+            await loop.run_in_executor(self._threads, self.redis.can_read, max(seconds, 0))
+            return
+        timer = loop.call_later(seconds, woken.set)
+        try:
+            await woken.wait()
         finally:
             timer.cancel()
             loop.remove_reader(descriptor)
 
 
-class Links:
-    """At most `MAX_LINKS` links, each serving one command at a time."""
+class Pool:
+    """Connections to one server. When all are busy, they go to those who wait in the order that they came."""
 
-    def __init__(self, connection: Callable[[], redis.connection.AbstractConnection], timeout: float) -> None:
-        self._connection, self._timeout = connection, timeout
-        self._idle: deque[Link] = deque()
-        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._failures = 0
-        for _ in range(MAX_LINKS):
-            self._permits.put(None)
+    def __init__(self, new_connection: Callable[[], Any], timeout: float) -> None:
+        def connect() -> Any:
+            connection = new_connection()
+            connection.connect()
+            return connection
 
-    async def call(self, command: bytes, aio: bool, asking: bool = False) -> Any:
-        """Send one command. An error reply is returned, as a ``hiredis.ReplyError``."""
-        link, failures = self._take_idle(), self._failures
+        # Not the event loop's default executor, which the site's own work may fill.
+        threads = futures.ThreadPoolExecutor(MAX_CONNECTIONS, "ratelimits-redis")
+        self._idle = deque(Connection(connect, timeout, threads) for _ in range(MAX_CONNECTIONS))  # Open ones last.
+        self._waiting: deque[futures.Future[Connection]] = deque()
+        self._lock = threading.RLock()  # The garbage collector may end a call at any point of another.
+        self._patience = timeout + _STUCK_SECONDS
+        self._failures = self._handed_over = 0
+
+    async def call(self, command: Command, aio: bool, *, asking: bool = False) -> Any:
+        """Send one command, once. ``asking`` tells a cluster's node that another node sent us."""
+        failures = self._failures
+        with self._lock:
+            connection = self._idle.pop() if self._idle else None
+        connection = connection or await self._wait_for_turn(aio)
         try:
-            if link is None:
-                link = await asyncio.to_thread(self._obtain, failures) if aio else self._obtain(failures)
-            if asking:  # How a cluster's node is told that another sent us.
-                await link.call(_ASKING, aio)
-            reply = await link.call(command, aio)
-        except BaseException as error:
-            if link:
-                link.close()  # Its reply may yet come, and must not answer another request.
-            if isinstance(error, Exception) and failures == self._failures:
-                self.drop()
+            if failures != self._failures:
+                raise ConnectionError("Redis failed while this call waited for a connection.")
+            if not connection.is_usable():
+                await connection.open(aio)
+            if asking:
+                await connection.call(("ASKING",), aio)
+            return await connection.call(command, aio)
+        except (NoScriptError, AskError, TryAgainError) as error:
+            raise NotRun(f"{type(error).__name__}: {error}") from error
+        except Exception as error:  # The site's credential provider or connection class may raise anything.
+            if failures == self._failures:
+                self._fail()
+            raise StoreError(str(error) or type(error).__name__) from error
+        except BaseException:
+            connection.close()  # The call was cancelled. Its reply may yet come, and must not answer another.
             raise
-        if failures == self._failures:
-            self._idle.append(link)
-        else:
-            link.close()  # It may lead to a server that is no longer the primary.
-        return reply
+        finally:
+            if failures != self._failures:
+                connection.close()
+            self._release(connection)
 
-    def drop(self) -> None:
-        """Close the idle links and turn away whoever waits for one: the next call connects afresh."""
-        self._failures += 1
-        while link := self._take_idle():
-            link.close()
+    def _fail(self) -> None:
+        """Have all connections closed, and those who wait turned away. Sentinel may know of a new primary."""
+        with self._lock:
+            self._failures += 1
+            for connection in tuple(self._idle):
+                connection.close()
 
-    def _take_idle(self) -> Link | None:
-        while True:
-            try:
-                link = self._idle.pop()
-            except IndexError:
-                return None
-            if link.is_quiet():
-                return link
-            link.close()
+    async def _wait_for_turn(self, aio: bool) -> Connection:
+        """Wait for as long as the queue moves. It stands still if sync code blocks the holders' event loop."""
+        turn: futures.Future[Connection] = futures.Future()
+        with self._lock:
+            if self._idle:
+                return self._idle.pop()
+            self._waiting.append(turn)
+        try:
+            while not turn.done():
+                handed_over = self._handed_over
+                if aio:
+                    await asyncio.wait([asyncio.wrap_future(turn)], timeout=self._patience)
+                else:
+                    futures.wait([turn], self._patience)
+                if handed_over == self._handed_over and not turn.done():
+                    raise StoreError(f"All {MAX_CONNECTIONS} connections to Redis stayed busy.")
+        except BaseException:
+            if not turn.cancel():
+                self._release(turn.result())
+            raise
+        return turn.result()
 
-    def _obtain(self, failures: int) -> Link:
-        """Open a link, or wait for one. Those who hold them time out if Redis is away, and that ends the wait."""
-        deadline = time.monotonic() + self._timeout + _LONGEST_QUEUE
-        while failures == self._failures:
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"All {MAX_LINKS} connections to Redis stayed busy.")
-            try:
-                self._permits.get_nowait()
-            except queue.Empty:
-                if link := self._take_idle():
-                    return link
-                time.sleep(0.001)
-                continue
-            try:
-                return Link(self._connection(), self._timeout, lambda: self._permits.put(None))
-            except BaseException:
-                self._permits.put(None)
-                raise
-        raise ConnectionError("Redis failed while this call waited for a connection.")
+    def _release(self, connection: Connection) -> None:
+        with self._lock:
+            while self._waiting:
+                if (turn := self._waiting.popleft()).set_running_or_notify_cancel():
+                    self._handed_over += 1
+                    turn.set_result(connection)
+                    return
+            if connection.redis:
+                self._idle.append(connection)
+            else:
+                self._idle.appendleft(connection)
