@@ -3,6 +3,7 @@
 import select
 import socket
 import socketserver
+import struct
 import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
@@ -89,21 +90,28 @@ class Relay(socketserver.ThreadingTCPServer):
     """Stands before a Redis, and passes on each reply ``delay`` seconds late.
 
     While ``cutting`` is set, it passes on half of each script's reply and hangs up. With a ``pause``, the second
-    half follows so many seconds later.
+    half follows so many seconds later. Like a NAT, it resets a connection that is used after ``forgets_after``
+    seconds of silence.
     """
 
     daemon_threads, request_queue_size, cutting, pause = True, 128, False, 0
 
-    def __init__(self, server, delay=0):
+    def __init__(self, server, delay=0, forgets_after=3600):
         super().__init__(("127.0.0.1", free_port()), None)
         self.target, self.delay = ("127.0.0.1", server.port), delay
+        self.forgets_after = forgets_after
         self.cache = server.cache | {"LOCATION": f"redis://127.0.0.1:{self.server_address[1]}/0"}
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def finish_request(self, client, address):
         with suppress(OSError), socket.create_connection(self.target) as server:
-            command = b""
+            command, used_at = b"", time.monotonic()
             while data := (source := select.select([client, server], [], [])[0][0]).recv(65536):
+                if time.monotonic() - used_at > self.forgets_after:
+                    client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                    client.close()
+                    return
+                used_at = time.monotonic()
                 if source is client:
                     server.sendall(command := data)
                 elif self.cutting and b"EVALSHA" in command:

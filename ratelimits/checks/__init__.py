@@ -4,7 +4,7 @@ from django.core import checks
 from django.core.checks.registry import registry
 from django.db import Error
 
-from ratelimits.checks import lockout, rows, wiring  # noqa: F401
+from ratelimits.checks import lockout, rows, store, wiring  # noqa: F401
 from ratelimits.models.revision import primary_database
 
 # Missing tables and policies. As errors they would stop the `migrate` that creates them.
@@ -12,7 +12,7 @@ _FAILING_WARNINGS = ("ratelimits.W003", "ratelimits.W004", "ratelimits.W005")
 
 
 def all_findings() -> list[checks.CheckMessage]:
-    """What our checks find, the database's too, with errors first and without what the site has silenced."""
+    """What our checks find, in the database and Redis too, errors first and without what the site has silenced."""
     findings: list[checks.CheckMessage] = []
     databases = [primary_database()]
     try:
@@ -23,6 +23,7 @@ def all_findings() -> list[checks.CheckMessage]:
     for check in registry.get_checks(include_deployment_checks=True):
         if check.__module__.startswith(__name__):
             findings += check(app_configs=None, databases=databases)
+    findings += store.check_redis()
     return sorted((each for each in findings if not each.is_silenced()), key=lambda each: (-each.level, each.id or ""))
 
 

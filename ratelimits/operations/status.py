@@ -41,14 +41,15 @@ def _latency(store: Store) -> float:
 
 def _store() -> Iterator[Fact]:
     for guarded in all_stores():
-        store = guarded.store
-        yield Fact(_("Store") if guarded is get_store() else _("Counting meanwhile in"), store.description)
+        store, label = guarded.store, _("Store") if guarded is get_store() else _("Counting meanwhile in")
         try:
             latency = _latency(store)
         except StoreError as error:
             since = _(" for %d s") % (time.time() - guarded.down_since) if guarded.down_since else ""
+            yield Fact(label, store.description)
             yield Fact(_("Outage"), _("unreachable%(since)s: %(error)s") % {"since": since, "error": error}, FAILING)
             continue
+        yield Fact(label, store.description)  # Only a call tells a Redis from a cluster.
         alone = _("%s; the admin and the commands speak for this machine only")
         yield Fact(_("Exact across"), store.reach if store.shared else alone % store.reach)
         yield Fact(_("Latency"), f"{latency * 1000:.2f} ms")

@@ -54,3 +54,16 @@ def test_a_cluster_is_exact_and_outlasts_a_node(tmp_path):
         assert_bounded(results, 2)
         assert_exact(web)
         assert (web.log().count("has failed"), web.log().count("is back")) == (4, 4), web.log()
+
+
+def test_a_cache_in_cluster_mode_needs_no_setting(tmp_path):
+    wide = "make_policy('wide', '100000/day', routes='/hundred/**', per='ip')"
+    with Cluster(tmp_path) as cluster:
+        site = make_site(tmp_path, cluster.nodes[0].cache, setup=wide)
+        with site.gunicorn(*THREADS, workers=WORKERS) as web:
+            assert web.flood(new_path("hundred"), 300) == {200: 100, 429: 200}
+            assert "has failed" not in web.log()
+        cluster.nodes[2].client.config_set("maxmemory", "1gb", "maxmemory-policy", "allkeys-lfu")
+        shown = site.manage("ratelimits", "status").stdout
+    assert "Store: Redis Cluster at" in shown
+    assert "maxmemory-policy allkeys-lfu" in shown

@@ -1,5 +1,8 @@
 """Finding a key's node while a cluster changes."""
 
+import asyncio
+from contextlib import suppress
+
 import pytest
 from redis.crc import key_slot
 
@@ -7,7 +10,7 @@ from ratelimits.stores.base import StoreError
 from ratelimits.utils.aio import run_sync
 from tests.servers import wait_until
 from tests.stores.kit import charge, new_key, open_store, order
-from tests.topologies import Cluster
+from tests.topologies import Cluster, Relay
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +35,42 @@ def test_a_decision_over_several_nodes_may_overcount_but_admits_no_more(cluster)
     entries = [(key_on(cluster, number), order(rate, policy=number)) for number, rate in enumerate(rates)]
     answers = [[verdict[:2] for verdict in run_sync(store.run(entries, False))[1]] for _ in range(3)]
     assert answers == [[(0, 8), (0, 1), (0, 8)], [(0, 7), (0, 0), (0, 7)], [(0, 6), (1, 0)]]
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "django_redis.cache.RedisCache",
+        "django.core.cache.backends.redis.RedisCache",
+        "django_valkey.cluster_cache.cache.ClusterValkeyCache",
+    ],
+)
+def test_a_cache_that_points_at_a_node_counts_in_the_cluster(cluster, backend):
+    def new_store():
+        """Each kind of call may be a process's first."""
+        return open_store({"BACKEND": backend, "LOCATION": cluster.url, "KEY_PREFIX": backend})
+
+    entries = [(key_on(cluster, number), order("9/hour", policy=number)) for number in range(3)]
+    assert [verdict[1] for verdict in run_sync(new_store().run(entries, aio=False))[1]] == [8, 8, 8]
+    assert [verdict[1] for verdict in asyncio.run(new_store().run(entries, aio=True))[1]] == [7, 7, 7]
+    assert new_store().find("budget", 9) == sorted(key for key, _ in entries)
+    new_store().edit("name", lambda old: b"text", 60)
+    assert new_store().read(["name"]) == [b"text"]
+
+
+def test_a_cluster_that_takes_a_servers_place_is_used_without_a_restart(cluster, redis_server):
+    entries = [(key_on(cluster, number), order("9/hour", policy=number)) for number in range(3)]
+    with Relay(redis_server) as relay:
+        (store := open_store(relay.cache)).probe()
+        relay.target = "127.0.0.1", cluster.nodes[0].port
+        redis_server.stop()
+        wait_until(lambda: not_failing(lambda: run_sync(store.run(entries, aio=False))))
+        assert store.description.startswith("Redis Cluster")
+
+
+def not_failing(call):
+    with suppress(StoreError):
+        return call()
 
 
 def test_a_frozen_node_gets_a_call_once_and_fails_the_probe(cluster):

@@ -3,15 +3,18 @@
 import asyncio
 import random
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis
+import valkey
 
 from ratelimits.conf import get_conf
 from ratelimits.core.orders import CLEAR
 from ratelimits.stores.base import StoreError
 from ratelimits.stores.config import shared_store
+from ratelimits.stores.redis import connections
 from ratelimits.stores.redis.connections import MAX_CONNECTIONS
 from tests.servers import Redis, free_port, program
 from tests.sites import ROOT
@@ -19,7 +22,8 @@ from tests.stores.kit import charge, new_key, open_store, order
 from tests.topologies import Cluster, Relay, sentinel_cache
 
 DJANGO_REDIS, DJANGO = "django_redis.cache.RedisCache", "django.core.cache.backends.redis.RedisCache"
-backends = pytest.mark.parametrize("backend", [DJANGO_REDIS, DJANGO])
+VALKEY, ASYNC_VALKEY = "django_valkey.cache.ValkeyCache", "django_valkey.async_cache.cache.AsyncValkeyCache"
+backends = pytest.mark.parametrize("backend", [DJANGO_REDIS, DJANGO, VALKEY, ASYNC_VALKEY])
 
 
 def counts(store):
@@ -54,18 +58,24 @@ def test_tls_with_a_client_certificate(tmp_path, certificate, backend):
             open_store({"BACKEND": backend, "LOCATION": f"rediss://127.0.0.1:{port}/3"}).probe()
 
 
-def test_sentinel_with_tls_and_passwords_of_its_own(tmp_path, certificate):
+@pytest.mark.parametrize("backend", [DJANGO_REDIS, VALKEY])
+def test_sentinel_with_tls_and_passwords_of_its_own(tmp_path, certificate, backend):
     port, watcher_port = free_port(), free_port()
     config = f"sentinel monitor main 127.0.0.1 {port} 1\nsentinel auth-pass main data\nrequirepass watch\n"
     watcher = Redis(tmp_path, "--sentinel", *tls(certificate, watcher_port), "--tls-replication", "yes", config=config)
     with Redis(tmp_path, *tls(certificate, port), "--requirepass", "data"), watcher:
         cache = sentinel_cache(
-            [free_port(), watcher_port],  # The first is away.
+            [free_port(), watcher_port],  # The first is down.
             "redis://main/5",
             PASSWORD="data",
             SENTINEL_KWARGS={"password": "watch", "ssl": True, **certificate},
             CONNECTION_POOL_KWARGS={"connection_class": redis.SentinelManagedSSLConnection, **certificate},
         )
+        if backend == VALKEY:
+            cache["BACKEND"] = VALKEY
+            cache["OPTIONS"]["CLIENT_CLASS"] = "django_valkey.client.SentinelClient"
+            cache["OPTIONS"]["CONNECTION_FACTORY"] = "django_valkey.pool.SentinelConnectionFactory"
+            cache["OPTIONS"]["CONNECTION_POOL_KWARGS"]["connection_class"] = valkey.SentinelManagedSSLConnection
         assert counts(open_store(cache))
 
 
@@ -80,6 +90,39 @@ def test_a_unix_socket_and_a_database_number(tmp_path_factory, backend):
 @backends
 def test_the_first_of_several_servers_is_the_primary(redis_server, backend):
     assert counts(open_store({"BACKEND": backend, "LOCATION": [redis_server.url, f"redis://127.0.0.1:{free_port()}"]}))
+
+
+@pytest.mark.parametrize("backend", [VALKEY, ASYNC_VALKEY])
+def test_django_valkey_with_its_own_scheme_and_a_password(tmp_path, backend):
+    with Redis(tmp_path, "--requirepass", "secret") as server:
+        cache = {"BACKEND": backend, "LOCATION": f"valkey://127.0.0.1:{server.port}/1"}
+        assert counts(open_store(cache | {"OPTIONS": {"PASSWORD": "secret"}}))
+
+
+def test_a_nat_that_resets_idle_connections_causes_no_failure(redis_server, monkeypatch):
+    monkeypatch.setattr(connections, "MAX_IDLE_SECONDS", 0.2)
+    with Relay(redis_server, forgets_after=0.5) as relay:
+        store = open_store(relay.cache)
+        for left in (99, 98, 97):
+            assert charge(store, "nat{a}").left == left
+            time.sleep(0.6)
+
+
+@pytest.mark.parametrize("backend", [DJANGO_REDIS, DJANGO, VALKEY])
+def test_connections_have_keep_alive_and_the_sites_name_and_connect_function(tmp_path, backend):
+    seen = []
+
+    def connect(connection):
+        connection.password = "secret"
+        connection.on_connect()
+        connection.send_command("CLIENT", "GETNAME")
+        seen.append((connection.read_response(), connection.socket_keepalive))
+
+    options = {"client_name": "shop", "valkey_connect_func" if backend == VALKEY else "redis_connect_func": connect}
+    with Redis(tmp_path, "--requirepass", "secret") as server:
+        options = options if backend == DJANGO else {"CONNECTION_POOL_KWARGS": options}
+        assert counts(open_store({"BACKEND": backend, "LOCATION": server.url, "OPTIONS": options}))
+    assert seen == [(b"shop", True)]
 
 
 def test_the_acl_in_the_docs_is_enough(tmp_path):

@@ -38,6 +38,7 @@ def test_threads_and_tasks_are_served_in_the_order_that_they_came(redis_server, 
         redis_server.thaw()
         return await asyncio.gather(*calls)
 
+    store.probe()
     redis_server.freeze()
     with ThreadPoolExecutor(4) as threads:
         assert asyncio.run(queue(threads)) == list(range(99, 91, -1))
@@ -48,7 +49,8 @@ def test_a_long_queue_that_moves_is_no_failure(redis_server, one_connection):
         return await asyncio.gather(*(acharge(store, "long{a}") for _ in range(70)))
 
     with Relay(redis_server, delay=0.05) as relay:
-        assert asyncio.run(crowd(open_store(relay.cache, TIMEOUT=1))) == list(range(99, 29, -1))
+        (store := open_store(relay.cache, TIMEOUT=1)).probe()
+        assert asyncio.run(crowd(store)) == list(range(99, 29, -1))
 
 
 def test_those_who_queue_behind_a_failure_do_not_each_wait_as_long(redis_server, one_connection):
@@ -82,16 +84,16 @@ def test_cancelled_calls_give_their_connections_back(redis_server, one_connectio
 
 
 def test_sync_code_that_blocks_the_holders_event_loop_gives_up(redis_server, one_connection):
-    store = open_store(redis_server.cache, TIMEOUT=0.5)
-
-    async def block():
+    async def block(store):
         holder = asyncio.create_task(acharge(store, "held{a}"))
         await asyncio.sleep(0)
         with pytest.raises(StoreError, match="stayed busy"):
             charge(store, "held{a}")
         return await holder
 
-    assert asyncio.run(block()) == 99
+    with Relay(redis_server, delay=0.05) as relay:
+        charge(store := open_store(relay.cache, TIMEOUT=0.5), "held{a}")
+        assert asyncio.run(block(store)) == 98
 
 
 def test_a_full_default_executor_holds_up_no_call(redis_server):

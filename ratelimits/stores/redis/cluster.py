@@ -24,6 +24,7 @@ _PAUSE = 0.01
 
 class Cluster:
     def __init__(self, seed: Node, new_pool: Callable[[Node], Pool]) -> None:
+        self.description = "Redis Cluster at {}:{}".format(*seed)
         self._seed, self._new_pool = seed, new_pool
         self._pools: dict[Node, Pool] = {}
         self._known = [seed]  # Those to ask for the map, replicas included.

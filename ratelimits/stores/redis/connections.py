@@ -6,25 +6,28 @@ and send a command again after a failure, which would charge twice.
 
 import asyncio
 import os
+import re
 import select
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
+from contextlib import ExitStack, suppress
 from functools import partial
 from inspect import isbuiltin
 from typing import Any
 
 import hiredis
 import redis
-from redis.exceptions import AskError, NoScriptError, TryAgainError
+from redis.exceptions import AskError, ClusterCrossSlotError, NoScriptError, TryAgainError
 
 from ratelimits.stores.base import StoreError
 
 Command = tuple[Any, ...]
 
 MAX_CONNECTIONS = 32
+MAX_IDLE_SECONDS = 30  # Less than any NAT or load balancer waits before it forgets a connection.
 _STUCK_SECONDS = 2.0  # How long past the timeout the queue for a connection may stand still.
 _POLL_SECONDS, _MOST_SKIPS = 0.0001, 255
 _POLLS = range(200)  # Ends the polling even on a frozen clock.
@@ -32,7 +35,13 @@ _yield_core = getattr(os, "sched_yield", lambda: None)  # Windows has none.
 
 
 class NotRun(StoreError):
-    """The server lacks the script, or the key is on another node. The ``__cause__`` says which."""
+    """The server lacks the script, or is a cluster's node that lacks the keys. The ``__cause__`` says which."""
+
+
+def _store_error(error: Exception) -> StoreError:
+    if isinstance(error, redis.AuthenticationError):
+        return StoreError(f"Redis rejects the user name or password in the settings: {error}")
+    return StoreError(str(error) or type(error).__name__)
 
 
 def _input_check(connection: Any, socket: Any) -> Callable[[], object]:
@@ -50,12 +59,15 @@ class Connection:
     def __init__(self, connect: Callable[[], Any], timeout: float, threads: futures.Executor) -> None:
         self._connect, self._timeout, self._threads = connect, timeout, threads
         self._skips = self._next_skips = 0
+        self._used_at = 0.0
         self.redis: Any = None
 
     def is_usable(self) -> bool:
-        """False also if the server hung up meanwhile. Once a command is sent it is too late to ask."""
+        """False also if the server hung up, or a NAT may have. Once a command is sent it is too late to ask."""
+        if not self.redis or time.monotonic() - self._used_at > MAX_IDLE_SECONDS:
+            return False
         try:
-            return self.redis is not None and not (self._has_input() and self.redis.can_read(0))
+            return not (self._has_input() and self.redis.can_read(0))
         except redis.ConnectionError:
             return False
 
@@ -72,7 +84,8 @@ class Connection:
 
     async def call(self, command: Command, aio: bool) -> Any:
         self.redis.send_packed_command((hiredis.pack_command(command),), check_health=False)
-        deadline, readable = time.monotonic() + self._timeout, self._poll_for_reply()
+        self._used_at = time.monotonic()
+        deadline, readable = self._used_at + self._timeout, self._poll_for_reply()
         while True:
             if aio and not readable:
                 await self._wait_until_readable(deadline - time.monotonic())
@@ -138,6 +151,7 @@ class Pool:
             connection.connect()
             return connection
 
+        self._connect = connect
         # Not the event loop's default executor, which the site's own work may fill.
         threads = futures.ThreadPoolExecutor(MAX_CONNECTIONS, "ratelimits-redis")
         self._idle = deque(Connection(connect, timeout, threads) for _ in range(MAX_CONNECTIONS))  # Open ones last.
@@ -160,12 +174,12 @@ class Pool:
             if asking:
                 await connection.call(("ASKING",), aio)
             return await connection.call(command, aio)
-        except (NoScriptError, AskError, TryAgainError) as error:
+        except (NoScriptError, AskError, TryAgainError, ClusterCrossSlotError) as error:
             raise NotRun(f"{type(error).__name__}: {error}") from error
         except Exception as error:  # The site's credential provider or connection class may raise anything.
             if failures == self._failures:
                 self._fail()
-            raise StoreError(str(error) or type(error).__name__) from error
+            raise _store_error(error) from error
         except BaseException:
             connection.close()  # The call was cancelled. Its reply may yet come, and must not answer another.
             raise
@@ -173,6 +187,19 @@ class Pool:
             if failures != self._failures:
                 connection.close()
             self._release(connection)
+
+    def info(self) -> dict[str, str]:
+        """The server's INFO, or nothing if it is forbidden. A new connection asks, so the password is tried too."""
+        try:
+            with ExitStack() as cleanup:
+                connection = self._connect()
+                cleanup.callback(connection.disconnect)
+                connection.send_command("INFO")
+                with suppress(redis.ResponseError):
+                    return dict(re.findall(r"(\w+):(.*)\r", connection.read_response().decode(errors="replace")))
+        except Exception as error:
+            raise _store_error(error) from error
+        return {}
 
     def _fail(self) -> None:
         """Have all connections closed, and those who wait turned away. Sentinel may know of a new primary."""
