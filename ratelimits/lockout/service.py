@@ -12,7 +12,7 @@ from django.conf import settings
 
 from ratelimits.conf import get_conf, is_listed
 from ratelimits.core.decision import as_datetime
-from ratelimits.lockout import counters, progress, saving
+from ratelimits.lockout import allauth, counters, progress, saving
 from ratelimits.lockout.accounts import target_of
 from ratelimits.lockout.attempts import Attempt, http_request
 from ratelimits.lockout.backend import LockoutBackend
@@ -62,12 +62,17 @@ def lock_status(user: Any) -> LockStatus:
 
 def unlock(user: Any) -> bool:
     """End the account's lock and clear all its counts. False if there was nothing to clear."""
-    return clear_passwords(user, f"check:{user_key(user.pk)}")
+    return clear_passwords(user, and_codes=True)
 
 
-def clear_passwords(user: Any, *more: str) -> bool:
-    """Remove the counts of wrong passwords, and ``more``."""
-    locks = remove_counters(f"user:{user_key(user.pk)}", *browser_accounts(user.pk), *more)
+def clear_passwords(user: Any, *, and_codes: bool = False) -> bool:
+    """Remove the counts of wrong passwords, and perhaps of wrong codes."""
+    codes = [f"check:{user_key(user.pk)}"] if and_codes else []
+    locks = remove_counters(f"user:{user_key(user.pk)}", *browser_accounts(user.pk), *codes)
+    if allauth.is_installed() and is_on():
+        # Anyone can change a password of their own, so that alone must not buy their address more guesses.
+        wanted = {allauth.LOGIN: True, allauth.ADDRESS: and_codes or any(locks), allauth.CODES: and_codes}
+        allauth.note_unlock(user, [count for count in wanted if wanted[count]])
     if any(locks):
         logger.info("Unlocked user:%s.", user_key(user.pk))
         account_unlocked.send_robust(SignInCounter, user=user)

@@ -17,8 +17,10 @@ from django.core.exceptions import ValidationError
 from django.core.signals import setting_changed
 from django.db import Error, transaction
 from django.db.models.signals import post_save
+from django.utils.module_loading import import_string
 from django.views.decorators.debug import sensitive_variables
 
+from ratelimits.lockout import allauth
 from ratelimits.lockout.accounts import site_backends, target_of
 from ratelimits.lockout.attempts import Attempt, http_request
 from ratelimits.lockout.backend import answering, first_with_sessions
@@ -49,6 +51,12 @@ def _patch_django(setting: str = "AUTHENTICATION_BACKENDS", **kwargs: Any) -> No
     from django.contrib.auth.forms import PasswordChangeForm
 
     _wrap(PasswordChangeForm, "clean_old_password", _counting_old_password)
+    if allauth.is_installed():
+        _wrap(
+            import_string("allauth.account.adapter.DefaultAccountAdapter"),
+            "pre_authenticate",
+            allauth.clearing_after_unlock,
+        )
     user_model: Any = get_user_model()
     if not hasattr(user_model, "backend"):
         user_model.backend = property(_get_backend, _set_backend, _delete_backend)

@@ -53,6 +53,88 @@ def test_allauth(tmp_path):
     assert site.python(dedent(story)).splitlines() == ["200 200 200 200 423 423", "200 302 0", "allauth", "1", "302"]
 
 
+@pytest.fixture(scope="module")
+def allauth_site(tmp_path_factory):
+    """With allauth's own limits, and a cache that each process has to itself."""
+    site = Site(
+        tmp_path_factory.mktemp("allauth"),
+        INSTALLED_APPS=[*base.INSTALLED_APPS, "allauth", "allauth.account", "allauth.mfa"],
+        MIDDLEWARE=[*base.MIDDLEWARE, "allauth.account.middleware.AccountMiddleware"],
+        AUTHENTICATION_BACKENDS=[LOCKOUT, "allauth.account.auth_backends.AuthenticationBackend"],
+        ROOT_URLCONF="tests.support.allauth_urls",
+        ACCOUNT_LOGIN_METHODS={"username", "email"},
+        ACCOUNT_EMAIL_VERIFICATION="none",
+    )
+    return site.migrate()
+
+
+ALLAUTH_USER = """
+import subprocess, sys
+from allauth.account.models import EmailAddress
+from django.contrib.auth.models import User
+from django.test import Client
+from ratelimits.lockout import unlock
+from ratelimits.models import SignInCounter
+
+User.objects.all().delete()
+user = User.objects.create_user("Alice", "alice@example.com", "right")
+EmailAddress.objects.create(user=user, email="second@example.com", verified=True)
+
+def sign_in(name, password, client=None):
+    response = (client or Client()).post("/accounts/login/", {"login": name, "password": password})
+    return "allauth" if "Too many failed" in response.text else response.status_code
+
+def in_the_admin():
+    (client := Client()).force_login(User.objects.create_superuser("root"))
+    chosen = [*SignInCounter.objects.values_list("pk", flat=True)]
+    client.post("/admin/ratelimits/signincounter/", {"action": "unlock", "_selected_action": chosen})
+
+def by_the_command():
+    subprocess.run([sys.executable, "-m", "django", "ratelimits", "unlock", "Alice"], capture_output=True, check=True)
+
+def by_a_new_password():
+    user.set_password("right")
+    user.save()
+"""
+
+
+@pytest.mark.parametrize("way", ["unlock(user)", "in_the_admin()", "by_the_command()", "by_a_new_password()"])
+def test_an_unlock_clears_allauths_counts_for_each_login_and_the_address_once(allauth_site, way):
+    story = f"""
+        for name in ["alice", "Second@example.com"] * 5:
+            sign_in(name, "wrong")
+        print(sign_in("alice", "right"), sign_in("nobody", "wrong"))
+        {way}
+        print(sign_in("second@example.com", "right"), sign_in("ALICE", "right"))
+        print(*[sign_in("alice", "wrong") for _ in range(6)][-2:])
+    """
+    lines = allauth_site.python(ALLAUTH_USER + dedent(story)).splitlines()
+    assert lines == ["allauth allauth", "302 302", "423 allauth"]
+
+
+def test_a_new_password_alone_keeps_allauths_counts_of_the_address_and_of_codes(allauth_site):
+    story = """
+        from allauth.mfa.recovery_codes.internal.auth import RecoveryCodes
+        from allauth.mfa.totp.internal.auth import TOTP, generate_totp_secret
+
+        TOTP.activate(user, generate_totp_secret())
+        right = RecoveryCodes.activate(user).get_unused_codes()[0]
+
+        def enter(*codes):
+            sign_in("alice", "right", client := Client())
+            return [client.post("/accounts/2fa/authenticate/", {"code": code}).status_code for code in codes][-1]
+
+        enter(*["wrong"] * 5)
+        by_a_new_password()
+        print(enter(right), *[sign_in(f"name{n}", "wrong") for n in range(5)][-1:])
+        by_a_new_password()
+        print(sign_in("alice", "right"))
+        unlock(user)
+        print(enter(right))
+    """
+    assert allauth_site.python(ALLAUTH_USER + dedent(story)).split() == ["200", "allauth", "allauth", "302"]
+
+
 def test_uuid_keys_local_time_a_replica_and_no_admin(tmp_path):
     databases = {
         alias: {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / alias), "ATOMIC_REQUESTS": True}
