@@ -22,7 +22,11 @@ from ratelimits.core.policies import NAMED_PARTS, PLAIN_PARTS, parse_name
 from ratelimits.core.routes import Route
 
 MAX_PROXIES = 20
-PRIVATE_NETWORKS = ("127.0.0.0/8", "::1", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7", UNIX)
+PRIVATE_NETWORKS = (
+    *("127.0.0.0/8", "::1", UNIX),
+    *("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7"),
+    *("169.254.0.0/16", "fe80::/10", "100.64.0.0/10"),  # Link-local and shared, where platforms put their proxies.
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Conf:
     cluster: str | None = None
     local_path: str | None = None
     timeout: float = 0.25
-    trusted_proxy_count: int = 0
+    trusted_proxy_count: int | None = None  # None if NUM_PROXIES does not give it either.
     trusted_proxies: tuple[str, ...] = PRIVATE_NETWORKS
     keys: Mapping[str, Callable[[Any], str | int | None]] = field(default_factory=dict)
     costs: Mapping[str, Callable[[Any], int]] = field(default_factory=dict)
@@ -44,7 +48,7 @@ class Conf:
 
     @cached_property
     def proxies(self) -> Proxies:
-        return Proxies(self.trusted_proxy_count, self.trusted_proxies)
+        return Proxies(self.trusted_proxy_count or 0, self.trusted_proxies)
 
 
 def _require(holds: bool, wanted: str) -> None:
@@ -168,6 +172,14 @@ def read_settings() -> tuple[Conf, list[str]]:
                 values[key.lower()] = _READERS[key](value)
             except InvalidValue as error:
                 problems.append(f"RATELIMITS[{key!r}] is not valid. {error}")
+    drf_count = getattr(settings, "REST_FRAMEWORK", {}).get("NUM_PROXIES")
+    if "TRUSTED_PROXY_COUNT" not in given and drf_count is not None:
+        try:
+            values["trusted_proxy_count"] = _proxy_count(drf_count)
+        except InvalidValue as error:
+            problems.append(
+                f"REST_FRAMEWORK['NUM_PROXIES'], which stands in for TRUSTED_PROXY_COUNT, is not valid. {error}"
+            )
     return Conf(**values), problems
 
 
@@ -197,5 +209,5 @@ def has_middleware() -> bool:
 
 @receiver(setting_changed)
 def _forget(setting: str, **kwargs: Any) -> None:
-    if setting in ("RATELIMITS", "CACHES"):
+    if setting in ("RATELIMITS", "CACHES", "REST_FRAMEWORK"):
         get_conf.cache_clear()

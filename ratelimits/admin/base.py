@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.contrib.auth import get_user_model
 from django.db.models import Q
 from django.http import HttpRequest
 
 from ratelimits.lockout.accounts import name_fields
+from ratelimits.operations.status import proxy_advice
 
 _MOST_USERS = 2000
 
@@ -22,7 +23,13 @@ class BaseAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def get_changelist_instance(self, request: HttpRequest) -> Any:
         changelist = super().get_changelist_instance(request)
         self.prepare_rows(list(changelist.result_list))
+        warn_of_proxies(request)
         return changelist
+
+
+def warn_of_proxies(request: HttpRequest) -> None:
+    if request.method == "GET" and (advice := proxy_advice(request)):
+        messages.warning(request, advice, fail_silently=True)
 
 
 def never(self: Any, request: HttpRequest, obj: Any = None) -> bool:

@@ -10,13 +10,12 @@ from uuid import UUID
 from django.contrib.auth import get_user_model
 from django.core.exceptions import ValidationError
 from django.db.models import Model
-from django.http import HttpRequest
 from rest_framework.exceptions import AuthenticationFailed, ParseError, UnsupportedMediaType
 
+from ratelimits.callers.addresses import client_address
 from ratelimits.callers.fields import MAX_VALUES, fold, read_field
 from ratelimits.callers.tiers import tier_by_groups
-from ratelimits.conf import Conf, get_conf
-from ratelimits.core.addresses import Address, parse_address
+from ratelimits.core.addresses import parse_address
 from ratelimits.core.errors import quote
 from ratelimits.core.policies import ANONYMOUS, ANYONE, SIGNED_IN
 from ratelimits.core.rates import MAX_AMOUNT
@@ -26,26 +25,13 @@ from ratelimits.rules.matching import RouteMatch
 from ratelimits.rules.overrides import LiveOverride
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.internals import is_plainly_anonymous, unwrap
-from ratelimits.utils.log import logger, report
+from ratelimits.utils.log import report
 from ratelimits.utils.tenants import SEPARATOR, schema_of, tenant_suffix
 from ratelimits.utils.urlconf import plain_argument
 
 EVERYONE = "all"
 _FIELDS = ("header:", "query:", "body:")
 _JWT = re.compile(r"eyJ[\w-]*\.[\w-]*\.[\w.-]*")
-_warned: set[str] = set()
-
-
-def client_address(request: HttpRequest, conf: Conf | None = None) -> Address:
-    conf = conf or get_conf()
-    forwarded = request.META.get("HTTP_X_FORWARDED_FOR", "")
-    if forwarded and not conf.trusted_proxy_count and not _warned:
-        _warned.add("forwarded")
-        logger.warning(
-            "Requests arrive with X-Forwarded-For, which is not believed while RATELIMITS['TRUSTED_PROXY_COUNT'] "
-            "is 0. If the site is behind a proxy, set it: until then all callers share the proxy's address."
-        )
-    return conf.proxies.caller(request.META.get("REMOTE_ADDR") or "", forwarded)
 
 
 def _fits_primary_key(text: str) -> bool:

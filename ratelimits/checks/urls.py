@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from inspect import isclass
 
 from django.core import checks
-from rest_framework.throttling import ScopedRateThrottle
+from rest_framework.settings import api_settings
+from rest_framework.throttling import AnonRateThrottle, UserRateThrottle
 
 from ratelimits.checks.wiring import ADD_MIDDLEWARE, Findings
 from ratelimits.conf import Conf, has_middleware
@@ -47,7 +48,7 @@ def _missing(name: str, endpoints: list[Endpoint]) -> Findings:
             hint="`manage.py migrate` creates it from its default." if decorated[name] else create,
             id="ratelimits.W004",
         )
-    elif strays := [endpoint for endpoint in endpoints if not _drf_throttles(endpoint, name)]:
+    elif strays := [endpoint for endpoint in endpoints if _needs_policy(endpoint, name)]:
         yield checks.Warning(
             f"The throttle_scope {quote(name)} is not a policy, so it does not limit {_paths(strays)}.",
             hint=f"{create} If it belongs to another throttle class, silence this check.",
@@ -55,10 +56,19 @@ def _missing(name: str, endpoints: list[Endpoint]) -> Findings:
         )
 
 
-def _drf_throttles(endpoint: Endpoint, scope: str) -> bool:
-    return any(
-        isclass(each) and issubclass(each, ScopedRateThrottle) and scope in each.THROTTLE_RATES
-        for each in endpoint.option("throttle_classes") or ()
+def _needs_policy(endpoint: Endpoint, scope: str) -> bool:
+    """False where the site wants no limit for the scope, or another throttle class may supply it."""
+    rates = api_settings.DEFAULT_THROTTLE_RATES
+    # dj-rest-auth gives all its views a scope, for the sites that choose to set a rate.
+    if rates.get(scope) is None and (scope in rates or scope.startswith("dj_rest_auth")):
+        return False
+    classes = endpoint.option("throttle_classes")
+    return not any(
+        scope in getattr(each, "THROTTLE_RATES", rates)
+        for each in (classes if isinstance(classes, list | tuple | set) else ())
+        if isclass(each)
+        and not issubclass(each, AnonRateThrottle | UserRateThrottle)
+        and not hasattr(each, "enforces_policies")
     )
 
 

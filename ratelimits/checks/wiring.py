@@ -38,6 +38,8 @@ def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
     conf, problems = read_settings()
     findings: list[checks.CheckMessage] = [checks.Error(problem, id="ratelimits.E001") for problem in problems]
     findings += [*_check_responders(conf), *_check_order()]
+    if conf.enabled and not problems:
+        findings += _check_proxy_count(conf)
     if conf.enabled and hooks.is_deployed():
         findings += _check_cache(conf)
         if not has_middleware() and not any(map(limits_itself, all_endpoints())):
@@ -50,6 +52,18 @@ def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
                 )
             )
     return findings
+
+
+def _check_proxy_count(conf: Conf) -> Findings:
+    names = ("SECURE_PROXY_SSL_HEADER", "USE_X_FORWARDED_HOST", "USE_X_FORWARDED_PORT")
+    if conf.trusted_proxy_count is None and (declared := next((name for name in names if getattr(settings, name)), "")):
+        yield checks.Error(
+            f"{declared} says that the site is behind a proxy, but no proxy count is set, so all callers would share "
+            "the proxy's address.",
+            hint='Add RATELIMITS = {"TRUSTED_PROXY_COUNT": 1}, with the number of proxies that add to X-Forwarded-For. '
+            "Write 0 if REMOTE_ADDR is already the caller's address.",
+            id="ratelimits.E010",
+        )
 
 
 def _check_responders(conf: Conf) -> Findings:

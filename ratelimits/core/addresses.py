@@ -137,31 +137,44 @@ def canonical_network(text: str) -> str:
     return address.text if not slash or (network.version, network.prefixlen) == (4, 32) else str(network)
 
 
+def _parse_hop(text: str) -> Address | None:
+    """nginx writes ``unix:`` for a hop over a socket."""
+    return parse_address(text) or (NO_ADDRESS if text.lstrip().startswith("unix:") else None)
+
+
+def last_entry(forwarded_for: str) -> tuple[str, Address | None]:
+    """What comes before the header's last entry, and that entry. Empty elements are no entries (RFC 9110, 5.6.1)."""
+    rest, _comma, entry = forwarded_for.rstrip(", \t").rpartition(",")
+    return rest, _parse_hop(entry)
+
+
 class Proxies:
     """The proxies in front of a site: how many there are and where they may be."""
 
     def __init__(self, count: int, networks: Iterable[str]) -> None:
         names = list(networks)
-        self._hops = range(count)
+        self.count = count
+        self.trusts_all = any(name.endswith("/0") for name in names)
         self._unix = UNIX in names
         self._networks = [Network.of(canonical_network(name)) for name in names if name != UNIX]
-        self._trusts = lru_cache(maxsize=256)(self.trusts)
+        self.trusts = lru_cache(maxsize=4096)(self._trusts)
 
-    def trusts(self, address: Address) -> bool:
+    def _trusts(self, address: Address) -> bool:
         if address is NO_ADDRESS:
             return self._unix
         return any(network.holds_as_written(address) for network in self._networks)
 
-    def caller(self, peer: str, forwarded_for: str) -> Address:
-        """Walk ``X-Forwarded-For`` from the right, for as long as a trusted proxy vouches for the next entry."""
-        address = parse_address(peer) if peer else NO_ADDRESS
+    def walk(self, peer: str, forwarded_for: str) -> tuple[Address, int, str]:
+        """Walk ``X-Forwarded-For`` from the right, for as long as a trusted proxy vouches for the next entry.
+
+        Returns the caller's address, the number of entries read and the rest of the header.
+        """
+        address, hops = _parse_hop(peer) if peer else NO_ADDRESS, 0
         if address is None:  # uvicorn copies even junk from the header to the peer.
-            return NO_ADDRESS
-        for _ in self._hops:
-            if not self._trusts(address):
+            return NO_ADDRESS, 0, ""
+        while hops < self.count and self.trusts(address):
+            rest, behind = last_entry(forwarded_for)
+            if behind is None:
                 break
-            forwarded_for, _comma, entry = forwarded_for.rpartition(",")
-            if (behind := parse_address(entry)) is None:
-                break
-            address = behind
-        return address
+            address, hops, forwarded_for = behind, hops + 1, rest
+        return address, hops, forwarded_for

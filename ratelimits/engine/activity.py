@@ -13,12 +13,13 @@ from operator import attrgetter
 from typing import Any
 
 from ratelimits.callers import caller as callers
+from ratelimits.callers.addresses import get_monitor
+from ratelimits.conf import get_conf
 from ratelimits.core.decision import new_request_id
 from ratelimits.engine.charges import Charges
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores import get_store
 from ratelimits.stores.base import StoreError
-from ratelimits.utils.clock import now_ms
 from ratelimits.utils.log import Quota
 from ratelimits.utils.threads import Job, after_fork
 
@@ -28,7 +29,6 @@ KEEP_SECONDS = {MINUTE: 2 * 3600, HOUR: 8 * 86_400}
 FLUSH_EVERY = 2.0
 MOST_CALLERS = 200  # In each hour's document, and in the list of recent refusals.
 RECENT = "activity:recent"
-FORWARDED = "activity:forwarded"  # Exists while some worker has seen forwarded headers that it does not believe.
 ID_LENGTH = 16  # Of a record's id: too long for two callers to meet on one, by chance or by design.
 _MOST_UNSENT = 500
 
@@ -65,6 +65,12 @@ def document_name(span: int, number: int) -> str:
     return f"activity:{span // 1000}:{number}"
 
 
+def proxies_document_name() -> str:
+    """Of the workers' diagnosis. It depends on the settings, so that changing them ends the old advice."""
+    settings = f"{get_conf().proxies.count} {sorted(get_conf().trusted_proxies)}"
+    return f"activity:proxies:{blake2b(settings.encode(), digest_size=4).hexdigest()}"
+
+
 def parse_document(data: bytes | None) -> dict[str, Any]:
     with suppress(ValueError):
         if data and isinstance(found := json.loads(data), dict):
@@ -87,7 +93,7 @@ class Recorder:
         self.counts: defaultdict[tuple[int, str, str, int], int] = defaultdict(int)
         self._refused: dict[str, Refused] = {}
         self._unsent: list[_Edit] = []
-        self._forwarded_hour = 0
+        get_monitor.cache_clear()
 
     def record(self, charges: Charges, now: int) -> dict[str, str]:
         """Note one decision. Returns a request id for each policy that refuses, or would."""
@@ -137,9 +143,9 @@ class Recorder:
             observe(counts)
         unsent, self._unsent = self._unsent, []
         unsent += _edits(counts, list(refused.values()))
-        if counts and callers._warned and (hour := now_ms() // HOUR) != self._forwarded_hour:
-            self._forwarded_hour = hour
-            unsent.append((FORWARDED, lambda _: b'{"seen":true}', KEEP_SECONDS[MINUTE]))
+        if counts and (monitor := get_monitor(get_conf().proxies)).unsent:
+            monitor.unsent, document = False, json.dumps({"diagnosis": monitor.diagnosis}).encode()
+            unsent.append((proxies_document_name(), lambda _: document, KEEP_SECONDS[MINUTE]))
         store = get_store() if unsent else None
         with suppress(StoreError):
             while store and unsent and not store.down_since:

@@ -11,9 +11,9 @@ from django.http import HttpRequest
 from django.utils.translation import gettext as _
 
 from ratelimits import lockout
-from ratelimits.callers import client_address
+from ratelimits.callers.addresses import Diagnosis, client_address, diagnose
 from ratelimits.conf import get_conf
-from ratelimits.engine.activity import FORWARDED
+from ratelimits.engine.activity import proxies_document_name
 from ratelimits.operations.activity import read_documents
 from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.stores import all_stores, get_store
@@ -76,19 +76,20 @@ def _rules() -> Iterator[Fact]:
 
 
 def _addresses(request: HttpRequest | None) -> Iterator[Fact]:
-    count = get_conf().trusted_proxy_count
     chain = request.META.get("HTTP_X_FORWARDED_FOR", "")[-500:] if request else ""
-    yield Fact(_("Trusted proxies"), str(count))
+    yield Fact(_("Trusted proxies"), str(get_conf().proxies.count))
     if request:
         yield Fact(_("Your address"), client_address(request).caller)
         yield Fact(_("Your connection comes from"), request.META.get("REMOTE_ADDR") or _("a unix socket"))
         yield Fact("X-Forwarded-For", chain or _("not sent"))
-    seen = bool(chain)
+    if advice := proxy_advice(request):
+        yield Fact(_("Proxy settings"), advice, WARNING)
+
+
+def proxy_advice(request: HttpRequest | None) -> str:
+    """What the workers have found, and what the operator's own request shows."""
+    found = diagnose(request) if request else None
     with suppress(StoreError):
-        seen = seen or any(read_documents([FORWARDED]))
-    if seen and not count:
-        advice = _(
-            "Requests arrive with X-Forwarded-For, which is not believed while RATELIMITS['TRUSTED_PROXY_COUNT'] "
-            "is 0. If the site is behind a proxy, set it: until then all callers share the proxy's address."
-        )
-        yield Fact(_("Forwarded headers"), advice, WARNING)
+        if theirs := next(read_documents([proxies_document_name()])).get("diagnosis"):
+            found = min(filter(None, [found, Diagnosis(*theirs)]))
+    return found.advice() if found and get_conf().enabled else ""

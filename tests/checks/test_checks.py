@@ -69,6 +69,9 @@ def test_a_new_site_has_nothing_to_report():
             "ShardClient",
         ),
         (cache("django.core.cache.backends.locmem.LocMemCache"), "W002", "each process"),
+        ({"SECURE_PROXY_SSL_HEADER": ("HTTP_X_FORWARDED_PROTO", "https")}, "E010", "SECURE_PROXY_SSL_HEADER"),
+        ({"USE_X_FORWARDED_HOST": True}, "E010", "USE_X_FORWARDED_HOST"),
+        ({"REST_FRAMEWORK": {"NUM_PROXIES": "1"}}, "E001", "NUM_PROXIES"),
         ({"MIDDLEWARE": WITHOUT_OURS}, "W001", "Nothing enforces"),
     ],
 )
@@ -77,6 +80,15 @@ def test_settings(settings, changes, code, words):
         setattr(settings, name, value)
     assert list(found()) == [code]
     assert words in found()[code]
+
+
+@pytest.mark.parametrize(("name", "key"), [("RATELIMITS", "TRUSTED_PROXY_COUNT"), ("REST_FRAMEWORK", "NUM_PROXIES")])
+def test_a_declared_proxy_needs_a_count_and_0_will_do(settings, name, key):
+    settings.USE_X_FORWARDED_HOST = True
+    with pytest.raises(SystemCheckError, match=re.escape('Add RATELIMITS = {"TRUSTED_PROXY_COUNT": 1}')):
+        call_command("check")
+    setattr(settings, name, {key: 0})
+    assert found() == {}
 
 
 def test_a_policy_that_no_entry_point_reaches(settings, serve):

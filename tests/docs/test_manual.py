@@ -36,6 +36,15 @@ def test_a_term_that_people_search_for_has_a_heading(term):
     assert re.search(rf"^#+ {term}", text, re.MULTILINE | re.IGNORECASE)
 
 
+@pytest.mark.parametrize("page", ["../README.md", "settings.md", "tutorial.md"])
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_the_settings_to_add_suit_lists_and_tuples(page, kind):
+    names = {"INSTALLED_APPS": kind(["app"]), "MIDDLEWARE": kind(["first"])}
+    exec(example(page, "INSTALLED_APPS"), names)
+    assert names["INSTALLED_APPS"] == ["app", "ratelimits"]
+    assert names["MIDDLEWARE"] == ["first", "ratelimits.middleware.RateLimitMiddleware"]
+
+
 def test_a_token_bucket_made_with_the_models(db, client):
     exec(example("policies.md", "full_clean"), {})
     with freeze_time() as clock:

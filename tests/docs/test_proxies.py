@@ -4,7 +4,7 @@ import pytest
 import urllib3
 
 from tests.helpers import make_policy
-from tests.servers import AS_ROOT, Server, free_port, program
+from tests.servers import AS_ROOT, Server, free_port, program, wait_until
 from tests.sites import Site
 from tests.support.manual import block
 
@@ -16,9 +16,11 @@ def documented(holding):
     return names["RATELIMITS"]
 
 
-def nginx(folder, upstream, before=""):
+def nginx(folder, upstream, before="", forwarded=None):
     port = free_port()
     location = block(PAGE, "nginx", "proxy_pass").replace("127.0.0.1:8000", upstream)
+    if forwarded is not None:
+        location = location.replace("proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;", forwarded)
     temp = "".join(f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     config = folder / f"nginx-{port}.conf"
     config.write_text(
@@ -52,6 +54,32 @@ def test_nginx_shows_the_caller_and_a_forged_header_changes_nothing(site, tmp_pa
         assert [remaining(proxy, ann, value=value) for value in forged] == [9, 8, 7, 6]
         assert remaining(proxy, bob) == 9
     assert site.python(f"from ratelimits import peek; print(peek('all', key='{ann}').remaining)") == "6"
+
+
+@pytest.mark.live
+@pytest.mark.parametrize("kind", ["gunicorn", "uvicorn"])
+def test_two_nginx_joined_by_a_unix_socket(tmp_path, kind):
+    site = Site(tmp_path, REST_FRAMEWORK={"NUM_PROXIES": 2})
+    site.set_up("make_policy('all', '10/hour', routes=['/**'], per=['ip'])")
+    socket = f"unix:{tmp_path}/s"
+    with (
+        site.uvicorn() if kind == "uvicorn" else site.gunicorn(workers=1) as app,
+        nginx(tmp_path, f"127.0.0.1:{app.port}", f"listen {socket};"),
+        nginx(tmp_path, socket) as outer,
+    ):
+        assert [remaining(outer, "127.0.4.5", value=value) for value in (None, "203.0.113.1")] == [9, 8]
+        assert remaining(outer, "127.0.4.6") == 9
+
+
+@pytest.mark.live
+def test_an_nginx_that_sets_only_x_real_ip_is_not_believed_on_a_forged_header(tmp_path):
+    site = Site(tmp_path)
+    site.set_up("make_policy('all', '10/hour', routes=['/**'], per=['ip'])")
+    real_ip = "proxy_set_header X-Real-IP $remote_addr;"
+    with site.gunicorn(workers=1) as app, nginx(tmp_path, f"127.0.0.1:{app.port}", forwarded=real_ip) as proxy:
+        assert [remaining(proxy, "127.0.5.5", value=value) for value in ("203.0.113.1", None)] == [9, 8]
+        assert app.log().count("TRUSTED_PROXY_COUNT") == app.log().count("First make it do so") == 1
+        wait_until(lambda: "First make it do so" in site.manage("ratelimits", "status").stdout)
 
 
 @pytest.mark.live

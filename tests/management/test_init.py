@@ -74,6 +74,30 @@ def test_a_rate_that_no_class_uses_is_listed_and_not_enforced(settings, drf, cla
     assert "'user' = '2/min': no throttle class" in starter.left
 
 
+def test_a_rate_that_a_custom_class_may_read_is_not_called_unused(settings, drf):
+    class ByPlan(UserRateThrottle):
+        def allow_request(self, request, view):
+            self.rate = self.THROTTLE_RATES["gold"]
+            return super().allow_request(request, view)
+
+    class ByTeam(ScopedRateThrottle):
+        def get_cache_key(self, request, view):
+            return "team"
+
+    drf([ByPlan, ByTeam], {"gold": "9/min", "uploads": "2/min"})
+    starter = Starter(settings, path("api/", api(throttle_scope="uploads")))
+    assert "'gold' = '9/min': your own throttling code may use it" in starter.left
+    assert "'uploads'" not in starter.left
+    assert "W005" not in command("check")
+
+
+@pytest.mark.parametrize(("scope", "rates"), [("free", {"free": None}), ("dj_rest_auth", {})])
+def test_a_scope_that_is_meant_to_have_no_limit_passes_the_check(settings, drf, scope, rates):
+    drf([PolicyThrottle], rates)
+    assert not Starter(settings, path("api/", api(throttle_scope=scope))).carried
+    assert command("check", "--strict") == "No problems found.\n"
+
+
 def test_views_with_their_own_classes(settings, drf):
     drf([UserRateThrottle], {"anon": "1/min", "user": "2/min", "idle": "3/min"})
     starter = Starter(
@@ -249,14 +273,63 @@ def test_installed_allauth_axes_and_ratelimit_are_read_before_any_migration(tmp_
         INSTALLED_APPS=[*settings.INSTALLED_APPS, "allauth", "allauth.account", "allauth.headless", "axes"],
         MIDDLEWARE=[*settings.MIDDLEWARE, "allauth.account.middleware.AccountMiddleware"],
         AXES_COOLOFF_TIME=2,
+        AXES_LOCK_OUT_BY_COMBINATION_USER_AND_IP=True,
     )
     text = site.manage("ratelimits", "init", "--no-color").stdout
     import_policies(text)
     assert "django-ratelimit's decorators" in text
+    assert "trust_devices" in text
     names = ["account_login", "account_reset_password", "account_reset_password_from_key"]
     names += ["headless:app:account:login", "headless:browser:account:request_password_reset"]
     assert {f"POST view:{name}" for name in names} < set(tomllib.loads(text)["policies"]["sign-in"]["routes"])
     assert tomllib.loads(text)["lockout"] == {"max_failed_attempts": 3, "minutes": 120}
+
+
+AUTH_URLS = """
+from django.urls import include, path
+urlpatterns = [
+    path("accounts/", include("allauth.urls")),
+    path("h/", include("allauth.headless.urls")),
+    path("api/auth/", include("dj_rest_auth.urls")),
+    path("api/auth/registration/", include("dj_rest_auth.registration.urls")),
+    path("o/", include("oauth2_provider.urls")),
+]
+"""
+
+
+@pytest.mark.live
+@pytest.mark.parametrize("rates", [{}, {"dj_rest_auth": "100/min"}], ids=["no rate", "a rate"])
+def test_init_import_and_check_pass_with_allauth_dj_rest_auth_and_oauth_toolkit(tmp_path, settings, rates):
+    (tmp_path / "own_urls.py").write_text(AUTH_URLS)
+    allauth = ["allauth", *(f"allauth.{app}" for app in ("account", "socialaccount", "mfa", "headless"))]
+    site = Site(
+        tmp_path,
+        ROOT_URLCONF="own_urls",
+        INSTALLED_APPS=[*settings.INSTALLED_APPS, *allauth, "dj_rest_auth", "oauth2_provider"],
+        MIDDLEWARE=[*settings.MIDDLEWARE, "allauth.account.middleware.AccountMiddleware"],
+        REST_FRAMEWORK=settings.REST_FRAMEWORK | {"DEFAULT_THROTTLE_RATES": rates},
+    )
+    report, statuses = site.set_up("""
+        from pathlib import Path
+        from django.test import Client
+        from tests.support.commands import command, import_policies
+
+        Path("limits.toml").write_text(text := command("init"))
+        import_policies(text)
+        print(command("check"), end="=")
+        print(*[Client().post("/api/auth/password/reset/confirm/").status_code for _ in range(21)][-2:])
+    """).rsplit("=", 1)
+    assert "W005" not in report
+    assert statuses == "400 429"
+    policies = tomllib.loads((tmp_path / "limits.toml").read_text())["policies"]
+    assert set(policies) == OURS | set(rates)
+    found = {route.removeprefix("POST view:") for route in policies["sign-in"]["routes"]}
+    assert found > {
+        *("account_signup", "socialaccount_signup", "mfa_authenticate", "mfa_reauthenticate"),
+        *("headless:app:account:signup", "headless:app:mfa:authenticate", "oauth2_provider:token"),
+        *("rest_login", "rest_register", "rest_password_reset", "rest_password_reset_confirm"),
+    }
+    assert not found & {"rest_user_details", "rest_logout", "oauth2_provider:register", "oauth2_provider:introspect"}
 
 
 @pytest.mark.parametrize(
@@ -270,6 +343,10 @@ def test_installed_allauth_axes_and_ratelimit_are_read_before_any_migration(tmp_
         ({"FAILURE_LIMIT": "app.limit", "COOLOFF_TIME": 1}, (None, 60), "AXES_FAILURE_LIMIT is not a plain number"),
         ({"COOLOFF_TIME": lambda request: None}, (3, None), "AXES_COOLOFF_TIME is not a plain number"),
         ({"COOLOFF_TIME": 1, "IP_WHITELIST": ["10.0.0.1"]}, (3, 60), "AXES_IP_WHITELIST"),
+        ({"LOCKOUT_PARAMETERS": [["username", "ip_address"]]}, (3, 1440), "trust_devices = true"),
+        ({"LOCKOUT_PARAMETERS": ["ip_address", ("user_agent", "username")]}, (3, 1440), "trust_devices = true"),
+        ({"LOCK_OUT_BY_COMBINATION_USER_AND_IP": True}, (3, 1440), "trust_devices = true"),
+        ({"LOCKOUT_PARAMETERS": "app.parameters"}, (3, 1440), "is a function"),
         ({"ENABLED": False}, (None, None), "AXES_ENABLED is off"),
         ({}, (None, None), ""),
     ],
@@ -280,15 +357,21 @@ def test_axes(settings, axes, rule, left):
     starter = Starter(settings)
     assert tuple(map(starter.file.get("lockout", {}).get, ("max_failed_attempts", "minutes"))) == rule
     assert left in starter.left
+    assert ("trust_devices" in starter.left) == ("LOCK" in "".join(axes))
 
 
 @pytest.mark.parametrize(
     ("theirs", "ours", "count", "says"),
-    [(None, 0, 0, "in place of the 0"), (2, 0, 2, "from NUM_PROXIES"), (2, 1, 1, "though NUM_PROXIES is 2")],
+    [
+        (None, None, 0, "in place of the 0"),
+        (None, 0, 0, "is in effect"),
+        (2, None, 2, "as NUM_PROXIES says"),
+        (2, 1, 1, "though NUM_PROXIES is 2"),
+    ],
 )
 def test_the_proxy_setting_is_spelled_out(settings, drf, theirs, ours, count, says):
     drf([], {}, NUM_PROXIES=theirs)
-    settings.RATELIMITS = {"TRUSTED_PROXY_COUNT": ours}
+    settings.RATELIMITS = {} if ours is None else {"TRUSTED_PROXY_COUNT": ours}
     notes = Starter(settings).notes
     assert f'RATELIMITS = {{"TRUSTED_PROXY_COUNT": {count}}}' in notes
     assert says in notes

@@ -12,7 +12,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 from django.views.decorators.http import require_POST, require_safe
 
-from ratelimits.admin.base import BaseAdmin
+from ratelimits.admin.base import BaseAdmin, warn_of_proxies
 from ratelimits.admin.console import actions, pages
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.routes import METHODS
@@ -55,6 +55,8 @@ class ConsoleMixin(BaseAdmin):
         if not self.has_view_permission(request):
             raise PermissionDenied
         request.current_app = self.admin_site.name
+        if name != "status":  # It has the advice in its table.
+            warn_of_proxies(request)
         title, fill = _PAGES[name]
         context = self.admin_site.each_context(request) | {"title": title, "methods": METHODS}
         try:

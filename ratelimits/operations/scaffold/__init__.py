@@ -8,7 +8,7 @@ from ratelimits.conf import has_middleware, is_listed, read_settings
 from ratelimits.operations.scaffold.axes import carry_axes
 from ratelimits.operations.scaffold.draft import Draft, comment
 from ratelimits.operations.scaffold.routes import SiteMap, misrouted
-from ratelimits.operations.scaffold.sign_in import resets_password, signs_in, takes_tokens
+from ratelimits.operations.scaffold.sign_in import resets_or_signs_up, signs_in, takes_tokens
 from ratelimits.operations.scaffold.throttles import carry_throttles
 from ratelimits.utils.urlconf import named_policies
 
@@ -51,14 +51,14 @@ def _check_wiring(draft: Draft) -> None:
 
 def _guard_credentials(site: SiteMap, draft: Draft, in_code: frozenset[str]) -> None:
     sign_in = list(filter(signs_in, site.endpoints))
-    if forms := sign_in + list(filter(resets_password, site.endpoints)):
+    if forms := sign_in + list(filter(resets_or_signs_up, site.endpoints)):
         name = draft.claim("sign-in", in_code)
         routes, exclude, wrong = site.cover(forms)
         draft.left += [misrouted(name, wrong)] if wrong else []
         draft.add(
             name,
-            "The sign-in and password-reset views that were found. Add any others.",
-            description="Signing in and resetting a password.",
+            "The sign-in, second-factor, token, sign-up and password-reset views that were found. Add any others.",
+            description="Signing in, signing up and resetting a password.",
             routes=[f"POST {route}" for route in routes],
             exclude=exclude,
             per=["ip"],
@@ -83,12 +83,12 @@ def _guard_credentials(site: SiteMap, draft: Draft, in_code: frozenset[str]) -> 
 
 def _proxy_advice() -> str:
     told, theirs = read_settings()[0].trusted_proxy_count, api_settings.NUM_PROXIES
-    count = told or theirs or 0
-    if told:
-        clash = "" if theirs in (None, told) else f", though NUM_PROXIES is {theirs}"
-        text = f"Proxies: the site has this setting{clash}:"
-    elif theirs:
-        text = "Proxies: add this to the settings, from NUM_PROXIES. Until then all callers have the proxy's address:"
+    count = told or 0
+    if told is not None:
+        clash = (
+            "" if theirs is None else ", as NUM_PROXIES says" if theirs == told else f", though NUM_PROXIES is {theirs}"
+        )
+        text = f"Proxies: this setting is in effect{clash}:"
     else:
         text = (
             "Proxies: behind one that we were not told of, all callers have its address and share one budget. "

@@ -1,5 +1,6 @@
 """django-axes's settings, as a lockout rule. They are read without importing it, since it may be gone."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from math import ceil
@@ -9,9 +10,11 @@ from django.conf import settings
 
 from ratelimits.conf import has_middleware
 from ratelimits.operations.scaffold.draft import Draft, comment
+from ratelimits.utils.urlconf import as_names
 
 _OVERRIDE = "An override can exempt or block an address for policies, but lockout has no exceptions."
 _RESPONDER = "A responder or the template ratelimits/refused.html decides what a refusal says."
+_TRUST_DEVICES = "So that a stranger cannot lock out a user's own browser, set trust_devices = true under [lockout]."
 # Settings that are off unless the site turns them on.
 _WITHOUT_TWIN = {
     "AXES_IP_WHITELIST": _OVERRIDE,
@@ -34,6 +37,29 @@ def _minutes(cool_off: object) -> object:
         if isinstance(length, timedelta):
             return ceil(length / timedelta(minutes=1))
     return cool_off
+
+
+def _unlike_parameters() -> Iterator[str]:
+    """How what django-axes locks differs from an account."""
+    parameters = getattr(settings, "AXES_LOCKOUT_PARAMETERS", None)
+    if parameters is None:  # It is no longer installed, and so has not read its older settings.
+        together = getattr(settings, "AXES_LOCK_OUT_BY_COMBINATION_USER_AND_IP", False)
+        by_name = getattr(settings, "AXES_ONLY_USER_FAILURES", False)
+        parameters = ["username"] if by_name else [["username", "ip_address"]] if together else ["ip_address"]
+    if not isinstance(parameters, list | tuple):
+        yield f"AXES_LOCKOUT_PARAMETERS is a function. Lockout locks the account from everywhere. {_TRUST_DEVICES}"
+        return
+    for names in map(as_names, parameters):
+        if "username" not in names:
+            yield (
+                "AXES_LOCKOUT_PARAMETERS, which locks addresses or clients. Lockout locks the account, and a "
+                "bad_credentials policy limits the address."
+            )
+        elif len(names) > 1:
+            yield (
+                f"AXES_LOCKOUT_PARAMETERS, which locks by {' and '.join(names)} together. Lockout locks the account "
+                f"from everywhere. {_TRUST_DEVICES}"
+            )
 
 
 def carry_axes(draft: Draft) -> None:
@@ -62,11 +88,7 @@ def carry_axes(draft: Draft) -> None:
         if rule[field] != value:
             draft.left.append(f"{name} as it is: {field} would be {value}, and must be from 1 to {most}.")
     draft.left += [f"{name}. {advice}" for name, advice in _WITHOUT_TWIN.items() if getattr(settings, name, None)]
-    if getattr(settings, "AXES_LOCKOUT_PARAMETERS", None) not in (["username"], [["username"]]):
-        draft.left.append(
-            "AXES_LOCKOUT_PARAMETERS, which by default locks addresses. Lockout locks the account, and a "
-            "bad_credentials policy limits the address."
-        )
+    draft.left += _unlike_parameters()
     if not has_middleware():
         draft.left.append("django-axes's limit and cool-off, since lockout needs the middleware.")
     elif rule:

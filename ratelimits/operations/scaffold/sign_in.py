@@ -1,5 +1,6 @@
 """Finding the views that take passwords and tokens, without importing the packages that they come from."""
 
+import re
 from collections.abc import Mapping
 
 from rest_framework.authentication import RemoteUserAuthentication, SessionAuthentication
@@ -11,22 +12,29 @@ _SIGN_IN = {
     "django": ("LoginView",),
     "rest_framework": ("ObtainAuthToken",),
     "rest_framework_simplejwt": ("TokenObtainPairView", "TokenObtainSlidingView"),
-    "allauth": ("LoginView", "ReauthenticateView", "RequestLoginCodeView", "ConfirmLoginCodeView"),
+    "allauth": (
+        *("LoginView", "RequestLoginCodeView", "ConfirmLoginCodeView", "LoginWebAuthnView", "ProviderTokenView"),
+        *("AuthenticateView", "AuthenticateWebAuthnView"),  # Second factors.
+        *("BaseReauthenticateView", "ReauthenticateView", "ReauthenticationAPIView"),
+        *("TokenView", "DeviceAuthorizationView"),  # As an OpenID Connect provider.
+    ),
+    "dj_rest_auth": ("LoginView", "MFAVerifyView"),
+    "oauth2_provider": ("TokenView", "DeviceUserCodeView"),
 }
-_RESET = {
+_RESET_OR_SIGN_UP = {
     "django": ("PasswordResetView", "PasswordResetConfirmView"),
     "allauth": (
-        "PasswordResetView",
-        "PasswordResetFromKeyView",
-        "ConfirmPasswordResetCodeView",
-        "RequestPasswordResetView",
-        "ResetPasswordView",
+        *("PasswordResetView", "PasswordResetFromKeyView", "ConfirmPasswordResetCodeView", "CompletePasswordResetView"),
+        *("RequestPasswordResetView", "ResetPasswordView"),
+        *("SignupView", "SignupWebAuthnView", "ProviderSignupView"),
     ),
+    "dj_rest_auth": ("PasswordResetView", "PasswordResetConfirmView", "RegisterView", "ResendEmailVerificationView"),
 }
 _TOKENS = {"rest_framework_simplejwt": ("TokenViewBase",)}
 # For the admin's view and a site's own: the URL's name or the last segment of its path, without - and _.
-_SIGN_IN_WORDS = ("login", "signin")
-_RESET_WORDS = ("passwordreset", "resetpassword", "forgotpassword")
+_SIGN_IN_WORDS = ("login", "signin", "2fa", "twofactor", "otp", "verifyotp")
+_RESET_OR_SIGN_UP_WORDS = ("passwordreset", "passwordresetconfirm", "resetpassword", "forgotpassword", "signup")
+_REGISTER = re.compile(r"(/api|.*/(auth|accounts?|users?))?/register")  # Elsewhere it may register anything.
 
 
 def _is_one_of(endpoint: Endpoint, views: Mapping[str, tuple[str, ...]]) -> bool:
@@ -44,8 +52,9 @@ def signs_in(endpoint: Endpoint) -> bool:
     return _is_one_of(endpoint, _SIGN_IN) or _is_called(endpoint, _SIGN_IN_WORDS)
 
 
-def resets_password(endpoint: Endpoint) -> bool:
-    return _is_one_of(endpoint, _RESET) or _is_called(endpoint, _RESET_WORDS)
+def resets_or_signs_up(endpoint: Endpoint) -> bool:
+    words = (*_RESET_OR_SIGN_UP_WORDS, "register") if _REGISTER.fullmatch(endpoint.path) else _RESET_OR_SIGN_UP_WORDS
+    return _is_one_of(endpoint, _RESET_OR_SIGN_UP) or _is_called(endpoint, words)
 
 
 def takes_tokens(endpoint: Endpoint) -> bool:

@@ -61,12 +61,17 @@ class _Reading:
         self.views: defaultdict[Throttle, list[Endpoint]] = defaultdict(list)
         self.by_scope: set[Throttle] = set()
         self.seen: set[str] = set()
+        unread = any(map(_picks_at_run_time, site.api))  # Whether the site has throttling code that may use any rate.
         for endpoint in site.api:
             for cls in _classes(endpoint):
                 if _is_stock(cls):
                     self.note(cls, endpoint)
                 elif not _is_ours(cls):
-                    self.seen.add(str(getattr(cls, "scope", "")))
+                    unread = True
+                    self.seen |= {
+                        str(getattr(cls, "scope", "")),
+                        *as_names(endpoint.option(getattr(cls, "scope_attr", ""))),
+                    }
                     name = getattr(cls, "__name__", type(cls).__name__)
                     draft.left.append(f"{name} has logic of its own. Keep it listed, and keep its rate.")
         ours = [each for each in site.api if any(map(_is_ours, _classes(each)))]
@@ -77,9 +82,14 @@ class _Reading:
             for scope in self.rates:
                 if scope not in (*self.seen, "anon", "user") and (throttle := self.read(ScopedRateThrottle, scope)):
                     self.views[throttle] = []
+        why = (
+            "your own throttling code may use it, so keep it"
+            if unread
+            else "no throttle class on any DRF view names it"
+        )
         for scope, rate in self.rates.items():
             if rate is not None and scope not in self.seen:
-                draft.left.append(f"The rate {quote(scope)} = {quote(rate)}: no throttle class on any view uses it.")
+                draft.left.append(f"The rate {quote(scope)} = {quote(rate)}: {why}.")
 
     def assume(self, endpoints: list[Endpoint]) -> None:
         """Our throttle has already taken the place of the site's, so only the rates tell what those were."""
@@ -123,8 +133,7 @@ class _Reading:
                 throttle.rate = throttle.get_rate()
             amount, seconds = throttle.parse_rate(throttle.rate)
             if amount is None:
-                advice = " Remove that throttle_scope, or `ratelimits check` will ask for its policy." if scope else ""
-                self.draft.left.append(f"The rate {quote(name)} is None, which is no limit.{advice}")
+                self.draft.left.append(f"The rate {quote(name)} is None, which is no limit.")
                 return None
             rate = Rate.parse(f"{amount}/{_UNITS.get(seconds) or f'{seconds:.0f}s'}")
         except Exception as error:  # The site's code, or a rate that DRF cannot read either.
