@@ -2,9 +2,11 @@
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from io import BytesIO
 from typing import Any
 
 from asgiref.sync import sync_to_async
+from django.core.handlers.asgi import ASGIRequest
 
 from ratelimits.callers.caller import Caller
 from ratelimits.core.decision import Decision
@@ -26,7 +28,8 @@ from ratelimits.utils.tenants import django_tenants
 def charge(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Decision:
     """Spend from a budget, or raise `RateLimited`.
 
-    ``key`` is the value of the policy's ``per``, or a tuple for several parts; ``request`` works them out.
+    ``key`` is the value of the policy's ``per``, or a tuple for several parts; ``request`` works them out, and
+    may be a Channels consumer's ``scope``.
     The cost is 1 unless it is given, or the policy has a cost function and there is a request.
     """
     return _Call(policy, key, request, cost).decide()
@@ -83,6 +86,14 @@ async def areset(policy: str, *, key: Any = None, request: Any = None) -> None:
         await limiter.aclear(entries)
 
 
+def _socket_request(scope: dict[str, Any]) -> ASGIRequest:
+    """The request that opened a consumer's connection."""
+    query = scope.get("query_string", b"").decode(errors="replace")
+    request = ASGIRequest({"method": "GET", "path": "/", **scope, "query_string": query}, BytesIO())
+    vars(request).update({name: scope[name] for name in ("user", "auth", "session") if name in scope})
+    return request
+
+
 class _Call:
     def __init__(
         self,
@@ -95,6 +106,9 @@ class _Call:
     ) -> None:
         if cost is not None and (not isinstance(cost, int) or cost < 0):
             raise ValueError(f"A cost is a whole number of 0 or more, not {cost!r}.")
+        self.url_arguments: dict[str, Any] = {}
+        if isinstance(request, dict):
+            self.url_arguments, request = request.get("url_route", {}).get("kwargs", {}), _socket_request(request)
         self.name, self.key, self.request, self.action, self.reservation = name, key, request, action, reservation
         self.cost = cost and min(cost, MAX_AMOUNT + 1)
 
@@ -106,7 +120,8 @@ class _Call:
     async def adecide(self) -> Decision:
         limiter = await aget_limiter()
         policy = self._policy(limiter.rules)
-        if self.request or django_tenants() or (policy and policy.tiers):  # These may read the database.
+        # These may read the database.
+        if self.request or django_tenants() or (policy and (policy.tiers or "api_key" in policy.parts)):
             charges = await sync_to_async(self._charges)(limiter.rules)
         else:
             charges = self._charges(limiter.rules)
@@ -132,6 +147,8 @@ class _Call:
         caller = Caller(rules, request, request and rules.matcher.match(unwrap(request)))
         if request is not None:
             caller.identify()
+        for name, value in self.url_arguments.items():
+            caller.supply(f"url:{name}", value)
         if per and (self.key is not None or request is None):
             values = self.key if isinstance(self.key, tuple) else (self.key,)
             if len(values) != len(per) or None in values:

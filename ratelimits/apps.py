@@ -38,6 +38,11 @@ class RateLimitsConfig(AppConfig):
             from ratelimits.contrib import ninja
 
             ninja.install()
+        if apps.is_installed("rest_framework_api_key"):
+            from ratelimits.callers.credentials import watch_api_keys
+            from ratelimits.http.state import current_request
+
+            watch_api_keys(current_request)
         if apps.is_installed("drf_spectacular"):
             from ratelimits.contrib import spectacular
 

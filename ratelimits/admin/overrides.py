@@ -1,6 +1,7 @@
 """Overrides. The table keeps a user's key, and these pages show the name."""
 
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 from django import forms
@@ -8,9 +9,11 @@ from django.contrib import admin, messages
 from django.db.models import Q
 from django.http import HttpRequest
 from django.utils import timezone
+from django.utils.decorators import method_decorator
 from django.utils.html import format_html
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
+from django.views.decorators.debug import sensitive_post_parameters
 
 from ratelimits.admin.base import search_users
 from ratelimits.admin.history import HistoryAdmin
@@ -18,9 +21,12 @@ from ratelimits.core.errors import InvalidValue
 from ratelimits.models import Override
 from ratelimits.models.overrides import USER_KEY, name_subjects, stored_subject
 from ratelimits.operations.history import Values
-from ratelimits.operations.overrides import out_of_reach
+from ratelimits.operations.identity import without_secret
+from ratelimits.operations.overrides import out_of_reach, unknown_key
 from ratelimits.rules.cache import get_rules
 from ratelimits.utils.tenants import user_key
+
+_KEY_HELP = _("For an API key, write api_key: and then its prefix, its client id or the key. No secret is kept.")
 
 
 class OverrideForm(forms.ModelForm):  # type: ignore[type-arg]
@@ -28,6 +34,16 @@ class OverrideForm(forms.ModelForm):  # type: ignore[type-arg]
         super().__init__(*args, **kwargs)
         if self.instance.pk:
             self.initial["subject"] = self.instance.shown_subject
+        self.typed = self.data.get("subject", "")
+        if field := self.fields.get("subject"):
+            field.help_text = f"{field.help_text} {_KEY_HELP}"
+            if self.typed:  # The form may be shown again.
+                data: Any = copy(self.data)
+                self.data = data
+                try:
+                    data["subject"] = without_secret(self.typed)
+                except InvalidValue as error:
+                    data["subject"], field.error_messages["required"] = "", str(error)
 
     def clean_subject(self) -> Any:
         return self.cleaned_data["subject"] if "subject" in self.changed_data else self.instance.subject
@@ -51,6 +67,7 @@ class ExpiryFilter(admin.SimpleListFilter):
         return queryset.filter(expired if self.value() == "yes" else ~expired) if self.value() else queryset
 
 
+@method_decorator(sensitive_post_parameters("subject"), name="changeform_view")
 class OverrideAdmin(HistoryAdmin):
     form = OverrideForm
     fields = ["subject", "action", "rate", "tier", "policy", "reason", "expires_at"]
@@ -78,7 +95,8 @@ class OverrideAdmin(HistoryAdmin):
             return found, duplicates
         name = term.removeprefix("user:")
         subjects = [USER_KEY + user_key(pk) for pk in search_users(name)]
-        for exact in (term, f"user:{name}"):  # A fingerprint, another spelling of an address, or one user among many.
+        # A fingerprint, another spelling of an address, one user among many, or a key's prefix.
+        for exact in (term, f"user:{name}", f"api_key:{term}"):
             with suppress(InvalidValue):
                 subjects.append(str(stored_subject(exact)))
         return found | queryset.filter(subject__in=subjects), duplicates
@@ -89,7 +107,7 @@ class OverrideAdmin(HistoryAdmin):
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
         rules = get_rules()
         super().save_model(request, obj, form, change)
-        if note := out_of_reach(obj, rules):
+        for note in filter(None, [out_of_reach(obj, rules), unknown_key(form.typed)]):
             self.message_user(request, note, messages.WARNING)
 
     @admin.display(description=_("subject"), ordering="subject")

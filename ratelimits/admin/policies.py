@@ -97,7 +97,7 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
 
     def prepare_rows(self, rows: list[Any]) -> None:
         prefetch_related_objects(rows, "limits__tier")
-        lines = sparklines(rows)
+        lines = sparklines(rows, noted={policy.pk for policy in rows if policy.mode != OFF})
         for policy in rows:
             policy.sparkline = lines.get(policy.pk, "")
 

@@ -1,17 +1,15 @@
 """The caller of one request, and the idents that pick its budgets: one for each part of a policy's ``per``."""
 
-import re
 from ipaddress import IPv4Address, IPv6Address
 from itertools import product
 from math import prod
 from typing import Any
-from uuid import UUID
 
 from django.contrib.auth import get_user_model
 from django.core.exceptions import ValidationError
-from django.db.models import Model
 from rest_framework.exceptions import AuthenticationFailed, ParseError, UnsupportedMediaType
 
+from ratelimits.callers import credentials
 from ratelimits.callers.addresses import client_address
 from ratelimits.callers.fields import MAX_VALUES, fold, read_field
 from ratelimits.callers.tiers import tier_by_groups
@@ -26,12 +24,11 @@ from ratelimits.rules.overrides import LiveOverride
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.internals import is_plainly_anonymous, unwrap
 from ratelimits.utils.log import report
-from ratelimits.utils.tenants import SEPARATOR, schema_of, tenant_suffix
+from ratelimits.utils.tenants import tenant_suffix
 from ratelimits.utils.urlconf import plain_argument
 
 EVERYONE = "all"
 _FIELDS = ("header:", "query:", "body:")
-_JWT = re.compile(r"eyJ[\w-]*\.[\w-]*\.[\w.-]*")
 
 
 def _fits_primary_key(text: str) -> bool:
@@ -41,25 +38,14 @@ def _fits_primary_key(text: str) -> bool:
         return False
 
 
-def _credential(auth: object) -> str | None:
-    """What tells one stored credential from another. None for a self-contained one, which costs nothing to renew."""
-    if isinstance(auth, Model):
-        schema = schema_of(type(auth))
-        return f"{auth._meta.label} {auth.pk}{schema and SEPARATOR}{schema}" if type(auth.pk) is int else str(auth.pk)
-    if isinstance(auth, bytes):
-        auth = auth.decode("latin-1")
-    if isinstance(auth, str | int | UUID) and not _JWT.fullmatch(str(auth)):
-        return str(auth)
-    return None
-
-
 class Caller:
     """Until `identify`, only what can be read off the request is known. Code may `supply` the parts instead."""
 
     user_pk: str | None = None
-    auth: object = None
+    auth: object = None  # The API key.
     identified = False
     api_error: Exception | None = None  # The caller's own fault, which DRF raised while the site's code was asked.
+    missed: tuple[tuple[LivePolicy, str], ...] = ()  # Policies that could not count it, and the part that each lacked.
     _overrides: list[LiveOverride] | None = None
     _in_any_tenant: tuple[str, ...] = ()  # Idents that the public schema's overrides may name.
 
@@ -71,12 +57,24 @@ class Caller:
 
     def identify(self) -> None:
         self.identified, self._overrides = True, None
+        # Django Ninja leaves the user in `auth`. DRF has a place of its own for the user.
+        user = getattr(self.http, "auth", None) if self.request is self.http else None
+        auth_is_user = user is not None and credentials.is_user(user)
         try:
-            if not is_plainly_anonymous(self.request) and (user := self.request.user) and user.is_authenticated:
+            if not auth_is_user:
+                user = None if is_plainly_anonymous(self.request) else self.request.user
+            if user and user.is_authenticated:
                 self.user_pk = str(user if (pk := getattr(user, "pk", None)) is None else pk)
         except Exception as error:  # Sessions or the database are down. A view that needs the user will say so itself.
             self._failed(error, "The request's user cannot be loaded, so it is counted as anonymous.")
-        self.auth = getattr(self.http, "auth", None)
+        self.auth = credentials.api_key(self.http, None if auth_is_user else getattr(self.http, "auth", None))
+
+    def miss(self, policy: LivePolicy, part: str) -> None:
+        """Note that a policy lacks a key part: once for a request, however many entry points ask."""
+        seen = vars(self.http).setdefault("_ratelimits_missed", set())
+        if policy not in seen:
+            seen.add(policy)
+            self.missed += ((policy, part),)
 
     def _failed(self, error: Exception, message: str, *args: str) -> None:
         is_drfs = isinstance(error, AuthenticationFailed | ParseError | UnsupportedMediaType)
@@ -94,13 +92,12 @@ class Caller:
                 raise ValueError(f"{quote(value)} is not an address.")
             self.address = address
             self.idents[part] = self._by_address()
-        elif part in ("user", "user_or_ip") or (part == "api_key" and hasattr(value, "is_authenticated")):
+        elif part in ("user", "user_or_ip") or (part == "api_key" and credentials.is_user(value)):
             self.user_pk = text
             self.idents[part] = self.idents["user"] = self._by_user()
         elif part == "api_key":
-            if (credential := _credential(value)) is None:
-                raise ValueError("Give a stored token or its key; for a self-contained token, give its user.")
-            self.idents[part] = ident(part, credential, self.rules.salt)
+            self.auth = (isinstance(value, str) and credentials.find_by_secret(value)) or value
+            self.idents[part] = credentials.key_ident(self.auth, self.rules.salt)
         elif part.startswith("url:"):
             self.idents[part] = self._by_value(part, plain_argument(value))
         else:
@@ -122,6 +119,7 @@ class Caller:
             elif found := self.ident(part, policy):
                 choices.append([found])
             else:
+                self.miss(policy, part)
                 return []
         if 0 < prod(map(len, choices)) <= MAX_VALUES:
             return [",".join(idents) or EVERYONE for idents in product(*choices)]
@@ -181,7 +179,7 @@ class Caller:
         if part == "api_key":
             if self.auth is None:
                 return None
-            credential = _credential(self.auth)
+            credential = credentials.credential(self.auth)
             return self.ident("user_or_ip") if credential is None else ident(part, credential, self.rules.salt)
         try:
             value = self.rules.conf.keys[part](self.request)
@@ -206,7 +204,10 @@ class Caller:
         if not (self.identified and index.identity_kinds) or (policy and not policy.needs_identity):
             return index.find(self.address, ())
         if self._overrides is None:
-            self._overrides = index.find(self.address, [*map(self.ident, index.identity_kinds), *self._in_any_tenant])
+            idents = [*map(self.ident, index.identity_kinds), *self._in_any_tenant]
+            if self.auth is not None and "api_key" in index.identity_kinds:
+                idents += credentials.other_idents(self.http, self.auth, self.rules.salt)
+            self._overrides = index.find(self.address, dict.fromkeys(idents))
         return self._overrides
 
     def tier(self) -> tuple[str | None, str]:

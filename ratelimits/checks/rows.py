@@ -65,13 +65,16 @@ def _findings() -> Findings:
 
 
 def _check_overrides() -> Findings:
-    kinds = {"ip", "user", *read_settings()[0].keys}
+    kinds = {"ip", "user", "api_key", *read_settings()[0].keys}
     rows = Override.objects.values_list("pk", "subject", "action", "rate", "tier")
     strays = set()
     for pk, subject, action, rate, tier in rows.iterator(2000):
         try:
             parsed = Subject.parse(subject)
             prefix = USER_KEY if parsed.kind == "user" and not parsed.is_fingerprint else f"{parsed.kind}:"
+            if parsed.kind == "api_key" and not parsed.is_fingerprint:
+                message = f"Override {pk}: an API key was stored as typed, where operators can read it."
+                yield checks.Warning(message, "Save it again in the admin.", id="ratelimits.W011")
             if parsed.kind not in kinds:
                 strays.add(parsed.kind)
             elif not subject.startswith(prefix):

@@ -34,6 +34,8 @@ _MOST_UNSENT = 500
 
 # By the minute's number, the policy's name and its uid, and the outcome.
 Counts = Mapping[tuple[int, str, str, int], int]
+# Requests that a policy could not count, by the minute's number, its uid and the key part that they lacked.
+_Missed = Mapping[tuple[int, str, str], int]
 _Edit = tuple[str, Callable[[bytes | None], bytes], int]
 # Given each batch of counts once, on the flushing thread. Optional integrations add to this.
 count_observers: list[Callable[[Counts], None]] = []
@@ -61,7 +63,10 @@ BUDGET_OF = attrgetter("policy", "idents")  # An hour's list sums the callers wh
 
 
 def document_name(span: int, number: int) -> str:
-    """The document of one minute or hour: ``{"counts": {uid: [allowed, refused, would refuse]}, "callers": []}``."""
+    """The document of one minute or hour, in which any of these may be absent:
+
+    ``{"counts": {uid: [allowed, refused, would refuse]}, "missed": {uid: {key part: count}}, "callers": []}``
+    """
     return f"activity:{span // 1000}:{number}"
 
 
@@ -91,6 +96,7 @@ class Recorder:
 
     def clear(self) -> None:
         self.counts: defaultdict[tuple[int, str, str, int], int] = defaultdict(int)
+        self._missed: defaultdict[tuple[int, str, str], int] = defaultdict(int)
         self._refused: dict[str, Refused] = {}
         self._unsent: list[_Edit] = []
         get_monitor.cache_clear()
@@ -106,6 +112,8 @@ class Recorder:
             elif budget.receipt and policy is not last:
                 self.counts[now // MINUTE, policy.name, policy.uid, ALLOWED] += 1
                 last = policy
+        for policy, part in caller.missed:
+            self._missed[now // MINUTE, policy.uid, part] += 1
         if refusal := charges.refusal:
             idents = caller.ident("user_or_ip") or ""
             refusal.request_id = self._refusal(caller, policies.get(refusal.policy or ""), idents, refusal.status, now)
@@ -137,12 +145,13 @@ class Recorder:
     def flush(self) -> bool:
         """Send what has been counted. What the store cannot take now is kept for its return."""
         counts, self.counts = self.counts, defaultdict(int)
+        missed, self._missed = self._missed, defaultdict(int)
         refused, self._refused = self._refused, {}
         counts = counts.copy()  # Another thread may be adding its last one.
         for observe in count_observers:
             observe(counts)
         unsent, self._unsent = self._unsent, []
-        unsent += _edits(counts, list(refused.values()))
+        unsent += _edits(counts, missed.copy(), list(refused.values()))
         if counts and (monitor := get_monitor(get_conf().proxies)).unsent:
             monitor.unsent, document = False, json.dumps({"diagnosis": monitor.diagnosis}).encode()
             unsent.append((proxies_document_name(), lambda _: document, KEEP_SECONDS[MINUTE]))
@@ -154,10 +163,12 @@ class Recorder:
         return not unsent
 
 
-def _edits(counts: Counts, refused: list[Refused]) -> list[_Edit]:
-    totals: defaultdict[tuple[int, int], list[tuple[str, int, int]]] = defaultdict(list)
+def _edits(counts: Counts, missed: _Missed, refused: list[Refused]) -> list[_Edit]:
+    totals: defaultdict[tuple[int, int], list[tuple[str, int | str, int]]] = defaultdict(list)
     refusals: defaultdict[tuple[int, int], list[Refused]] = defaultdict(list)
-    for (minute, _, uid, outcome), count in counts.items():
+    rows: list[tuple[int, str, int | str, int]] = [(*key, count) for key, count in missed.items()]
+    rows += [(minute, uid, outcome, count) for (minute, _, uid, outcome), count in counts.items()]
+    for minute, uid, outcome, count in rows:
         for span in KEEP_SECONDS:
             totals[span, minute * MINUTE // span].append((uid, outcome, count))
     for each in refused:
@@ -172,7 +183,7 @@ def _edits(counts: Counts, refused: list[Refused]) -> list[_Edit]:
 
 
 def _merge(
-    totals: list[tuple[str, int, int]],
+    totals: list[tuple[str, int | str, int]],  # The outcome, or the key part that was missing.
     refused: list[Refused],
     key: Callable[[Refused], object],
     rank: str,
@@ -180,7 +191,11 @@ def _merge(
 ) -> bytes:
     document = parse_document(data)
     for uid, outcome, count in totals:
-        document.setdefault("counts", {}).setdefault(uid, [0, 0, 0])[outcome] += count
+        if isinstance(outcome, str):
+            parts = document.setdefault("missed", {}).setdefault(uid, {})
+            parts[outcome] = parts.get(outcome, 0) + count
+        else:
+            document.setdefault("counts", {}).setdefault(uid, [0, 0, 0])[outcome] += count
     if refused:
         known: dict[object, Refused] = {}
         for each in [*(Refused(*row) for row in document.get("callers", ())), *refused]:

@@ -9,7 +9,7 @@ from django.utils.translation import gettext as _
 from ratelimits.callers.caller import Caller
 from ratelimits.core.decision import Budget, Refusal
 from ratelimits.core.orders import AT_ONCE, CHARGE
-from ratelimits.core.policies import ANYONE
+from ratelimits.core.policies import ANONYMOUS, ANYONE, SIGNED_IN
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER, LiveOverride
 from ratelimits.rules.policies import LiveLimit, LivePolicy
 from ratelimits.stores.failover import FailoverStore
@@ -66,6 +66,8 @@ def applicable(caller: Caller, policies: Sequence[LivePolicy], applied: set[str]
     found, replaceable = [], False
     for policy in policies:
         if policy.spec.who != ANYONE and not caller.is_among(policy.spec.who):
+            if policy.spec.who != ANONYMOUS:
+                caller.miss(policy, "user" if policy.spec.who == SIGNED_IN else "api_key")
             continue
         keys = [caller.ident(policy.only_part)] if policy.only_part else caller.keys(policy)
         for key in [UNREADABLE] if keys is None else keys:
@@ -73,6 +75,8 @@ def applicable(caller: Caller, policies: Sequence[LivePolicy], applied: set[str]
                 found.append((policy, key))
                 applied.add(policy.name)
                 replaceable = replaceable or bool(policy.spec.replaced_by)
+            else:
+                caller.miss(policy, policy.only_part)
     if replaceable:
         enforced = {name for name in applied if caller.rules.policies[name].enforced}
         return [pair for pair in found if enforced.isdisjoint(pair[0].spec.replaced_by)]

@@ -25,7 +25,7 @@ def add_subcommands(add: Any) -> None:
     parser.add_argument("--policy", metavar="NAME", help="only this policy's budgets, shared ones too")
 
     parser = add("override", override)
-    parser.add_argument("subject", help="ip:203.0.113.5, ip:203.0.113.0/24, user:alice or KEY:value")
+    parser.add_argument("subject", help="ip:203.0.113.5, ip:203.0.113.0/24, user:alice, api_key:KEY or KEY:value")
     action = parser.add_mutually_exclusive_group(required=True)
     action.add_argument("--block", action="store_true", help="answer 403")
     action.add_argument("--exempt", action="store_true", help="neither count nor limit")

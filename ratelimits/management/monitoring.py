@@ -54,6 +54,7 @@ def show_activity(command: BaseCommand, last: str, policy: str | None, **options
     if not rows:
         say(command, f"No request was counted in the last {last}.")
     table(command, str(found.span.label), ("POLICY", "MODE", "ALLOWED", "REFUSED", "WOULD REFUSE"), rows)
+    say(command, *(f"Policy {each.name}: {words}" for each, words in found.uncounted))
     refusals_table(command, "Refused most", found.most_refused)
     refusals_table(command, "Recent refusals", found.recent)
     say(command, "", *find_source().notes)

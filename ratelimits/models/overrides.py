@@ -99,7 +99,7 @@ def shown_subjects(subjects: Iterable[str]) -> dict[str, str]:
 
 def key_named(kind: str, *more: str) -> str:
     """The kind of subject that an operator means, in whatever case it was typed."""
-    kinds = ["ip", "user", *more, *get_conf().keys]
+    kinds = ["ip", "user", "api_key", *more, *get_conf().keys]
     if found := kind if kind in kinds else {each.lower(): each for each in kinds}.get(kind.lower()):
         return found
     raise InvalidValue(f"{quote(kind)} is not one of: {', '.join(kinds)}.")
@@ -120,6 +120,10 @@ def stored_subject(
     if subject.kind == "user" and not subject.is_fingerprint:
         return Subject("user", f"pk={user_key(find_user(subject.value).pk)}")
     kind, value = key_named(subject.kind), subject.value if subject.is_fingerprint else _in_tenant(subject.value)
+    if kind == "api_key" and not subject.is_fingerprint:
+        from ratelimits.callers.credentials import find_key, key_ident  # That package imports the models.
+
+        return Subject(kind, key_ident(find_key(subject.value) or subject.value, salt()))
     return Subject(kind, Subject(kind, value).ident(salt()) if subject.may_be_secret else value)
 
 
@@ -289,7 +293,7 @@ class Override(ValidatedModel):
 @receiver(pre_save, sender=Override)
 def _store_saved_subject(instance: Override, raw: bool, **kwargs: Any) -> None:
     """A signal, since ``loaddata`` goes around ``save()``. A dumped key that KEYS has lost loads as it is."""
-    kinds = {kind.lower() for kind in ("ip", "user", *get_conf().keys)}
+    kinds = {kind.lower() for kind in ("ip", "user", "api_key", *get_conf().keys)}
     if not raw or Subject.parse(instance.subject).kind.lower() in kinds:
         _store_subjects([instance])
 

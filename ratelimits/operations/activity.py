@@ -1,5 +1,6 @@
 """What the limiter has decided lately, summed over all workers."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -7,10 +8,12 @@ from heapq import nlargest
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from django.utils.formats import number_format
 from django.utils.translation import gettext as _
-from django.utils.translation import gettext_lazy
+from django.utils.translation import gettext_lazy, ngettext
 
 from ratelimits.core.decision import as_datetime
+from ratelimits.core.policies import OFF
 from ratelimits.engine.activity import BUDGET_OF, HOUR, MINUTE, RECENT, Refused, document_name, parse_document, recorder
 from ratelimits.models.overrides import USER_KEY, shown_subjects
 from ratelimits.rules.loading import RuleSet
@@ -50,6 +53,37 @@ class Tally(NamedTuple):
         return cls(*map(sum, zip(*points, strict=True)))
 
 
+class Uncounted:
+    """Finds the policies that covered requests and counted none, because each request lacked a key part."""
+
+    def __init__(self) -> None:
+        self._missed: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._counted: set[str] = set()
+
+    def add(self, document: dict[str, Any]) -> None:
+        self._counted.update(document.get("counts", ()))
+        for uid, parts in document.get("missed", {}).items():
+            self._missed[uid].update(parts)
+
+    def in_words(self, uid: str) -> str:
+        """Empty if there is nothing to tell."""
+        if uid in self._counted or uid not in self._missed:
+            return ""
+        count, reasons = (
+            self._missed[uid].total(),
+            {"user": _("no user was found"), "api_key": _("no API key was found")},
+        )
+        why = [reasons.get(part) or _("the key function %s returned None") % part for part in sorted(self._missed[uid])]
+        return ngettext(
+            "covered %(count)s request, and counted none: %(why)s",
+            "covered %(count)s requests, and counted none: %(why)s",
+            count,
+        ) % {"count": number_format(count, force_grouping=True), "why": _(", or ").join(why)}
+
+    def among(self, policies: Iterable[LivePolicy]) -> list[tuple[LivePolicy, str]]:
+        return [(each, words) for each in policies if each.spec.mode != OFF and (words := self.in_words(each.uid))]
+
+
 class RefusedCaller(NamedTuple):
     record: Refused
     policy: LivePolicy | None  # None for a block on the whole site.
@@ -66,6 +100,7 @@ class Activity:
     policies: list[tuple[LivePolicy | None, Tally]]  # Those that decided anything; the most refusals first.
     most_refused: list[RefusedCaller]
     recent: list[RefusedCaller]
+    uncounted: list[tuple[LivePolicy, str]]
 
     @property
     def total(self) -> Tally:
@@ -81,13 +116,15 @@ def read_documents(names: Sequence[str]) -> Iterator[dict[str, Any]]:
     return map(parse_document, guarded.store.read(names))
 
 
-def last_hour(uids: Iterable[str]) -> dict[str, list[Tally]]:
+def last_hour(uids: Iterable[str]) -> tuple[dict[str, list[Tally]], Uncounted]:
     """Minute by minute, for each of these policies."""
     series: dict[str, list[Tally]] = {uid: [] for uid in uids}
+    uncounted = Uncounted()
     for document in read_documents([document_name(MINUTE, number) for number in SPANS["hour"].numbers()]):
+        uncounted.add(document)
         for uid, points in series.items():
             points.append(Tally(*document.get("counts", {}).get(uid, ())))
-    return series
+    return series, uncounted
 
 
 def _records(document: dict[str, Any]) -> list[Refused]:
@@ -114,9 +151,11 @@ def activity(rules: RuleSet, span: Span, only: LivePolicy | None = None) -> Acti
     series: list[Tally] = []
     sums: dict[str, tuple[int, int, int]] = {}
     callers: dict[object, Refused] = {}
+    uncounted = Uncounted()
     for name, document in zip(names, read_documents(names), strict=True):
         records = [each for each in _records(document) if each.policy in policies and each.last_ms >= since]
         if name in steps:
+            uncounted.add(document)
             counts = {uid: point for uid, point in document.get("counts", {}).items() if uid in policies}
             series.append(Tally.total(counts.values()))
             for uid, (allowed, refused, would_refuse) in counts.items():
@@ -130,7 +169,8 @@ def activity(rules: RuleSet, span: Span, only: LivePolicy | None = None) -> Acti
     most = nlargest(MOST_SHOWN, callers.values(), attrgetter("count"))
     described = describe(rules, most + records[:MOST_SHOWN])  # The last document read was RECENT.
     times = [as_datetime(number * span.step) for number in numbers]
-    return Activity(span, times, series, totals, described[: len(most)], described[len(most) :])
+    idle = uncounted.among(filter(None, policies.values()))
+    return Activity(span, times, series, totals, described[: len(most)], described[len(most) :], idle)
 
 
 def by_uid(rules: RuleSet) -> dict[str, LivePolicy]:

@@ -123,7 +123,7 @@ def find_keys(
     """The policies and idents of the budgets that the caller owns or shares, and a note if there may be more."""
     by_uid, is_range = {policy.uid: policy for policy in policies}, caller.who.is_range
     combined = any(len(policy.parts) > 1 for policy in by_uid.values())
-    keys, note = _search(store, caller, most) if is_range or combined else ((), "")
+    keys, note = _search(store, caller, most) if is_range or combined or caller.oauth_tokens else ((), "")
     pairs = []
     for policy in by_uid.values() if not is_range else ():
         idents = caller.key(policy) or ""

@@ -17,17 +17,20 @@ from django.urls import get_script_prefix
 from django.utils.translation import gettext as _
 from rest_framework.request import Request
 
+from ratelimits.callers import credentials
 from ratelimits.callers.caller import Caller
 from ratelimits.core.addresses import NO_ADDRESS, Address, Network, parse_address
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import NAMED_PARTS, parse_key_part, parse_text
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
-from ratelimits.models.overrides import find_user, key_named
+from ratelimits.models.overrides import USER_KEY, find_user, key_named, stored_subject
 from ratelimits.operations.activity import RefusedCaller, describe, kept_refusals
 from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.matching import RouteMatch
 from ratelimits.rules.policies import LivePolicy
+from ratelimits.stores.base import StoreError
+from ratelimits.utils.tenants import user_key
 
 UNKNOWN_ADDRESS = f"ip:{NO_ADDRESS.caller}"
 ANY_KEY = "api_key:any"  # The user's token, if there is one.
@@ -58,6 +61,7 @@ class Identity:
 
     subjects: list[str] = field(default_factory=list)  # Fit to show and to keep: no secret is in clear.
     user: Any = None
+    key: Any = None  # The row of an API key.
     network: str = ""  # An address or a range.
     idents: dict[str, str] = field(default_factory=dict)  # By key part.
     own: set[str] = field(default_factory=set)  # The idents that name this caller, and not a group that it is in.
@@ -88,7 +92,7 @@ def identify(rules: RuleSet, *texts: str) -> Identity:
             who.own.add(text)
             who.subjects.append(text)
         elif text and ":" not in text and not parse_address(text.partition("/")[0]):
-            _add_subject(who, rules, Subject("user", text))
+            _add_subject(who, rules, Subject("api_key" if typed_key(text) else "user", text))
         else:
             _add_subject(who, rules, Subject.parse(text))
     return who
@@ -98,6 +102,31 @@ def _user_or_none(name: str) -> Any:
     with suppress(InvalidValue):
         return find_user(name)
     return None
+
+
+def typed_key(text: str) -> str:
+    """The API key in what an operator typed: after ``api_key:``, or alone if it is a stored key. Empty if none."""
+    text = text.strip().strip("\ufeff\"' ")
+    kind, colon, value = (piece.strip() for piece in text.partition(":"))
+    if colon:
+        named = Subject("api_key", value)
+        return value if kind.lower() == "api_key" and not named.is_fingerprint and str(named) != ANY_KEY else ""
+    return text if text and credentials.find_key(text) and not _user_or_none(text) else ""
+
+
+def without_secret(text: str, *, with_user: bool = False) -> str:
+    """The same subject, fit for a URL or a form: an API key goes by its public name or its fingerprint.
+
+    A fingerprint does not tell whose token it is, so ``with_user`` adds the user as a second subject.
+    """
+    if not (key := typed_key(text)):
+        return text
+    if not key.isprintable() or len(key) > MAX_SUBJECT_LENGTH or credentials.credential(key) is None:
+        raise InvalidValue(_("This is no stored API key. For a self-contained token such as a JWT, give its user."))
+    if name := credentials.public_name(row := credentials.find_key(key)):
+        return f"api_key:{name}"
+    user = with_user and credentials.user_of(row)
+    return str(stored_subject(f"api_key:{key}")) + (f" {USER_KEY}{user_key(user.pk)}" if user else "")
 
 
 def _tokens(**filters: Any) -> list[Any]:
@@ -121,25 +150,41 @@ def _add_subject(who: Identity, rules: RuleSet, subject: Subject) -> None:
                 raise InvalidValue(_("Give the name and then the value, as in body:email:ada@example.com."))
             kind = parse_key_part(f"{kind}:{name}")
         else:
-            kind = key_named(kind, "api_key", "route")
+            kind = key_named(kind, "route")
         if Subject(kind, value).is_fingerprint:
             who.idents[kind] = value
+            if kind == "api_key":
+                who.key = _refused_token(rules, value)
         else:
+            row = credentials.find_key(value) if kind == "api_key" else None
+            who.key, who.user = row or who.key, who.user or credentials.user_of(row)
             supplied = Caller(rules)
             try:
-                supplied.supply(kind, value)
+                supplied.supply(kind, row or value)
             except ValueError as error:
                 raise InvalidValue(str(error)) from error
             who.idents[kind] = supplied.idents[kind] or ""
         who.own.add(who.idents[kind])
         if kind == "user":
             who.idents["user_or_ip"] = value
-        if kind == "api_key" and (tokens := _tokens(pk=value)):
-            who.user = who.user or tokens[0].user
         subject = Subject(kind, value)
         if str(subject) != ANY_KEY and (kind not in rules.conf.keys or subject.may_be_secret):
-            subject = Subject(kind, who.idents[kind])
+            subject = Subject(kind, (kind == "api_key" and credentials.public_name(who.key)) or who.idents[kind])
     who.subjects.append(str(subject))
+
+
+def _oauth_tokens(rules: RuleSet, user: Any) -> dict[str, Any]:
+    """By their idents."""
+    return {credentials.key_ident(token, rules.salt): token for token in credentials.oauth_tokens(user)}
+
+
+def _refused_token(rules: RuleSet, fingerprint: str) -> Any:
+    """The OAuth token behind a fingerprint, which only the record of a refusal can tell."""
+    with suppress(StoreError):
+        for each in kept_refusals(rules):
+            if each.user_pk and fingerprint in each.idents:
+                return _oauth_tokens(rules, _user_or_none(f"pk={each.user_pk}")).get(fingerprint)
+    return None
 
 
 def _add_refusal(who: Identity, rules: RuleSet, request_id: str) -> None:
@@ -200,8 +245,10 @@ class PretendCaller(Caller):
         # With no request to explain, a user stands for the user's token too.
         self.tokens = _tokens(user=who.user) if who.user else []
         idents = dict(who.idents)
-        wrapper.auth = idents.get("api_key")
-        if self.tokens and (request is None or wrapper.auth):
+        self.oauth_tokens = _oauth_tokens(rules, who.user)
+        key = who.key or self.oauth_tokens.get(idents.get("api_key", ""))
+        wrapper.auth = key or idents.get("api_key")
+        if self.tokens and not key and (request is None or wrapper.auth):
             wrapper.auth = self.tokens[0]
             if ANY_KEY in who.subjects:
                 del idents["api_key"]
@@ -211,7 +258,7 @@ class PretendCaller(Caller):
         self.idents |= idents
         self.who, self.own = who, set(who.own)
         if who.user:
-            self.own |= {self.ident("user") or "", self.ident("api_key") or ""} - {""}
+            self.own |= {self.ident("user") or "", self.ident("api_key") or "", *self.oauth_tokens} - {""}
         self._range = Network.of(who.network) if who.is_range else None
         for name in rules.conf.keys:
             self.ident(name)
@@ -234,9 +281,11 @@ class PretendCaller(Caller):
         return not self.own.isdisjoint(each)
 
     def holding(self, idents: list[str]) -> Self:
-        """This caller at the address in a budget's key, whose overrides then count too."""
+        """This caller with the address and the OAuth token in a budget's key, whose overrides then count too."""
         moved = copy(self)
         moved.address, moved._overrides = next(_addresses(idents), self.address), None
+        for ident in self.oauth_tokens.keys() & idents:
+            moved.auth, moved.idents = self.oauth_tokens[ident], self.idents | {"api_key": ident}
         return moved
 
 

@@ -11,6 +11,7 @@ from django.utils import timezone
 from django.utils.dateparse import parse_datetime
 from django.utils.translation import gettext as _
 
+from ratelimits.callers.credentials import find_key
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import OFF, parse_text
 from ratelimits.core.rates import Period
@@ -18,7 +19,7 @@ from ratelimits.models import Override, Policy, Tier
 from ratelimits.models.overrides import LAST_YEAR, USER_KEY, stored_subject, timestamp
 from ratelimits.models.revision import primary_database
 from ratelimits.operations.history import Difference, record_change, record_changes
-from ratelimits.operations.identity import Identity, current_rules, identify
+from ratelimits.operations.identity import ANY_KEY, Identity, current_rules, identify, typed_key
 from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER
@@ -46,9 +47,9 @@ def parse_until(text: str) -> datetime | None:
 
 def overridable(rules: RuleSet, who: Identity) -> str:
     """The subject that an override for this caller would have, or "" if it has none."""
-    kinds = ("user", *rules.conf.keys, "ip")
+    kinds = ("user", "api_key", *rules.conf.keys, "ip")
     known = [*who.subjects, *([f"user:{who.user.get_username()}"] if who.user else [])]
-    if own := [each for kind in kinds for each in known if each.startswith(f"{kind}:")]:
+    if own := [each for kind in kinds for each in known if each.startswith(f"{kind}:") and each != ANY_KEY]:
         return next((each for each in own if each in who.subjects), own[0])
     return f"ip:{who.network}" if who.network else ""
 
@@ -133,7 +134,7 @@ def set_override(
             elif _comes_first(old, new):
                 told.append(_("Another override comes first while it lasts: %s.") % in_words(old))
     get_cache().expire()  # Another worker may have saved a policy a moment ago.
-    return [*told, *filter(None, [out_of_reach(new, get_rules())])]
+    return [*told, *filter(None, [out_of_reach(new, get_rules()), unknown_key(subject)])]
 
 
 def _comes_first(old: Override, new: Override) -> bool:
@@ -153,6 +154,13 @@ def out_of_reach(override: Override, rules: RuleSet) -> str:
         if missed:
             warning = _("It does not reach %s: a policy that is checked before authentication sees only ip: overrides.")
             return warning % ", ".join(missed[:10] + ["…"] * (len(missed) > 10))
+    return ""
+
+
+def unknown_key(typed: str) -> str:
+    """A warning if the subject may be a mistyped API key, else ""."""
+    if (key := typed_key(typed)) and not find_key(key):
+        return _("No stored API key matches. The override applies only if the site accepts exactly this text as a key.")
     return ""
 
 

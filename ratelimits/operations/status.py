@@ -14,7 +14,7 @@ from ratelimits import lockout
 from ratelimits.callers.addresses import Diagnosis, client_address, diagnose
 from ratelimits.conf import get_conf
 from ratelimits.engine.activity import proxies_document_name
-from ratelimits.operations.activity import read_documents
+from ratelimits.operations.activity import last_hour, read_documents
 from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.stores import all_stores, get_store
 from ratelimits.stores.base import Store, StoreError
@@ -30,7 +30,7 @@ class Fact(NamedTuple):
 
 def status(request: HttpRequest | None = None) -> list[Fact]:
     """``request`` is the operator's own."""
-    facts = [*_store(), *_rules(), *_addresses(request)]
+    facts = [*_store(), *_rules(), *_uncounted(), *_addresses(request)]
     return [*facts, Fact(_("Sign-in lockout"), _("on") if lockout.is_on() else _("off"))]
 
 
@@ -73,6 +73,12 @@ def _rules() -> Iterator[Fact]:
         age = time.time() - rules.built_at
         ages = {"built": age, "checked": min(time.monotonic() - get_cache().checked_at, age)}
         yield Fact(_("Snapshot"), _("built %(built)d s ago, checked against the database %(checked).1f s ago") % ages)
+
+
+def _uncounted() -> Iterator[Fact]:
+    with suppress(StoreError):
+        for policy, words in last_hour(())[1].among(get_rules().policies.values()):
+            yield Fact(_("Policy %s, in the last hour") % policy.name, words, WARNING)
 
 
 def _addresses(request: HttpRequest | None) -> Iterator[Fact]:

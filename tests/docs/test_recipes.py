@@ -4,6 +4,10 @@ import sys
 from types import ModuleType, SimpleNamespace
 
 import pytest
+from asgiref.sync import async_to_sync
+from channels.auth import AuthMiddlewareStack
+from channels.routing import URLRouter
+from channels.testing import WebsocketCommunicator
 from django.contrib import admin
 from django.contrib.auth.models import Group, User
 from django.contrib.auth.views import LoginView
@@ -11,9 +15,10 @@ from django.urls import path
 from rest_framework.authtoken.models import Token
 from rest_framework.decorators import api_view
 from rest_framework.response import Response
+from strawberry.django.views import GraphQLView
 
 from tests.support.clients import Caller, budget, hang_up, wait
-from tests.support.commands import import_policies
+from tests.support.commands import import_policies, run
 from tests.support.manual import read_blocks
 
 BLOCKS = read_blocks("docs/recipes.md")
@@ -51,6 +56,7 @@ def follow(db, settings, monkeypatch, clock):
             path("servers/<int:id>/rebuild", endpoint),
             path("accounts/login/", LoginView.as_view(template_name="admin/login.html")),
             *(path(name, getattr(code, name)) for name in ("confirm", "export") if hasattr(code, name)),
+            *([path("graphql", GraphQLView.as_view(schema=code.schema))] if hasattr(code, "schema") else []),
         ]
         settings.ROOT_URLCONF = "shop.urls"
         for block in (each for each in blocks if each.language == "toml"):
@@ -76,6 +82,58 @@ def test_per_plan_api_limits(follow, monkeypatch):
     assert "X-RateLimit-Limit" not in both.send("GET /api/messages")
     monkeypatch.setattr(User, "plan", "pro", raising=False)
     assert budget(Caller("free").send("GET /api/messages")) == (600, 598)
+
+
+def test_graphql(follow):
+    follow("GraphQL")
+    alice = customer("alice", session=True)
+    query = {"query": "{ __typename " + " ".join(f'a{n}: search(text: "x")' for n in range(11)) + " }"}
+    for caller in (alice, Caller()):
+        answer = caller.send("POST /graphql", query).json()
+        assert list(answer["data"].values()) == ["Query", *[["x"]] * 10, None]
+        assert [error["extensions"] for error in answer["errors"]] == [{"code": "RATE_LIMITED", "retryAfter": 60}]
+    alice.drain(119, "POST /graphql", {"query": "{ __typename }"})
+
+
+@pytest.fixture
+def chat(transactional_db, follow):
+    """Opens a socket and sends messages. Returns the answers, or None if the connection is refused."""
+    consumer = follow("WebSockets with Channels").Chat
+    application = AuthMiddlewareStack(URLRouter([path("chat/<room>", consumer.as_asgi())]))
+
+    @async_to_sync
+    async def chat(messages, room="a", headers=None, **scope):
+        lines = [(name.encode(), value.encode()) for name, value in (headers or {}).items()]
+        socket = WebsocketCommunicator(application, f"/chat/{room}", lines)
+        socket.scope |= {"client": ["192.0.2.1", 4000], **scope}
+        if not (await socket.connect(30))[0]:
+            return None
+        answers = []
+        for _ in range(messages):
+            await socket.send_json_to("hello")
+            answers.append(await socket.receive_json_from(30))
+        await socket.disconnect(timeout=30)
+        return answers
+
+    return chat
+
+
+def test_an_anonymous_socket_is_counted_by_its_address(chat, settings):
+    refused = {"error": "rate_limited", "retryAfter": 60}
+    assert chat(31) == ["hello"] * 30 + [refused]
+    assert chat(1, room="b", query_string=b"\xff") == chat(1, client=["192.0.2.2", 1]) == ["hello"]
+    assert chat(1, client=None) == ["hello"]
+    settings.RATELIMITS = {"TRUSTED_PROXY_COUNT": 1}
+    assert chat(1, client=["10.0.0.1", 1], headers={"x-forwarded-for": "192.0.2.1"}) == [refused]
+    assert [chat(0, client=["192.0.2.3", 1]) for _ in range(11)] == [[]] * 10 + [None]
+
+
+def test_a_signed_in_socket_is_counted_as_its_user(chat):
+    cookie = {"cookie": f"sessionid={customer('alice', session=True).cookies['sessionid'].value}"}
+    run("override", "alice", "--rate", "2/min", "--policy", "chat")
+    assert chat(2, headers=cookie) == ["hello"] * 2
+    assert chat(1, headers=cookie, client=["192.0.2.2", 1])[0]["error"] == "rate_limited"
+    assert chat(3) == ["hello"] * 3
 
 
 def test_a_monthly_quota(follow, clock):

@@ -7,12 +7,13 @@ from django.db import connection
 from ratelimits.checks import all_findings
 from ratelimits.models import Override, Revision
 from tests.helpers import make_policy
+from tests.support.commands import command
 
 pytestmark = pytest.mark.django_db
 
 
 @pytest.mark.parametrize("subject", ["user:ann", "203.0.113.5"])
-def test_a_subject_stored_as_typed_is_reported_until_it_is_saved_again(subject, command, django_user_model):
+def test_a_subject_stored_as_typed_is_reported_until_it_is_saved_again(subject, django_user_model):
     django_user_model.objects.create(username="ann")
     row = Override.objects.create(subject=subject, action="block")
     with connection.cursor() as cursor:

@@ -1,6 +1,6 @@
 """Charts as SVG, drawn on the server and coloured by ``console.css``."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from django.utils.html import format_html, format_html_join
@@ -41,11 +41,18 @@ def chart(series: Sequence[Tally], kind: str, label: str) -> SafeString:
     )
 
 
-def sparklines(policies: Iterable[Any]) -> dict[int, SafeString]:
-    """By primary key, each policy's last hour, in one read of the store. While that is unavailable, a dash."""
+def sparklines(policies: Iterable[Any], noted: Container[int] = ()) -> dict[int, SafeString]:
+    """By primary key, each policy's last hour, in one read of the store. While that is unavailable, a dash.
+
+    Those in ``noted`` say so in place of an empty chart, if they never found their key.
+    """
     uids = {policy.uid: policy.pk for policy in policies}
     try:
-        found = last_hour(uids)
+        found, uncounted = last_hour(uids)
     except StoreError:
         return dict.fromkeys(uids.values(), SafeString("&ndash;"))
-    return {uids[uid]: chart(series, "sparkline", _("Last hour")) for uid, series in found.items()}
+    lines = {uids[uid]: chart(series, "sparkline", _("Last hour")) for uid, series in found.items()}
+    for uid, pk in uids.items():
+        if pk in noted and (words := uncounted.in_words(uid)):
+            lines[pk] = format_html('<div class="ratelimits-uncounted">{}: {}</div>', _("Last hour"), words)
+    return lines

@@ -10,6 +10,7 @@ from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
+from django.views.decorators.debug import sensitive_post_parameters
 from django.views.decorators.http import require_POST, require_safe
 
 from ratelimits.admin.base import BaseAdmin, warn_of_proxies
@@ -17,6 +18,7 @@ from ratelimits.admin.console import actions, pages
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.routes import METHODS
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH
+from ratelimits.operations.identity import without_secret
 from ratelimits.stores.base import StoreError
 
 _PAGES = {
@@ -27,6 +29,8 @@ _PAGES = {
     "docs": (gettext_lazy("Public page"), pages.docs_page),
     "status": (gettext_lazy("Status"), pages.status_page),
 }
+# The fields that take subjects. Their forms are posted, so that a pasted API key gets into no URL, and so no log.
+_SUBJECT_FIELDS = {"usage": "q", "explain": "caller"}
 _ACTIONS = {
     "reset": ("reset_budget", actions.reset_budgets),
     "set_override": ("add_override", actions.add_override),
@@ -39,14 +43,27 @@ def _reason(error: InvalidValue | StoreError) -> str:
     return _("The store cannot be reached: %s") % error if isinstance(error, StoreError) else str(error)
 
 
+def _without_secrets(request: HttpRequest, field: str) -> str:
+    typed = (request.POST or request.GET).get(field, "")
+    try:
+        if field == "q":
+            return without_secret(typed)
+        return " ".join(without_secret(each, with_user=True) for each in typed.split()[:10])
+    except InvalidValue as error:
+        messages.error(request, str(error))
+        return ""
+
+
 class ConsoleMixin(BaseAdmin):
     """For the ModelAdmin of policies. A URL name that starts with ``ratelimits_`` lets a superuser through."""
 
     def get_urls(self) -> list[URLPattern]:
-        views = [(name, require_safe(self._console_page)) for name in _PAGES]
+        page = self._console_page
+        views = [(name, page if name in _SUBJECT_FIELDS else require_safe(page)) for name in _PAGES]
         views += [(name, require_POST(self._console_action)) for name in _ACTIONS]
+        sensitive = sensitive_post_parameters("subject", *_SUBJECT_FIELDS.values())
         own = [
-            path(f"{name}/", self.admin_site.admin_view(view), {"name": name}, name=f"ratelimits_{name}")
+            path(f"{name}/", sensitive(self.admin_site.admin_view(view)), {"name": name}, name=f"ratelimits_{name}")
             for name, view in views
         ]
         return [*own, *super().get_urls()]
@@ -54,6 +71,12 @@ class ConsoleMixin(BaseAdmin):
     def _console_page(self, request: HttpRequest, name: str) -> HttpResponse:
         if not self.has_view_permission(request):
             raise PermissionDenied
+        if field := _SUBJECT_FIELDS.get(name):
+            subjects = _without_secrets(request, field)
+            if request.POST or subjects.split() != request.GET.get(field, "").split():
+                given = request.POST or request.GET
+                query = {each: given[each] for each in ("method", "path") if each in given} | {field: subjects}
+                return redirect(reverse(f"admin:ratelimits_{name}", current_app=self.admin_site.name, query=query))
         request.current_app = self.admin_site.name
         if name != "status":  # It has the advice in its table.
             warn_of_proxies(request)
