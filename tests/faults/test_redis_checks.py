@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.faults.kit import make_site
 from tests.servers import Redis
+from tests.support.outages import make_site
 
 pytestmark = pytest.mark.live
 

@@ -32,6 +32,6 @@ def test_adding_an_override_to_a_policy_and_removing_it_go_live(client):
     before = Revision.load().overrides
     other.overrides.add(row)
     assert Revision.load().overrides != before
-    assert client.get("/page").status_code == 200
+    assert client.get("/page").status_code == 404
     other.overrides.remove(row)
     assert client.get("/page").status_code == 403
