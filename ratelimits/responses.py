@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from contextlib import suppress
 from datetime import timedelta
 from functools import lru_cache
@@ -27,6 +28,7 @@ _TITLES = {
     429: gettext_noop("Too Many Requests"),
     503: gettext_noop("Service Unavailable"),
 }
+_needs_no_escaping = re.compile(r"[A-Za-z0-9/_.-]*").fullmatch
 _to_json = DjangoJSONEncoder(check_circular=False).encode
 
 
@@ -81,10 +83,10 @@ class Responder:
         """What a refusal says, as values for JSON."""
         return {
             "type": "about:blank",
-            "title": _title(refusal.status),
+            "title": refusal.title or _title(refusal.status),
             "status": refusal.status,
             "detail": refusal.message,
-            "instance": escape_uri_path(request.path),
+            "instance": request.path if _needs_no_escaping(request.path) else escape_uri_path(request.path),
             "code": refusal.code,
             "policy": refusal.policy,
             "requestId": refusal.request_id,
@@ -102,7 +104,7 @@ class Responder:
             "request": request,
             "decision": decision,
             "refusal": refusal,
-            "title": _title(refusal.status),
+            "title": refusal.title or _title(refusal.status),
         }
         if refusal.wait_ms and refusal.wait_ms >= 60_000:  # The page shows no seconds, so round up.
             moment = as_datetime(decision.now_ms + refusal.wait_ms) + timedelta(seconds=59.999)

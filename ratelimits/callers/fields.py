@@ -98,13 +98,14 @@ def _length(request: HttpRequest) -> int:
 def _read_body(request: HttpRequest, given: Any, endpoint: Endpoint | None) -> Fields | None:
     """What each parser that the view may use finds, or None if that cannot be told. The view can still read it all."""
     most, length = settings.DATA_UPLOAD_MAX_MEMORY_SIZE, _length(request)
-    if internals.holds_body(request) or (length > 0 and (most is None or length <= most)):
+    stream = internals.body_stream(request)  # Django puts a BytesIO there once it holds the body.
+    if isinstance(stream, BytesIO) or (length > 0 and (most is None or length <= most)):
         try:
             body = request.body
         except (RawPostDataException, UnreadablePostError, RequestDataTooBig):  # Streamed already, or cut short.
             return []
         return _parse(request, given, endpoint, BytesIO(body))
-    if (stream := internals.body_stream(request)) is None:
+    if stream is None:
         return []
     replay = _Replay(stream)
     try:

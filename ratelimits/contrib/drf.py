@@ -13,7 +13,7 @@ from rest_framework.permissions import SAFE_METHODS
 
 from ratelimits.exceptions import REFUSALS, RateLimited
 from ratelimits.http import credentials, flow
-from ratelimits.http.state import RequestState, current_request, forget_state, state_of
+from ratelimits.http.state import ATTRIBUTE, RequestState, current_request, state_of
 from ratelimits.utils.internals import unwrap
 
 
@@ -125,7 +125,7 @@ class _Watcher:
         """``wait`` is the longest of all the view's throttles. A view's own hook may answer in place of ours."""
         state, hook = state_of(request), type(self._view).throttled
         assert state.decision and state.refusal
-        if wait and state.decision.retry_after and wait > state.decision.retry_after:
+        if wait and (ours := state.decision.retry_after) and wait > ours:
             state.set_refusal(state.refusal.lasting(round(wait * 1000)))
         if not hook.__module__.startswith("rest_framework."):
             try:
@@ -145,5 +145,5 @@ class _Watcher:
 
     def finalize_response(self, *args: Any, **kwargs: Any) -> HttpResponseBase:
         response = flow.close(request := unwrap(self._view.request), self._finalize(*args, **kwargs))
-        forget_state(request)
+        del request.__dict__[ATTRIBUTE]
         return response

@@ -3,8 +3,9 @@
 import random
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import lru_cache
 
-from django.utils.translation import gettext, ngettext
+from django.utils.translation import get_language, gettext, ngettext
 
 from ratelimits.core.orders import NEVER, Order
 from ratelimits.core.policies import PolicySpec
@@ -51,6 +52,7 @@ class Refusal:
     policy: str | None = None
     budget: Budget | None = None  # Of the budgets that refused, the one with the longest wait.
     request_id: str = field(default_factory=new_request_id)
+    title: str = ""  # Where it is at hand in the caller's language.
 
     @classmethod
     def over_budget(cls, worst: Budget, budgets: list[Budget], request_id: str) -> "Refusal":
@@ -64,22 +66,23 @@ class Refusal:
         for budget in budgets:
             if budget.wait_ms > wait and not _comes_back(budget):
                 wait = budget.wait_ms
-        return cls(429, policy.code, _too_many(policy, wait), wait, policy.name, worst, request_id)
+        title, message = _too_many(get_language(), policy.message, whole_seconds(wait))
+        return cls(429, policy.code, message, wait, policy.name, worst, request_id, title)
 
     def lasting(self, wait_ms: int) -> "Refusal":
         """The same refusal by a budget, with another wait."""
         assert self.budget
-        return replace(self, message=_too_many(self.budget.policy, wait_ms), wait_ms=wait_ms)
+        _, message = _too_many(get_language(), self.budget.policy.message, whole_seconds(wait_ms))
+        return replace(self, message=message, wait_ms=wait_ms)
 
 
-def _too_many(policy: PolicySpec, wait_ms: int) -> str:
-    seconds = whole_seconds(wait_ms)
-    if policy.message:
-        return gettext(policy.message)
-    message = ngettext(
+@lru_cache(maxsize=1024)
+def _too_many(language: str | None, message: str, seconds: int) -> tuple[str, str]:
+    """A 429's title and message. Translating them anew would double the cost of refusing a flood."""
+    usual = ngettext(
         "Too many requests. Try again in %d second.", "Too many requests. Try again in %d seconds.", seconds
     )
-    return message % seconds
+    return gettext("Too Many Requests"), gettext(message) if message else usual % seconds
 
 
 def _comes_back(budget: Budget) -> bool:

@@ -3,11 +3,12 @@
 import atexit
 import json
 import logging
+import random
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from hashlib import blake2b
 from operator import attrgetter
 from typing import Any
@@ -15,7 +16,6 @@ from typing import Any
 from ratelimits.callers import caller as callers
 from ratelimits.callers.addresses import get_monitor
 from ratelimits.conf import get_conf
-from ratelimits.core.decision import new_request_id
 from ratelimits.engine.charges import Charges
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores import get_store
@@ -83,10 +83,10 @@ def parse_document(data: bytes | None) -> dict[str, Any]:
     return {}
 
 
-def request_id_for(uid: str, idents: str, sender: str) -> str:
-    """A new id whose start names the budget and who was refused, so that all of a flood's ids need one record."""
-    start = blake2b(f"{uid} {idents} {sender}".encode(), digest_size=ID_LENGTH // 2).hexdigest()
-    return start + new_request_id()[ID_LENGTH:]
+@lru_cache(maxsize=1024)
+def record_id(uid: str, idents: str, sender: str) -> str:
+    """How each ``requestId`` of one caller's refusals by one budget starts, so that a flood needs one record."""
+    return blake2b(f"{uid} {idents} {sender}".encode(), digest_size=ID_LENGTH // 2).hexdigest()
 
 
 class Recorder:
@@ -103,8 +103,8 @@ class Recorder:
 
     def record(self, charges: Charges, now: int) -> dict[str, str]:
         """Note one decision. Returns a request id for each policy that refuses, or would."""
-        caller, last = charges.caller, None
-        policies, request_ids = caller.rules.policies, dict[str, str]()
+        caller, policies, last = charges.caller, charges.caller.rules.policies, None
+        request_ids: dict[str, str] = {}
         for budget in charges.budgets:
             policy = policies[budget.policy.name]
             if budget.refused and policy.name not in request_ids:
@@ -126,12 +126,14 @@ class Recorder:
         address, route = caller.address.caller if caller.address else "", caller.match.route if caller.match else ""
         # A key that code supplied may be anything, even where it stands in a user's place.
         user = caller.user_key if caller.user_pk and caller.ident("user") == f"user:{caller.user_key}" else None
-        request_id = request_id_for(uid, idents, user or address)
+        key = record_id(uid, idents, user or address)
+        request_id = key + f"{random.getrandbits(64):016x}"
         self.counts[now // MINUTE, name, uid, WOULD_REFUSE if shadow else REFUSED] += 1
-        batch, key = self._refused, request_id[:ID_LENGTH]  # If a flush swaps it, its count must not carry over.
-        if (known := batch.get(key)) or len(batch) < MOST_CALLERS * 5:
-            count = known.count + 1 if known else 1
-            batch[key] = Refused(key, uid, idents, address, user, route, shadow, status, count, now)
+        if known := self._refused.get(key):
+            known.count, known.last_ms, known.route, known.address = known.count + 1, now, route, address
+            return request_id
+        if len(self._refused) < MOST_CALLERS * 5:
+            self._refused[key] = Refused(key, uid, idents, address, user, route, shadow, status, 1, now)
         if _log_quota.admits((uid, idents)):
             details = {"status_code": status, "policy": name, "caller": idents, "address": address, "user_pk": user}
             refusal_log.log(

@@ -8,7 +8,7 @@ from django.utils.translation import gettext as _
 
 from ratelimits.callers.caller import Caller
 from ratelimits.core.decision import Budget, Refusal
-from ratelimits.core.orders import AT_ONCE, CHARGE
+from ratelimits.core.orders import AT_ONCE, CHARGE, Verdict
 from ratelimits.core.policies import ANONYMOUS, ANYONE, SIGNED_IN
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER, LiveOverride
 from ratelimits.rules.policies import LiveLimit, LivePolicy
@@ -86,7 +86,7 @@ def applicable(caller: Caller, policies: Sequence[LivePolicy], applied: set[str]
 class Charges:
     """The budgets of one decision, or a refusal that no budget has a say in."""
 
-    __slots__ = ("action", "budgets", "caller", "needs_settling", "refusal", "store")
+    __slots__ = ("action", "budgets", "caller", "needs_settling", "refusal", "refused", "store")
 
     def __init__(
         self, caller: Caller, policies: Sequence[tuple[LivePolicy, str]], cost: int | None = None, action: int = CHARGE
@@ -95,10 +95,18 @@ class Charges:
         self.caller, self.action = caller, action
         self.budgets: list[Budget] = []  # Those of shadow policies too.
         self.store: FailoverStore | None = None  # The one that answered.
+        self.refused = 0  # Whether any budget has.
         self.needs_settling = False  # Some are slots, or await an outcome.
         self.refusal = _site_wide_block(caller) if caller.rules.overrides.blocks else None
         for policy, key in policies:
             self.refusal = self.refusal or self._add(policy, key, cost)
+
+    def take(self, verdicts: list[Verdict], store: FailoverStore) -> None:
+        del self.budgets[len(verdicts) :]  # A refusal before authentication leaves the rest unanswered.
+        self.store = store
+        for position, budget in enumerate(self.budgets):
+            budget.refused, budget.remaining, budget.wait_ms, budget.reset_ms, budget.receipt = verdicts[position]
+            self.refused |= budget.refused
 
     def _add(self, policy: LivePolicy, key: str, cost: int | None) -> Refusal | None:
         caller, spec, limits = self.caller, policy.spec, policy.limits

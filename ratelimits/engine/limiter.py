@@ -1,6 +1,8 @@
 """Charges in, a decision out. Every entry point ends here."""
 
 from collections.abc import Callable, Sequence
+from itertools import filterfalse
+from operator import attrgetter
 
 from django.utils.translation import gettext as _
 
@@ -18,6 +20,8 @@ from ratelimits.stores.base import StoreError
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.utils.aio import run_sync, run_to_the_end
 from ratelimits.utils.clock import now_ms
+
+_ENTRY, _IS_SHADOW = attrgetter("key", "order"), attrgetter("order.shadow")
 
 
 class Limiter:
@@ -45,7 +49,7 @@ class Limiter:
         """Fill in each budget's verdict, from the first store that answers. Returns the time of the verdicts."""
         store: FailoverStore | None = self.store
         while store and charges.budgets and not charges.refusal:
-            entries = [(budget.key, budget.order) for budget in charges.budgets]
+            entries = [*map(_ENTRY, charges.budgets)]
             recalled = self._refusals.recall(entries)
             try:
                 now, verdicts = recalled or await store.run(entries, aio, self._clock() if self._clock else 0)
@@ -53,27 +57,21 @@ class Limiter:
                 _follow_on_outage(charges)
                 store = store.fallback
                 continue
-            del charges.budgets[len(verdicts) :]  # A refusal before authentication leaves the rest unanswered.
-            refused = 0
-            for budget, verdict in zip(charges.budgets, verdicts, strict=True):
-                budget.refused, budget.remaining, budget.wait_ms, budget.reset_ms, budget.receipt = verdict
-                refused |= budget.refused
-            if refused and not recalled:
+            charges.take(verdicts, store)
+            if charges.refused and not recalled:
                 self._refusals.remember(entries, now, verdicts)
             if reservation and charges.needs_settling:
                 reservation.add(store, charges.budgets)
-            charges.store = store
             return now
         charges.budgets = []
         return self._now()
 
     def _conclude(self, charges: Charges, now: int) -> Decision:
         """Leave out the shadow policies, name the refusal, and tell the activity record."""
-        budgets = [budget for budget in charges.budgets if not budget.order.shadow]
-        decision = Decision(now, budgets, charges.refusal)
+        decision = Decision(now, [*filterfalse(_IS_SHADOW, charges.budgets)], charges.refusal)
         request_ids = self._recorder.record(charges, now) if self._recorder and charges.action == CHARGE else {}
-        if worst := longest_wait(budgets):
-            decision.refusal = Refusal.over_budget(worst, budgets, request_ids.get(worst.policy.name, ""))
+        if charges.refused and (worst := longest_wait(decision.budgets)):
+            decision.refusal = Refusal.over_budget(worst, decision.budgets, request_ids.get(worst.policy.name, ""))
         return decision
 
     def clear(self, entries: Sequence[Entry]) -> bool:
@@ -106,18 +104,14 @@ def _refuses_on_outage(budget: Budget) -> bool:
 _current: Limiter | None = None
 
 
-def limiter_for(rules: RuleSet) -> Limiter:
+def get_limiter(rules: RuleSet | None = None) -> Limiter:
+    """The site's own: its current rules, its store and its activity record."""
     global _current
-    limiter, store = _current, get_store()
+    limiter, rules, store = _current, rules or get_rules(), get_store()
     if limiter is None or limiter.rules is not rules or limiter.store is not store:
         limiter = _current = Limiter(rules, store, recorder=recorder)
     return limiter
 
 
-def get_limiter() -> Limiter:
-    """The site's own: its current rules, its store and its activity record."""
-    return limiter_for(get_rules())
-
-
 async def aget_limiter() -> Limiter:
-    return limiter_for(await aget_rules())
+    return get_limiter(await aget_rules())

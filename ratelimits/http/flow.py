@@ -17,10 +17,11 @@ from ratelimits.core.decision import Decision
 from ratelimits.core.policies import BAD_CREDENTIALS, FAILURES, SUCCESSES
 from ratelimits.engine.charges import Charges, applicable
 from ratelimits.engine.limiter import Limiter, aget_limiter, get_limiter
+from ratelimits.engine.reservations import Reservation
 from ratelimits.exceptions import PolicyMissing, RateLimited, missing_policy
 from ratelimits.http import credentials
 from ratelimits.http.headers import add_headers, refusal_response, take_place
-from ratelimits.http.state import RequestState, Stage, current_request, forget_state, state_of
+from ratelimits.http.state import ATTRIBUTE, RequestState, Stage, current_request, state_of
 from ratelimits.http.streaming import is_small, release_when_sent
 from ratelimits.http.unresolved import is_redirected_by_django, resolve_late
 from ratelimits.signals import request_refused
@@ -44,7 +45,7 @@ def serve(request: HttpRequest, get_response: Callable[[HttpRequest], HttpRespon
         raise
     finally:
         current_request.reset(token)
-        forget_state(request)
+        del request.__dict__[ATTRIBUTE]
 
 
 async def aserve(
@@ -62,7 +63,7 @@ async def aserve(
         raise
     finally:
         current_request.reset(token)
-        forget_state(request)
+        del request.__dict__[ATTRIBUTE]
 
 
 def is_plain(view: Any) -> bool:
@@ -82,8 +83,9 @@ def check(request: Any, *, authenticated: bool, scopes: Names = (), required: Na
     limiter = state.limiter = state.limiter or get_limiter()
     for stage in _stages(state, limiter, request, scopes, required, authenticated=authenticated):
         if not state.refusal and (charges := _charges(state, limiter, request, stage)):
-            state.add(limiter.decide(charges, state.reservation_for(charges)))
-            _follow_up(state, request)
+            state.add(limiter.decide(charges, state.reservation))
+            if state.refusal or state.match.counts_credentials:
+                _follow_up(state, request)
     return not state.refusal
 
 
@@ -98,7 +100,7 @@ async def acheck(request: HttpRequest, *, authenticated: bool, required: Names =
         else:
             charges = _charges(state, limiter, request, stage)
         if charges:
-            state.add(await limiter.adecide(charges, state.reservation_for(charges)))
+            state.add(await limiter.adecide(charges, state.reservation))
             if state.match.counts_credentials or (state.refusal and request_refused.receivers):
                 await sync_to_async(_follow_up)(state, request)
     return not state.refusal
@@ -112,10 +114,11 @@ def _stages(
     if not state.stage or (names and not state.match.names.issuperset(names)):
         state.match = rules.matcher.match(unwrap(request), state.match.given + names, required)
     stage = Stage.IDENTITY_CHECKED if authenticated else Stage.ADDRESS_CHECKED
-    state.stage = max(state.stage, stage)
+    state.stage = stage if stage > state.stage else state.stage
     if not (rules.enabled and (state.match.policies or state.match.missing or rules.overrides.blocks)):
         return ()
-    if authenticated and isinstance(request, HttpRequest) and not is_plainly_anonymous(request):
+    by_address_first = authenticated and (state.match.address_policies or rules.overrides.blocks)
+    if by_address_first and isinstance(request, HttpRequest) and not is_plainly_anonymous(request):
         return Stage.ADDRESS_CHECKED, stage  # There is a session's user to load in between.
     return (stage,)
 
@@ -137,8 +140,10 @@ def _charges(state: RequestState, limiter: Limiter, request: Any, stage: Stage) 
     caller = state.caller = Caller(limiter.rules, request, match)
     if identify:
         caller.identify()
-    state.charges = Charges(caller, applicable(caller, policies, state.applied))
-    return state.charges
+    charges = state.charges = Charges(caller, applicable(caller, policies, state.applied))
+    if charges.needs_settling and not state.reservation:
+        state.reservation = Reservation()
+    return charges
 
 
 def _may_block(state: RequestState, limiter: Limiter, request: HttpRequest, stage: Stage) -> bool:

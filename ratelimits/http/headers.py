@@ -8,7 +8,7 @@ from django.http.response import ResponseHeaders
 
 from ratelimits.core.decision import Decision, Refusal
 from ratelimits.responses import Responder
-from ratelimits.utils.internals import call_when_closed, keep_out_of_log
+from ratelimits.utils.internals import call_when_closed, keep_out_of_log, set_plain_headers
 from ratelimits.utils.log import report
 
 _EXPOSE = "Access-Control-Expose-Headers"
@@ -16,26 +16,31 @@ _FAILED = "The responder %s failed, so the default one answers."
 
 
 class _LimitHeaders(ResponseHeaders):
-    """The headers of a response to which we have added ours."""
+    """Django's caches pickle a response. Our headers describe one caller, so they are left out."""
 
     ours: Collection[str]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ResponseHeaders, ({name: value for name, value in self.items() if name not in self.ours},)
+
+
+class _ExposedLimitHeaders(_LimitHeaders):
+    """CORS middleware further out assigns its own list of exposed headers. This makes that an addition."""
+
     def __setitem__(self, key: str, value: str | bytes | int) -> None:
-        """CORS middleware further out assigns its own list of exposed headers. This makes that an addition."""
         if key.lower() == _EXPOSE.lower() and key in self and isinstance(value, str):
             value = ", ".join(dict.fromkeys(name.strip() for name in f"{self[key]},{value}".split(",")))
         super().__setitem__(key, value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Django's caches pickle a response. Ours describe one caller, so they are left out."""
-        return ResponseHeaders, ({name: value for name, value in self.items() if name not in self.ours},)
 
 
 def add_headers(responder: Responder, request: HttpRequest, decision: Decision, response: HttpResponseBase) -> None:
     try:
         headers = responder.headers(request, decision)
-        for name, value in headers.items():
-            response.headers[name] = value
+        if type(responder) is Responder:
+            set_plain_headers(response, headers)
+        else:
+            for name, value in headers.items():
+                response.headers[name] = value
     except Exception:  # A site's responder must not turn a response into a 500.
         if type(responder) is _PlainResponder:
             raise
@@ -44,6 +49,7 @@ def add_headers(responder: Responder, request: HttpRequest, decision: Decision, 
     all_headers: Any = response.headers
     all_headers.__class__, all_headers.ours = _LimitHeaders, headers  # Cheaper than a copy.
     if "HTTP_ORIGIN" in request.META and (headers or decision.refusal):
+        all_headers.__class__ = _ExposedLimitHeaders
         response.headers[_EXPOSE] = ", ".join([*headers, "Retry-After"])
     return None
 
@@ -56,9 +62,10 @@ def refusal_response(responder: Responder, request: HttpRequest, decision: Decis
     except Exception:  # A site's responder or template must not turn a refusal into a 500.
         report(_FAILED, type(responder).__name__, exc_info=True)
         response = _PlainResponder().refuse(request, decision, refusal)
-    response.headers["Cache-Control"] = "no-store"
+    headers = {"Cache-Control": "no-store"}
     if wait := decision.retry_after:
-        response.headers["Retry-After"] = str(wait)
+        headers["Retry-After"] = str(wait)
+    set_plain_headers(response, headers)
     keep_out_of_log(response)  # Django would log each refusal with its raw path. Ours are logged within bounds.
     return response
 

@@ -16,6 +16,8 @@ from ratelimits.rules.matching import NO_MATCH, RouteMatch
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.internals import unwrap
 
+ATTRIBUTE = "_ratelimits"  # Removed when the request closes, since a test may hand it to a view again.
+
 # The request that the middleware or a decorator is serving, for code that is not handed it.
 current_request: ContextVar[HttpRequest | None] = ContextVar("ratelimits_request", default=None)
 
@@ -52,11 +54,6 @@ class RequestState:
         self.began_ms = now_ms()
         self.applied: set[str] = set()  # The policies that have counted the request.
 
-    def reservation_for(self, charges: Charges) -> Reservation | None:
-        if charges.needs_settling and not self.reservation:
-            self.reservation = Reservation()
-        return self.reservation
-
     def add(self, decision: Decision) -> None:
         """Join a further decision's budgets to those that have counted the request, and take on its refusal."""
         if self.decision and decision is not self.decision:
@@ -83,13 +80,9 @@ class RequestState:
 
 
 def state_of(request: Any) -> RequestState:
-    attributes = unwrap(request).__dict__
-    state: RequestState | None = attributes.get("_ratelimits")
+    """``request`` may be in DRF's wrapper."""
+    state: RequestState | None = request.__dict__.get(ATTRIBUTE)
     if state is None:
-        state = attributes["_ratelimits"] = RequestState()
+        state = RequestState() if (inner := unwrap(request)) is request else state_of(inner)
+        request.__dict__[ATTRIBUTE] = state
     return state
-
-
-def forget_state(request: HttpRequest) -> None:
-    """A test may hand one request to a view many times."""
-    request.__dict__.pop("_ratelimits", None)

@@ -181,7 +181,7 @@ class OverrideQuerySet(NotingQuerySet):
 
 
 class OverrideManager(NotingManager):
-    _queryset_class = OverrideQuerySet
+    queryset_class = OverrideQuerySet
 
 
 class Override(ValidatedModel):

@@ -96,10 +96,6 @@ def overrides_changed_since(token: str, using: str) -> list[int] | None:
 class NotingQuerySet(models.QuerySet[Any]):
     """Notes for other processes the changes for which Django sends no signal."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._for_write = True  # Read from the primary: an operator must find the row that was saved a moment ago.
-
     def update(self, **kwargs: Any) -> int:
         count = super().update(**kwargs)
         note_change(self.model, self.db)
@@ -112,6 +108,8 @@ class NotingQuerySet(models.QuerySet[Any]):
 
 
 class NotingManager(models.Manager[Any]):
-    """Written out, because django-stubs loses the class that ``as_manager()`` makes when mypy's cache is warm."""
+    queryset_class = NotingQuerySet
 
-    _queryset_class = NotingQuerySet
+    def get_queryset(self) -> NotingQuerySet:
+        """On the primary unless told otherwise: an operator must find the row that was saved a moment ago."""
+        return self.queryset_class(self.model, using=self._db or router.db_for_write(self.model))

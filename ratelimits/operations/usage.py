@@ -12,7 +12,7 @@ from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import NAMED_PARTS
 from ratelimits.engine.activity import Refused
 from ratelimits.engine.charges import terms
-from ratelimits.engine.limiter import limiter_for
+from ratelimits.engine.limiter import get_limiter
 from ratelimits.models import Override, Policy
 from ratelimits.models.overrides import USER_KEY, name_subjects
 from ratelimits.operations.activity import RefusedCaller, by_uid, describe, ident_names, kept_refusals, name_idents
@@ -148,7 +148,7 @@ def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = 
             shared.add(gauge.policy.name)
     entries = [(gauge.key, gauge.limit.order) for gauge in cleared]
     for start in range(0, len(entries), BATCH):
-        if not limiter_for(rules).clear(entries[start : start + BATCH]):
+        if not get_limiter(rules).clear(entries[start : start + BATCH]):
             raise StoreError(_("It failed during the reset. Try again."))
 
     _record_reset(who, cleared, user)

@@ -151,19 +151,20 @@ def get_cache() -> RuleCache:
     return _caches.get(schema) or _caches.setdefault(schema, _cache_class(schema))
 
 
-def _fresh_rules() -> RuleSet | None:
-    cache = _caches.get(schema_of(Policy) if django_tenants() else "")
-    return cache.rules if cache and cache.rules.tokens and is_within(CHECK_EVERY, cache.tried_at) else None
-
-
 def get_rules() -> RuleSet:
-    return _fresh_rules() or get_cache().get()
+    cache = _caches.get(schema_of(Policy) if django_tenants() else "")
+    if cache and 0 <= time.monotonic() - cache.tried_at < CHECK_EVERY and cache.rules.tokens:
+        return cache.rules
+    return get_cache().get()
 
 
 async def aget_rules() -> RuleSet:
     if django_tenants():  # Only the request's thread knows the tenant.
         return await sync_to_async(get_rules)()
-    return _fresh_rules() or await get_cache().aget()
+    cache = _caches.get("")
+    if cache and is_within(CHECK_EVERY, cache.tried_at) and cache.rules.tokens:
+        return cache.rules
+    return await get_cache().aget()
 
 
 def use(cache_class: type[RuleCache]) -> None:

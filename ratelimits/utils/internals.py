@@ -30,10 +30,6 @@ def parsed_bodies(request: Any) -> list[Any]:
     return [vars(unwrap(request)).get("_post"), vars(request).get("_full_data")]
 
 
-def holds_body(request: HttpRequest) -> bool:
-    return "_body" in vars(request)
-
-
 def body_stream(request: HttpRequest) -> IO[bytes] | None:
     """None for a request that was made by hand."""
     return vars(request).get("_stream")
@@ -54,6 +50,13 @@ def call_when_closed(request: HttpRequest, callback: Callable[[], object]) -> No
         close()
 
     request.close = close_both  # type: ignore[method-assign]
+
+
+def set_plain_headers(response: HttpResponseBase, headers: dict[str, str]) -> None:
+    """For our own words and numbers. Django's checks of each would add a tenth to our time, and more in a flood."""
+    stored = response.headers._store
+    for name in headers:
+        stored[name.lower()] = name, headers[name]
 
 
 def keep_out_of_log(response: HttpResponseBase) -> None:
