@@ -19,7 +19,7 @@ from ratelimits.admin.history import HistoryAdmin
 from ratelimits.admin.transfer import TransferMixin
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import ANYONE, ENFORCE, OFF, REQUESTS, SHADOW
-from ratelimits.core.rates import ROLLING, Rate
+from ratelimits.core.rates import ROLLING, UNLIMITED, Rate
 from ratelimits.models import Limit, Override, Policy
 from ratelimits.models.policies import stored_policies, validate_stored
 from ratelimits.operations.history import Values
@@ -46,9 +46,10 @@ def _caller_picks_key(policy: Policy) -> bool:
 def _in_words(limit: Limit) -> str:
     try:
         rate = Rate.parse(str(limit))
-        words = rate.in_words() + (f" ({rate.window})" if rate.period and rate.window != ROLLING else "")
+        window = limit.get_window_display().lower()
+        words = rate.in_words() + (f" ({window})" if rate.period and rate.window != ROLLING else "")
     except InvalidValue:
-        words = str(limit)
+        words = gettext("unlimited") if str(limit) == UNLIMITED else str(limit)
     return f"{limit.tier}: {words}" if limit.tier else words
 
 

@@ -15,6 +15,7 @@ from django.apps import apps
 from django.contrib.auth import get_user_model
 from django.db.models import Model
 from django.http import HttpRequest
+from django.utils.translation import gettext as _
 from django.views.decorators.debug import sensitive_variables
 
 from ratelimits.core.errors import InvalidValue
@@ -112,7 +113,7 @@ def _grant(key: Any) -> str | None:
 
 def key_ident(key: object, salt: bytes) -> str:
     if (text := credential(key)) is None:
-        raise InvalidValue("Give a stored token or its key; for a self-contained token, give its user.")
+        raise InvalidValue(_("Give a stored token or its key; for a self-contained token, give its user."))
     return ident("api_key", text, salt)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from django.http import HttpResponseBase
+from django.utils.translation import gettext, gettext_noop
 
 from ratelimits.conf import has_middleware
 from ratelimits.core.decision import Budget, Decision, Refusal
@@ -16,14 +17,17 @@ from ratelimits.rules.matching import RouteMatch
 from ratelimits.utils.urlconf import Endpoint
 
 _MEANINGS = {
-    "Retry-After": "Seconds to wait. Absent if the request costs more than the limit.",
-    "X-RateLimit-Limit": "The size of the budget with the fewest left.",
-    "X-RateLimit-Remaining": "What is left of that budget.",
-    "X-RateLimit-Reset": "When that budget resets or, on a refusal, when to retry",
-    "RateLimit-Policy": "The limits that counted the request.",
-    "RateLimit": "What is left of each limit, and the seconds until it resets.",
+    "Retry-After": gettext_noop("Seconds to wait. Absent if the request costs more than the limit."),
+    "X-RateLimit-Limit": gettext_noop("The size of the budget with the fewest left."),
+    "X-RateLimit-Remaining": gettext_noop("What is left of that budget."),
+    "RateLimit-Policy": gettext_noop("The limits that counted the request."),
+    "RateLimit": gettext_noop("What is left of each limit, and the seconds until it resets."),
 }
-_RESET_FORMATS = {"unix": ", in Unix seconds.", "iso": ", in ISO 8601.", "seconds": ", in seconds from now."}
+_RESET_MEANINGS = {
+    "unix": gettext_noop("When that budget resets or, on a refusal, when to retry, in Unix seconds."),
+    "iso": gettext_noop("When that budget resets or, on a refusal, when to retry, in ISO 8601."),
+    "seconds": gettext_noop("When that budget resets or, on a refusal, when to retry, in seconds from now."),
+}
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
 
@@ -57,7 +61,7 @@ def document(
         body = _shape(json.loads(refused.content)) if media_type.endswith("json") else {"type": "string"}
         name = f"RateLimit{type(responder).__name__.removesuffix('Responder')}Refusal"
         content = {media_type: {"schema": register(name, body)}}
-        responses[too_many] = {"description": "Too many requests.", "content": content}
+        responses[too_many] = {"description": gettext("Too many requests."), "content": content}
     for status, response in list(responses.items()):
         if "$ref" not in response and (headers := _headers(refused if status == too_many else allowed, responder)):
             # A copy: the site may have given one dict to many operations.
@@ -69,9 +73,9 @@ def _headers(response: HttpResponseBase, responder: Responder) -> dict[str, Any]
     for name, value in response.items():
         if name not in ("Content-Type", "Cache-Control"):
             headers[name] = {"schema": {"type": "integer" if value.isdigit() else "string"}}
-            if name in _MEANINGS:
-                ending = _RESET_FORMATS[responder.reset_format] if name == "X-RateLimit-Reset" else ""
-                headers[name]["description"] = _MEANINGS[name] + ending
+            meaning = _RESET_MEANINGS[responder.reset_format] if name == "X-RateLimit-Reset" else _MEANINGS.get(name)
+            if meaning:
+                headers[name]["description"] = gettext(meaning)
     return headers
 
 

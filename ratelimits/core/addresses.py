@@ -8,6 +8,7 @@ from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
 from typing import NamedTuple
 
 from ratelimits.core.errors import InvalidValue, quote
+from ratelimits.core.translation import gettext as _
 
 UNIX = "unix"
 _IPV4 = 1 << 128  # IPv4 is numbered above all of IPv6, so that no range of one holds an address of the other.
@@ -61,7 +62,7 @@ class Network(NamedTuple):
     @classmethod
     def of(cls, canonical: str) -> "Network":
         """From text that `canonical_network` returned."""
-        text, _, length = canonical.partition("/")
+        text, _slash, length = canonical.partition("/")
         width, packed = (128, inet_pton(AF_INET6, text)) if ":" in text else (32, inet_pton(AF_INET, text))
         shift = width - int(length or width)
         is_ipv4 = width == 32 or (packed.startswith(_MAPPED) and shift <= 32)
@@ -131,9 +132,8 @@ def canonical_network(text: str) -> str:
             length = str(int(length) - 96)  # ::ffff:203.0.113.0/120 is 203.0.113.0/24.
         network = ipaddress.ip_network(f"{address.text}{slash}{length}", strict=False)
     except ValueError:
-        raise InvalidValue(
-            f"{quote(text)} is not an address or a range. Write one like 203.0.113.5 or 203.0.113.0/24."
-        ) from None
+        message = _("%(text)s is not an address or a range. Write one like 203.0.113.5 or 203.0.113.0/24.")
+        raise InvalidValue(message % {"text": quote(text)}) from None
     return address.text if not slash or (network.version, network.prefixlen) == (4, 32) else str(network)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.rates import AT_ONCE, UNLIMITED, Rate, check_together, is_unlimited
 from ratelimits.core.routes import Route
+from ratelimits.core.translation import gettext as _
 
 ENFORCE, SHADOW, OFF = MODES = ("enforce", "shadow", "off")
 ANYONE, ANONYMOUS, SIGNED_IN, API_KEY = WHO = ("anyone", "anonymous", "signed_in", "api_key")
@@ -43,7 +44,9 @@ class Fault(NamedTuple):
 
     def __str__(self) -> str:
         value = "" if self.value is None else f" = {quote(self.value)}"
-        return f"{self.kind} {quote(self.policy)}, {quote(self.field)[1:-1]}{value}: {self.message}"
+        name = quote(self.policy)
+        owner = _("Tier %(name)s", name=name) if self.kind == "Tier" else _("Policy %(name)s", name=name)
+        return f"{owner}, {quote(self.field)[1:-1]}{value}: {self.message}"
 
 
 @dataclass(frozen=True)
@@ -94,11 +97,11 @@ FIELDS = tuple(each.name for each in fields(PolicySpec) if each.name != "name")
 
 def parse_text(value: object, longest: int = MAX_TEXT_LENGTH) -> str:
     if not isinstance(value, str):
-        raise InvalidValue("This must be text, in quotes.")
+        raise InvalidValue(_("This must be text, in quotes."))
     if len(value) > longest:
-        raise InvalidValue(f"This can have at most {longest} characters.")
+        raise InvalidValue(_("This can have at most %(most)d characters.", most=longest))
     if re.search(r"[\x00\ud800-\udfff]", value):
-        raise InvalidValue("This holds a character that a database cannot keep.")
+        raise InvalidValue(_("This holds a character that a database cannot keep."))
     return re.sub(r"\r\n?", "\n", value).strip()
 
 
@@ -106,7 +109,7 @@ def parse_name(value: object) -> str:
     """The name of a policy, tier, key or cost, or a refusal's code."""
     name = parse_text(value, MAX_NAME_LENGTH)
     if not _NAME.fullmatch(name):
-        raise InvalidValue("Use letters, digits and _ . : - only, with no spaces.")
+        raise InvalidValue(_("Use letters, digits and _ . : - only, with no spaces."))
     return name
 
 
@@ -120,7 +123,7 @@ def parse_key_part(value: object) -> str:
         return f"{kind.lower()}:{name}"
     if colon or kind.lower() in NAMED_PARTS or not _NAME.fullmatch(text):
         parts = ", ".join([*PLAIN_PARTS, *(f"{each}:NAME" for each in NAMED_PARTS)])
-        raise InvalidValue(f"This is not a key part. Use one of {parts}, or a name from KEYS.")
+        raise InvalidValue(_("This is not a key part. Use one of %(parts)s, or a name from KEYS.", parts=parts))
     return text.lower() if text.lower() in PLAIN_PARTS else text
 
 
@@ -130,7 +133,7 @@ def _optional_name(value: object) -> str:
 
 def _flag(value: object) -> bool:
     if not isinstance(value, bool):
-        raise InvalidValue("This must be true or false, without quotes.")
+        raise InvalidValue(_("This must be true or false, without quotes."))
     return value
 
 
@@ -138,7 +141,7 @@ def _choice(choices: tuple[str, ...]) -> Callable[[object], str]:
     def parse(value: object) -> str:
         choice = re.sub("[ -]", "_", parse_text(value).lower())
         if choice not in choices:
-            raise InvalidValue(f"This must be one of: {', '.join(choices)}.")
+            raise InvalidValue(_("This must be one of: %(choices)s.", choices=", ".join(choices)))
         return choice
 
     return parse
@@ -150,7 +153,7 @@ def _route(value: object) -> Route:
 
 def _rate(value: object) -> Rate:
     if is_unlimited(text := parse_text(value)):
-        raise InvalidValue("Only a tier or an override can be unlimited, and then it has no other rate.")
+        raise InvalidValue(_("Only a tier or an override can be unlimited, and then it has no other rate."))
     return Rate.parse(text)
 
 
@@ -186,12 +189,12 @@ class _Reader:
         self.faults.append(Fault(self.policy, name, value, message, self.kind))
 
     def unknown(self, name: str, value: object, known: tuple[str, ...]) -> None:
-        advice = f"The fields are: {', '.join(known)}."
+        advice = _("The fields are: %(fields)s.", fields=", ".join(known))
         if near := get_close_matches(name[:MAX_NAME_LENGTH].lower(), known, 1, 0.75):
-            advice = f"Did you mean {near[0]}?"
+            advice = _("Did you mean %(field)s?", field=near[0])
         elif isinstance(value, Mapping):
-            advice = f"If the name is {quote(f'{self.policy}.{name}')}, put it in quotes."
-        self.fault(name, value, f"There is no such field. {advice}")
+            advice = _("If the name is %(name)s, put it in quotes.", name=quote(f"{self.policy}.{name}"))
+        self.fault(name, value, _("There is no such field. %(advice)s", advice=advice))
 
     def one(self, name: str, value: Any, parse: Callable[[Any], T]) -> T | None:
         try:
@@ -203,13 +206,13 @@ class _Reader:
     def many(self, name: str, value: object, parse: Callable[[object], T]) -> tuple[T, ...]:
         items = [value] if isinstance(value, str) else value
         if not isinstance(items, list | tuple) or len(items) > MAX_ITEMS:
-            self.fault(name, value, f'This must be a list like ["a", "b"], of at most {MAX_ITEMS} items.')
+            self.fault(name, value, _('This must be a list like ["a", "b"], of at most %(n)d items.', n=MAX_ITEMS))
             return ()
         return tuple(parsed for item in items if (parsed := self.one(name, item, parse)) is not None)
 
     def rates(self, name: str, value: object) -> tuple[Rate, ...]:
         if value in (None, [], ()):
-            self.fault(name, None, "Give at least one limit, such as 100/min.")
+            self.fault(name, None, _("Give at least one limit, such as 100/min."))
             return ()
         rates = self.many(name, value, _rate)
         self.one(name, value, lambda _: check_together(rates))
@@ -217,12 +220,12 @@ class _Reader:
 
     def tiers(self, value: object) -> dict[str, tuple[Rate, ...]]:
         if not isinstance(value, Mapping):
-            self.fault("tiers", value, 'This must be a table like { pro = ["1000/min"] }.')
+            self.fault("tiers", value, _('This must be a table like { pro = ["1000/min"] }.'))
             return {}
         tiers: dict[str, tuple[Rate, ...]] = {}
         for tier, rates in value.items():
             if (name := self.one("tiers", tier, parse_name)) in tiers:
-                self.fault("tiers", tier, "This tier is given twice.")
+                self.fault("tiers", tier, _("This tier is given twice."))
             elif name:
                 alone = rates[0] if isinstance(rates, list) and len(rates) == 1 else rates
                 unlimited = isinstance(alone, str) and is_unlimited(alone)
@@ -245,13 +248,13 @@ def parse_policy(name: str, given: Mapping[str, object]) -> tuple[PolicySpec, li
         elif key != "limits":
             reader.unknown(key, value, FIELDS)
     if len(values.get("per", ())) > MAX_PARTS:
-        reader.fault("per", given["per"], f"A policy can combine at most {MAX_PARTS} key parts.")
+        reader.fault("per", given["per"], _("A policy can combine at most %(most)d key parts.", most=MAX_PARTS))
     return PolicySpec(reader.one("name", name, parse_name) or name, **values), reader.faults
 
 
 def _group(value: object) -> str:
     if not (name := parse_text(value)):
-        raise InvalidValue("A group's name cannot be empty.")
+        raise InvalidValue(_("A group's name cannot be empty."))
     return name
 
 
@@ -261,7 +264,7 @@ def parse_tier(name: str, given: Mapping[str, object]) -> tuple[dict[str, Any], 
     reader.one("name", name, parse_name)
     groups, priority = reader.many("groups", given.get("groups", []), _group), given.get("priority", 0)
     if type(priority) is not int or abs(priority) > MAX_PRIORITY:
-        reader.fault("priority", priority, f"This must be a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}.")
+        reader.fault("priority", priority, _("This must be a whole number from -%(n)d to %(n)d.", n=MAX_PRIORITY))
     values = {"groups": sorted(set(groups)), "priority": priority}
     for key, value in given.items():
         if key not in values:

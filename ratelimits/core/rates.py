@@ -5,7 +5,10 @@ import unicodedata
 from dataclasses import dataclass, field
 from typing import Self
 
+from django.utils.translation import ngettext_lazy
+
 from ratelimits.core.errors import InvalidValue, quote
+from ratelimits.core.translation import gettext as _
 
 ROLLING, SLIDING, FIXED, CALENDAR, BUCKET = "rolling", "sliding", "fixed", "calendar", "bucket"
 AT_ONCE = "at once"
@@ -30,6 +33,15 @@ _UNITS = (
 _SPELLINGS = {
     spelling: (seconds, name, short[0]) for seconds, name, short in _UNITS for spelling in (name, f"{name}s", *short)
 }
+_IN_WORDS = {
+    "second": ngettext_lazy("%(amount)s per second", "%(amount)s per %(count)d seconds", "count"),
+    "minute": ngettext_lazy("%(amount)s per minute", "%(amount)s per %(count)d minutes", "count"),
+    "hour": ngettext_lazy("%(amount)s per hour", "%(amount)s per %(count)d hours", "count"),
+    "day": ngettext_lazy("%(amount)s per day", "%(amount)s per %(count)d days", "count"),
+    "week": ngettext_lazy("%(amount)s per week", "%(amount)s per %(count)d weeks", "count"),
+    "month": ngettext_lazy("%(amount)s per month", "%(amount)s per %(count)d months", "count"),
+    "year": ngettext_lazy("%(amount)s per year", "%(amount)s per %(count)d years", "count"),
+}
 _NUMBER = r"-?[0-9][0-9_]{0,20}"
 _PERIOD = re.compile(r"([0-9]{1,12})? ?([a-z]+)?")
 _SLOTS = re.compile(rf"({_NUMBER}) ?at[ -]once")
@@ -52,21 +64,18 @@ class Period:
     def parse(cls, text: str) -> Self:
         found = _PERIOD.fullmatch(_tidy(text))
         if not found or not found[0]:
-            raise InvalidValue(f"{quote(text)} is not a period. Write one like 60s, min, 15min or day.")
+            raise InvalidValue(_("%(text)s is not a period. Write one like 60s, min, 15min or day.", text=quote(text)))
         count, spelling = int(found[1] or 1), found[2] or "s"  # django-ratelimit's 100/300 is in seconds.
         if spelling not in _SPELLINGS:
-            units = ", ".join(name for _, name, _ in _UNITS)
-            raise InvalidValue(f"{quote(spelling)} is not a unit of time. Use one of: {units}.")
-        seconds, unit, _ = _SPELLINGS[spelling]
+            values = {"text": quote(spelling), "units": ", ".join(_IN_WORDS)}
+            raise InvalidValue(_("%(text)s is not a unit of time. Use one of: %(units)s.", **values))
+        seconds, unit, _short = _SPELLINGS[spelling]
         if not 1 <= count * seconds <= MAX_PERIOD:
-            raise InvalidValue("The period must be between 1 second and 366 days.")
+            raise InvalidValue(_("The period must be between 1 second and 366 days."))
         return cls(count * seconds, count, unit)
 
     def __str__(self) -> str:
         return f"{self.count if self.count > 1 else ''}{_SPELLINGS[self.unit][2]}"
-
-    def in_words(self) -> str:
-        return self.unit if self.count == 1 else f"{self.count} {self.unit}s"
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,18 +89,19 @@ class Rate:
 
     def __post_init__(self) -> None:
         if not 1 <= self.amount <= MAX_AMOUNT:
-            raise InvalidValue(f"The amount must be between 1 and {MAX_AMOUNT:,}.")
+            raise InvalidValue(_("The amount must be between 1 and %(most)s.", most=f"{MAX_AMOUNT:,}"))
         if self.window not in WINDOWS:
-            raise InvalidValue(f"{quote(self.window)} is not a window. Use one of: {', '.join(WINDOWS)}.")
+            values = {"text": quote(self.window), "windows": ", ".join(WINDOWS)}
+            raise InvalidValue(_("%(text)s is not a window. Use one of: %(windows)s.", **values))
         if (self.period is None) != (self.window == AT_ONCE):
-            raise InvalidValue("A limit needs a period, unless it is 'at once', which takes none.")
+            raise InvalidValue(_("A limit needs a period, unless it is 'at once', which takes none."))
         if self.window == CALENDAR and not self._is_calendar_period():
-            raise InvalidValue("A calendar window needs a period of one minute, hour, day, week or month.")
+            raise InvalidValue(_("A calendar window needs a period of one minute, hour, day, week or month."))
         if self.burst is not None:
             if self.window != BUCKET:
-                raise InvalidValue("Only a bucket has a burst. Write it like 60/min bucket burst 10.")
+                raise InvalidValue(_("Only a bucket has a burst. Write it like 60/min bucket burst 10."))
             if not 1 <= self.burst <= min(MAX_AMOUNT, self.amount * MAX_PERIOD // self.seconds):
-                raise InvalidValue("The burst must be at least 1, and must refill within 366 days.")
+                raise InvalidValue(_("The burst must be at least 1, and must refill within 366 days."))
 
     def _is_calendar_period(self) -> bool:
         return self.seconds in (60, 3600, DAY, 7 * DAY) or str(self.period) == "month"
@@ -103,10 +113,11 @@ class Rate:
             return cls(_number(slots[1]), None, AT_ONCE)
         found = _RATE.fullmatch(tidy)
         if not found or len(text) > 200:
-            raise InvalidValue(
-                f"{quote(text)} is not a rate. Write AMOUNT/PERIOD [WINDOW] in whole numbers, like 100/min or "
-                f"300/5min fixed, or 5 at once. The windows are: {', '.join(WINDOWS[:-1])}."
+            message = _(
+                "%(text)s is not a rate. Write AMOUNT/PERIOD [WINDOW] in whole numbers, like 100/min or "
+                "300/5min fixed, or 5 at once. The windows are: %(windows)s."
             )
+            raise InvalidValue(message % {"text": quote(text), "windows": ", ".join(WINDOWS[:-1])})
         period = Period.parse(found[2])
         burst = _number(found[4]) if found[4] else None
         return cls(_number(found[1]), period, found[3] or _default_window(period), burst)
@@ -129,9 +140,9 @@ class Rate:
 
     def in_words(self) -> str:
         if self.period is None:
-            return f"{self.amount:,} {AT_ONCE}"
-        burst = f", in bursts of up to {self.burst:,}" if self.burst else ""
-        return f"{self.amount:,} per {self.period.in_words()}{burst}"
+            return _("%(amount)s at once", amount=f"{self.amount:,}")
+        rate = _IN_WORDS[self.period.unit] % {"amount": f"{self.amount:,}", "count": self.period.count}
+        return _("%(rate)s, in bursts of up to %(burst)s", rate=rate, burst=f"{self.burst:,}") if self.burst else rate
 
 
 def _number(text: str) -> int:
@@ -149,11 +160,11 @@ def is_unlimited(text: str) -> bool:
 def check_together(rates: tuple[Rate, ...]) -> None:
     """Refuse rates that cannot be the limits of one caller under one policy."""
     if len(rates) > MAX_LIMITS:
-        raise InvalidValue(f"There can be at most {MAX_LIMITS} limits.")
+        raise InvalidValue(_("There can be at most %(most)d limits.", most=MAX_LIMITS))
     seen: dict[int, Rate] = {}
     for rate in rates:
-        if rate.seconds in seen:
-            raise InvalidValue(f"{seen[rate.seconds]} and {rate} have the same period. Keep one of them.")
+        if other := seen.get(rate.seconds):
+            raise InvalidValue(_("%(a)s and %(b)s have the same period. Keep one of them.", a=other, b=rate))
         seen[rate.seconds] = rate
 
 

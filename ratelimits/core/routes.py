@@ -8,6 +8,7 @@ from typing import Generic, Self, TypeVar
 from urllib.parse import unquote
 
 from ratelimits.core.errors import InvalidValue, quote
+from ratelimits.core.translation import gettext as _
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT", "QUERY")
 MAX_ROUTE_LENGTH = 500
@@ -33,17 +34,16 @@ class Route:
     @classmethod
     def parse(cls, text: str) -> Self:
         if len(text) > MAX_ROUTE_LENGTH:
-            raise InvalidValue(f"A route can have at most {MAX_ROUTE_LENGTH} characters.")
+            raise InvalidValue(_("A route can have at most %(most)d characters.", most=MAX_ROUTE_LENGTH))
         tidy = " ".join(text.split())
         found = _ROUTE.fullmatch(tidy)
         if not found or not tidy.isprintable():
-            raise InvalidValue(
-                f"{quote(text)} is not a route. Write a path like /api/** or POST /login, or view:url-name."
-            )
+            message = _("%(text)s is not a route. Write a path like /api/** or POST /login, or view:url-name.")
+            raise InvalidValue(message % {"text": quote(text)})
         methods = tuple(dict.fromkeys(found[1].upper().replace(",", " ").split()))
         for method in methods:
             if method not in METHODS:
-                raise InvalidValue(f"{quote(method)} is not an HTTP method, and a path starts with '/'.")
+                raise InvalidValue(_("%(text)s is not an HTTP method, and a path starts with '/'.", text=quote(method)))
         if found[2]:
             _check_path(found[2])
         return cls(methods, found[2] or "", found[3] or "")
@@ -67,10 +67,11 @@ def _check_path(path: str) -> None:
         if _PLACEHOLDER.fullmatch(segment) or (segment == REST and position == len(segments)):
             continue
         if not segment or re.search(r"[*{}<>?#\s]", segment):
-            raise InvalidValue(
-                f"{quote(segment)} cannot be a segment of a route. Write plain text, {{name}} for any one "
+            message = _(
+                "%(text)s cannot be a segment of a route. Write plain text, {name} for any one "
                 "segment, or ** at the end for the rest, with no spaces and no query string."
             )
+            raise InvalidValue(message % {"text": quote(segment)})
 
 
 class _Node(Generic[T]):

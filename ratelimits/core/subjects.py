@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 from ratelimits.core.addresses import canonical_network, parse_address
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import parse_text
+from ratelimits.core.translation import gettext as _
 
 MAX_SUBJECT_LENGTH = 255
 _LONGEST_IN_CLEAR = 24
@@ -28,11 +29,10 @@ class Subject(NamedTuple):
         text = parse_text(text, MAX_SUBJECT_LENGTH).lstrip("\ufeff")
         if parse_address(text.partition("/")[0]):
             text = f"ip:{text}"
-        kind, _, value = (piece.strip() for piece in text.partition(":"))
+        kind, _colon, value = (piece.strip() for piece in text.partition(":"))
         if not kind or not value or not text.isprintable():
-            raise InvalidValue(
-                f"{quote(text)} is not a subject. Write ip:203.0.113.5, ip:203.0.113.0/24, user:alice or KEY:value."
-            )
+            message = _("%(text)s is not a subject. Write ip:203.0.113.5, ip:203.0.113.0/24, user:alice or KEY:value.")
+            raise InvalidValue(message % {"text": quote(text)})
         if kind.lower() == "ip":
             address = parse_address(value)
             return cls("ip", address.caller if address else canonical_network(value))

@@ -3,14 +3,15 @@
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
-from django.template.defaultfilters import pluralize
+from django.utils.translation import ngettext
 
 from ratelimits.core.errors import InvalidValue, quote
+from ratelimits.core.translation import gettext as _
 from ratelimits.lockout import unlock
 from ratelimits.lockout.accounts import is_possible, name_accounts
 from ratelimits.lockout.pruning import prune
 from ratelimits.lockout.service import remove_counters
-from ratelimits.management.output import local_time, refusals_table, say, table
+from ratelimits.management.output import local_time, policy_label, refusals_table, say, table
 from ratelimits.models.overrides import find_user
 from ratelimits.operations.overrides import in_words, remove_overrides, set_override
 from ratelimits.operations.usage import look_up, reset
@@ -43,27 +44,29 @@ def add_subcommands(add: Any) -> None:
 def show_usage(command: BaseCommand, subject: str, **options: Any) -> None:
     """Show a caller's tier, overrides, lockout and budgets. It spends nothing."""
     usage = look_up(subject)
-    say(command, f"Caller: {usage.who}", f"Tier: {usage.tier}")
+    say(command, _("Caller: %(caller)s", caller=usage.who), _("Tier: %(tier)s", tier=usage.tier))
     if lock := usage.lock:
-        state = f"locked until {local_time(lock.locked_until)}" if lock.locked_until else "open"
-        say(command, f"Sign-in: {state}, failed attempts: {lock.failures}")
+        state = _("locked until %(time)s", time=local_time(lock.locked_until)) if lock.locked_until else _("open")
+        say(command, _("Sign-in: %(state)s, failed attempts: %(count)d", state=state, count=lock.failures))
     overrides = ((each.shown_subject, in_words(each), each.reason) for each in usage.overrides)
-    table(command, "Overrides", ("SUBJECT", "OVERRIDE", "REASON"), overrides)
+    table(command, _("Overrides"), (_("Subject"), _("Override"), _("Reason")), overrides)
     budgets = (
         (
-            gauge.policy.name + ("" if gauge.policy.enforced else " (shadow)"),
+            policy_label(gauge.policy),
             f"{gauge.limit.rate} ({gauge.why})" if gauge.why else gauge.limit.rate,
-            f"{gauge.left} of {gauge.capacity}",
-            f"in {gauge.wait} s" if gauge.wait else "now",
+            _("%(left)d of %(all)d", left=gauge.left, all=gauge.capacity),
+            _("in %(wait)d s", wait=gauge.wait) if gauge.wait else _("now"),
             local_time(gauge.whole_at) if gauge.whole_at else "-",
             gauge.name,
         )
         for gauge in usage.gauges
     )
-    table(command, "Budgets", ("POLICY", "LIMIT", "LEFT", "NEXT FITS", "RESETS", "COUNTED FOR"), budgets)
+    head = _("Policy"), _("Limit"), _("Left"), _("Next fits"), _("Resets"), _("Counted for")
+    table(command, _("Budgets"), head, budgets)
     if usage.left_out or not usage.gauges:
-        say(command, f"  and {usage.left_out} more, used less or not at all" if usage.gauges else "No budgets.")
-    refusals_table(command, "Recent refusals", usage.refusals)
+        more = "  " + _("and %(count)d more, used less or not at all", count=usage.left_out)
+        say(command, more if usage.gauges else _("No budgets."))
+    refusals_table(command, _("Recent refusals"), usage.refusals)
     say(command, "", *usage.notes)
     if usage.outage:
         raise CommandError(usage.outage)
@@ -78,7 +81,7 @@ def override(command: BaseCommand, subject: str, policy: str, until: str, reason
     """Block or exempt a subject, give it its own rate or a tier, or remove its overrides."""
     if options["remove"]:
         if until or reason:
-            raise CommandError("--remove takes effect now, and has no --until or --reason.")
+            raise CommandError(_("--remove takes effect now, and has no --until or --reason."))
         say(command, *remove_overrides(subject, policy))
         return
     action = next(name for name in ("block", "exempt", "rate", "tier") if options[name] not in (None, False))
@@ -90,17 +93,19 @@ def unlock_account(command: BaseCommand, username: str, **options: Any) -> None:
     """End an account's lock and clear its failed sign-ins."""
     name = username.strip()
     if not name or not is_possible(name):
-        raise InvalidValue(f"{quote(name)} is not a user name.")
+        raise InvalidValue(_("%(name)s is not a user name.", name=quote(name)))
     try:
         cleared = unlock(find_user(name))
     except InvalidValue:
         # A backend such as LDAP's may know a name that has no user row yet.
         if not (cleared := bool(remove_counters(*name_accounts(name)))):
             raise
-    say(command, f"Unlocked {quote(name)}." if cleared else f"{quote(name)} has no lock or failed sign-ins.")
+    message = _("Unlocked %(name)s.") if cleared else _("%(name)s has no lock or failed sign-ins.")
+    say(command, message % {"name": quote(name)})
 
 
 def prune_counters(command: BaseCommand, **options: Any) -> None:
     """Delete the sign-in counters that are no longer needed. The table stays bounded without this."""
     count = prune()
-    say(command, f"Deleted {count} sign-in counter{pluralize(count)}.")
+    message = ngettext("Deleted %(count)d sign-in counter.", "Deleted %(count)d sign-in counters.", count)
+    say(command, message % {"count": count})

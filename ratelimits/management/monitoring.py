@@ -5,7 +5,8 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 
 from ratelimits.checks import all_findings, is_failure
-from ratelimits.management.output import refusals_table, say, table
+from ratelimits.core.translation import gettext as _
+from ratelimits.management.output import policy_label, refusals_table, say, table
 from ratelimits.operations.activity import SPANS, activity
 from ratelimits.operations.budgets import find_source
 from ratelimits.operations.explain import explain
@@ -32,49 +33,57 @@ def run_checks(command: BaseCommand, *, strict: bool, **options: Any) -> None:
     findings = all_findings()
     report = "\n".join(f"{each.id}: {each.msg}" + (f"\n    {each.hint}" if each.hint else "") for each in findings)
     if any(strict or is_failure(each) for each in findings):
-        raise CommandError(f"The check failed.\n{report}")
-    command.stdout.write(f"{report}\nPassed, with warnings." if findings else "No problems found.")
+        raise CommandError(_("The check failed.") + f"\n{report}")
+    command.stdout.write(f"{report}\n" + _("Passed, with warnings.") if findings else _("No problems found."))
 
 
 def show_status(command: BaseCommand, **options: Any) -> None:
     """Show the store, its latency, the age of this process's rules and what the checks find."""
     facts, findings = status(), all_findings()
     say(command, *(f"{fact.label}: {fact.text}" for fact in facts))
-    say(command, *([f"Check {each.id}: {each.msg}" for each in findings] or ["Checks: all pass"]))
+    checks = [_("Check %(id)s: %(message)s", id=each.id, message=each.msg) for each in findings]
+    say(command, *(checks or [_("Checks: all pass")]))
     failing = [fact.label for fact in facts if fact.level == FAILING]
     if failing := failing + [str(each.id) for each in findings if is_failure(each)]:
-        raise CommandError(f"Not healthy: {', '.join(failing)}.")
+        raise CommandError(_("Not healthy: %(parts)s.", parts=", ".join(failing)))
 
 
 def show_activity(command: BaseCommand, last: str, policy: str | None, **options: Any) -> None:
     """Show what each policy has allowed and refused, and whom it refused, over all workers."""
     rules = current_rules()
     found = activity(rules, SPANS[last], find_policy(rules, policy) if policy else None)
-    rows = [(each.name if each else "(blocks)", each.spec.mode if each else "-", *t) for each, t in found.policies]
+    modes = {"enforce": _("enforce"), "shadow": _("shadow"), "off": _("off")}
+    rows = [(each.name, modes[each.spec.mode], *t) if each else (_("(blocks)"), "-", *t) for each, t in found.policies]
     if not rows:
-        say(command, f"No request was counted in the last {last}.")
-    table(command, str(found.span.label), ("POLICY", "MODE", "ALLOWED", "REFUSED", "WOULD REFUSE"), rows)
-    say(command, *(f"Policy {each.name}: {words}" for each, words in found.uncounted))
-    refusals_table(command, "Refused most", found.most_refused)
-    refusals_table(command, "Recent refusals", found.recent)
+        nothing = {
+            "hour": _("No request was counted in the last hour."),
+            "day": _("No request was counted in the last day."),
+            "week": _("No request was counted in the last week."),
+        }
+        say(command, nothing[last])
+    table(command, str(found.span.label), (_("Policy"), _("Mode"), _("Allowed"), _("Refused"), _("Would refuse")), rows)
+    say(command, *(_("Policy %(name)s", name=each.name) + f": {words}" for each, words in found.uncounted))
+    refusals_table(command, _("Refused most"), found.most_refused)
+    refusals_table(command, _("Recent refusals"), found.recent)
     say(command, "", *find_source().notes)
 
 
 def explain_request(command: BaseCommand, method: str, path: str, subjects: list[str], **options: Any) -> None:
     """Say which policies apply to a request, and why the others do not. It spends nothing."""
     found = explain(method, path, *subjects)
-    say(command, f"Endpoint: {found.route}", f"Caller: {str(found.who) or 'anonymous'}", f"Tier: {found.tier}")
-    say(command, found.outcome)
+    say(command, _("Endpoint: %(route)s", route=found.route))
+    say(command, _("Caller: %(caller)s", caller=str(found.who) or _("anonymous")))
+    say(command, _("Tier: %(tier)s", tier=found.tier), found.outcome)
     applied = (
         (
-            each.policy.name + ("" if each.policy.enforced else " (shadow)"),
+            policy_label(each.policy),
             each.limits,
-            ", ".join(f"{gauge.left} of {gauge.capacity}" for gauge in each.gauges) or "-",
-            each.moment,
+            ", ".join(_("%(left)d of %(all)d", left=gauge.left, all=gauge.capacity) for gauge in each.gauges) or "-",
+            each.checked,
             each.because,
         )
         for each in found.applied
     )
-    table(command, "Policies that apply", ("POLICY", "LIMITS", "LEFT", "CHECKED", "BECAUSE"), applied)
-    table(command, "Policies that do not", ("POLICY", "WHY"), ((policy.name, why) for policy, why in found.others))
+    table(command, _("Policies that apply"), (_("Policy"), _("Limits"), _("Left"), _("Checked"), _("Because")), applied)
+    table(command, _("Policies that do not"), (_("Policy"), _("Why")), ((each.name, why) for each, why in found.others))
     say(command, "", *found.notes)

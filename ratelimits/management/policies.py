@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
-from django.template.defaultfilters import pluralize
+from django.utils.translation import ngettext
 
+from ratelimits.core.translation import gettext as _
 from ratelimits.operations.identity import current_rules
 from ratelimits.operations.limits_page import as_markdown, as_page
 from ratelimits.operations.policy_file import export_policies, import_policies, read_text
@@ -36,12 +37,16 @@ def import_file(command: BaseCommand, *, file: str, dry_run: bool, prune: bool, 
         with nullcontext(sys.stdin.buffer) if file == "-" else Path(file).open("rb") as opened:
             text = read_text(opened)
     except OSError as error:
-        raise CommandError(f"{file} cannot be read: {error.strerror}.") from error
+        raise CommandError(_("%(file)s cannot be read: %(error)s.", file=file, error=error.strerror)) from error
     differences = import_policies(text, dry_run=dry_run, prune=prune)
-    count = f"{len(differences):,} change{pluralize(differences)}"
-    summary = f"Dry run: {count} would be made." if dry_run else f"Imported: {count}."
+    count = len(differences)
+    if dry_run:
+        summary = ngettext("Dry run: %(n)s change would be made.", "Dry run: %(n)s changes would be made.", count)
+    else:
+        summary = ngettext("Imported: %(n)s change.", "Imported: %(n)s changes.", count)
+    summary %= {"n": f"{count:,}"}
     if options["verbosity"]:
-        command.stdout.write("\n".join([*map(str, differences), summary]) if differences else "No changes.")
+        command.stdout.write("\n".join([*map(str, differences), summary]) if differences else _("No changes."))
 
 
 def export_file(command: BaseCommand, **options: Any) -> None:

@@ -31,6 +31,8 @@ class LockoutRule(models.Model):
         ),
     )
 
+    history_name = "Lockout rule"  # Stored, so not translated.
+
     class Meta:
         default_permissions = ("change", "view")
         verbose_name = _("lockout rule")

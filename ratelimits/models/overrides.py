@@ -20,6 +20,7 @@ from ratelimits.conf import get_conf, has_middleware
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.rates import AT_ONCE, UNLIMITED, parse_rates
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
+from ratelimits.core.translation import gettext
 from ratelimits.models.policies import Policy, Tier
 from ratelimits.models.revision import NotingManager, NotingQuerySet, Revision
 from ratelimits.models.validation import ValidatedModel
@@ -55,10 +56,10 @@ def find_user(name: str) -> Any:
         except (ValueError, ValidationError):  # Not a value that this column can hold.
             continue
         if len(found) > 1:
-            raise InvalidValue(f"Several users match {quote(name)}. Give the exact user name.")
+            raise InvalidValue(gettext("Several users match %(name)s. Give the exact user name.", name=quote(name)))
         if found:
             return found[0]
-    raise InvalidValue(f"No user has the name or e-mail address {quote(name)}.")
+    raise InvalidValue(gettext("No user has the name or e-mail address %(name)s.", name=quote(name)))
 
 
 def _find_users(names: Iterable[str]) -> dict[str, Any]:
@@ -102,7 +103,7 @@ def key_named(kind: str, *more: str) -> str:
     kinds = ["ip", "user", "api_key", *more, *get_conf().keys]
     if found := kind if kind in kinds else {each.lower(): each for each in kinds}.get(kind.lower()):
         return found
-    raise InvalidValue(f"{quote(kind)} is not one of: {', '.join(kinds)}.")
+    raise InvalidValue(gettext("%(kind)s is not one of: %(kinds)s.", kind=quote(kind), kinds=", ".join(kinds)))
 
 
 def _salt() -> bytes:
@@ -258,9 +259,9 @@ class Override(ValidatedModel):
         except InvalidValue as error:
             errors["rate"] = str(error)
         if (self.action == self.Action.TIER) != (self.tier_id is not None):
-            errors["tier"] = "Choose a tier when the action is to put the subject in one, and only then."
+            errors["tier"] = gettext("Choose a tier when the action is to put the subject in one, and only then.")
         if isinstance(self.expires_at, datetime) and self.expires_at.year > LAST_YEAR:
-            errors["expires_at"] = "This is too far off. For an override with no end, leave it empty."
+            errors["expires_at"] = gettext("This is too far off. For an override with no end, leave it empty.")
         if errors:
             raise ValidationError(errors)
 
@@ -281,12 +282,12 @@ class Override(ValidatedModel):
 
     def _clean_rate(self) -> str:
         if (self.action == self.Action.RATE) != bool(self.rate):
-            raise InvalidValue("Give a rate when the action is an own rate, and only then.")
+            raise InvalidValue(gettext("Give a rate when the action is an own rate, and only then."))
         if not self.rate:
             return ""
         rates = parse_rates(self.rate)
         if any(rate.window == AT_ONCE for rate in rates) and not has_middleware():
-            raise InvalidValue("A slot acts after the view, so it needs RateLimitMiddleware.")
+            raise InvalidValue(gettext("A slot acts after the view, so it needs RateLimitMiddleware."))
         return ", ".join(map(str, rates)) or UNLIMITED
 
 

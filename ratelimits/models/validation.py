@@ -11,10 +11,11 @@ from ratelimits.conf import has_middleware, read_settings
 from ratelimits.core.errors import quote
 from ratelimits.core.policies import PLAIN_PARTS, REQUESTS, Fault, PolicySpec, parse_policy
 from ratelimits.core.rates import UNLIMITED
+from ratelimits.core.translation import gettext as _
 from ratelimits.models.revision import NotingManager
 
 MAX_POLICIES = 10_000
-_NEEDS_MIDDLEWARE = "acts after the view, so add ratelimits.middleware.RateLimitMiddleware to MIDDLEWARE."
+_MIDDLEWARE = "ratelimits.middleware.RateLimitMiddleware"
 
 Policies = Mapping[str, Mapping[str, object]]  # The file's fields, by name.
 
@@ -39,7 +40,8 @@ class ValidatedModel(models.Model):
 def validate(policies: Policies, tiers: Collection[str]) -> tuple[dict[str, PolicySpec], list[Fault]]:
     """Check the site's whole set of policies, as it would be if saved."""
     if len(policies) > MAX_POLICIES:
-        return {}, [Fault([*policies][-1], "name", None, f"A site can have at most {MAX_POLICIES:,} policies.")]
+        message = _("A site can have at most %(most)s policies.", most=f"{MAX_POLICIES:,}")
+        return {}, [Fault([*policies][-1], "name", None, message)]
     specs: dict[str, PolicySpec] = {}
     faults: list[Fault] = []
     for name, fields in policies.items():
@@ -72,30 +74,35 @@ def check_names(names: Iterable[str], kind: str) -> Iterator[Fault]:
     spellings: dict[str, str] = {}
     for name in names:
         if (first := spellings.setdefault(name.strip().lower(), name)) != name:
-            yield Fault(name, "name", name, f"This differs from {quote(first)} only in case or spaces.", kind)
+            message = _("This differs from %(other)s only in case or spaces.", other=quote(first))
+            yield Fault(name, "name", name, message, kind)
 
 
 def _one_of(names: Collection[str]) -> str:
-    return f" Choose from: {', '.join(quote(name)[1:-1] for name in sorted(names))}." if 0 < len(names) <= 20 else ""
+    if not 0 < len(names) <= 20:
+        return ""
+    return " " + _("Choose from: %(names)s.", names=", ".join(quote(name)[1:-1] for name in sorted(names)))
 
 
 def _check_wiring(specs: Mapping[str, PolicySpec], tiers: Collection[str]) -> Iterator[Fault]:
-    conf, _ = read_settings()
+    conf, _problems = read_settings()
     middleware = has_middleware()
     for name, spec in specs.items():
         for part in spec.per:
             if part not in PLAIN_PARTS and ":" not in part and part not in conf.keys:
                 known = _one_of([*PLAIN_PARTS, *conf.keys])
-                yield Fault(name, "per", part, f"This is not built in, nor in RATELIMITS['KEYS'].{known}")
+                yield Fault(name, "per", part, _("This is not built in, nor in RATELIMITS['KEYS'].") + known)
         if spec.cost and spec.cost not in conf.costs:
-            yield Fault(name, "cost", spec.cost, f"This is not in RATELIMITS['COSTS'].{_one_of(conf.costs)}")
+            yield Fault(name, "cost", spec.cost, _("This is not in RATELIMITS['COSTS'].") + _one_of(conf.costs))
         for tier in spec.tiers:
             if tier not in tiers:
-                yield Fault(name, f"tiers.{tier}", tier, f"There is no such tier.{_one_of(tiers)}")
+                yield Fault(name, f"tiers.{tier}", tier, _("There is no such tier.") + _one_of(tiers))
         if spec.counts != REQUESTS and not middleware:
-            yield Fault(name, "counts", spec.counts, f"Counting by outcome {_NEEDS_MIDDLEWARE}")
+            message = _("Counting by outcome acts after the view, so add %(path)s to MIDDLEWARE.", path=_MIDDLEWARE)
+            yield Fault(name, "counts", spec.counts, message)
         if spec.has_slots and not middleware:
-            yield Fault(name, "limits", "at once", f"A slot {_NEEDS_MIDDLEWARE}")
+            message = _("A slot acts after the view, so add %(path)s to MIDDLEWARE.", path=_MIDDLEWARE)
+            yield Fault(name, "limits", "at once", message)
 
 
 def _check_references(field: str, references: Mapping[str, Collection[str]]) -> Iterator[Fault]:
@@ -103,9 +110,9 @@ def _check_references(field: str, references: Mapping[str, Collection[str]]) -> 
     for name, others in references.items():
         for other in others:
             if other not in references:
-                yield Fault(name, field, other, f"There is no such policy.{_one_of(references)}")
+                yield Fault(name, field, other, _("There is no such policy.") + _one_of(references))
             elif circles[other] == circles[name]:
-                yield Fault(name, field, other, "This leads back to the policy itself.")
+                yield Fault(name, field, other, _("This leads back to the policy itself."))
 
 
 def _circles(references: Mapping[str, Collection[str]]) -> dict[str, str]:
@@ -141,11 +148,15 @@ def _check_cap(spec: PolicySpec, wider: PolicySpec) -> Iterator[Fault]:
         for cap in wider.tiers.get(tier, wider.limits):
             if not cap.seconds:
                 continue
-            allows = f"{wider.name!r}, which caps it, allows {cap}{f' in tier {tier!r}' if tier else ''}"
+            allows = _("%(policy)r, which caps it, allows %(rate)s")
+            if tier:
+                allows = _("%(policy)r, which caps it, allows %(rate)s in tier %(tier)r")
+            allows %= {"policy": wider.name, "rate": cap, "tier": tier}
             where = (f"tiers.{tier}" if tier in wider.tiers else "limits", str(cap))
             if not rates and tier in spec.tiers:
-                yield Fault(spec.name, field, UNLIMITED, f"This is too high: {allows}.", cap=where)
+                yield Fault(spec.name, field, UNLIMITED, _("This is too high: %(reason)s.", reason=allows), cap=where)
             for rate in rates:
                 most = cap.amount * -(-rate.seconds // cap.seconds)
                 if rate.seconds and rate.amount > most:
-                    yield Fault(spec.name, field, str(rate), f"This can be at most {most:,}: {allows}.", cap=where)
+                    message = _("This can be at most %(most)s: %(reason)s.", most=f"{most:,}", reason=allows)
+                    yield Fault(spec.name, field, str(rate), message, cap=where)

@@ -108,7 +108,7 @@ class Activity:
 
 
 def read_documents(names: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """One read of the store, which raises `StoreError` if it is away. A week's are large, so each is parsed in turn."""
+    """One read, or `StoreError` if the store is unavailable. A week's are large, so each is parsed in turn."""
     recorder.flush()
     guarded = get_store()
     if guarded.down_since:

@@ -38,7 +38,7 @@ class Covered(NamedTuple):
 
     @property
     def in_admin(self) -> bool:
-        return any(getattr(link, "app_name", None) == "admin" for link in self.endpoint.chain)
+        return any(getattr(part, "app_name", None) == "admin" for part in self.endpoint.chain)
 
     @property
     def is_limited(self) -> bool:

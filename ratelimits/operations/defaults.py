@@ -3,6 +3,7 @@
 from typing import Any
 
 from django.db import connections, router, transaction
+from django.utils.translation import gettext as _
 
 from ratelimits.core.rates import parse_rates
 from ratelimits.models import Limit, Policy, Revision
@@ -26,4 +27,4 @@ def create_defaults(using: str, verbosity: int = 1, stdout: Any = None, **kwargs
                 policy = Policy.objects.using(using).create(name=name)
                 Limit.objects.using(using).bulk_create(Limit.of(rate, policy) for rate in parse_rates(default))
             if verbosity and stdout:
-                stdout.write(f"Created the rate limit policy {name!r}: {default}\n")
+                stdout.write(_("Created the rate limit policy %(name)r") % {"name": name} + f": {default}\n")

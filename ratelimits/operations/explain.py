@@ -36,7 +36,7 @@ MAX_PATH_LENGTH = 2000
 class Applied:
     policy: LivePolicy
     because: str
-    moment: str
+    checked: str
     limits: str
     gauges: list[Gauge]  # None are known where the budget depends on an address that was not given.
 
@@ -92,7 +92,7 @@ def explain(method: str, path: str, *subjects: str) -> Explanation:
     pairs = applicable(caller, match.policies, standing)
     result.applied = [_applied(policy, idents, caller, match) for policy, idents in pairs]
     standing = {name for name in standing if rules.policies[name].enforced}
-    applying = {policy for policy, _marks in pairs}
+    applying = {policy for policy, _idents in pairs}
     by_path = rules.matcher.routes.find(
         METHODS, match.paths(request), match.endpoint.url_names if match.endpoint else ()
     )
@@ -129,18 +129,18 @@ def _applied(policy: LivePolicy, idents: str, caller: PretendCaller, match: Rout
         limits += " " + (_("per %s") % " + ".join(policy.spec.per) if policy.parts else _("for everyone together"))
     cost = policy.spec.cost and _("cost by %s") % policy.spec.cost
     if not policy.needs_identity:
-        moment = _("before authentication")
+        checked = _("before authentication")
     elif match.endpoint and match.endpoint.is_drf:
-        moment = _("after DRF has authenticated")
+        checked = _("after DRF has authenticated")
     elif match.endpoint and match.endpoint.operations:
-        moment = _("after Ninja has authenticated")
+        checked = _("after Ninja has authenticated")
     else:
-        moment = _("before the view, with the session's user")
+        checked = _("before the view, with the session's user")
     matched = match.matched.get(policy.name)
     return Applied(
         policy,
         _("route %s") % matched[0] if matched else _("named by the view"),
-        moment,
+        checked,
         "; ".join(filter(None, [limits, terms_in_words(held), cost])),
         [] if UNKNOWN_ADDRESS in idents else gauges_for(caller, policy, idents),
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 from django.db.models import Model
+from django.utils.translation import gettext as _
 
 from ratelimits.models import Change
 from ratelimits.utils.tenants import user_key
@@ -55,7 +56,8 @@ class Difference(NamedTuple):
         return cls(type(row), getattr(row, "history_name", None) or str(row), before, after)
 
     def __str__(self) -> str:
-        title = f"{self.action.capitalize()} {self.kind} {printable(self.name)}".rstrip()
+        titles = {"add": _("Add %(row)s"), "change": _("Change %(row)s"), "delete": _("Delete %(row)s")}
+        title = titles[self.action] % {"row": f"{self.kind} {printable(self.name)}".rstrip()}
         return "\n    ".join([title, *self.lines])
 
 

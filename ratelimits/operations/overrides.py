@@ -83,9 +83,9 @@ def in_words(override: Override) -> str:
     }.get(override.action, override.action)
     where = _("under %s") % override.policy if override.policy else _("under all policies")
     if override.expires_at is None:
-        return f"{what} {where}, {_('until removed')}"
+        return _("%(what)s %(where)s, until removed") % {"what": what, "where": where}
     end = datetime.fromtimestamp(timestamp(override.expires_at), timezone.get_current_timezone())
-    return f"{what} {where}, {_('until %s') % f'{end:%Y-%m-%d %H:%M %Z}'}"
+    return _("%(what)s %(where)s, until %(end)s") % {"what": what, "where": where, "end": f"{end:%Y-%m-%d %H:%M %Z}"}
 
 
 def _end(override: Override) -> float:

@@ -49,7 +49,8 @@ def tier_in_words(caller: PretendCaller) -> str:
     tier, why = caller.tier()
     if tier is None:
         return _("none")
-    return _("%(tier)s, by %(why)s") % {"tier": tier, "why": "RATELIMITS['TIER']" if why == "TIER" else why}
+    words = _("%(tier)s, by RATELIMITS['TIER']") if why == "TIER" else _("%(tier)s, by group %(group)s")
+    return words % {"tier": tier, "group": why.removeprefix("group ")}
 
 
 def unanswered_notes(caller: PretendCaller) -> list[str]:

@@ -228,8 +228,8 @@ def plain_method(method: str) -> str:
     return "GET" if method == "HEAD" else method if method in METHODS else "OTHER"
 
 
-def _is_locale(link: Any) -> bool:
-    return isinstance(link.pattern, LocalePrefixPattern)
+def _is_locale(part: Any) -> bool:
+    return isinstance(part.pattern, LocalePrefixPattern)
 
 
 @lru_cache(maxsize=20_000)

@@ -9,6 +9,7 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import Error
 
 from ratelimits.core.errors import InvalidValue
+from ratelimits.core.translation import gettext as _
 from ratelimits.management import callers, monitoring, policies
 from ratelimits.stores.base import StoreError
 
@@ -54,6 +55,6 @@ class Command(BaseCommand):
         except (InvalidValue, ImproperlyConfigured) as error:
             raise CommandError(str(error)) from error
         except StoreError as error:
-            raise CommandError(f"The store cannot be reached: {error}") from error
+            raise CommandError(_("The store cannot be reached: %(error)s", error=error)) from error
         except Error as error:
-            raise CommandError(f"The database cannot be used (has `migrate` run?): {error}") from error
+            raise CommandError(_("The database cannot be used (has `migrate` run?): %(error)s", error=error)) from error

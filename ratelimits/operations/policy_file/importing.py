@@ -6,10 +6,11 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db.models import Count
-from django.template.defaultfilters import pluralize
+from django.utils.translation import ngettext
 
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import parse_tier
+from ratelimits.core.translation import gettext as _
 from ratelimits.models import LockoutRule, Override, Policy, Tier
 from ratelimits.models.policies import stored_policies, stored_tiers
 from ratelimits.models.revision import one_change
@@ -30,8 +31,9 @@ def import_policies(text: str, *, dry_run: bool = False, prune: bool = False, us
     with nullcontext() if dry_run else one_change():
         plan = _Plan(document, prune=prune)
         if faults := plan.faults:
-            count = f"{len(faults):,} fault{pluralize(faults)}"
-            raise InvalidValue("\n".join([f"Nothing was imported. The file has {count}:", *faults]))
+            count = ngettext("The file has %(n)s fault:", "The file has %(n)s faults:", len(faults))
+            heading = _("Nothing was imported.") + " " + count % {"n": f"{len(faults):,}"}
+            raise InvalidValue("\n".join([heading, *faults]))
         if not dry_run:
             save(plan.differences, plan.specs, user)
     return plan.differences
@@ -45,13 +47,13 @@ class _Plan:
         pruned = [name for name in policies if prune and name not in document.policies]
         pruned_tiers = [name for name in tiers if prune and name not in document.tiers]
         if document.is_blank and (pruned or pruned_tiers):  # What a failed command leaves in a pipe.
-            self.faults.append("The file is empty. To prune every policy and tier, give it the line [policies].")
+            self.faults.append(_("The file is empty. To prune every policy and tier, give it the line [policies]."))
 
         new_tiers = {name: parse_tier(name, fields) for name, fields in document.tiers.items()}
-        self.faults += [str(fault) for _, found in new_tiers.values() for fault in found]
+        self.faults += [str(fault) for _values, found in new_tiers.values() for fault in found]
         clashes = check_names([*(() if prune else tiers), *new_tiers], "Tier")
         self.faults += [str(fault) for fault in clashes if fault.policy not in tiers]
-        self._compare(Tier, tiers, {name: values for name, (values, _) in new_tiers.items()}, pruned_tiers)
+        self._compare(Tier, tiers, {name: values for name, (values, _faults) in new_tiers.items()}, pruned_tiers)
 
         # A tier that is pruned while in use is reported as that, below, and not as unknown.
         self.specs, faults = validate_change(policies, document.policies, pruned, {*tiers, *new_tiers})
@@ -72,32 +74,38 @@ class _Plan:
 
     def _still_needed(self, policies: Collection[str], tiers: Collection[str]) -> Iterator[str]:
         def refusal(kind: str, name: str, reason: str) -> str:
-            return f"{kind} {quote(name)} cannot be pruned: {reason}, or keep it in the file."
+            values = {"name": quote(name), "reason": reason}
+            if kind == "Tier":
+                return _("Tier %(name)s cannot be pruned: %(reason)s, or keep it in the file.", **values)
+            return _("Policy %(name)s cannot be pruned: %(reason)s, or keep it in the file.", **values)
 
         for name in named_policies() if policies else ():
             if name in policies:
-                yield refusal("Policy", name, "a view names it. Change the view first")
+                yield refusal("Policy", name, _("a view names it. Change the view first"))
         for kind, names in (("Policy", policies), ("Tier", tiers)):
             overrides = Override.objects.order_by().values_list(f"{kind.lower()}__name")
             for name, count in overrides.annotate(Count("pk")) if names else ():
                 if name in names:
-                    yield refusal(kind, name, f"it has overrides ({count:,}). Delete them first")
+                    yield refusal(kind, name, _("it has overrides (%(count)s). Delete them first", count=f"{count:,}"))
         for spec in self.specs.values():
             for name in spec.tiers:
                 if name in tiers:
-                    yield refusal("Tier", name, f"policy {quote(spec.name)} has limits for it. Remove them")
+                    reason = _("policy %(name)s has limits for it. Remove them", name=quote(spec.name))
+                    yield refusal("Tier", name, reason)
 
     def _plan_lockout(self, given: Mapping[str, Any]) -> None:
         values = lockout_values(LockoutRule())
         for key, value in given.items():
             try:
                 if key not in values:
-                    raise ValidationError(f"There is no such field. The fields are: {', '.join(LOCKOUT_FIELDS)}.")
+                    advice = _("The fields are: %(fields)s.", fields=", ".join(LOCKOUT_FIELDS))
+                    raise ValidationError(_("There is no such field. %(advice)s", advice=advice))
+                if isinstance(values[key], bool) and not isinstance(value, bool):
+                    raise ValidationError(_("This must be true or false, without quotes."))
                 if type(value) is not type(values[key]):
-                    wanted = "true or false" if isinstance(values[key], bool) else "a whole number"
-                    raise ValidationError(f"This must be {wanted}, without quotes.")
+                    raise ValidationError(_("This must be a whole number, without quotes."))
                 field: Any = LockoutRule._meta.get_field(key)
                 values[key] = field.clean(value, None)
             except ValidationError as error:
-                self.faults.append(f"Lockout, {quote(key)[1:-1]} = {quote(value)}: {error.messages[0]}")
+                self.faults.append(_("Lockout") + f", {quote(key)[1:-1]} = {quote(value)}: {error.messages[0]}")
         self._compare(LockoutRule, {"": lockout_values(LockoutRule.current())}, {"": values}, [])

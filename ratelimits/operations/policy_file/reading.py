@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from ratelimits.core.errors import InvalidValue, quote
+from ratelimits.core.translation import gettext as _
 
 MAX_FILE_SIZE = 10_000_000
-_TOO_LARGE = f"A policy file can have at most {MAX_FILE_SIZE // 10**6} MB."
-_TOO_DEEP = "The file nests too deeply to be a policy file."
 # tomllib takes quadratic time and memory over the parts of a dotted key.
 _ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){100}""")
 
@@ -23,45 +22,53 @@ class Document:
     is_blank: bool = False
     faults: list[str] = field(default_factory=list)
 
+    def fault(self, place: str, message: str) -> None:
+        self.faults.append(f"{place}: {message}")
+
     def named_tables(self, section: str, given: object) -> dict[str, dict[str, Any]]:
         if not isinstance(given, Mapping):
-            self.faults.append(f"{section} = {quote(given)}: Start each one with a line like [{section}.NAME].")
+            self.fault(f"{section} = {quote(given)}", _("Start each one with a line like [%(key)s.NAME].", key=section))
             return {}
         tables = {}
         for name, table in given.items():
             if not isinstance(table, dict):
-                self.faults.append(f"{section}, {quote(name)} = {quote(table)}: This belongs under [{section}.NAME].")
+                message = _("This belongs under [%(key)s.NAME].", key=section)
+                self.fault(f"{section}, {quote(name)} = {quote(table)}", message)
             elif name.strip() in tables:
-                self.faults.append(f"{section}, {quote(name)}: The file has this name twice.")
+                self.fault(f"{section}, {quote(name)}", _("The file has this name twice."))
             else:
                 tables[name.strip()] = table
         return tables
 
 
+def _check_size(content: str | bytes) -> None:
+    if len(content) > MAX_FILE_SIZE:
+        raise InvalidValue(_("A policy file can have at most %(most)d MB.", most=MAX_FILE_SIZE // 10**6))
+
+
 def read_text(file: IO[bytes]) -> str:
     data = file.read(MAX_FILE_SIZE + 1)
-    if len(data) > MAX_FILE_SIZE:
-        raise InvalidValue(_TOO_LARGE)
+    _check_size(data)
     try:
         return data.decode()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise InvalidValue(f"Line {line} of the file is not UTF-8. Save the file as UTF-8.") from None
+        raise InvalidValue(_("Line %(line)d of the file is not UTF-8. Save the file as UTF-8.", line=line)) from None
 
 
 def _parse_toml(text: str) -> dict[str, Any]:
-    if len(text) > MAX_FILE_SIZE:
-        raise InvalidValue(_TOO_LARGE)
+    _check_size(text)
+    too_deep = InvalidValue(_("The file nests too deeply to be a policy file."))
     if _ENDLESS_KEY.search(text):
-        raise InvalidValue(_TOO_DEEP)
+        raise too_deep
     try:
         return tomllib.loads(text)
     except RecursionError:
-        raise InvalidValue(_TOO_DEEP) from None
+        raise too_deep from None
     except ValueError as error:
         place = re.search(r"at line (\d+), column \d+\)$", str(error))
         line = f": {quote(text.split(chr(10))[int(place[1]) - 1])}" if place else ""
-        raise InvalidValue(f"The file is not valid TOML. {str(error)[:300]}{line}") from None
+        raise InvalidValue(_("The file is not valid TOML. %(error)s", error=str(error)[:300] + line)) from None
 
 
 def read_document(text: str) -> Document:
@@ -75,7 +82,6 @@ def read_document(text: str) -> Document:
         elif key == "lockout" and isinstance(value, dict):
             document.lockout = value
         else:
-            document.faults.append(
-                f"{quote(key)} = {quote(value)}: The file has only [policies.NAME], [tiers.NAME] and [lockout] tables."
-            )
+            message = _("The file has only [policies.NAME], [tiers.NAME] and [lockout] tables.")
+            document.fault(f"{quote(key)} = {quote(value)}", message)
     return document
