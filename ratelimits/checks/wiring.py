@@ -99,7 +99,7 @@ def _check_cache(conf: Conf) -> Findings:
     alias = conf.cache or "default"
     params: Any = settings.CACHES.get(alias, {})
     backend, ours = params.get("BACKEND"), f"RATELIMITS['CACHE'] names {alias!r}"
-    instead = "Name a Redis or memcached cache, or leave CACHE out to count in a local file."
+    instead = "Name a Redis or memcached cache, or leave CACHE out to count in the database."
     if conf.cluster:
         return
     if _is_a(params.get("OPTIONS", {}).get("CLIENT_CLASS"), ShardClient):

@@ -3,30 +3,35 @@
 from collections.abc import Iterator
 from typing import Any
 
-from django.apps import apps
 from django.core.signals import setting_changed
-from django.db import router
 from django.dispatch import receiver
 
 from ratelimits.conf import get_conf
 from ratelimits.stores.base import Store
-from ratelimits.stores.config import local_store, shared_store
+from ratelimits.stores.config import database_store, local_store, own_store, shared_store
+from ratelimits.stores.database import DatabaseStore
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.stores.sqlite import LocalStore
+from ratelimits.stores.upgrade import UpgradedStore
 from ratelimits.utils import hooks
 from ratelimits.utils.threads import Job, after_fork
 
-_opened: dict[None, FailoverStore] = {}
+_opened: dict[str, FailoverStore] = {}
 _inherited: list[FailoverStore] = []
 
 
 def get_store() -> FailoverStore:
-    return _opened.get(None) or _open()
+    return _opened.get("main") or _open()
+
+
+def get_durable_store() -> FailoverStore:
+    """The database store, whatever the cache. It is `get_store()` itself where that is no cache."""
+    return _opened.get("durable") or _opened.setdefault("durable", _open_durable())
 
 
 def _open() -> FailoverStore:
     hooks.before_use()
-    return _opened.setdefault(None, open_store())
+    return _opened.setdefault("main", open_store())
 
 
 def open_memory() -> FailoverStore:
@@ -36,10 +41,19 @@ def open_memory() -> FailoverStore:
 def open_store() -> FailoverStore:
     memory = open_memory()
     conf = get_conf()
-    database = router.db_for_write(apps.get_model("ratelimits.Revision"))
-    local = guard(local_store(conf, database), memory)
-    shared = shared_store(conf)
-    return guard(shared, local) if shared else local
+    local = local_store(conf)
+    if cache := shared_store(conf):
+        return guard(cache, guard(local, memory))
+    store = own_store(conf, local)
+    return guard(store, guard(local, memory) if store.shared else memory)
+
+
+def _open_durable() -> FailoverStore:
+    main = get_store()
+    if not main.fallback or isinstance(main.store, DatabaseStore | LocalStore | UpgradedStore):
+        return main
+    database = database_store(get_conf())
+    return guard(database, main.fallback) if database else main.fallback
 
 
 def guard(store: Store, fallback: FailoverStore | None = None) -> FailoverStore:
@@ -58,13 +72,14 @@ def use_store(guarded: FailoverStore | None) -> None:
     """Count in this store from now on. None opens the configured one anew, which under test is empty."""
     _opened.clear()
     if guarded:
-        _opened[None] = guarded
+        _opened["main"] = guarded
 
 
 def _probe() -> bool:
-    for guarded in all_stores():
+    stores = dict.fromkeys([*all_stores(), *_opened.values()])
+    for guarded in stores:
         guarded.probe()
-    return any(guarded.down_since for guarded in all_stores())
+    return any(guarded.down_since for guarded in stores)
 
 
 _probing = Job("probe", 1.0, _probe)
@@ -77,7 +92,7 @@ def settings_changed(setting: str, **kwargs: Any) -> None:
 
 
 def _after_fork() -> None:
-    _inherited.extend(_opened.values())  # SQLite forbids even closing a parent's connection.
+    _inherited.extend(_opened.values())  # Closing a parent's connections would break them for the parent.
     use_store(None)
 
 

@@ -1,8 +1,9 @@
-"""The contract of a store, and what the two stores that run the Python ledger share."""
+"""The contract of a store, and what the stores that run the Python ledger share."""
 
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 from zlib import crc32
 
@@ -77,11 +78,11 @@ class Unusable(Store):
         raise StoreDown(self._reason)
 
 
-def _sealed(value: bytes) -> bytes:
+def sealed(value: bytes) -> bytes:
     return value and value + crc32(value).to_bytes(4)
 
 
-def _unsealed(stored: bytes | None) -> bytes | None:
+def unsealed(stored: bytes | None) -> bytes | None:
     """The ledger trusts what it is given, so a value that it did not write reads as empty."""
     return value if stored and crc32(value := stored[:-4]).to_bytes(4) == stored[-4:] else None
 
@@ -89,7 +90,10 @@ def _unsealed(stored: bytes | None) -> bytes | None:
 class LockingStore(Store):
     """A store that can only hold keys still while Python changes them."""
 
-    _failures = 0
+    def __init__(self) -> None:
+        self._failures = 0
+        # An event loop's calls wait on these, since the site's own work may fill the loop's default executor.
+        self._waiters = ThreadPoolExecutor(16, "ratelimits-store")
 
     def _give_up_if_failed(self, failures: int) -> None:
         """Calls that queued behind one that failed must not each wait as long again."""
@@ -104,14 +108,20 @@ class LockingStore(Store):
         keys, orders = zip(*entries, strict=True)
 
         def change(values: list[bytes | None], now: int) -> tuple[Answer, Mapping[int, ledger.Write]]:
-            verdicts, writes = ledger.run(orders, [*map(_unsealed, values)], now)
-            return (now, verdicts), {at: (_sealed(value), expiry) for at, (value, expiry) in writes.items()}
+            verdicts, writes = ledger.run(orders, [*map(unsealed, values)], now)
+            return (now, verdicts), {at: (sealed(value), expiry) for at, (value, expiry) in writes.items()}
 
         def in_turn(failures: int) -> Answer:
             self._give_up_if_failed(failures)
             return self.update(keys, change, now)
 
-        return await asyncio.to_thread(in_turn, self._failures) if aio else self.update(keys, change, now)
+        if aio:
+            return await asyncio.wrap_future(self._waiters.submit(in_turn, self._failures))
+        return self.update(keys, change, now)
 
     def edit(self, name: str, change: Callable[[bytes | None], bytes], seconds: int) -> None:
-        self.update([name], lambda values, now: (None, {0: (change(values[0]), now + seconds * 1000)}))
+        def write(values: list[bytes | None], now: int) -> tuple[None, Mapping[int, ledger.Write]]:
+            new = change(values[0])
+            return None, {} if new == values[0] else {0: (new, now + seconds * 1000)}
+
+        self.update([name], write)

@@ -12,10 +12,8 @@ from zlib import crc32
 
 from django.conf import settings
 from django.core.cache.backends.base import BaseCache
-from django.core.cache.backends.db import DatabaseCache
 from django.core.cache.backends.locmem import LocMemCache
 from django.core.cache.backends.memcached import PyMemcacheCache
-from django.db import close_old_connections
 from django.utils.module_loading import import_string
 
 from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreError
@@ -42,8 +40,7 @@ def _bytes(value: Any) -> bytes | None:
 
 
 class CacheStore(LockingStore):
-    """Calls run on threads of their own: that bounds the wait on any backend, and keeps a database
-    cache out of the request's transaction.
+    """Calls run on threads of their own: that bounds the wait on any backend.
 
     The holder of a lock starts no write after one timeout, so after two the lock can be broken.
     """
@@ -51,6 +48,7 @@ class CacheStore(LockingStore):
     reach = "whatever shares that cache"
 
     def __init__(self, alias: str, timeout: float) -> None:
+        super().__init__()
         params: dict[str, Any] = dict(settings.CACHES[alias])
         backend, options = import_string(params.pop("BACKEND")), params.get("OPTIONS", {})
         self.description = f"cache {alias!r} ({backend.__name__})"
@@ -58,9 +56,8 @@ class CacheStore(LockingStore):
             # By default pymemcache waits for ever, and then passes over a failed server in silence.
             ours = {"timeout": timeout, "connect_timeout": timeout, "retry_attempts": 0}
             params["OPTIONS"] = {**options, **ours, "ignore_exc": False, "default_noreply": False}
-        elif issubclass(backend, DatabaseCache | LocMemCache):
+        elif issubclass(backend, LocMemCache):
             params["OPTIONS"] = {"MAX_ENTRIES": 100_000, **options}  # Django drops live entries past 300.
-        if issubclass(backend, LocMemCache):
             self.shared, self.reach = False, "this process"
         self._open = partial(backend, params.get("LOCATION", ""), params)
         self._open()  # It imports its library, which should not count towards a timeout.
@@ -73,10 +70,7 @@ class CacheStore(LockingStore):
         def on_thread(local: threading.local) -> T:
             if not hasattr(local, "cache"):
                 local.cache = self._open()
-            try:
-                return work(local.cache)
-            finally:
-                close_old_connections()
+            return work(local.cache)
 
         try:
             future = self._threads.submit(on_thread, self._local)
@@ -115,22 +109,16 @@ class CacheStore(LockingStore):
             now = now or self._clock(cache, found.get(_CLOCK))
             result, writes = change([_bytes(found.get(key)) for key in keys], now)
             for position, (value, expiry) in writes.items():
-                self._write(cache, keys[position], value, (expiry - now) // 1000 + 2, deadline)
+                if time.monotonic() >= deadline:
+                    raise TimeoutError
+                if value:
+                    cache.set(keys[position], value, (expiry - now) // 1000 + 2)
+                else:
+                    cache.delete(keys[position])
             return (result,)
         finally:
             while locks and time.monotonic() < deadline + self._timeout / 2:  # Later, it may be another's.
                 cache.delete(locks.pop())
-
-    def _write(self, cache: BaseCache, key: str, value: bytes, seconds: int, deadline: float) -> None:
-        while time.monotonic() < deadline:
-            if not value:
-                cache.delete(key)
-                return
-            cache.set(key, value, seconds)
-            # The database cache hides a write that failed, as one does that meets another on SQLite.
-            if not isinstance(cache, DatabaseCache) or cache.get(key) == value:
-                return
-        raise TimeoutError
 
     def _break(self, busy: _Busy, cache: BaseCache) -> None:
         """Remove the lock of a worker that died or was cut off. Of all who wait for it, only one may."""

@@ -1,22 +1,31 @@
 """Which store the site's settings ask for."""
 
+import os
+from functools import partial
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
+from django.apps import apps
 from django.conf import settings
+from django.core.cache.backends.db import DatabaseCache
 from django.core.cache.backends.memcached import BaseMemcachedCache
-from django.db import connections
+from django.db import connections, router
 from django.utils.module_loading import import_string
 
 from ratelimits.conf import Conf
-from ratelimits.stores.base import Store, Unusable
+from ratelimits.stores.base import LockingStore, Store, Unusable
 from ratelimits.stores.cache import CacheStore
+from ratelimits.stores.database import TABLES, DatabaseStore
 from ratelimits.stores.redis.config import redis_store
 from ratelimits.stores.sqlite import LocalStore
-from ratelimits.stores.sqlite_file import default_path
+from ratelimits.stores.sqlite_file import temp_path
+from ratelimits.stores.upgrade import UpgradedStore, read_cache, read_file, remove_file
 
 
 def shared_store(conf: Conf) -> Store | None:
-    """The store that the settings name, or None where only the local file will do. It does not connect."""
+    """The Redis or other cache that the settings name, if any. It does not connect."""
     alias = conf.cache or "default"
     try:
         return _shared_store(conf, alias)
@@ -34,16 +43,56 @@ def shared_store(conf: Conf) -> Store | None:
 def _shared_store(conf: Conf, alias: str) -> Store | None:
     if store := redis_store(conf, alias):
         return store
-    if conf.cache or issubclass(import_string(settings.CACHES[alias]["BACKEND"]), BaseMemcachedCache):
+    named = conf.cache and not _names_database_cache(conf)
+    if named or issubclass(import_string(settings.CACHES[alias]["BACKEND"]), BaseMemcachedCache):
         return CacheStore(alias, conf.timeout)
     return None
 
 
-def local_store(conf: Conf, database: str) -> LocalStore:
+def _names_database_cache(conf: Conf) -> bool:
+    if not conf.cache or conf.cluster:
+        return False
+    return issubclass(import_string(settings.CACHES[conf.cache]["BACKEND"]), DatabaseCache)
+
+
+def _database() -> Any:
+    return connections[router.db_for_write(apps.get_model("ratelimits.Count"))]
+
+
+def database_store(conf: Conf) -> DatabaseStore | None:
+    """None on a database for which the local file counts instead."""
+    return DatabaseStore(_database().alias, conf.timeout) if _database().vendor in TABLES else None
+
+
+def own_store(conf: Conf, local: LocalStore) -> LockingStore:
+    """What counts where no shared cache does."""
+    store = local if conf.local_path and not _names_database_cache(conf) else database_store(conf) or local
+    if conf.cache:
+        return UpgradedStore(store, partial(read_cache, conf.cache), lambda: None)
+    old = _temp_path(connections[router.db_for_write(apps.get_model("ratelimits.Revision"))])
+    if conf.local_path or local.path in (None, old) or not os.path.exists(old):
+        return store
+    return UpgradedStore(store, partial(read_file, old), partial(remove_file, old))
+
+
+def local_store(conf: Conf) -> LocalStore:
     if conf.local_path:
         return LocalStore(Path(conf.local_path))
-    connection = connections[database]
-    where = [str(connection.settings_dict[key]) for key in ("HOST", "PORT", "NAME")]
-    if connection.vendor == "sqlite":
-        where = [str(Path(where[-1]).resolve())]
-    return LocalStore(default_path("\n".join([connection.vendor, *where])))
+    database = _database()
+    if database.vendor != "sqlite":
+        return LocalStore(_temp_path(database, "-outage" if database.vendor in TABLES else ""))
+    name = str(database.settings_dict["NAME"])
+    file = url2pathname(urlsplit(name).path) if name.startswith("file:") else name
+    if not file or file == ":memory:" or database.is_in_memory_db():
+        return LocalStore(None)
+    path = Path(file).resolve()
+    if not os.access(path.parent, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
+        return LocalStore(_temp_path(database))
+    return LocalStore(Path(f"{path}-ratelimits"), path)
+
+
+def _temp_path(database: Any, suffix: str = "") -> Path:
+    where = [str(database.settings_dict[key]) for key in ("HOST", "PORT", "NAME")]
+    if database.vendor == "sqlite":
+        where = [os.path.realpath(where[-1])]
+    return temp_path("\n".join([database.vendor, *where]), suffix)

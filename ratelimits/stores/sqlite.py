@@ -36,12 +36,13 @@ _FIND = f"SELECT key FROM {_TABLE} WHERE instr(key, ?) AND sweep_at > ? LIMIT ?"
 
 
 class LocalStore(LockingStore):
-    """With no path, the counts are in this process's memory."""
+    """With no path, the counts are in this process's memory. Whoever may write ``database`` may count in the file."""
 
     shared = False
 
-    def __init__(self, path: Path | None) -> None:
-        self.path = path
+    def __init__(self, path: Path | None, database: Path | None = None) -> None:
+        super().__init__()
+        self.path, self._database = path, database
         self.description = f"local file {path}" if path else "memory"
         self.reach = "all processes of this machine" if path else "this process"
         self._lock = threading.Lock()
@@ -52,7 +53,7 @@ class LocalStore(LockingStore):
 
     def _connect(self) -> sqlite3.Cursor:
         if self.path:
-            prepare(self.path)
+            prepare(self.path, self._database)
         self._inodes = [*map(inode, self._parts)]
         connection = sqlite3.connect(
             self.path or ":memory:", timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
@@ -69,6 +70,8 @@ class LocalStore(LockingStore):
                 time.sleep(0.01)
             else:
                 self._inodes[:-1] = map(inode, self._parts[:-1])
+                if self.path and self._database:  # SQLite has made its log, in our group and not the database's.
+                    prepare(self.path, self._database)
                 return cursor
 
     def _close(self) -> None:
