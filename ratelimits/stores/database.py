@@ -45,7 +45,7 @@ class DatabaseStore(LockingStore):
 
     def __init__(self, alias: str, timeout: float) -> None:
         super().__init__()
-        self.description = f"database {alias!r} ({connections[alias].display_name})"
+        self.description = f"database {alias!r}"
         self._open = partial(TABLES[connections[alias].vendor], alias)
         self._table, self._timeout = self._open(timeout), timeout
         self._calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
@@ -53,6 +53,7 @@ class DatabaseStore(LockingStore):
         self._is_serving = False
         self._seen: dict[str, Row] = {}
         self._seen_bytes = 0
+        self._contested: set[str] = set()  # Keys that other processes write too, so that reading first is quicker.
         self._sweep_at = 0.0
 
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
@@ -108,23 +109,27 @@ class DatabaseStore(LockingStore):
                     call.future.set_exception(StoreDown(text))
 
     def _carry_out(self, calls: list[_Call]) -> list[Any]:
-        rows = {key: self._seen.get(key, ABSENT) for call in calls for key in call.keys}
-        results, writes = self._decide(calls, rows)
         failures, started, misses = self._failures, time.monotonic(), 0
+        rows = seen = {key: self._seen.get(key, ABSENT) for call in calls for key in call.keys}
+        if is_read := not self._contested.isdisjoint(rows):
+            rows = self._send(rows, {}, failures)
+            self._contested -= {key for key in rows if rows[key] == seen[key]}
         while True:
-            found = self._send(rows, writes, failures)
-            if any(found[key].version == row.version for key, row in writes.items()):
-                break
-            if misses > 1:  # Other processes are writing these rows too. Make way, so that fewer statements are lost.
-                time.sleep(random.uniform(0, min(0.001 * misses, 0.01)))
-                found = self._send(rows, {}, failures)
-            rows, misses = found, misses + 1
             results, writes = self._decide(calls, rows)
-            if not writes:
+            if is_read and not writes:
+                break
+            rows, is_read = self._send(tried := rows, writes, failures), True
+            if any(rows[key].version == row.version for key, row in writes.items()):
                 break
             self._give_up_if_failed(failures)
-        self._remember(found)
-        if writes and not 0 < self._sweep_at - started <= SWEEP_EVERY:
+            if writes:
+                self._contested |= {key for key in rows if rows[key] != tried[key]}
+                misses += 1
+            if misses > 1:  # Other processes are writing these rows now. Make way, so that fewer statements are lost.
+                time.sleep(random.uniform(0, min(0.001 * misses, 0.01)))
+                rows = self._send(rows, {}, failures)
+        self._remember(rows)
+        if writes and started > self._sweep_at:
             self._sweep_at = started + SWEEP_EVERY
             self._sweeping.ask()
         return results
@@ -147,6 +152,8 @@ class DatabaseStore(LockingStore):
         """What the table holds afterwards. A connection may be cut while idle, so a second one gets a try."""
         send = partial(self._table.swap, rows, writes) if writes else partial(self._table.read, rows)
         try:
+            if time.monotonic() - self._table.clock_read_at > 60:
+                self._table.read_clock()
             return send()
         except Exception:
             if failures != self._failures:  # Its caller has stopped waiting.
@@ -157,7 +164,7 @@ class DatabaseStore(LockingStore):
 
     def _remember(self, rows: dict[str, Row]) -> None:
         if self._seen_bytes > _MOST_REMEMBERED:
-            self._seen, self._seen_bytes = {}, 0
+            self._seen, self._seen_bytes, self._contested = {}, 0, set()
         for key, row in rows.items():
             self._seen_bytes += len(row.value) - (len(self._seen[key].value) if key in self._seen else -300)
             self._seen[key] = row
@@ -170,7 +177,7 @@ class DatabaseStore(LockingStore):
                 time.sleep(0.05)
 
     def find(self, text: str, most: int) -> list[str]:
-        self.read(["clock"])  # A scan may take longer than the timeout. An outage must not.
+        self.read(["probe"])  # A scan may take longer than the timeout. An outage must not.
         try:
             with closing(self._open(_LONGEST_SCAN)) as table:
                 table.connect()

@@ -3,7 +3,7 @@
 import socket
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -31,8 +31,9 @@ def _id(key: str) -> int:
 
 
 class Table:
-    """Written for MariaDB and MySQL. It raises the driver's errors. One thread uses it, but any may `interrupt`."""
+    """For MariaDB and MySQL. It raises the driver's errors. One thread uses it, but any may `interrupt`."""
 
+    SET_UP = "SET innodb_lock_wait_timeout = {seconds}, lock_wait_timeout = {seconds}"
     CLOCK = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000"
     INSERT = "INSERT IGNORE INTO {} (id, version, expires_ms, name, value) VALUES {}"
     BYTES = "x'{}'"
@@ -42,7 +43,7 @@ class Table:
         self._alias, self._timeout = alias, timeout
         self._database: Any = None
         self._table = apps.get_model("ratelimits.Count")._meta.db_table
-        self._clock_offset = 0
+        self._clock_offset, self.clock_read_at = 0, 0.0
         self.asked_at = 0.0  # When the database was asked for what it has not answered yet, or else 0.
 
     def now(self) -> int:
@@ -61,12 +62,8 @@ class Table:
         options = self._options(database.settings_dict["OPTIONS"])
         database.settings_dict = database.settings_dict | {"AUTOCOMMIT": True, "OPTIONS": options}
         database.connect()
-        self._set_up()
-        self.read(["clock"])
-
-    def _set_up(self) -> None:
-        seconds = int(self._timeout) + 1
-        self._execute(f"SET innodb_lock_wait_timeout = {seconds}, lock_wait_timeout = {seconds}")
+        self._execute(self.SET_UP.format(seconds=int(self._timeout) + 1))
+        self.read_clock()
 
     def close(self) -> None:
         database, self._database, self.asked_at = self._database, None, 0.0
@@ -77,26 +74,24 @@ class Table:
     def interrupt(self) -> None:
         """End the wait for an answer. Here the driver's own timeout soon does."""
 
-    def _execute(self, sql: str) -> Any:
+    def _execute(self, *statements: str) -> Any:
+        """Returns a cursor with the last one's result."""
         self.asked_at = time.monotonic()
         cursor = self._database.connection.cursor()
-        cursor.execute(sql)
+        for statement in statements:
+            cursor.execute(statement)
         self.asked_at = 0.0
         return cursor
 
-    def _select(self, ids: Collection[int], condition: str = "") -> str:
-        """Its row -1 holds the time."""
-        rows = f"SELECT id, version, expires_ms, value FROM {self._table} WHERE id IN ({_listed(ids)}){condition}"
-        return f"{rows} UNION ALL SELECT -1, 0, {self.CLOCK}, NULL"
+    def read_clock(self) -> None:
+        [(now,)] = self._execute(f"SELECT {self.CLOCK}").fetchall()
+        self.clock_read_at = time.monotonic()
+        self._clock_offset = now - int(self.clock_read_at * 1000)
 
-    def _fetch(self, sql: str) -> dict[int, Row]:
-        rows = {pk: Row(version, end, bytes(value or b"")) for pk, version, end, value in self._execute(sql).fetchall()}
-        self._clock_offset = rows.pop(-1).expires_ms - int(time.monotonic() * 1000)
-        return rows
-
-    def read(self, keys: Collection[str]) -> dict[str, Row]:
+    def read(self, keys: Iterable[str]) -> dict[str, Row]:
         ids = {_id(key): key for key in keys}
-        found = self._fetch(self._select(ids))
+        rows = self._execute(f"SELECT id, version, expires_ms, value FROM {self._table} WHERE id IN ({_listed(ids)})")
+        found = {pk: Row(version, expires_ms, bytes(value)) for pk, version, expires_ms, value in rows.fetchall()}
         return {key: found.get(pk, ABSENT) for pk, key in ids.items()}
 
     def _insert(self, rows: Mapping[str, Row]) -> str:
@@ -111,7 +106,7 @@ class Table:
 
     def swap(self, old: Mapping[str, Row], new: Mapping[str, Row]) -> dict[str, Row]:
         """Write all of ``new`` if the table holds all of ``old``, and otherwise none. Returns what it then holds."""
-        ids, first = {_id(key): key for key in old}, ""
+        ids, first = [*map(_id, old)], []
         versions = sum(row.version for row in old.values())
         absent = [key for key, row in old.items() if row is ABSENT]
         if len(old) == 1 and absent:
@@ -122,7 +117,7 @@ class Table:
             write = f"UPDATE {self._table} SET {columns} WHERE id = {_listed(ids)} AND version = {versions}"
         else:
             if absent:  # Only rows can be locked, so empty ones stand in.
-                first = self._insert(dict.fromkeys(absent, Row(1, self.now() + 60_000, b"")))
+                first = [self._insert(dict.fromkeys(absent, Row(1, self.now() + 60_000, b"")))]
             cells = {_id(key): (row.version, row.expires_ms, self._bytes(row.value)) for key, row in new.items()}
             columns = ", ".join(
                 f"{column} = CASE id {' '.join(f'WHEN {pk} THEN {row[at]}' for pk, row in cells.items())} END"
@@ -132,14 +127,7 @@ class Table:
             held = f"SELECT version FROM {self._table} WHERE id IN ({_listed(ids)}) ORDER BY id LIMIT {len(ids)}"
             unchanged = f"(SELECT SUM(version) FROM ({held} FOR UPDATE) held) = {versions + len(absent)}"
             write = f"UPDATE {self._table} SET {columns} WHERE id IN ({_listed(cells)}) AND {unchanged}"
-        found = self._write(first, write, ids)
-        return {**old, **new} if found is None else {key: found.get(pk, ABSENT) for pk, key in ids.items()}
-
-    def _write(self, first: str, write: str, ids: Collection[int]) -> dict[int, Row] | None:
-        """None if the write took place, and otherwise the rows."""
-        if first:
-            self._execute(first)
-        return None if self._execute(write).rowcount else self._fetch(self._select(ids))
+        return {**old, **new} if self._execute(*first, write).rowcount else self.read(old)
 
     def find(self, text: str, most: int) -> list[str]:
         prefix, wanted = self._bytes(FORMAT.encode()), self._bytes(text.encode())
@@ -155,6 +143,7 @@ class Table:
 
 
 class PostgresTable(Table):
+    SET_UP = ""
     CLOCK = "(date_part('epoch', clock_timestamp()) * 1000)::bigint"
     INSERT = "INSERT INTO {} (id, version, expires_ms, name, value) VALUES {} ON CONFLICT DO NOTHING"
     BYTES = r"E'\\x{}'::bytea"
@@ -171,16 +160,13 @@ class PostgresTable(Table):
         # These last for one transaction, so a pooler passes none of them on.
         self._settings = (
             "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = off; "
-            f"SET LOCAL statement_timeout = {int(timeout * 1000) + 1000}; "
+            f"SET LOCAL statement_timeout = {int(timeout * 1000) + 1000}"
         )
 
     def _options(self, theirs: dict[str, Any]) -> dict[str, Any]:
         unwanted = ("pool", "prepare_threshold", "server_side_binding", "cursor_factory")
         ours = {"connect_timeout": int(self._timeout) + 2, "keepalives_idle": 30}
         return {name: value for name, value in theirs.items() if name not in unwanted} | ours
-
-    def _set_up(self) -> None:
-        pass
 
     def close(self) -> None:
         with self._closing:
@@ -195,19 +181,12 @@ class PostgresTable(Table):
                 ):
                     duplicate.shutdown(socket.SHUT_RDWR)
 
-    def _execute(self, sql: str) -> Any:
-        cursor = super()._execute(self._settings + sql)
+    def _execute(self, *statements: str) -> Any:
+        cursor = super()._execute("; ".join([self._settings, *statements]))
         while self._database.Database.__name__ == "psycopg" and cursor.nextset():
             pass  # psycopg 2 starts at the last statement's result, and psycopg 3 at the first.
         return cursor
 
-    def _write(self, first: str, write: str, ids: Collection[int]) -> dict[int, Row] | None:
-        select = self._select(ids, " AND NOT EXISTS (TABLE written)")
-        found = self._fetch(
-            f"{first}; WITH written AS ({write} RETURNING 1) {select} UNION ALL SELECT -2, 0, 0, NULL FROM written"
-        )
-        return None if -2 in found else found
 
-
-def _listed(ids: Collection[int] | Sequence[int]) -> str:
+def _listed(ids: Iterable[int]) -> str:
     return ", ".join(map(str, ids))

@@ -19,7 +19,7 @@ _BUSY_SECONDS = 2.0
 _DAMAGED = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_IOERR_SHORT_READ")
 _TABLE = f"counts_{FORMAT[:-1]}"
 # `sweep_at` is the expiry rounded up to a minute, so that most charges leave its index alone.
-_SCHEMA = f"""
+SCHEMA = f"""
     PRAGMA page_size = 1024;
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = OFF;
@@ -61,7 +61,7 @@ class LocalStore(LockingStore):
         deadline = time.monotonic() + _BUSY_SECONDS
         while True:
             try:
-                cursor = connection.executescript(_SCHEMA)
+                cursor = connection.executescript(SCHEMA)
             except sqlite3.Error as error:
                 # SQLite does not wait when processes race to turn a new file to WAL.
                 if not error.sqlite_errorname.startswith("SQLITE_BUSY") or time.monotonic() > deadline:

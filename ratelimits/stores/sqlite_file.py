@@ -61,7 +61,7 @@ def prepare(path: Path, database: Path | None = None) -> None:
         if leftover.exists() and not path.exists():  # A deleted file's log would be taken for the new one's.
             leftover.unlink(missing_ok=True)
     like = database.stat() if database and database.exists() else None
-    owner = like.st_uid if like else _owner_for_root(path.parent)
+    owner = (like and like.st_uid) or _owner_for_root(path.parent)
     # Only a new file is opened here: closing any descriptor would drop this process's SQLite locks on it.
     with suppress(FileExistsError), open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as new:
         if owner and _user() == 0:  # Root's own file would shut the site out.

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -17,6 +17,7 @@ from django.db import connections, router
 from ratelimits.core.ledger import DAY, Bucket, Ledger, Write
 from ratelimits.core.orders import CHARGE, ROLLING, Order
 from ratelimits.stores.base import FORMAT, PROBE, Change, LockingStore, StoreError, sealed, unsealed
+from ratelimits.stores.sqlite import SCHEMA
 from ratelimits.stores.sqlite_file import parts, prepare
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.log import logger
@@ -27,20 +28,22 @@ T = TypeVar("T")
 OldCounts = tuple[str, dict[str, bytes]]
 
 _BATCH = 25
+_PATIENCE = 2.0  # Seconds that a process's first calls wait for the old counts to be read.
 
 
 def read_file(path: Path) -> OldCounts:
     prepare(path)
     with closing(sqlite3.connect(path, isolation_level=None)) as file:
-        file.execute("CREATE TABLE IF NOT EXISTS origin AS SELECT hex(randomblob(8))")
+        file.executescript(f"{SCHEMA} CREATE TABLE IF NOT EXISTS origin AS SELECT hex(randomblob(8));")
         rows = file.execute("SELECT key, CAST(value AS BLOB) FROM counts_rl1 WHERE sweep_at > ?", [now_ms()])
         return file.execute("SELECT * FROM origin").fetchone()[0], dict(rows)
 
 
 def remove_file(path: Path) -> None:
     """Unless workers of the old version may still be counting in it."""
-    if time.time() - path.stat().st_mtime > 3600 and not parts(path)[0].exists():
-        path.unlink()
+    with suppress(FileNotFoundError):
+        if time.time() - path.stat().st_mtime > 3600 and not parts(path)[0].exists():
+            path.unlink()
 
 
 def read_cache(alias: str) -> OldCounts:
@@ -65,14 +68,14 @@ class UpgradedStore(LockingStore):
     def __init__(self, store: LockingStore, read: Callable[[], OldCounts], done: Callable[[], None]) -> None:
         super().__init__()
         self.description, self.reach, self.shared = store.description, store.reach, store.shared
-        self.store, self._read, self._done = store, read, done
+        self._store, self._read, self._done = store, read, done
         self._origin = ""
         self._left: dict[str, bytes] = {}
         self._loaded, self._job = threading.Event(), Job("upgrade", 0, self._carry_all)
 
     def _carry_all(self) -> bool:
         try:
-            if not self._loaded.is_set():
+            if not self._origin:
                 self._origin, self._left = self._read()
                 self._loaded.set()
             keys = list(self._left)
@@ -90,24 +93,25 @@ class UpgradedStore(LockingStore):
     def _carry(self, keys: Sequence[str]) -> None:
         if not self._loaded.is_set():
             self._job.ask()
-            self._loaded.wait(2)
+            self._loaded.wait(_PATIENCE)
+            self._loaded.set()
         if old := {key: value for key in keys if (value := self._left.get(key))}:
-            self.store.update([*old, *(f"from:{self._origin}:{key}" for key in old)], partial(_add, [*old.values()]))
+            self._store.update([*old, *(f"from:{self._origin}:{key}" for key in old)], partial(_add, [*old.values()]))
             for key in old:
                 self._left.pop(key, None)
 
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
         self._carry(keys)
-        return self.store.update(keys, change, now)
+        return self._store.update(keys, change, now)
 
     def find(self, text: str, most: int) -> list[str] | None:
         self._carry([])
         self._carry([key for key in list(self._left) if text in key][:most])
-        return self.store.find(text, most)
+        return self._store.find(text, most)
 
     def read(self, names: Sequence[str]) -> list[bytes | None]:
         self._carry(names)
-        return self.store.read(names)
+        return self._store.read(names)
 
 
 def _add(old: list[bytes], values: list[bytes | None], now: int) -> tuple[None, dict[int, Write]]:
@@ -137,11 +141,13 @@ def _sum_ledgers(held: bytes | None, old: bytes, taken: bytes | None, now: int) 
 
     total = Ledger(None, PROBE, now)
     for expiry, cost in sorted((charges(held) + (charges(old) - charges(taken))).items()):
-        total.add(Order(CHARGE, ROLLING, cost, cost, 1, cost), expiry - 1)
+        total.add(Order(CHARGE, ROLLING, cost, cost, expiry - now, cost), now)
     return total.dump()
 
 
 def _sum_buckets(held: bytes | None, old: bytes, taken: bytes | None, now: int) -> Write:
+    now = max(now, *(Bucket.HEAD.unpack(data)[1] for data in (held, old) if data))  # A clock may have been ahead.
+
     def left(data: bytes | None) -> tuple[float, int]:
         """Its level now, and the time that this takes to drain."""
         level, at, empty_at, _, _ = Bucket.HEAD.unpack(data) if data else (0, 0, 0, 0, 0)

@@ -178,13 +178,17 @@ class Traffic:
 
         return self._contender(FLOOR, blocking_view if self.asgi else view, baseline="async" if self.asgi else "plain")
 
-    def peers(self, rates):
-        """Each peer keeps its counts in the same Redis, keyed by user or address."""
+    def drf(self, rates):
+        """It keeps its counts in the default cache."""
         group = f"g{next(_numbers)}"
         throttles = [
             type("T", (UserRateThrottle,), {"rate": rate, "scope": f"{group}-{n}"}) for n, rate in enumerate(rates)
         ]
-        peers = [self._contender("DRF's throttle", api_view(throttles), baseline="api")]
+        return self._contender("DRF's throttle", api_view(throttles), baseline="api")
+
+    def peers(self, rates):
+        """Each peer keeps its counts in the same Redis, keyed by user or address."""
+        group, peers = f"g{next(_numbers)}", [self.drf(rates)]
         if self.token:  # The decorators run before DRF has read the token.
             return peers
         view, smart = plain_view, self.view

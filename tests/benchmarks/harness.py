@@ -32,7 +32,7 @@ OURS = "ratelimits.middleware.RateLimitMiddleware"
 
 
 @contextmanager
-def site_on_redis():
+def site_on_redis(**changes):
     """Yields the Redis server and a scratch folder. Our settings are the defaults, but for the local file's place."""
     with tempfile.TemporaryDirectory() as name, Redis(folder := Path(name)) as server:
         values = {key: getattr(base, key) for key in dir(base) if key.isupper()}
@@ -51,7 +51,7 @@ def site_on_redis():
                 "root": {"handlers": ["file"], "level": "WARNING"},
             },
         }
-        settings.configure(**values)
+        settings.configure(**values | changes)
         django.setup()
         call_command("migrate", verbosity=0)
         try:

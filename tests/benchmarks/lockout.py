@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import django
 from django.conf import settings
@@ -37,7 +36,7 @@ CASES = {
 
 
 def main():
-    for database in ("sqlite", "postgres"):  # Settings can be configured once in a process.
+    for database in ("sqlite", "postgres-file", "postgres"):  # Settings can be configured once in a process.
         subprocess.run([sys.executable, "-m", __spec__.name, database], check=True)
 
 
@@ -153,12 +152,12 @@ def flood():
     )
 
 
-def run(database, folder):
+def run(database, limits):
     values = {key: getattr(base, key) for key in dir(base) if key.isupper()}
     values |= {
         "DATABASES": {"default": database},
         "INSTALLED_APPS": [*base.INSTALLED_APPS, "axes"],
-        "RATELIMITS": {"LOCAL_PATH": folder / "counts.sqlite3"},
+        "RATELIMITS": limits,
         "AXES_FAILURE_LIMIT": 5,
         "AXES_COOLOFF_TIME": 0.25,
         "AXES_LOCKOUT_PARAMETERS": ["username"],
@@ -179,7 +178,7 @@ def run(database, folder):
         use(who)
         for _ in range(5):
             sign_in(CASES["locked"][0], "wrong")()
-    name = connection.display_name
+    name = connection.display_name + (" with LOCAL_PATH" if limits else "")
     measure(f"{name}, 100 users")
     add_users(101, USERS)
     measure(f"{name}, {USERS:,} users, no indexes", rounds=5, most=2)
@@ -194,9 +193,9 @@ def run(database, folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         if sys.argv[1:] == ["sqlite"]:
-            run({"ENGINE": "django.db.backends.sqlite3", "NAME": f"{scratch}/db.sqlite3"}, Path(scratch))
-        elif sys.argv[1:] == ["postgres"]:
+            run({"ENGINE": "django.db.backends.sqlite3", "NAME": f"{scratch}/db.sqlite3"}, {})
+        elif sys.argv[1:] in (["postgres"], ["postgres-file"]):
             with Postgres() as server:
-                run(server.create(), Path(scratch))
+                run(server.create(), {"LOCAL_PATH": f"{scratch}/counts"} if "file" in sys.argv[1] else {})
         else:
             main()

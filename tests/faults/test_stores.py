@@ -22,16 +22,15 @@ from tests.support.outages import (
 pytestmark = pytest.mark.live
 
 
-@pytest.mark.parametrize("store", ["local", "django-redis", "RedisCache", "memcached", "database"])
+@pytest.mark.parametrize("store", ["local", "django-redis", "RedisCache", "memcached", "postgres", "mariadb"])
 def test_1000_requests_from_32_clients_on_4_workers_pass_exactly_100(request, tmp_path, store):
-    cache, limits, setup = None, {"TIMEOUT": 20}, ""
-    if store == "database":
-        cache = {"BACKEND": "django.core.cache.backends.db.DatabaseCache", "LOCATION": "counts"}
-        limits["CACHE"], setup = "default", "call_command('createcachetable')"
+    cache, limits, settings = None, {"TIMEOUT": 20, "LOCAL_PATH": None}, {}
+    if store in ("postgres", "mariadb"):
+        settings["DATABASES"] = {"default": request.getfixturevalue(store).create()}
     elif store != "local":
         cache = request.getfixturevalue("memcached" if store == "memcached" else "redis_server").cache
         cache |= {"BACKEND": "django.core.cache.backends.redis.RedisCache"} if store == "RedisCache" else {}
-    with make_site(tmp_path, cache, limits, setup).gunicorn("--preload", workers=4) as web:
+    with make_site(tmp_path, cache, limits, **settings).gunicorn("--preload", workers=4) as web:
         assert web.flood(new_path("hundred"), 1000, clients=32) == {200: 100, 429: 900}
         assert "has failed" not in web.log()
 

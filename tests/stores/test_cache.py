@@ -29,7 +29,7 @@ def test_an_abandoned_lock_is_broken_and_the_count_stays_exact(memcached, cache)
 
 
 def test_a_cache_that_hides_its_failed_writes_is_an_error(memcached, monkeypatch):
-    monkeypatch.setattr(PyMemcacheCache, "add", lambda *args: False)  # As the database cache does when read-only.
+    monkeypatch.setattr(PyMemcacheCache, "add", lambda *args: False)
     with pytest.raises(StoreError, match="takes no writes"):
         charge(open_store(memcached.cache, TIMEOUT=0.5), "key{a}")
 

@@ -79,11 +79,11 @@ def test_a_subclass_of_the_middleware_counts_as_the_middleware(settings):
     assert has_middleware()
 
 
-def test_a_default_cache_that_is_not_shared_leaves_the_counts_to_the_local_file():
+def test_a_default_cache_that_is_not_shared_leaves_the_counts_to_the_database():
     assert open_store() is None
     assert not open_store(CACHE="default").shared
 
 
 def test_a_home_folder_in_the_local_path_is_expanded(settings):
     settings.RATELIMITS = {"LOCAL_PATH": "~/counts"}
-    assert local_store(get_conf(), "default").path == Path.home() / "counts"
+    assert local_store(get_conf()).path == Path.home() / "counts"

@@ -1,36 +1,44 @@
 """What every store does, called from sync and from async code."""
 
 import asyncio
+import itertools
 import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from django.core.management import call_command
-from django.db import connection
 
 from ratelimits.core.orders import CLEAR, GIVE_BACK, KEEP, LEASE, NEVER, PEEK, RENEW
+from ratelimits.stores.database import DatabaseStore
 from ratelimits.stores.sqlite import LocalStore
 from ratelimits.utils.aio import run_sync
 from tests.servers import Memcached, Redis
-from tests.stores.kit import Verdict, charge, new_key, open_store, order
+from tests.stores.kit import Verdict, charge, database_alias, new_key, open_store, order
 from tests.topologies import Cluster
 
-START = 1_800_000_000_000  # Friday 15 January 2027, 08:00 UTC.
+START = 4_103_683_200_000  # Friday 15 January 2100, 08:00 UTC: no store's own clock has passed it.
 SECOND, MINUTE, HOUR, DAY = 1000, 60_000, 3_600_000, 86_400_000
-STORES = ["django-redis", "RedisCache", "cluster", "local", "memcached"]
-STORES.append(pytest.param("database", marks=pytest.mark.django_db(transaction=True)))
 
 
-@pytest.fixture(scope="module", params=STORES)
-def opened(request, tmp_path_factory):
+def every_store(test):
+    """For what a store can get wrong. The arithmetic needs only one store for each ledger: Python's and Lua's."""
+    names = ["local", "django-redis", "RedisCache", "cluster", "memcached", "postgres", "mariadb"]
+    return pytest.mark.parametrize("store", names, indirect=True, scope="module")(test)
+
+
+def pytest_generate_tests(metafunc):
+    if not any(mark.args[0] == "store" for mark in metafunc.definition.iter_markers("parametrize")):
+        metafunc.parametrize("store", ["local", "django-redis"], indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module")
+def store(request, tmp_path_factory, django_db_blocker):
     folder = tmp_path_factory.mktemp("store")
     if request.param == "local":
         yield LocalStore(folder / "counts.sqlite3")
-    elif request.param == "database":
-        yield open_store(
-            {"BACKEND": "django.core.cache.backends.db.DatabaseCache", "LOCATION": "counts"}, CACHE="default"
-        )
+    elif request.param in ("postgres", "mariadb"):
+        with database_alias(request.getfixturevalue(request.param).create(), django_db_blocker) as alias:
+            yield DatabaseStore(alias, 20)
     elif request.param == "cluster":
         with Cluster(folder) as cluster:
             yield open_store(CLUSTER=cluster.url)
@@ -41,21 +49,15 @@ def opened(request, tmp_path_factory):
 
 
 @pytest.fixture
-def store(opened):
-    if in_database := "DatabaseCache" in opened.description:
-        call_command("createcachetable", "counts", verbosity=0)
-    yield opened
-    if in_database:
-        with connection.cursor() as cursor:
-            cursor.execute("DROP TABLE counts")
+def run(store):
+    """``run(ms, *orders)`` puts each order to a budget of its own, the same for each position, of one caller.
 
-
-@pytest.fixture(params=["sync", "async"])
-def run(request, store):
-    """``run(ms, *orders)`` puts each order to a budget of its own, the same for each position, of one caller."""
-    aio, key = request.param == "async", new_key()
+    Its calls come from sync and from async code by turns.
+    """
+    key, turns = new_key(), itertools.cycle([False, True])
 
     def run(at, *orders):
+        aio = next(turns)
         work = store.run([(f"{position}{key}", each) for position, each in enumerate(orders)], aio, START + at)
         now, verdicts = asyncio.run(work) if aio else run_sync(work)
         assert now == START + at
@@ -106,6 +108,7 @@ def test_a_refund_that_comes_after_its_charge_expired_takes_no_other(run):
     assert run(MINUTE, order("2/min", action=GIVE_BACK, receipt=old.receipt)).left == 1
 
 
+@every_store
 def test_a_refusal_charges_no_other_limit(run):
     answers = [run(0, order("2/min", policy=1), order("100/hour", policy=2)) for _ in range(5)]
     assert [minute.refused for minute, _ in answers] == [0, 0, 1, 1, 1]
@@ -130,6 +133,7 @@ def test_a_charge_that_nobody_settles_stays(run):
     assert run(LEASE, order("1/hour", unsettled=True))[:3] == (1, 0, HOUR - LEASE)
 
 
+@every_store
 def test_a_slot_is_released_renewed_or_runs_out(run):
     slot = order("1 at once")
     held = run(0, slot)
@@ -159,6 +163,7 @@ def test_refusals_that_count_charge_their_own_policy_only(run):
     assert (minute.refused, minute.wait, hour.left, other.left) == (1, MINUTE, 8, 9)
 
 
+@every_store
 def test_a_refusal_leaves_earlier_stages_charged_and_later_ones_unanswered(run):
     orders = order("3/min", policy=1), order("1/min", policy=2, stage=1)
     answers = [[(verdict.refused, verdict.left) for verdict in run(0, *orders)] for _ in range(4)]
@@ -170,23 +175,20 @@ def test_a_clock_that_is_behind_admits_no_more(run, rate):
     assert [run(at, order(rate)).refused for at in (SECOND, -9 * SECOND, SECOND, -9 * SECOND)] == [0, 0, 1, 1]
 
 
+@every_store
 def test_a_long_ledger_stays_exact(run):
     assert [run(at * SECOND, order("70/hour")).refused for at in range(72)] == [0] * 70 + [1, 1]
     assert run(HOUR + 9 * SECOND, order("70/hour")).left == 9
 
 
+@every_store
 def test_with_no_time_given_the_store_reads_a_clock(store):
     before = time.time()
     assert before - 1 <= charge(store, new_key(), "1/hour").whole_at / 1000 - 3600 <= time.time() + 1
 
 
-@pytest.fixture
-def parallel(store):
-    if "DatabaseCache" in store.description and connection.vendor == "sqlite":
-        pytest.skip("An in-memory database serves one thread at a time. tests/faults has this on a file.")
-
-
-def test_threads_and_tasks_together_pass_exactly_the_amount(store, parallel):
+@every_store
+def test_threads_and_tasks_together_pass_exactly_the_amount(store):
     key = new_key()
 
     async def tasks():
@@ -198,6 +200,20 @@ def test_threads_and_tasks_together_pass_exactly_the_amount(store, parallel):
         assert [*asyncio.run(tasks()), *by_threads].count(0) == 50
 
 
+@every_store
+def test_a_budget_is_cleared_and_a_quota_outlasts_months(run):
+    assert [run(at * 100 * DAY, order("2/366d")).refused for at in range(3)] == [0, 0, 1]
+    run(200 * DAY, order("2/366d", action=CLEAR))
+    assert run(200 * DAY, order("2/366d")).left == 1
+
+
+@every_store
+def test_keys_that_differ_in_case_or_accent_or_only_at_their_end_are_apart(store):
+    start = secrets.token_hex(60)
+    assert {charge(store, f"{{{start}{end}}}").left for end in ("a", "A", "á", "'", "%s", "\\", "😀")} == {99}
+
+
+@every_store
 def test_documents(store):
     name = secrets.token_hex(8)
     for _ in range(2):
@@ -206,13 +222,15 @@ def test_documents(store):
     assert store.read([]) == []
 
 
-def test_parallel_edits_lose_nothing(store, parallel):
+@every_store
+def test_parallel_edits_lose_nothing(store):
     name = secrets.token_hex(8)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: store.edit(name, lambda old: (old or b"") + b"x", 60), range(16)))
     assert store.read([name]) == [b"x" * 16]
 
 
+@every_store
 def test_find_takes_its_text_literally(store):
     mark = secrets.token_hex(8)
     keys = [f"a{{{mark}[*]{number}}}" for number in range(9)]
@@ -225,6 +243,7 @@ def test_find_takes_its_text_literally(store):
         assert len(store.find(mark, 4)) == 4
 
 
+@every_store
 def test_a_store_that_is_well_passes_the_probe_and_keeps_its_counts(store):
     charge(store, key := new_key())
     store.probe()

@@ -4,19 +4,24 @@ import os
 import sqlite3
 import stat
 import tempfile
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from itertools import permutations
+from multiprocessing import Pipe, get_context
 from pathlib import Path
 
 import pytest
+from django.db.utils import ConnectionHandler
 
+from ratelimits.conf import Conf
+from ratelimits.stores import config
 from ratelimits.stores.base import StoreError
 from ratelimits.stores.sqlite import LocalStore
-from ratelimits.stores.sqlite_file import default_path
+from ratelimits.stores.sqlite_file import temp_path
 from ratelimits.utils.aio import run_sync
 from tests.servers import AS_ROOT, wait_until
 from tests.stores.kit import charge, order
 
-SITE, STRANGER = 60_001, 60_002
+SITE, STRANGER, COLLEAGUE, GROUP = 60_001, 60_002, 60_003, 60_004
 needs_root = pytest.mark.skipif(not AS_ROOT, reason="Only root can act as other users.")
 
 
@@ -41,16 +46,16 @@ def temp(monkeypatch):
 def test_the_files_are_private_whatever_the_umask(temp):
     umask = os.umask(0)
     try:
-        charge(store := LocalStore(default_path("database")), "key")
+        charge(store := LocalStore(temp_path("database")), "key")
     finally:
         os.umask(umask)
     assert sorted(stat.S_IMODE(path.stat().st_mode) for path in temp.rglob("*")) == [0o600, 0o600, 0o600, 0o700]
-    assert store.path != default_path("another database")
+    assert store.path != temp_path("another database")
 
 
 @pytest.mark.parametrize("planted", ["folder", "file", "log"])
 def test_a_link_in_our_place_is_not_followed(temp, planted):
-    path, target = default_path("database") if planted == "folder" else temp / "counts", temp / "target"
+    path, target = temp_path("database") if planted == "folder" else temp / "counts", temp / "target"
     target.mkdir() if planted == "folder" else target.touch()
     if planted == "log":
         path.touch()
@@ -68,7 +73,7 @@ def test_what_a_stranger_made_in_a_shared_folder_is_not_used(temp, user):
         (temp / "counts").touch()
         (temp / "counts").chmod(0o666)
     with as_user(user):
-        for path in (default_path("database"), temp / "counts"):
+        for path in (temp_path("database"), temp / "counts"):
             with pytest.raises(StoreError, match="of this user's"):
                 charge(LocalStore(path), "key")
 
@@ -84,13 +89,96 @@ def test_a_command_run_as_root_does_not_shut_the_site_out(temp):
     assert charge(LocalStore(path), "key").left == 97
 
 
+@pytest.fixture
+def store_for(monkeypatch):
+    """The local store of a site whose SQLite database has that name."""
+
+    def open_it(name):
+        database = {"ENGINE": "django.db.backends.sqlite3", "NAME": name}
+        monkeypatch.setattr(config, "connections", ConnectionHandler({"default": database}))
+        return config.local_store(Conf())
+
+    return open_it
+
+
+def make_database(temp, mode, owner=SITE):
+    """In a folder that is open to those who may write it."""
+    (folder := temp / "site").mkdir()
+    (path := folder / "db").touch()
+    for each, bits in {path: mode, folder: mode | 0o111}.items():
+        os.chown(each, owner, GROUP)
+        each.chmod(bits)
+    return path
+
+
+@pytest.mark.parametrize("name", ["my db", "link", "file:my%20db?mode=rwc", "file://{}/my%20db"])
+def test_the_file_lies_beside_the_database(tmp_path, monkeypatch, store_for, name):
+    monkeypatch.chdir(tmp_path)
+    Path("link").symlink_to("my db")
+    charge(store_for(name.format(tmp_path)), "key")
+    assert charge(LocalStore(tmp_path / "my db-ratelimits"), "key").left == 98
+
+
+@pytest.mark.parametrize("name", [":memory:", "file::memory:?cache=shared", "file:a?mode=memory", "file:"])
+def test_a_database_in_memory_has_its_counts_there(store_for, name):
+    assert store_for(name).description == "memory"
+
+
 @needs_root
-def test_root_is_told_that_the_default_file_is_not_the_sites(temp, caplog):
+def test_beside_a_database_that_another_user_owns_root_makes_the_file_that_users(temp, store_for):
+    database = make_database(temp, 0o644)
+    assert charge(roots := store_for(database), "key").left == 99
     with as_user(SITE):
-        charge(LocalStore(theirs := default_path("database")), "key")
-    assert not caplog.text
-    assert default_path("database") != theirs
-    assert str(theirs) in caplog.text
+        assert charge(store_for(database), "key").left == 98
+    assert charge(roots, "key").left == 97
+    assert stat.S_IMODE(roots.path.stat().st_mode) == 0o600
+
+
+@needs_root
+@pytest.mark.parametrize("users", list(permutations([SITE, COLLEAGUE, 0])))
+def test_all_who_share_the_database_through_a_group_share_the_counts(temp, store_for, users):
+    database = make_database(temp, 0o664)
+    with ExitStack() as stack:  # Each keeps the file open, as a worker does.
+        assert [stack.enter_context(charging_as(user, store_for(database))) for user in users] == [99, 98, 97]
+        assert {stat.S_IMODE(path.stat().st_mode) for path in database.parent.glob("db-*")} == {0o660}
+
+
+@contextmanager
+def charging_as(user, store):
+    """In a process of its own, since SQLite shares open files within one. Yields what is left."""
+    ours, theirs = Pipe()
+
+    def work():
+        os.setgroups([GROUP])
+        os.setgid(user)
+        os.setuid(user)
+        try:
+            theirs.send(charge(store, "key").left)
+        except StoreError as error:
+            theirs.send(str(error))
+        theirs.recv()
+
+    (process := get_context("fork").Process(target=work)).start()
+    try:
+        yield ours.recv()
+    finally:
+        ours.send(None)
+        process.join()
+
+
+@needs_root
+def test_a_database_in_a_read_only_folder_has_its_counts_in_the_temp_folder(temp, store_for):
+    database = make_database(temp, 0o644, owner=STRANGER)
+    with as_user(SITE):
+        assert [charge(store_for(database), "key").left for _ in range(2)] == [99, 98]
+    assert list(database.parent.iterdir()) == [database]
+
+
+def test_it_needs_no_call_that_windows_lacks(temp, monkeypatch, store_for):
+    for name in ("geteuid", "chown", "lchown", "fchown"):
+        monkeypatch.delattr(os, name)
+    for store in (store_for(temp / "db"), LocalStore(temp_path("database")), LocalStore(temp / "new/counts")):
+        assert [charge(store, "key").left for _ in range(2)] == [99, 98]
 
 
 def test_a_read_only_file_is_an_error_until_it_is_mended(tmp_path):

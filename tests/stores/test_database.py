@@ -1,0 +1,295 @@
+"""The database store on real servers: its statements, its connections and its failures."""
+
+import asyncio
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from django.core.management import call_command
+from django.db import connections, transaction
+
+from ratelimits.core.orders import CLEAR, PEEK
+from ratelimits.models import Count
+from ratelimits.stores import database as database_store
+from ratelimits.stores.base import StoreDown, StoreError
+from ratelimits.stores.database import DatabaseStore
+from ratelimits.utils.aio import run_sync
+from ratelimits.utils.clock import now_ms
+from tests.databases import PgBouncer
+from tests.servers import wait_until
+from tests.stores.kit import charge, database_alias, new_key, order
+
+only_postgres = pytest.mark.parametrize("server", ["postgres"], indirect=True)
+
+
+@pytest.fixture(params=["postgres", "mariadb"])
+def server(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def alias(server, django_db_blocker):
+    with database_alias(server.create(), django_db_blocker) as alias:
+        yield alias
+
+
+def query(alias, sql):
+    with connections[alias].cursor() as cursor:
+        cursor.execute(sql)
+        return list(cursor.fetchall()) if cursor.description else None
+
+
+def rows(alias):
+    return Count._base_manager.using(alias)
+
+
+def decide(store, *keys, rate="100/hour", now=0, **fields):
+    """What is left of each budget, or None after a refusal."""
+    verdicts = run_sync(store.run([(key, order(rate, **fields)) for key in keys], False, now))[1]
+    return None if any(verdict[0] for verdict in verdicts) else [verdict[1] for verdict in verdicts]
+
+
+def watch(store):
+    """The list to which each of the store's round trips is added."""
+    store.probe()
+    sent, execute = [], store._table._execute
+    store._table._execute = lambda *statements: sent.append(statements[-1].split()[0]) or execute(*statements)
+    return sent
+
+
+def test_a_usual_decision_is_one_statement_and_a_refusal_writes_nothing(alias):
+    sent = watch(store := DatabaseStore(alias, 20))
+    for keys in ["a"], ["a"], ["b", "c", "d"], ["b", "c", "d"]:
+        assert decide(store, *keys, rate="2/hour")
+    assert sent == ["INSERT", "UPDATE", "UPDATE", "UPDATE"]
+    store.edit("document", lambda old: b"same", 60)
+    sent.clear()
+    assert [decide(store, "a", rate="2/hour"), decide(store, "b", "c", "new", rate="2/hour")] == [None, None]
+    store.edit("document", lambda old: b"same", 60)
+    assert sent == ["SELECT"] * 3
+
+
+def test_a_budget_that_two_processes_take_turns_at_costs_two_statements(alias):
+    sent = watch(one := DatabaseStore(alias, 20))
+    other = DatabaseStore(alias, 20)
+    assert [charge(store, "key").left for store in [one, other] * 4] == [*range(99, 91, -1)]
+    assert sent[-4:] == ["SELECT", "UPDATE"] * 2
+
+
+def test_what_a_process_remembers_of_a_row_decides_nothing(alias):
+    one, other = DatabaseStore(alias, 20), DatabaseStore(alias, 20)
+    assert decide(one, "a", "b", rate="1/hour") == [0, 0]
+    decide(other, "a", "b", action=CLEAR)
+    assert decide(one, "a", "b", rate="1/hour") == [0, 0]
+    rows(alias).delete()
+    assert decide(one, "a", "b", rate="3/hour") == [2, 2]
+    assert decide(other, "b", rate="3/hour", cost=2) == [0]
+    assert decide(one, "a", "b", "c", rate="3/hour") is None
+    assert decide(other, "a", "c", rate="3/hour", action=PEEK) == [2, 3]
+
+
+def test_32_processes_on_hot_budgets_are_exact_at_any_isolation_level_and_log_no_error(server, alias):
+    options = {"isolation_level": "serializable"}
+    if connections[alias].vendor == "postgresql":
+        options = {"isolation_level": 4, "options": "-c default_transaction_isolation=serializable"}
+    connections.settings[alias] |= {"OPTIONS": options, "AUTOCOMMIT": False}
+    stores, logged = [DatabaseStore(alias, 5) for _ in range(32)], len(server.log())
+
+    def client(number):
+        keys = [["site", f"own{number}"], ["team", "site"], ["site"], ["site", "team"]][number % 4]
+        return sum(decide(stores[number], *keys, rate="200/hour") is not None for _ in range(10))
+
+    with ThreadPoolExecutor(32) as pool:
+        passed = list(pool.map(client, range(32)))
+    for store in stores:
+        store._table.close()
+    assert sum(passed) == 200
+    left = decide(stores[0], "team", "own0", rate="200/hour", action=PEEK)
+    assert left == [200 - sum(passed[1::2]), 200 - passed[0]]
+    assert "ERROR" not in server.log()[logged:]
+
+
+def test_calls_that_queue_up_share_a_statement_and_keep_their_order(alias):
+    sent = watch(store := DatabaseStore(alias, 20))
+    started, go = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(11) as pool:
+        pool.submit(store.update, ["slow"], lambda *_: (started.set() or go.wait(), {}))
+        started.wait()
+        calls = []
+        for _ in range(10):
+            calls.append(pool.submit(charge, store, "key", "5/hour"))
+            wait_until(lambda: store._calls.qsize() == len(calls))
+        go.set()
+    assert [call.result()[:2] for call in calls] == [(0, 4), (0, 3), (0, 2), (0, 1), (0, 0)] + [(1, 0)] * 5
+    assert sent == ["SELECT", "INSERT"]
+
+
+def test_losing_to_other_writers_for_longer_than_the_timeout_is_no_outage(alias):
+    store, rival = DatabaseStore(alias, 0.5), DatabaseStore(alias, 20)
+    rival.probe()
+    until = time.monotonic() + 1
+
+    def change(old):
+        if time.monotonic() < until:
+            rival.edit("name", lambda _: os.urandom(8), 60)
+        return b"ours"
+
+    store.edit("name", change, 60)
+    assert rival.read(["name"]) == [b"ours"]
+
+
+def test_a_rollback_undoes_no_charge_and_an_open_transaction_holds_up_nobody(alias):
+    store = DatabaseStore(alias, 20)
+    with transaction.atomic(alias):
+        assert not rows(alias).exists()
+        assert [charge(each, "key").left for each in (store, DatabaseStore(alias, 20))] == [99, 98]
+        transaction.set_rollback(True, alias)
+    assert charge(store, "key").left == 97
+
+
+def test_the_databases_clock_counts_and_not_the_machines(alias, monkeypatch):
+    real = time.time()
+    monkeypatch.setattr(time, "time", lambda: real - 600)
+    assert charge(DatabaseStore(alias, 20), "key").whole_at / 1000 > real + 3590
+
+
+def test_an_event_loop_neither_blocks_nor_needs_its_default_executor(alias):
+    store = DatabaseStore(alias, 20)
+    charge(store, "key")
+
+    async def main(unlock):
+        asyncio.get_running_loop().set_default_executor(full := ThreadPoolExecutor(1))
+        full.shutdown()
+        call = asyncio.create_task(store.run([("key", order("100/hour"))], True))
+        await asyncio.sleep(0.1)
+        assert not call.done()
+        unlock()
+        return (await call)[1][0][1]
+
+    query(alias, "BEGIN")
+    query(alias, "SELECT id FROM ratelimits_count FOR UPDATE")
+    assert asyncio.run(main(connections[alias].connection.commit)) == 98
+
+
+@contextmanager
+def frozen(server):
+    """PostgreSQL's processes are in groups of their own."""
+    main = server.process.pid
+    os.kill(main, signal.SIGSTOP)
+    children = [int(pid) for pid in Path(f"/proc/{main}/task/{main}/children").read_text().split()]
+    try:
+        for pid in children:
+            os.kill(pid, signal.SIGSTOP)
+        yield
+    finally:
+        for pid in (*children, main):
+            os.kill(pid, signal.SIGCONT)
+
+
+def recovers(store):
+    try:
+        store.probe()
+    except StoreError:
+        return False
+    return True
+
+
+def test_nobody_waits_for_a_frozen_server_past_the_timeout(server, alias):
+    store = DatabaseStore(alias, 0.3)
+    wait_until(lambda: recovers(store))
+    charge(store, "key")
+
+    async def crowd():
+        calls = (store.run([(new_key(), order("5/hour"))], True) for _ in range(200))
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    with frozen(server):
+        started = time.monotonic()
+        assert all(isinstance(error, StoreError) for error in asyncio.run(crowd()))
+        with pytest.raises(StoreDown, match="No answer within"):
+            charge(DatabaseStore(alias, 0.3), "key")
+        with pytest.raises(StoreError):
+            store.find("key", 1)
+        assert time.monotonic() - started < 1.9
+    wait_until(lambda: recovers(store))
+    assert charge(store, "key").left == 98
+
+
+@only_postgres
+def test_a_connection_that_goes_silent_is_replaced(alias):
+    store = DatabaseStore(alias, 0.5)
+    wait_until(lambda: recovers(store))
+    [(pid,)] = store._table._execute("SELECT pg_backend_pid()").fetchall()
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        assert not recovers(store)
+        wait_until(lambda: recovers(store))
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def test_a_connection_that_was_cut_while_idle_is_no_outage(alias):
+    charge(store := DatabaseStore(alias, 20), "key")
+    is_postgres = connections[alias].vendor == "postgresql"
+    [(pid,)] = store._table._execute("SELECT pg_backend_pid()" if is_postgres else "SELECT connection_id()").fetchall()
+    query(alias, f"SELECT pg_terminate_backend({pid}, 5000)" if is_postgres else f"KILL {pid}")
+    assert charge(store, "key").left == 98
+
+
+def test_a_write_whose_answer_is_lost_charges_once(alias):
+    charge(store := DatabaseStore(alias, 20), "key")
+    execute = store._table._execute
+
+    def lose_the_answer(*statements):
+        del store._table._execute
+        execute(*statements)
+        raise ConnectionResetError
+
+    store._table._execute = lose_the_answer
+    assert [charge(store, "key").left for _ in range(2)] == [98, 97]
+
+
+def test_a_site_that_has_not_migrated_is_told(server, django_db_blocker):
+    with database_alias(server.create(), django_db_blocker, migrated=False) as alias:
+        with pytest.raises(StoreError, match=r"ratelimits_count.*Has `migrate` run"):
+            charge(store := DatabaseStore(alias, 20), "key")
+        with connections[alias].schema_editor() as editor:
+            editor.create_model(Count)
+        assert charge(store, "key").left == 99
+
+
+def test_expired_rows_go_away_by_themselves(alias, monkeypatch):
+    monkeypatch.setattr(database_store, "SWEEP_EVERY", 0)
+    store = DatabaseStore(alias, 20)
+    for batch in range(12):
+        decide(store, *(f"{batch}:{caller}" for caller in range(100)), now=now_ms() - 2 * 3_600_000)
+    charge(store, "live")
+    wait_until(lambda: rows(alias).count() == 1)
+    assert store.find("", 10) == ["live"]
+
+
+@only_postgres
+def test_a_pooler_is_left_with_no_state_of_ours(server, alias):
+    state = "SELECT name, setting FROM pg_settings UNION SELECT name, statement FROM pg_prepared_statements ORDER BY 1"
+    with PgBouncer(server, pool_size=1) as pooler:
+        connections[alias].close()
+        options = {"prepare_threshold": 0, "server_side_binding": True, "pool": {"max_size": 1}}
+        connections.settings[alias]["PORT"] = pooler.port
+        before = query(alias, state)
+        connections.settings[alias] = connections.settings[alias] | {"OPTIONS": options}
+        stores = [DatabaseStore(alias, 20) for _ in range(2)]
+        assert [decide(store, "a", "b") for store in stores * 10][-1] == [80, 80]
+        assert query(alias, state) == before
+
+
+@pytest.mark.django_db
+def test_dumpdata_leaves_the_counts_out(capsys):
+    Count.objects.create(id=1, name=b"key", value=b"value", version=2, expires_ms=3)
+    for options, dumped in {(): False, ("--all",): True}.items():
+        call_command("dumpdata", "ratelimits", *options)
+        assert ("ratelimits.count" in capsys.readouterr().out) == dumped
