@@ -1,14 +1,14 @@
 """Counts in a table of the site's PostgreSQL, MariaDB or MySQL database."""
 
-import queue
 import random
 import secrets
+import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar, cast
 
 from django.db import connections
 
@@ -20,147 +20,148 @@ T = TypeVar("T")
 
 TABLES = {"postgresql": PostgresTable, "mysql": Table}
 SWEEP_EVERY = 60.0
-_IDLE_SECONDS = 200  # Then the connection is closed, before a NAT forgets it.
-_LONGEST_QUEUE = 3.0  # Seconds past the timeout that a call may wait while the database keeps answering.
 _LONGEST_SCAN = 10.0
 _MOST_CALLS = 64
 _MOST_REMEMBERED = 4_000_000  # Bytes.
 
 
-class _Call(NamedTuple):
+@dataclass(slots=True)
+class _Call:
     keys: Sequence[str]
     change: Change[Any]
     now: int
-    future: Future[Any]
+    is_done: bool = False
+    result: Any = None
+    error: StoreError | None = None
 
 
 class DatabaseStore(LockingStore):
-    """One thread with one connection carries out all of a process's calls, in order. Those that have queued up
-    share a statement, so a crowd on one budget costs the database no more than one caller does.
+    """A process has one connection. Calls that find it in use queue up, and then share one statement, in order.
+    So a crowd on one budget costs the database no more than one caller does.
 
-    It works a decision out from the rows as it last saw them, and writes on condition that they are still so.
+    A decision is worked out from the rows as this process last saw them, and written on condition that they are
+    still so.
     """
 
     reach = "all machines"
 
     def __init__(self, alias: str, timeout: float) -> None:
         super().__init__()
-        self.description = f"database {alias!r}"
+        self.description, self._timeout = f"database {alias!r}", timeout
         self._open = partial(TABLES[connections[alias].vendor], alias)
-        self._table, self._timeout = self._open(timeout), timeout
-        self._calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
-        self._serving, self._sweeping = Job("database", 0, self._serve), Job("expiry", 0, self._sweep)
-        self._is_serving = False
+        self._patience = timeout + 5  # While the database keeps answering, others' writes are no outage.
+        self._table: Table | None = None
+        self._queue: list[_Call] = []
+        self._turn, self._is_busy = threading.Condition(), False
         self._seen: dict[str, Row] = {}
         self._seen_bytes = 0
         self._contested: set[str] = set()  # Keys that other processes write too, so that reading first is quicker.
-        self._sweep_at = 0.0
+        self._sweeping, self._sweep_at = Job("expiry", 0, self._sweep), 0.0
 
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
-        future: Future[T] = Future()
-        self._calls.put(_Call(keys, change, now, future))
-        if not self._is_serving:
-            self._serving.ask()
-        started, left = time.monotonic(), self._timeout
-        while left > 0 and time.monotonic() - started < self._timeout + _LONGEST_QUEUE:
-            with suppress(TimeoutError):
-                return future.result(left)
-            # Only silence is an outage. A database that answers, while others' writes come first, is not.
-            left = self._timeout - (time.monotonic() - asked if (asked := self._table.asked_at) else 0)
-        if future.done():
-            return future.result()
-        self._failures += 1
-        message = "The database stayed busy." if left > 0 else f"No answer within {self._timeout} s"
-        unsent = future.cancel()
-        # A connection that is only slow to open gets longer, or it might never be of use.
-        if left <= (-_LONGEST_QUEUE if unsent else 0):
-            self._table.interrupt()
-        raise (StoreDown if unsent else StoreError)(message)
+        call = _Call(keys, change, now)
+        with self._turn:
+            self._queue.append(call)
+        while calls := self._wait_for_turn(call):
+            self._answer(calls)
+        if call.error:
+            raise call.error
+        return cast(T, call.result)
 
-    def _serve(self) -> None:
-        self._is_serving = True
-        try:
-            with closing(self._table), suppress(queue.Empty):
-                while True:
-                    calls = [self._calls.get(timeout=_IDLE_SECONDS)]
-                    while len(calls) < _MOST_CALLS and not self._calls.empty():
-                        calls.append(self._calls.get())
-                    self._answer([call for call in calls if not call.future.cancelled()])
-        finally:
-            self._is_serving = False
-            if not self._calls.empty():
-                self._serving.ask()
+    def _wait_for_turn(self, call: _Call) -> list[_Call]:
+        """The calls that this thread is to answer, or none once its own has been answered."""
+        with self._turn:
+            if not self._turn.wait_for(lambda: call.is_done or not self._is_busy, 2 * self._patience):
+                raise StoreError("The connection stayed busy.")
+            if call.is_done:
+                return []
+            calls, self._queue, self._is_busy = self._queue[:_MOST_CALLS], self._queue[_MOST_CALLS:], True
+            return calls
 
     def _answer(self, calls: list[_Call]) -> None:
+        kind: type[StoreError] = StoreDown
+        failure = "The call was interrupted."
         try:
-            self._table.connect()
-            if calls := [call for call in calls if call.future.set_running_or_notify_cancel()]:
-                for call, result in zip(calls, self._carry_out(calls), strict=True):
-                    call.future.set_result(result)
-        except Exception as error:  # The site's own database backend may raise anything.
-            self._failures += 1
-            self._table.close()
-            text = str(error).partition("\n")[0] or repr(error)
-            text += ". Has `migrate` run?" if type(error).__name__ in ("UndefinedTable", "ProgrammingError") else ""
-            for call in calls:
-                if call.future.running():
-                    call.future.set_exception(StoreError(text))
-                elif call.future.set_running_or_notify_cancel():
-                    call.future.set_exception(StoreDown(text))
+            table, kind = self._connected(), StoreError
+            for call, result in zip(calls, self._carry_out(calls, table), strict=True):
+                call.result = result
+            failure = ""
+        except TimeoutError:
+            failure = f"No answer within {self._timeout} s"
+        except Exception as error:  # Each driver has its own.
+            failure = str(error).partition("\n")[0] or repr(error)
+            failure += ". Has `migrate` run?" if type(error).__name__ in ("UndefinedTable", "ProgrammingError") else ""
+        finally:
+            with self._turn:
+                for call in calls:
+                    call.is_done, call.error = True, kind(failure) if failure else None
+                if failure:  # Those who queue must not each wait as long again.
+                    self._failures += 1
+                    while self._queue:
+                        call = self._queue.pop()
+                        call.is_done, call.error = True, StoreDown(failure)
+                self._is_busy = False
+                self._turn.notify_all()
 
-    def _carry_out(self, calls: list[_Call]) -> list[Any]:
-        failures, started, misses = self._failures, time.monotonic(), 0
+    def _connected(self) -> Table:
+        if not self._table or self._table.is_closed:
+            self._table = self._open(self._timeout)
+        self._table.wait_until_open()
+        return self._table
+
+    def _exchange(self, old: dict[str, Row], new: dict[str, Row], *, again: bool = True) -> dict[str, Row]:
+        table = self._connected()
+        try:
+            return table.exchange(old, new)
+        except BaseException as error:
+            table.close()
+            if isinstance(error, Exception) and table.silence() >= self._timeout:
+                raise TimeoutError from error
+            if not (again and isinstance(error, Exception)):
+                raise
+        # It may have been cut while idle. If the write took place after all, this one finds our versions.
+        return self._exchange(old, new, again=False)
+
+    def _carry_out(self, calls: list[_Call], table: Table) -> list[Any]:
+        started, misses = time.monotonic(), 0
         rows = seen = {key: self._seen.get(key, ABSENT) for call in calls for key in call.keys}
         if is_read := not self._contested.isdisjoint(rows):
-            rows = self._send(rows, {}, failures)
+            rows = self._exchange(rows, {})
             self._contested -= {key for key in rows if rows[key] == seen[key]}
         while True:
-            results, writes = self._decide(calls, rows)
+            results, writes = self._decide(calls, rows, table.now())
             if is_read and not writes:
                 break
-            rows, is_read = self._send(tried := rows, writes, failures), True
+            rows, is_read = self._exchange(tried := rows, writes), True
             if any(rows[key].version == row.version for key, row in writes.items()):
                 break
-            self._give_up_if_failed(failures)
+            if (waited := time.monotonic() - started) > self._patience:
+                raise StoreError("Other processes kept writing the same budget.")
             if writes:
                 self._contested |= {key for key in rows if rows[key] != tried[key]}
                 misses += 1
             if misses > 1:  # Other processes are writing these rows now. Make way, so that fewer statements are lost.
-                time.sleep(random.uniform(0, min(0.001 * misses, 0.01)))
-                rows = self._send(rows, {}, failures)
+                time.sleep(random.uniform(0, 0.04 if waited < 0.15 else 0.01))  # Who has waited long goes first.
+                rows = self._exchange(rows, {})
         self._remember(rows)
         if writes and started > self._sweep_at:
             self._sweep_at = started + SWEEP_EVERY
             self._sweeping.ask()
         return results
 
-    def _decide(self, calls: list[_Call], rows: dict[str, Row]) -> tuple[list[Any], dict[str, Row]]:
+    def _decide(self, calls: list[_Call], rows: dict[str, Row], clock: int) -> tuple[list[Any], dict[str, Row]]:
         """Each call's result, if the table holds these rows, and the rows to write."""
-        results, clock = [], self._table.now()
+        results = []
         writes: dict[str, Row] = {}
-        for keys, change, now, _ in calls:
-            now, old = now or clock, [writes.get(key) or rows[key] for key in keys]
-            result, changed = change([row.value or None if row.expires_ms > now else None for row in old], now)
+        for call in calls:
+            now, old = call.now or clock, [writes.get(key) or rows[key] for key in call.keys]
+            result, changed = call.change([row.value or None if row.expires_ms > now else None for row in old], now)
             results.append(result)
             for at, (value, expiry) in changed.items():
                 if value or old[at].value:
                     expiry = expiry + -expiry % 60_000 if value else old[at].expires_ms
-                    writes[keys[at]] = Row(2 + secrets.randbits(62), expiry, value)
+                    writes[call.keys[at]] = Row(2 + secrets.randbits(62), expiry, value)
         return results, writes
-
-    def _send(self, rows: dict[str, Row], writes: dict[str, Row], failures: int) -> dict[str, Row]:
-        """What the table holds afterwards. A connection may be cut while idle, so a second one gets a try."""
-        send = partial(self._table.swap, rows, writes) if writes else partial(self._table.read, rows)
-        try:
-            if time.monotonic() - self._table.clock_read_at > 60:
-                self._table.read_clock()
-            return send()
-        except Exception:
-            if failures != self._failures:  # Its caller has stopped waiting.
-                raise
-            self._table.close()
-            self._table.connect()
-            return send()  # If the first took place after all, this writes nothing and finds our versions.
 
     def _remember(self, rows: dict[str, Row]) -> None:
         if self._seen_bytes > _MOST_REMEMBERED:
@@ -172,7 +173,7 @@ class DatabaseStore(LockingStore):
     def _sweep(self) -> None:
         """On a connection of its own, like `find`, so that no decision queues behind it."""
         with suppress(Exception), closing(self._open(_LONGEST_SCAN)) as table:  # Decisions report an outage.
-            table.connect()
+            table.wait_until_open()
             while table.sweep() == SWEEP_ROWS:
                 time.sleep(0.05)
 
@@ -180,10 +181,10 @@ class DatabaseStore(LockingStore):
         self.read(["probe"])  # A scan may take longer than the timeout. An outage must not.
         try:
             with closing(self._open(_LONGEST_SCAN)) as table:
-                table.connect()
+                table.wait_until_open()
                 return table.find(text, most)
         except Exception as error:
-            raise StoreError(str(error)) from error
+            raise StoreError(str(error) or repr(error)) from error
 
     def read(self, names: Sequence[str]) -> list[bytes | None]:
         return self.update(names, lambda values, now: (values, {})) if names else []

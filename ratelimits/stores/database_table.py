@@ -4,6 +4,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from ratelimits.stores.base import FORMAT
 from ratelimits.utils.tenants import django_tenants
 
 SWEEP_ROWS = 1000
+IDLE_SECONDS = 200  # Then the connection is closed, before a NAT forgets it.
 
 
 class Row(NamedTuple):
@@ -31,64 +33,113 @@ def _id(key: str) -> int:
 
 
 class Table:
-    """For MariaDB and MySQL. It raises the driver's errors. One thread uses it, but any may `interrupt`."""
+    """One connection to MariaDB or MySQL, for one thread at a time. It raises the driver's errors.
 
-    SET_UP = "SET innodb_lock_wait_timeout = {seconds}, lock_wait_timeout = {seconds}"
+    No driver can limit its waits to a fraction of a second. So a thread opens the connection, and then stays to
+    cut it if an answer is overdue.
+    """
+
     CLOCK = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000"
     INSERT = "INSERT IGNORE INTO {} (id, version, expires_ms, name, value) VALUES {}"
     BYTES = "x'{}'"
     SWEEP = "DELETE FROM {table} WHERE expires_ms < {now} LIMIT {most}"
 
     def __init__(self, alias: str, timeout: float) -> None:
-        self._alias, self._timeout = alias, timeout
-        self._database: Any = None
-        self._table = apps.get_model("ratelimits.Count")._meta.db_table
-        self._clock_offset, self.clock_read_at = 0, 0.0
-        self.asked_at = 0.0  # When the database was asked for what it has not answered yet, or else 0.
+        self._timeout, self._table = timeout, apps.get_model("ratelimits.Count")._meta.db_table
+        if tenants := django_tenants():
+            self._table = f'"{tenants.get_public_schema_name()}".{self._table}'
+        self._database: Any = connections.create_connection(alias)
+        options = self._options(self._database.settings_dict["OPTIONS"]) | {"connect_timeout": int(timeout) + 2}
+        self._database.settings_dict = self._database.settings_dict | {"AUTOCOMMIT": True, "OPTIONS": options}
+        self._lock, self._opened, self._socket = threading.Lock(), Future[None](), 0
+        self._asked_at, self._is_waiting, self.is_closed = time.monotonic(), True, False
+        threading.Thread(target=self._watch, name="ratelimits-database", daemon=True).start()
+
+    def _options(self, theirs: dict[str, Any]) -> dict[str, Any]:
+        return theirs | {"isolation_level": "read committed", "read_timeout": int(self._timeout) + 2}
+
+    def _set_up(self) -> None:
+        self._execute("SET innodb_lock_wait_timeout = {0}, lock_wait_timeout = {0}".format(int(self._timeout) + 1))
+
+    def _watch(self) -> None:
+        try:
+            self._database.inc_thread_sharing()
+            self._database.connect()
+            self._socket, self._cursor = self._duplicate_socket(), self._database.connection.cursor()
+            self._set_up()
+            self._read_clock()
+        except Exception as error:  # The site's own database backend may raise anything.
+            with self._lock:
+                self._close()
+            self._opened.set_exception(error)
+            return
+        self._opened.set_result(None)
+        while not self.is_closed:
+            time.sleep(max(self._timeout - self.silence(), 0.01))
+            if self.silence() >= self._timeout:
+                self._cut()
+            with self._lock:
+                if not self._is_waiting and time.monotonic() - self._asked_at > IDLE_SECONDS:
+                    self._close()
+
+    def wait_until_open(self) -> None:
+        """A connection that is only slow goes on opening after the timeout, for a later call."""
+        if self.silence() > self._timeout + 3:
+            self._cut()
+        self._opened.result(self._timeout)
+
+    def silence(self) -> float:
+        """For how long an answer has been awaited."""
+        return time.monotonic() - self._asked_at if self._is_waiting else 0
+
+    def _duplicate_socket(self) -> int:
+        """Unlike the driver's own descriptor, this cannot be closed and reused while we hold it."""
+        connection = self._database.connection
+        return socket.dup(self._socket or getattr(connection, "_sock", connection).fileno())  # PyMySQL has `_sock`.
+
+    def _cut(self) -> None:
+        # It may be closed, or not yet open.
+        with self._lock, suppress(Exception), socket.socket(fileno=self._duplicate_socket()) as duplicate:
+            duplicate.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._opened.done():  # Or else its thread is using it, and closes it once it is idle.
+                self._close()
+
+    def _close(self) -> None:
+        connection, self._database.connection, self.is_closed = self._database.connection, None, True
+        if connection:
+            with suppress(self._database.Database.Error):
+                connection.close()
+        if self._socket:
+            socket.close(self._socket)
+            self._socket = 0
+
+    def _execute(self, *statements: str) -> Any:
+        """Returns the cursor, with the last one's result."""
+        for statement in statements:
+            with self._lock:
+                self._asked_at, self._is_waiting = time.monotonic(), True
+            self._cursor.execute(statement)
+            self._is_waiting = False
+        return self._cursor
+
+    def _read_clock(self) -> None:
+        [(now,)] = self._execute(f"SELECT {self.CLOCK}").fetchall()
+        self._clock = now, time.monotonic()
 
     def now(self) -> int:
         """On the database's clock, which all machines share."""
-        return int(time.monotonic() * 1000) + self._clock_offset
+        return int(self._clock[0] + (time.monotonic() - self._clock[1]) * 1000)
 
-    def _options(self, theirs: dict[str, Any]) -> dict[str, Any]:
-        waits = dict.fromkeys(("connect_timeout", "read_timeout", "write_timeout"), int(self._timeout) + 2)
-        return theirs | waits | {"isolation_level": "read committed"}
+    def exchange(self, old: Mapping[str, Row], new: Mapping[str, Row]) -> dict[str, Row]:
+        """Write all of ``new`` if the table holds all of ``old``, and otherwise none. Returns what it then holds."""
+        if time.monotonic() - self._clock[1] > 60:
+            self._read_clock()
+        return {**old, **new} if new and self._execute(*self._write(old, new)).rowcount else self._read(old)
 
-    def connect(self) -> None:
-        if self._database:
-            return
-        self.asked_at = time.monotonic()
-        self._database = database = connections.create_connection(self._alias)
-        options = self._options(database.settings_dict["OPTIONS"])
-        database.settings_dict = database.settings_dict | {"AUTOCOMMIT": True, "OPTIONS": options}
-        database.connect()
-        self._execute(self.SET_UP.format(seconds=int(self._timeout) + 1))
-        self.read_clock()
-
-    def close(self) -> None:
-        database, self._database, self.asked_at = self._database, None, 0.0
-        if database and database.connection:
-            with suppress(database.Database.Error):
-                database.connection.close()
-
-    def interrupt(self) -> None:
-        """End the wait for an answer. Here the driver's own timeout soon does."""
-
-    def _execute(self, *statements: str) -> Any:
-        """Returns a cursor with the last one's result."""
-        self.asked_at = time.monotonic()
-        cursor = self._database.connection.cursor()
-        for statement in statements:
-            cursor.execute(statement)
-        self.asked_at = 0.0
-        return cursor
-
-    def read_clock(self) -> None:
-        [(now,)] = self._execute(f"SELECT {self.CLOCK}").fetchall()
-        self.clock_read_at = time.monotonic()
-        self._clock_offset = now - int(self.clock_read_at * 1000)
-
-    def read(self, keys: Iterable[str]) -> dict[str, Row]:
+    def _read(self, keys: Iterable[str]) -> dict[str, Row]:
         ids = {_id(key): key for key in keys}
         rows = self._execute(f"SELECT id, version, expires_ms, value FROM {self._table} WHERE id IN ({_listed(ids)})")
         found = {pk: Row(version, expires_ms, bytes(value)) for pk, version, expires_ms, value in rows.fetchall()}
@@ -104,8 +155,7 @@ class Table:
     def _bytes(self, value: bytes) -> str:
         return self.BYTES.format(value.hex())
 
-    def swap(self, old: Mapping[str, Row], new: Mapping[str, Row]) -> dict[str, Row]:
-        """Write all of ``new`` if the table holds all of ``old``, and otherwise none. Returns what it then holds."""
+    def _write(self, old: Mapping[str, Row], new: Mapping[str, Row]) -> list[str]:
         ids, first = [*map(_id, old)], []
         versions = sum(row.version for row in old.values())
         absent = [key for key, row in old.items() if row is ABSENT]
@@ -127,7 +177,7 @@ class Table:
             held = f"SELECT version FROM {self._table} WHERE id IN ({_listed(ids)}) ORDER BY id LIMIT {len(ids)}"
             unchanged = f"(SELECT SUM(version) FROM ({held} FOR UPDATE) held) = {versions + len(absent)}"
             write = f"UPDATE {self._table} SET {columns} WHERE id IN ({_listed(cells)}) AND {unchanged}"
-        return {**old, **new} if self._execute(*first, write).rowcount else self.read(old)
+        return [*first, write]
 
     def find(self, text: str, most: int) -> list[str]:
         prefix, wanted = self._bytes(FORMAT.encode()), self._bytes(text.encode())
@@ -143,7 +193,7 @@ class Table:
 
 
 class PostgresTable(Table):
-    SET_UP = ""
+    _prefix = ""
     CLOCK = "(date_part('epoch', clock_timestamp()) * 1000)::bigint"
     INSERT = "INSERT INTO {} (id, version, expires_ms, name, value) VALUES {} ON CONFLICT DO NOTHING"
     BYTES = r"E'\\x{}'::bytea"
@@ -152,37 +202,24 @@ class PostgresTable(Table):
         "SELECT id FROM {table} WHERE expires_ms < {now} ORDER BY expires_ms LIMIT {most} FOR UPDATE SKIP LOCKED))"
     )
 
-    def __init__(self, alias: str, timeout: float) -> None:
-        super().__init__(alias, timeout)
-        self._closing = threading.Lock()
-        if tenants := django_tenants():
-            self._table = f'"{tenants.get_public_schema_name()}".{self._table}'
-        # These last for one transaction, so a pooler passes none of them on.
-        self._settings = (
-            "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = off; "
-            f"SET LOCAL statement_timeout = {int(timeout * 1000) + 1000}"
-        )
-
     def _options(self, theirs: dict[str, Any]) -> dict[str, Any]:
         unwanted = ("pool", "prepare_threshold", "server_side_binding", "cursor_factory")
-        ours = {"connect_timeout": int(self._timeout) + 2, "keepalives_idle": 30}
-        return {name: value for name, value in theirs.items() if name not in unwanted} | ours
+        return {name: value for name, value in theirs.items() if name not in unwanted}
 
-    def close(self) -> None:
-        with self._closing:
-            super().close()
-
-    def interrupt(self) -> None:
-        with self._closing:
-            if (database := self._database) and database.connection:
-                with (
-                    suppress(OSError, database.Database.Error),
-                    socket.fromfd(database.connection.fileno(), socket.AF_INET, socket.SOCK_STREAM) as duplicate,
-                ):
-                    duplicate.shutdown(socket.SHUT_RDWR)
+    def _set_up(self) -> None:
+        settings = (
+            "SET {0} synchronous_commit = off",  # A crash of the server may lose the last 0.6 s of counts.
+            f"SET {{0}} statement_timeout = {int(self._timeout * 1000) + 1000}",
+            "SET {1} TRANSACTION ISOLATION LEVEL READ COMMITTED; ",
+        )
+        [(pid,)] = self._execute("SELECT pg_backend_pid()").fetchall()
+        if pid == self._database.connection.info.backend_pid:
+            self._execute("; ".join(settings).format("SESSION", "SESSION CHARACTERISTICS AS"))
+        else:  # A pooler would pass a session's settings on to the site, so these end with each statement.
+            self._prefix = "; ".join(settings).format("LOCAL", "")
 
     def _execute(self, *statements: str) -> Any:
-        cursor = super()._execute("; ".join([self._settings, *statements]))
+        cursor = super()._execute(self._prefix + "; ".join(statements))
         while self._database.Database.__name__ == "psycopg" and cursor.nextset():
             pass  # psycopg 2 starts at the last statement's result, and psycopg 3 at the first.
         return cursor

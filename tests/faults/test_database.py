@@ -21,6 +21,7 @@ from django.core.management import call_command
 from rest_framework.authtoken.models import Token
 call_command("migrate", verbosity=0)
 Token.objects.create(user=User.objects.create_user("alice"), key="alice")
+make_policy("named", "50/hour")
 make_policy("page", "50/hour", routes="/page/{key}", per="url:key")
 make_policy("api", "50/hour", routes="/api", per="user")
 """

@@ -12,10 +12,12 @@ from pathlib import Path
 import pytest
 from django.core.management import call_command
 from django.db import connections, transaction
+from django.db.backends.signals import connection_created
 
 from ratelimits.core.orders import CLEAR, PEEK
 from ratelimits.models import Count
 from ratelimits.stores import database as database_store
+from ratelimits.stores import database_table
 from ratelimits.stores.base import StoreDown, StoreError
 from ratelimits.stores.database import DatabaseStore
 from ratelimits.utils.aio import run_sync
@@ -93,10 +95,17 @@ def test_what_a_process_remembers_of_a_row_decides_nothing(alias):
     assert decide(other, "a", "c", rate="3/hour", action=PEEK) == [2, 3]
 
 
-def test_32_processes_on_hot_budgets_are_exact_at_any_isolation_level_and_log_no_error(server, alias):
+@pytest.mark.parametrize(
+    ("server", "pooled"), [("postgres", False), ("postgres", True), ("mariadb", False)], indirect=["server"]
+)
+def test_32_processes_on_hot_budgets_are_exact_at_any_isolation_level_and_log_no_error(request, server, alias, pooled):
     options = {"isolation_level": "serializable"}
     if connections[alias].vendor == "postgresql":
-        options = {"isolation_level": 4, "options": "-c default_transaction_isolation=serializable"}
+        options, name = {"isolation_level": 4}, connections.settings[alias]["NAME"]
+        server.execute(f"ALTER DATABASE {name} SET default_transaction_isolation = serializable")
+    if pooled:
+        request.addfinalizer((pooler := PgBouncer(server, pool_size=4).start()).__exit__)
+        connections.settings[alias]["PORT"] = pooler.port
     connections.settings[alias] |= {"OPTIONS": options, "AUTOCOMMIT": False}
     stores, logged = [DatabaseStore(alias, 5) for _ in range(32)], len(server.log())
 
@@ -106,7 +115,7 @@ def test_32_processes_on_hot_budgets_are_exact_at_any_isolation_level_and_log_no
 
     with ThreadPoolExecutor(32) as pool:
         passed = list(pool.map(client, range(32)))
-    for store in stores:
+    for store in stores[1:]:
         store._table.close()
     assert sum(passed) == 200
     left = decide(stores[0], "team", "own0", rate="200/hour", action=PEEK)
@@ -123,7 +132,7 @@ def test_calls_that_queue_up_share_a_statement_and_keep_their_order(alias):
         calls = []
         for _ in range(10):
             calls.append(pool.submit(charge, store, "key", "5/hour"))
-            wait_until(lambda: store._calls.qsize() == len(calls))
+            wait_until(lambda: len(store._queue) == len(calls))
         go.set()
     assert [call.result()[:2] for call in calls] == [(0, 4), (0, 3), (0, 2), (0, 1), (0, 0)] + [(1, 0)] * 5
     assert sent == ["SELECT", "INSERT"]
@@ -246,12 +255,27 @@ def test_a_write_whose_answer_is_lost_charges_once(alias):
     execute = store._table._execute
 
     def lose_the_answer(*statements):
-        del store._table._execute
         execute(*statements)
         raise ConnectionResetError
 
     store._table._execute = lose_the_answer
     assert [charge(store, "key").left for _ in range(2)] == [98, 97]
+
+
+def test_a_connection_that_is_slow_to_open_serves_a_later_call_and_an_idle_one_is_closed(alias, monkeypatch):
+    def slow(connection, **kwargs):
+        time.sleep(0.5 if connection.alias == alias else 0)
+
+    connection_created.connect(slow)
+    try:
+        store = DatabaseStore(alias, 0.2)
+        assert not recovers(store)
+        wait_until(lambda: recovers(store))
+    finally:
+        connection_created.disconnect(slow)
+    monkeypatch.setattr(database_table, "IDLE_SECONDS", 0)
+    wait_until(lambda: store._table.is_closed)
+    wait_until(lambda: recovers(store))
 
 
 def test_a_site_that_has_not_migrated_is_told(server, django_db_blocker):
