@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from hashlib import blake2b
+from itertools import chain
 from typing import Any, NamedTuple
 
 from django.apps import apps
@@ -141,16 +142,23 @@ class Table:
 
     def _read(self, keys: Iterable[str]) -> dict[str, Row]:
         ids = {_id(key): key for key in keys}
-        rows = self._execute(f"SELECT id, version, expires_ms, value FROM {self._table} WHERE id IN ({_listed(ids)})")
+        select = (
+            f"SELECT id, version, expires_ms, value FROM {self._table} WHERE id IN ({', '.join(['{}'] * len(ids))})"
+        )
+        rows = self._execute(self._fill(select, *ids))
         found = {pk: Row(version, expires_ms, bytes(value)) for pk, version, expires_ms, value in rows.fetchall()}
         return {key: found.get(pk, ABSENT) for pk, key in ids.items()}
 
+    def _fill(self, statement: str, *values: int | str) -> str:
+        return statement.format(*values)
+
     def _insert(self, rows: Mapping[str, Row]) -> str:
-        values = (
-            f"({pk}, {row.version}, {row.expires_ms}, {self._bytes((FORMAT + key).encode())}, {self._bytes(row.value)})"
-            for pk, key, row in sorted((_id(key), key, row) for key, row in rows.items())
+        values = sorted(
+            (_id(key), row.version, row.expires_ms, self._bytes((FORMAT + key).encode()), self._bytes(row.value))
+            for key, row in rows.items()
         )
-        return self.INSERT.format(self._table, ", ".join(values))
+        insert = self.INSERT.format(self._table, ", ".join(["({}, {}, {}, {}, {})"] * len(rows)))
+        return self._fill(insert, *chain(*values))
 
     def _bytes(self, value: bytes) -> str:
         return self.BYTES.format(value.hex())
@@ -163,8 +171,12 @@ class Table:
             write = self._insert(new)
         elif len(old) == 1:
             [row] = new.values()
-            columns = f"version = {row.version}, expires_ms = {row.expires_ms}, value = {self._bytes(row.value)}"
-            write = f"UPDATE {self._table} SET {columns} WHERE id = {_listed(ids)} AND version = {versions}"
+            update = (
+                "UPDATE "
+                + self._table
+                + " SET version = {}, expires_ms = {}, value = {} WHERE id = {} AND version = {}"
+            )
+            write = self._fill(update, row.version, row.expires_ms, self._bytes(row.value), *ids, versions)
         else:
             if absent:  # Only rows can be locked, so empty ones stand in.
                 first = [self._insert(dict.fromkeys(absent, Row(1, self.now() + 60_000, b"")))]
@@ -212,11 +224,22 @@ class PostgresTable(Table):
             f"SET {{0}} statement_timeout = {int(self._timeout * 1000) + 1000}",
             "SET {1} TRANSACTION ISOLATION LEVEL READ COMMITTED; ",
         )
+        self._prepared: dict[str, str] = {}
         [(pid,)] = self._execute("SELECT pg_backend_pid()").fetchall()
         if pid == self._database.connection.info.backend_pid:
             self._execute("; ".join(settings).format("SESSION", "SESSION CHARACTERISTICS AS"))
+            self._execute("SET enable_seqscan = off")  # A plan prepared for an empty table must do for a full one.
         else:  # A pooler would pass a session's settings on to the site, so these end with each statement.
             self._prefix = "; ".join(settings).format("LOCAL", "")
+
+    def _fill(self, statement: str, *values: int | str) -> str:
+        """Planning takes as long as running, so short statements are prepared where the session is our own."""
+        if self._prefix or len(values) > 5:
+            return statement.format(*values)
+        if not (name := self._prepared.get(statement)):
+            name = self._prepared[statement] = f"ratelimits_{len(self._prepared)}"
+            self._execute(f"PREPARE {name} AS {statement.format('$1', '$2', '$3', '$4', '$5')}")
+        return f"EXECUTE {name}({_listed(values)})"
 
     def _execute(self, *statements: str) -> Any:
         cursor = super()._execute(self._prefix + "; ".join(statements))
@@ -225,5 +248,5 @@ class PostgresTable(Table):
         return cursor
 
 
-def _listed(ids: Iterable[int]) -> str:
-    return ", ".join(map(str, ids))
+def _listed(values: Iterable[int | str]) -> str:
+    return ", ".join(map(str, values))

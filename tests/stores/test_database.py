@@ -60,7 +60,15 @@ def watch(store):
     """The list to which each of the store's round trips is added."""
     store.probe()
     sent, execute = [], store._table._execute
-    store._table._execute = lambda *statements: sent.append(statements[-1].split()[0]) or execute(*statements)
+
+    def note(*statements):
+        kind, name = statements[-1].partition("(")[0].split()[:2]
+        if kind == "EXECUTE":
+            [kind] = [text.split()[0] for text, each in store._table._prepared.items() if each == name]
+        sent.extend([] if kind == "PREPARE" else [kind])
+        return execute(*statements)
+
+    store._table._execute = note
     return sent
 
 
@@ -171,18 +179,18 @@ def test_an_event_loop_neither_blocks_nor_needs_its_default_executor(alias):
     store = DatabaseStore(alias, 20)
     charge(store, "key")
 
-    async def main(unlock):
+    async def main(cursor):
         asyncio.get_running_loop().set_default_executor(full := ThreadPoolExecutor(1))
         full.shutdown()
         call = asyncio.create_task(store.run([("key", order("100/hour"))], True))
         await asyncio.sleep(0.1)
         assert not call.done()
-        unlock()
+        cursor.execute("COMMIT")
         return (await call)[1][0][1]
 
     query(alias, "BEGIN")
     query(alias, "SELECT id FROM ratelimits_count FOR UPDATE")
-    assert asyncio.run(main(connections[alias].connection.commit)) == 98
+    assert asyncio.run(main(connections[alias].connection.cursor())) == 98
 
 
 @contextmanager
@@ -256,7 +264,8 @@ def test_a_write_whose_answer_is_lost_charges_once(alias):
 
     def lose_the_answer(*statements):
         execute(*statements)
-        raise ConnectionResetError
+        if not statements[0].startswith("PREPARE"):
+            raise ConnectionResetError
 
     store._table._execute = lose_the_answer
     assert [charge(store, "key").left for _ in range(2)] == [98, 97]
