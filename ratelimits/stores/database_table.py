@@ -43,7 +43,7 @@ class Table:
     CLOCK = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000"
     INSERT = "INSERT IGNORE INTO {} (id, version, expires_ms, name, value) VALUES {}"
     BYTES = "x'{}'"
-    SWEEP = "DELETE FROM {table} WHERE expires_ms < {now} LIMIT {most}"
+    DELETE = "DELETE FROM {0} WHERE {1}"
 
     def __init__(self, alias: str, timeout: float) -> None:
         self._timeout, self._table = timeout, apps.get_model("ratelimits.Count")._meta.db_table
@@ -142,14 +142,13 @@ class Table:
 
     def _read(self, keys: Iterable[str]) -> dict[str, Row]:
         ids = {_id(key): key for key in keys}
-        select = (
-            f"SELECT id, version, expires_ms, value FROM {self._table} WHERE id IN ({', '.join(['{}'] * len(ids))})"
-        )
+        places = ", ".join(["{}"] * len(ids))
+        select = f"SELECT id, version, expires_ms, value FROM {self._table} WHERE id IN ({places})"
         rows = self._execute(self._fill(select, *ids))
         found = {pk: Row(version, expires_ms, bytes(value)) for pk, version, expires_ms, value in rows.fetchall()}
         return {key: found.get(pk, ABSENT) for pk, key in ids.items()}
 
-    def _fill(self, statement: str, *values: int | str) -> str:
+    def _fill(self, statement: str, *values: object) -> str:
         return statement.format(*values)
 
     def _insert(self, rows: Mapping[str, Row]) -> str:
@@ -171,11 +170,8 @@ class Table:
             write = self._insert(new)
         elif len(old) == 1:
             [row] = new.values()
-            update = (
-                "UPDATE "
-                + self._table
-                + " SET version = {}, expires_ms = {}, value = {} WHERE id = {} AND version = {}"
-            )
+            columns = "version = {}, expires_ms = {}, value = {}"
+            update = f"UPDATE {self._table} SET {columns} WHERE id = {{}} AND version = {{}}"
             write = self._fill(update, row.version, row.expires_ms, self._bytes(row.value), *ids, versions)
         else:
             if absent:  # Only rows can be locked, so empty ones stand in.
@@ -200,19 +196,21 @@ class Table:
         return [bytes(name).decode().removeprefix(FORMAT) for (name,) in names.fetchall()]
 
     def sweep(self) -> int:
-        """Delete some of the expired rows. Returns how many."""
-        return int(self._execute(self.SWEEP.format(table=self._table, now=self.now(), most=SWEEP_ROWS)).rowcount)
+        """Delete some of the expired rows. Returns how many it found."""
+        expired = self._execute(
+            f"SELECT id FROM {self._table} WHERE expires_ms < {self.now()} ORDER BY expires_ms LIMIT {SWEEP_ROWS}"
+        )
+        if ids := [pk for (pk,) in expired.fetchall()]:
+            # The sum keeps it off the index of expiries: rows locked in that order could deadlock with a decision.
+            self._execute(self.DELETE.format(self._table, f"id IN ({_listed(ids)}) AND expires_ms + 0 < {self.now()}"))
+        return len(ids)
 
 
 class PostgresTable(Table):
-    _prefix = ""
     CLOCK = "(date_part('epoch', clock_timestamp()) * 1000)::bigint"
     INSERT = "INSERT INTO {} (id, version, expires_ms, name, value) VALUES {} ON CONFLICT DO NOTHING"
     BYTES = r"E'\\x{}'::bytea"
-    SWEEP = (
-        "DELETE FROM {table} WHERE id = ANY(ARRAY("
-        "SELECT id FROM {table} WHERE expires_ms < {now} ORDER BY expires_ms LIMIT {most} FOR UPDATE SKIP LOCKED))"
-    )
+    DELETE = "DELETE FROM {0} WHERE id = ANY(ARRAY(SELECT id FROM {0} WHERE {1} FOR UPDATE SKIP LOCKED))"
 
     def _options(self, theirs: dict[str, Any]) -> dict[str, Any]:
         unwanted = ("pool", "prepare_threshold", "server_side_binding", "cursor_factory")
@@ -224,15 +222,16 @@ class PostgresTable(Table):
             f"SET {{0}} statement_timeout = {int(self._timeout * 1000) + 1000}",
             "SET {1} TRANSACTION ISOLATION LEVEL READ COMMITTED; ",
         )
+        self._prefix = ""
         self._prepared: dict[str, str] = {}
         [(pid,)] = self._execute("SELECT pg_backend_pid()").fetchall()
-        if pid == self._database.connection.info.backend_pid:
+        if pid == self._database.connection.info.backend_pid:  # A pooler makes up a number.
             self._execute("; ".join(settings).format("SESSION", "SESSION CHARACTERISTICS AS"))
             self._execute("SET enable_seqscan = off")  # A plan prepared for an empty table must do for a full one.
         else:  # A pooler would pass a session's settings on to the site, so these end with each statement.
             self._prefix = "; ".join(settings).format("LOCAL", "")
 
-    def _fill(self, statement: str, *values: int | str) -> str:
+    def _fill(self, statement: str, *values: object) -> str:
         """Planning takes as long as running, so short statements are prepared where the session is our own."""
         if self._prefix or len(values) > 5:
             return statement.format(*values)
@@ -248,5 +247,5 @@ class PostgresTable(Table):
         return cursor
 
 
-def _listed(values: Iterable[int | str]) -> str:
+def _listed(values: Iterable[object]) -> str:
     return ", ".join(map(str, values))

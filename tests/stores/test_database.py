@@ -129,6 +129,8 @@ def test_32_processes_on_hot_budgets_are_exact_at_any_isolation_level_and_log_no
     left = decide(stores[0], "team", "own0", rate="200/hour", action=PEEK)
     assert left == [200 - sum(passed[1::2]), 200 - passed[0]]
     assert "ERROR" not in server.log()[logged:]
+    if connections[alias].vendor == "mysql":
+        assert "DEADLOCK" not in query(alias, "SHOW ENGINE INNODB STATUS")[0][2]
 
 
 def test_calls_that_queue_up_share_a_statement_and_keep_their_order(alias):

@@ -3,6 +3,7 @@
 import os
 import sqlite3
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from hashlib import sha256
@@ -110,10 +111,11 @@ def test_a_reset_lasts_and_what_old_workers_count_meanwhile_is_added(machines):
 @pytest.mark.parametrize("machines", ["sqlite"], indirect=True)
 def test_the_old_file_is_removed_once_it_is_out_of_use_and_a_damaged_one_is_reported(machines, caplog):
     a, b, _ = machines
-    left(a.start(), "10/month")
-    os.utime(a.file, (0, 0))
-    left(a.start(), "10/month")
-    wait_until(lambda: not a.file.exists())
+    assert left(a.start(), "10/month") == 7
+    assert a.file.exists()
+    later = time.time() + 7200
+    a.monkeypatch.setattr(time, "time", lambda: later)
+    wait_until(lambda: left(a.start(), "10/month") and not a.file.exists())
     b.file.write_bytes(b"junk" * 1000)
     assert left(b.start(), "10/month") == 7
     assert "cannot be carried over" in caplog.text
