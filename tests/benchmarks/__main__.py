@@ -6,7 +6,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-NAMES = ("doors", "profile", "api", "storage", "database", "throughput", "lockout", "console", "scale", "faults")
+NAMES = ("requests", "profile", "api", "storage", "database", "throughput", "lockout", "console", "scale", "faults")
 PACKAGES = ("Django", "djangorestframework", "django-redis", "redis", "django-ratelimit", "django-smart-ratelimit")
 PACKAGES += ("django-axes", "limits", "throttled-py")
 

@@ -149,19 +149,19 @@ class Traffic:
 
         return _loop.run_until_complete(every())
 
-    def ours(self, door, policies, name=None):
-        """``policies`` are each a policy's fields. The decorator names them; the other doors find them by route."""
+    def ours(self, entry, policies, name=None):
+        """``policies`` are each a policy's fields. The decorator names them; the others find them by route."""
         place = self._place()
         names = [f"p{next(_numbers)}" for _ in policies]
         for policy, fields in zip(names, policies, strict=True):
-            make_policy(policy, **fields, routes=[] if door == "decorator" else [f"/{place}/**"])
-        name, kind, view = name or f"ours, {door}", "async" if self.asgi else "plain", self.view
-        if door == "decorator":
+            make_policy(policy, **fields, routes=[] if entry == "decorator" else [f"/{place}/**"])
+        name, kind, view = name or f"ours, {entry}", "async" if self.asgi else "plain", self.view
+        if entry == "decorator":
             for policy in names:
                 view = ratelimit(policy)(view)
-        elif door != "middleware":
+        elif entry != "middleware":
             view, kind = api_view([PolicyThrottle]), "api"
-        contender = self._contender(name, view, [OURS] if "middleware" in door else [], kind, place)
+        contender = self._contender(name, view, [OURS] if "middleware" in entry else [], kind, place)
         contender.policies = names
         return contender
 

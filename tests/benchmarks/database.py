@@ -12,8 +12,8 @@ from multiprocessing import get_context
 from django.core.management import call_command
 from django.db import connection
 
-from tests.benchmarks.doors import HEAD, PEER_RATES, compare, one, several
 from tests.benchmarks.harness import ROUNDS, print_table, site_on_redis
+from tests.benchmarks.requests import HEAD, PEER_RATES, compare, one, several
 from tests.databases import MariaDB, Postgres
 from tests.servers import wait_until
 
@@ -48,7 +48,7 @@ def added():
 
 def timed_charge(key, rate):
     from ratelimits.stores import get_store
-    from tests.stores.kit import charge
+    from tests.support.stores import charge
 
     started = time.perf_counter()
     assert not charge(get_store().store, key, rate).refused
@@ -66,7 +66,7 @@ def hammer(key, threads, start):
 
 def hot_budget():
     from ratelimits.stores import get_store
-    from tests.stores.kit import charge, new_key
+    from tests.support.stores import charge, new_key
 
     for processes, threads in (1, 32), (4, 8), (32, 1):
         key = new_key()

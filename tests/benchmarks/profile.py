@@ -5,8 +5,8 @@ from collections import Counter
 from pathlib import Path
 from time import perf_counter
 
-from tests.benchmarks.doors import one, several
 from tests.benchmarks.harness import print_table, site_on_redis
+from tests.benchmarks.requests import one, several
 
 PARTS = {
     "Sending to Redis, waiting and reading": ("links",),

@@ -12,7 +12,7 @@ from ratelimits.stores.base import StoreDown, StoreError
 from ratelimits.utils.aio import run_sync
 from ratelimits.utils.clock import now_ms
 from tests.servers import Memcached
-from tests.stores.kit import charge, new_key, open_store, order
+from tests.support.stores import charge, new_key, open_store, order
 
 
 @pytest.fixture

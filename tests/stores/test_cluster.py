@@ -9,7 +9,7 @@ from redis.crc import key_slot
 from ratelimits.stores.base import StoreError
 from ratelimits.utils.aio import run_sync
 from tests.servers import wait_until
-from tests.stores.kit import charge, new_key, open_store, order
+from tests.support.stores import charge, new_key, open_store, order
 from tests.topologies import Cluster, Relay
 
 

@@ -8,7 +8,7 @@ from django.core.exceptions import ImproperlyConfigured
 from ratelimits.conf import Conf, get_conf, has_middleware, read_settings
 from ratelimits.middleware import RateLimitMiddleware
 from ratelimits.stores.config import local_store
-from tests.stores.kit import open_store
+from tests.support.stores import open_store
 
 
 class Subclass(RateLimitMiddleware):

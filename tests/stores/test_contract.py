@@ -13,7 +13,7 @@ from ratelimits.stores.database import DatabaseStore
 from ratelimits.stores.sqlite import LocalStore
 from ratelimits.utils.aio import run_sync
 from tests.servers import Memcached, Redis
-from tests.stores.kit import Verdict, charge, database_alias, new_key, open_store, order
+from tests.support.stores import Verdict, charge, database_alias, new_key, open_store, order
 from tests.topologies import Cluster
 
 START = 4_103_683_200_000  # Friday 15 January 2100, 08:00 UTC: no store's own clock has passed it.

@@ -24,7 +24,7 @@ from ratelimits.utils.aio import run_sync
 from ratelimits.utils.clock import now_ms
 from tests.databases import PgBouncer
 from tests.servers import wait_until
-from tests.stores.kit import charge, database_alias, new_key, order
+from tests.support.stores import charge, database_alias, new_key, order
 
 only_postgres = pytest.mark.parametrize("server", ["postgres"], indirect=True)
 

@@ -19,7 +19,7 @@ from ratelimits.stores.sqlite import LocalStore
 from ratelimits.stores.sqlite_file import temp_path
 from ratelimits.utils.aio import run_sync
 from tests.servers import AS_ROOT, wait_until
-from tests.stores.kit import charge, order
+from tests.support.stores import charge, order
 
 SITE, STRANGER, COLLEAGUE, GROUP = 60_001, 60_002, 60_003, 60_004
 needs_root = pytest.mark.skipif(not AS_ROOT, reason="Only root can act as other users.")

@@ -18,7 +18,7 @@ from ratelimits.stores.redis import connections
 from ratelimits.stores.redis.connections import MAX_CONNECTIONS
 from tests.servers import Redis, free_port, program
 from tests.sites import ROOT
-from tests.stores.kit import charge, new_key, open_store, order
+from tests.support.stores import charge, new_key, open_store, order
 from tests.topologies import Cluster, Relay, sentinel_cache
 
 DJANGO_REDIS, DJANGO = "django_redis.cache.RedisCache", "django.core.cache.backends.redis.RedisCache"

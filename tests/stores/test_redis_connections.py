@@ -12,7 +12,7 @@ import pytest
 from ratelimits.stores.base import StoreError
 from ratelimits.stores.redis import connections
 from tests.sites import ROOT
-from tests.stores.kit import charge, open_store, order
+from tests.support.stores import charge, open_store, order
 from tests.topologies import Relay
 
 
@@ -140,7 +140,7 @@ WITHOUT_UNIX = """
 import asyncio, os, select, sys, django
 del select.poll, os.sched_yield
 django.setup()
-from tests.stores.kit import charge, open_store, order
+from tests.support.stores import charge, open_store, order
 
 class Loop(asyncio.SelectorEventLoop):
     def add_reader(self, *args):

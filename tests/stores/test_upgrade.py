@@ -20,7 +20,7 @@ from ratelimits.stores import config
 from ratelimits.stores.sqlite import LocalStore
 from ratelimits.utils.aio import run_sync
 from tests.servers import wait_until
-from tests.stores.kit import database_alias, order
+from tests.support.stores import database_alias, order
 
 START, HOUR = 4_103_683_200_000, 3_600_000
 # The rows that version 0.1 wrote for three charges, a second apart from START. Each key is its budget's rate.

@@ -8,9 +8,9 @@ import pytest
 
 from tests import settings as base
 from tests.databases import PgBouncer, Postgres
-from tests.faults.kit import LIMIT, THREADS, WORKERS, assert_exact, make_site, new_path, states, wait_for_recovery
 from tests.servers import wait_until
 from tests.sites import Site
+from tests.support.outages import LIMIT, THREADS, WORKERS, assert_exact, make_site, new_path, states, wait_for_recovery
 
 pytestmark = pytest.mark.live
 
@@ -31,7 +31,7 @@ NO_FILE = {"LOCAL_PATH": None}
 def machine(folder, database, limits=None, **settings):
     """With a temp folder of its own, and no RATELIMITS setting unless it is given."""
     settings.setdefault("DATABASES", {"default": database | {"ATOMIC_REQUESTS": True}})
-    site = Site(folder, ROOT_URLCONF="tests.faults.database_urls", **settings)
+    site = Site(folder, ROOT_URLCONF="tests.stores.live.database_urls", **settings)
     with (folder / "site_settings.py").open("a") as file:
         file.write(f"\nRATELIMITS = {limits!r}" if limits else "\ndel RATELIMITS")
     site.env["TMPDIR"] = str(folder)
@@ -74,7 +74,7 @@ def test_views_that_hold_all_of_a_poolers_connections(postgres, tmp_path, pools)
             "default": database | {"PORT": pooler.port, "ATOMIC_REQUESTS": True},
             "counts": database | {"PORT": second.port},
         }
-        routers = ["tests.faults.database_urls.CountsApart"] * (pools - 1)
+        routers = ["tests.stores.live.database_urls.CountsApart"] * (pools - 1)
         site = machine(
             tmp_path, database, {"TIMEOUT": 0.25 if pools == 1 else 5}, DATABASES=databases, DATABASE_ROUTERS=routers
         )
@@ -111,7 +111,7 @@ def test_the_durable_store_is_the_database_whatever_the_cache(postgres, redis_se
         from ratelimits.stores import all_stores, get_durable_store, get_store
         from ratelimits.stores.base import Store, StoreError
         from tests.servers import wait_until
-        from tests.stores.kit import charge
+        from tests.support.stores import charge
 
         durable = get_durable_store()
         print(durable.store.description, durable in all_stores(), durable.fallback is get_store().fallback)
@@ -163,7 +163,7 @@ def test_all_tenants_count_in_the_public_schema(postgres, tmp_path):
         from customers.models import Tenant
         from django.core.management import call_command
         from ratelimits.stores import get_store
-        from tests.stores.kit import charge
+        from tests.support.stores import charge
 
         call_command("migrate_schemas", shared=True, run_syncdb=True, verbosity=0)
         (tenant := Tenant(schema_name="acme")).save(verbosity=0)

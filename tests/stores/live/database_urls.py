@@ -5,7 +5,7 @@ from django.urls import path
 from rest_framework.exceptions import NotFound
 from rest_framework.views import APIView
 
-from tests.faults import urls
+from tests.support import outage_site
 
 
 class Missing(APIView):
@@ -21,4 +21,4 @@ class CountsApart:
         return "counts" if model._meta.label == "ratelimits.Count" else None
 
 
-urlpatterns = [path("api", Missing.as_view()), *urls.urlpatterns]
+urlpatterns = [path("api", Missing.as_view()), *outage_site.urlpatterns]

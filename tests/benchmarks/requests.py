@@ -1,4 +1,4 @@
-"""Time added to a whole request, by door, store, window, caller and size, beside the Django peers."""
+"""Time added to a whole request, by entry point, store, window, caller and size, beside the Django peers."""
 
 import sys
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 from tests.benchmarks.harness import ROUNDS, print_table, race, site_on_redis, times_less
 from tests.servers import Memcached
 
-DOORS = ("middleware", "throttle", "decorator", "middleware and throttle")
+ENTRY_POINTS = ("middleware", "throttle", "decorator", "middleware and throttle")
 HEAD = ("Work", "Limiter", "Added, median µs", "Added, p99 µs", "Times less than the fastest peer")
 PEER_RATES = ("100000/m", "200000/h", "300000/d")
 
@@ -31,20 +31,20 @@ def headline(server, folder):
     from tests.benchmarks.contenders import Traffic
 
     traffic = Traffic()
-    ours = [traffic.ours(door, one()) for door in DOORS]
+    ours = [traffic.ours(entry, one()) for entry in ENTRY_POINTS]
     ours.append(traffic.ours("middleware", [], "ours, a request that no policy covers"))
     yield from compare("One limit", traffic.peers(PEER_RATES[:1]), ours, [traffic.floor(server)])
-    ours = [traffic.ours(door, several(3)) for door in DOORS]
+    ours = [traffic.ours(entry, several(3)) for entry in ENTRY_POINTS]
     yield from compare("Three policies", traffic.peers(PEER_RATES), ours)
     flood = Traffic(callers=1, status=429)
-    yield from compare("A flood", flood.peers(["60/h"]), [flood.ours(door, one("60/hour")) for door in DOORS])
+    yield from compare("A flood", flood.peers(["60/h"]), [flood.ours(entry, one("60/hour")) for entry in ENTRY_POINTS])
 
 
 def asgi(server, folder):
     from tests.benchmarks.contenders import Traffic
 
     traffic = Traffic(asgi=True)
-    ours = [traffic.ours(door, one()) for door in DOORS[:3]]
+    ours = [traffic.ours(entry, one()) for entry in ENTRY_POINTS[:3]]
     yield from compare("One limit, ASGI", traffic.peers(PEER_RATES[:1]), ours, [traffic.floor(server)])
 
 
@@ -110,10 +110,12 @@ def sizes(server, folder):
     from tests.helpers import make_policy
 
     traffic = Traffic()
-    ours = [traffic.ours(door, several(10)) for door in DOORS[:2]]
+    ours = [traffic.ours(entry, several(10)) for entry in ENTRY_POINTS[:2]]
     yield from compare("Ten policies", traffic.peers([PEER_RATES[n % 3] for n in range(10)]), ours, rounds=ROUNDS // 2)
     for work, traffic in {"100,000 callers": Traffic(callers=100_000), "An id in each path": Traffic(ids=True)}.items():
-        yield from compare(work, traffic.peers(PEER_RATES[:1]), [traffic.ours(door, one()) for door in DOORS[:2]])
+        yield from compare(
+            work, traffic.peers(PEER_RATES[:1]), [traffic.ours(entry, one()) for entry in ENTRY_POINTS[:2]]
+        )
 
     traffic = Traffic(callers=1)
     busy = traffic.ours("middleware", one("1000000/hour"))
@@ -132,7 +134,7 @@ def sizes(server, folder):
             for number in range(count - 2):
                 make_policy(f"other{number}", "10/min", routes=[f"/api/v1/other{number}/{{id}}"])
         traffic = Traffic()
-        ours = [traffic.ours(door, one()) for door in DOORS[:2]]
+        ours = [traffic.ours(entry, one()) for entry in ENTRY_POINTS[:2]]
         yield from compare(f"One limit of {count:,} policies", traffic.peers(PEER_RATES[:1]), ours)
 
 
