@@ -318,6 +318,12 @@ class Limit(ValidatedModel):
     class Meta:
         ordering = ["pk"]
         default_permissions = ()  # A limit is a part of its policy.
+        constraints = [
+            models.CheckConstraint(
+                condition=models.Q((f"{name}__range", (1, rates.MAX_AMOUNT))), name=f"ratelimits_limit_{name}"
+            )
+            for name in ("amount", "burst")
+        ]
         verbose_name = _("limit")
         verbose_name_plural = _("limits")
 

@@ -112,10 +112,10 @@ def test_the_wider_policy_cannot_go_below_those_it_caps(admin_client):
     assert errors(edit(admin_client, wide, name="wider", limits_0_amount=50)) == {}
 
 
-def test_a_broken_row_can_be_seen_passed_turned_off_and_mended(admin_client):
+def test_a_broken_row_can_be_seen_passed_turned_off_and_fixed(admin_client):
     good, broken = make_policy("good", "1/s"), make_policy("broken", "1/s", routes=["/**"])
     Policy.objects.filter(pk=broken.pk).update(routes=7, per=["gone"])
-    broken.limits.update(amount=-1)
+    broken.limits.update(amount=None)
     assert errors(edit(admin_client, good, limits_0_amount=2)) == {}
     assert "1 policy was changed" in text(act(admin_client, "turn_off", broken))
     assert "Nothing was changed. Policy 'broken'" in text(act(admin_client, "enforce", broken))

@@ -104,12 +104,12 @@ def test_a_policy_that_no_entry_point_reaches(settings, serve):
 
 def test_invalid_rows_stop_a_deploy():
     make_policy("p", "5/min")
-    Limit.objects.update(amount=0)
+    Limit.objects.update(amount=None)
     Tier.objects.create(name="t", groups=5)
     LockoutRule.objects.create(minutes=0)
     Override(subject="gone:1", action="rate", rate="lots").save_base(raw=True)  # As loaddata does.
     call_command("check")
-    with pytest.raises(SystemCheckError, match="Policy 'p', limits = '0/min rolling'"):
+    with pytest.raises(SystemCheckError, match="Policy 'p', limits = '/min rolling'"):
         call_command("check", "--database", "default")
     with pytest.raises(CommandError, match=r"(?s)Tier 't', groups = 5.*Lockout, minutes.*'lots' is not a rate.*W010"):
         command("check")
@@ -196,7 +196,7 @@ def test_a_site_without_the_admin_from_first_migrate_to_mended_row(tmp_path):
     site = Site(tmp_path, INSTALLED_APPS=base.INSTALLED_APPS[1:], ROOT_URLCONF="bare_urls")
     assert "Run `manage.py migrate`" in site.manage("ratelimits", "check", check=False).stderr
     site.migrate().migrate()
-    site.python("make_policy('contact', '1/s').limits.update(amount=-1)")
+    site.python("make_policy('contact', '1/s').limits.update(amount=None)")
     assert "ratelimits.E007" in site.manage("migrate", check=False).stderr
     site.env["PYTHONIOENCODING"] = "ascii"
     site.manage("ratelimits", "import", "p.toml")

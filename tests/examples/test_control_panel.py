@@ -3,6 +3,7 @@
 import pytest
 from django.core import checks
 from django.core.management import CommandError, call_command
+from django.db import IntegrityError, transaction
 
 from ratelimits.models import Limit, Policy
 from tests.support.clients import T0, Caller, budget, hang_up, wait
@@ -152,8 +153,12 @@ class TestALimitAboveGlobalOrNotPositive:
         assert set_amount(admin_client, "strict", 6).status_code == 302
         assert budget(Caller().send("POST /api/contact")) == (6, 4)
 
-    def test_a_row_that_got_in_fails_the_checks(self, amount):
+    def test_the_database_refuses_it_or_the_checks_fail(self, amount):
         call_command("ratelimits", "check")
+        if amount < 1:
+            with pytest.raises(IntegrityError), transaction.atomic():
+                Limit.objects.filter(policy__name="strict").update(amount=amount)
+            return
         Limit.objects.filter(policy__name="strict").update(amount=amount)
         with pytest.raises(CommandError):
             call_command("ratelimits", "check")
