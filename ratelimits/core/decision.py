@@ -35,7 +35,7 @@ class Budget:
     refused: int = 0
     remaining: int = 0
     wait_ms: int = 0  # Until another request of this cost fits.
-    reset_ms: int = 0  # When the budget is whole again, in Unix milliseconds.
+    reset_ms: int = 0  # When all of its charges have expired, in Unix milliseconds.
     receipt: int = 0
 
     @property
@@ -99,7 +99,7 @@ def longest_wait(budgets: list[Budget]) -> Budget | None:
 
 
 def fewest_left(budgets: list[Budget], *, hidden_too: bool) -> Budget | None:
-    """Of equals, the one that is whole again last: waiting for its reset is enough for both."""
+    """Of equals, the one that resets last: waiting for its reset is enough for both."""
     found = None
     for each in budgets:
         if (hidden_too or each.policy.show_in_headers) and (
@@ -143,7 +143,7 @@ class Decision:
 
     @property
     def reset_at(self) -> datetime | None:
-        """When the budget is whole again or, for a refusal, when to retry."""
+        """When the budget resets or, for a refusal, when to retry."""
         return as_datetime(self.reset_ms(budget)) if (budget := self.budget) else None
 
     def reset_ms(self, budget: Budget) -> int:

@@ -13,6 +13,7 @@ from django.http import HttpResponse
 from django.urls import path
 from django_ratelimit.decorators import ratelimit as django_ratelimit
 from django_smart_ratelimit import rate_limit as smart_ratelimit
+from ninja import NinjaAPI
 from rest_framework.authentication import TokenAuthentication
 from rest_framework.renderers import JSONRenderer
 from rest_framework.response import Response
@@ -48,6 +49,16 @@ def api_view(throttles):
             return Response({"ok": True})
 
     return View.as_view()
+
+
+def ninja_view():
+    api = NinjaAPI(urls_namespace=f"api{next(_numbers)}")
+
+    @api.get("/")
+    def things(request):
+        return {"ok": True}
+
+    return next(pattern.callback for pattern in api.urls[0] if pattern.name == "things")
 
 
 def timed(call):
@@ -106,7 +117,7 @@ class Traffic:
             return [elapsed for _, _, elapsed in answers]
 
         if baseline and baseline not in self._baselines:
-            unlimited = {"plain": plain_view, "async": async_view, "api": api_view([])}[baseline]
+            unlimited = {"plain": plain_view, "async": async_view, "api": api_view([]), "ninja": ninja_view()}[baseline]
             self._baselines[baseline] = self._contender("No limiter", unlimited)
         return Contender(name, block, self._baselines.get(baseline))
 
@@ -159,8 +170,10 @@ class Traffic:
         if entry == "decorator":
             for policy in names:
                 view = ratelimit(policy)(view)
+        elif "Ninja" in entry:
+            view, kind = ninja_view(), "ninja"
         elif entry != "middleware":
-            view, kind = api_view([PolicyThrottle]), "api"
+            view, kind = api_view([PolicyThrottle] if "throttle" in entry else []), "api"
         contender = self._contender(name, view, [OURS] if "middleware" in entry else [], kind, place)
         contender.policies = names
         return contender

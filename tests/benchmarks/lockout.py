@@ -25,8 +25,6 @@ BACKENDS = {
     "ours": ["ratelimits.lockout.LockoutBackend", MODEL],
     "axes": ["axes.backends.AxesStandaloneBackend", MODEL],
 }
-# As in docs/lockout.md.
-INDEX = {"sqlite": "{} COLLATE NOCASE", "postgresql": "UPPER({})"}
 CASES = {
     "failed": ("user1", "wrong"),
     "successful": ("user2", "right"),
@@ -71,10 +69,10 @@ def prepare(who, case):
         AccessAttempt.objects.filter(username=CASES[case][0]).update(failures_since_start=1)
 
 
-def contender(who, case, most, baseline=None):
+def contender(who, case, baseline=None):
     def block(times):
         samples = []
-        for _ in range(min(times, most)):
+        for _ in range(min(times, 10)):
             prepare(who, case)
             call = sign_in(*CASES[case])
             start = time.perf_counter_ns()
@@ -96,12 +94,12 @@ def queries(who, case):
     return sum(query["sql"].split()[0] in ("SELECT", "INSERT", "UPDATE", "DELETE") for query in seen)
 
 
-def measure(title, rounds=ROUNDS // 4, most=10):
+def measure(title):
     rows = []
     for case in CASES:
-        plain = contender("plain", case, most)
-        ours, axes = (contender(who, case, most, plain) for who in ("ours", "axes"))
-        race([ours, axes], rounds)
+        plain = contender("plain", case)
+        ours, axes = (contender(who, case, plain) for who in ("ours", "axes"))
+        race([ours, axes], ROUNDS // 4)
         counts = [queries(who, case) for who in BACKENDS]
         if case == "locked":  # The site's backend does not run, so there is nothing to take off.
             rows.append([case, counts[1], counts[2], ours.median, axes.median, f"{ours.median / axes.median:.2f}"])
@@ -181,12 +179,7 @@ def run(database, limits):
     name = connection.display_name + (" with LOCAL_PATH" if limits else "")
     measure(f"{name}, 100 users")
     add_users(101, USERS)
-    measure(f"{name}, {USERS:,} users, no indexes", rounds=5, most=2)
-    with connection.cursor() as cursor:
-        for column in ("username", "email"):
-            cursor.execute(f"CREATE INDEX {column}_any_case ON auth_user ({INDEX[connection.vendor].format(column)})")
-        cursor.execute("ANALYZE auth_user")
-    measure(f"{name}, {USERS:,} users, indexed")
+    measure(f"{name}, {USERS:,} users")
     flood()
 
 

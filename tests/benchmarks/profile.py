@@ -2,31 +2,32 @@
 
 import signal
 from collections import Counter
-from pathlib import Path
 from time import perf_counter
 
 from tests.benchmarks.harness import print_table, site_on_redis
 from tests.benchmarks.requests import one, several
 
+# By module or package. The first that fits counts.
 PARTS = {
-    "Sending to Redis, waiting and reading": ("links",),
-    "Packing the call and unpacking its reply": ("redis", "failover"),
-    "The door, the visit and the plan": ("middleware", "throttling", "visits", "waiting", "live", "plans"),
-    "The caller and the bill": ("callers", "addresses", "limiter", "policies"),
-    "The decision and activity": ("reporting", "recorder", "decision", "logs"),
-    "Headers and body": ("answers", "responses"),
+    "Sending to Redis, waiting and reading": ("stores.redis.connections",),
+    "Packing the call and unpacking its reply": ("stores",),
+    "Headers and body": ("http.headers", "responses", "utils.internals"),
+    "The caller and the charges": ("callers", "core.addresses", "engine.charges", "rules.policies"),
+    "The decision and activity": ("engine", "core"),
+    "The entry point and route matching": ("",),
 }
 NOT_OURS = ("django/core/handlers/", "django/utils/deprecation", "rest_framework/views", "asyncio/")
 
 
 def sample(contender, requests):
-    """Microseconds per request by module. What a module calls in Django counts as its own."""
+    """Microseconds per request by part. What a module calls in Django counts as its own."""
     hits = Counter()
 
     def note(number, frame):
         while frame and not any(part in frame.f_code.co_filename for part in NOT_OURS):
-            if frame.f_globals["__name__"].startswith("ratelimits."):
-                hits[Path(frame.f_code.co_filename).stem] += 1
+            package, _, module = frame.f_globals["__name__"].partition(".")
+            if package == "ratelimits":
+                hits[next(part for part, starts in PARTS.items() if module.startswith(starts))] += 1
                 return
             frame = frame.f_back
         hits[None] += 1
@@ -38,7 +39,7 @@ def sample(contender, requests):
     contender.block(requests)
     each = (perf_counter() - started) / requests * 1e6
     signal.setitimer(signal.ITIMER_REAL, 0)
-    return {module: each * count / hits.total() for module, count in hits.items()}
+    return {part: each * count / hits.total() for part, count in hits.items()}
 
 
 def main():
@@ -51,10 +52,7 @@ def main():
             "Flood": sample(Traffic(callers=1, status=429).ours("middleware", one("60/hour")), 30_000),
             "One limit, ASGI": sample(Traffic(asgi=True).ours("middleware", one()), 5000),
         }
-        rows = [
-            (part, *(float(sum(times.get(module, 0) for module in modules)) for times in columns.values()))
-            for part, modules in PARTS.items()
-        ]
+        rows = [(part, *(times.get(part, 0.0) for times in columns.values())) for part in PARTS]
         print_table(("Middleware, mean µs", *columns), rows)
 
 

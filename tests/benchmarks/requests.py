@@ -16,7 +16,7 @@ def one(rate="100000/min", **fields):
 
 
 def several(count):
-    """Policies of both moments, as a site has them: some by address, some by user or address."""
+    """Policies as a site has them: some by address, some by user or address."""
     return [one(PEER_RATES[n % 3], per=["ip" if n % 2 else "user_or_ip"])[0] for n in range(count)]
 
 
@@ -32,6 +32,7 @@ def headline(server, folder):
 
     traffic = Traffic()
     ours = [traffic.ours(entry, one()) for entry in ENTRY_POINTS]
+    ours += [traffic.ours(entry, one()) for entry in ("middleware, DRF view", "middleware, Ninja view")]
     ours.append(traffic.ours("middleware", [], "ours, a request that no policy covers"))
     yield from compare("One limit", traffic.peers(PEER_RATES[:1]), ours, [traffic.floor(server)])
     ours = [traffic.ours(entry, several(3)) for entry in ENTRY_POINTS]

@@ -18,7 +18,7 @@ from tests.support.lockout import LOCKOUT, MODEL, fail, sign_in
 
 pytestmark = pytest.mark.usefixtures("lockout_site")
 
-DOORS = {
+FORMS = {
     "/admin/login/": (200, 302),
     "/login/": (200, 302),
     "/basic/": (401, 200),
@@ -35,9 +35,9 @@ class Subclass(LockoutBackend):
     pass
 
 
-@pytest.mark.parametrize("path", DOORS)
+@pytest.mark.parametrize("path", FORMS)
 def test_a_success_clears_the_count_and_five_failures_lock(alice, with_or_without_atomic_requests, client, path):
-    wrong, right = DOORS[path]
+    wrong, right = FORMS[path]
     assert fail(client, 4, path=path) == [wrong] * 4
     assert sign_in(Client(), "right", path=path).status_code == right
     assert not SignInCounter.objects.exists()
