@@ -135,6 +135,7 @@ class Traffic:
                 "HTTP_ACCEPT": "*/*",
                 "wsgi.input": io.BytesIO(),
                 "wsgi.url_scheme": "http",
+                "wsgi.multithread": False,
             }
             if self.token:
                 environ["HTTP_AUTHORIZATION"] = f"Token {self.token[number % len(self.token)]}"
