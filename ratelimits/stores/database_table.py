@@ -18,6 +18,7 @@ from ratelimits.utils.tenants import django_tenants
 
 SWEEP_ROWS = 1000
 IDLE_SECONDS = 200  # Then the connection is closed, before a NAT forgets it.
+_TICKS_PER_TIMEOUT = 5
 
 
 class Row(NamedTuple):
@@ -75,9 +76,12 @@ class Table:
             self._opened.set_exception(error)
             return
         self._opened.set_result(None)
+        ticks = 0  # Counted, and not read from a clock, so that a stall of this process is not blamed on the database.
         while not self.is_closed:
-            time.sleep(max(self._timeout - self.silence(), 0.01))
-            if self.silence() >= self._timeout:
+            asked_at = self._asked_at
+            time.sleep(max(self._timeout / _TICKS_PER_TIMEOUT, 0.01))
+            ticks = ticks + 1 if self._is_waiting and self._asked_at == asked_at else 0
+            if ticks >= _TICKS_PER_TIMEOUT:
                 self._cut()
             with self._lock:
                 if not self._is_waiting and time.monotonic() - self._asked_at > IDLE_SECONDS:

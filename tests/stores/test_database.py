@@ -1,6 +1,7 @@
 """The database store on real servers: its statements, its connections and its failures."""
 
 import asyncio
+import ctypes
 import os
 import signal
 import threading
@@ -237,6 +238,22 @@ def test_nobody_waits_for_a_frozen_server_past_the_timeout(server, alias):
         assert time.monotonic() - started < 1.9
     wait_until(lambda: recovers(store))
     assert charge(store, "key").left == 98
+
+
+@only_postgres
+def test_a_thread_that_stalls_the_process_is_no_outage(alias):
+    store = DatabaseStore(alias, 0.25)
+    wait_until(lambda: recovers(store))
+
+    def stall():
+        for _ in range(10):
+            ctypes.PyDLL(None).usleep(300_000)  # It keeps the GIL, as a long call into C does.
+            time.sleep(0.003)
+
+    with ThreadPoolExecutor(1) as pool:
+        stalling = pool.submit(stall)
+        while not stalling.done():
+            charge(store, "key", "1000000/hour")
 
 
 @only_postgres
