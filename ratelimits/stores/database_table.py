@@ -18,6 +18,7 @@ from ratelimits.utils.tenants import django_tenants
 
 SWEEP_ROWS = 1000
 IDLE_SECONDS = 200  # Then the connection is closed, before a NAT forgets it.
+_OPENING_SECONDS = 1.0  # With TLS and a password, opening takes a dozen round trips.
 _TICKS_PER_TIMEOUT = 5
 
 
@@ -88,10 +89,10 @@ class Table:
                     self._close()
 
     def wait_until_open(self) -> None:
-        """A connection that is only slow goes on opening after the timeout, for a later call."""
+        """A connection that is only slow goes on opening after this gives up, for a later call."""
         if self.silence() > self._timeout + 3:
             self._cut()
-        self._opened.result(self._timeout)
+        self._opened.result(max(self._timeout, _OPENING_SECONDS))
 
     def silence(self) -> float:
         """For how long an answer has been awaited."""

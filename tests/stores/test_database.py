@@ -235,7 +235,7 @@ def test_nobody_waits_for_a_frozen_server_past_the_timeout(server, alias):
             charge(DatabaseStore(alias, 0.3), "key")
         with pytest.raises(StoreError):
             store.find("key", 1)
-        assert time.monotonic() - started < 1.9
+        assert time.monotonic() - started < 3.3  # One timeout, and two attempts to connect.
     wait_until(lambda: recovers(store))
     assert charge(store, "key").left == 98
 
@@ -290,14 +290,15 @@ def test_a_write_whose_answer_is_lost_charges_once(alias):
     assert [charge(store, "key").left for _ in range(2)] == [98, 97]
 
 
-def test_a_connection_that_is_slow_to_open_serves_a_later_call_and_an_idle_one_is_closed(alias, monkeypatch):
+@pytest.mark.parametrize(("seconds", "is_outage"), [(0.4, False), (1.3, True)])
+def test_a_connection_may_be_slow_to_open_and_an_idle_one_is_closed(alias, monkeypatch, seconds, is_outage):
     def slow(connection, **kwargs):
-        time.sleep(0.5 if connection.alias == alias else 0)
+        time.sleep(seconds if connection.alias == alias else 0)
 
     connection_created.connect(slow)
     try:
         store = DatabaseStore(alias, 0.2)
-        assert not recovers(store)
+        assert recovers(store) != is_outage
         wait_until(lambda: recovers(store))
     finally:
         connection_created.disconnect(slow)
