@@ -23,6 +23,8 @@ from ratelimits.stores.sqlite import LocalStore
 from ratelimits.stores.sqlite_file import temp_path
 from ratelimits.stores.upgrade import UpgradedStore, read_cache, read_file, remove_file
 
+_OPTIONS_THAT_LOCATE = ("service", "options", "assume_role", "read_default_file", "read_default_group")
+
 
 def shared_store(conf: Conf) -> Store | None:
     """The Redis or other cache that the settings name, if any. It does not connect."""
@@ -79,8 +81,10 @@ def local_store(conf: Conf) -> LocalStore:
     if conf.local_path:
         return LocalStore(Path(conf.local_path))
     database = _database()
+    if database.vendor in TABLES:
+        return LocalStore(_outage_path(database))
     if database.vendor != "sqlite":
-        return LocalStore(_temp_path(database, "-outage" if database.vendor in TABLES else ""))
+        return LocalStore(_temp_path(database))
     name = str(database.settings_dict["NAME"])
     file = url2pathname(urlsplit(name).path) if name.startswith("file:") else name
     if not file or file == ":memory:" or database.is_in_memory_db():
@@ -91,8 +95,15 @@ def local_store(conf: Conf) -> LocalStore:
     return LocalStore(Path(f"{path}-ratelimits"), path)
 
 
-def _temp_path(database: Any, suffix: str = "") -> Path:
+def _outage_path(database: Any) -> Path:
+    """It holds a site's rules too, so sites that differ only in their schema or service file must not share it."""
+    where = [database.settings_dict[key] for key in ("HOST", "PORT", "NAME", "USER")]
+    where += [database.settings_dict["OPTIONS"].get(name) for name in _OPTIONS_THAT_LOCATE]
+    return temp_path("\n".join(map(str, [database.vendor, *where])), "-outage")
+
+
+def _temp_path(database: Any) -> Path:
     where = [str(database.settings_dict[key]) for key in ("HOST", "PORT", "NAME")]
     if database.vendor == "sqlite":
         where = [os.path.realpath(where[-1])]
-    return temp_path("\n".join([database.vendor, *where]), suffix)
+    return temp_path("\n".join([database.vendor, *where]))

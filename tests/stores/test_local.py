@@ -224,3 +224,17 @@ def test_new_callers_take_the_place_of_expired_ones(tmp_path):
         with closing(sqlite3.connect(store.path)) as connection:
             pages += connection.execute("PRAGMA page_count").fetchone()
     assert pages[-1] < pages[0] * 1.5
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"USER": "blog"}, *({"OPTIONS": {name: "blog"}} for name in ("service", "options", "assume_role"))],
+    ids=str,
+)
+def test_sites_that_reach_other_tables_under_one_database_name_share_no_file(temp, monkeypatch, other):
+    def charge_in(settings):
+        database = {"ENGINE": "django.db.backends.postgresql", **settings}
+        monkeypatch.setattr(config, "connections", ConnectionHandler({"default": database}))
+        return charge(config.local_store(Conf()), "key").left
+
+    assert [charge_in(settings) for settings in ({}, other, other | {"PASSWORD": "new"})] == [99, 99, 98]
