@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 TABLES = {"postgresql": PostgresTable, "mysql": Table}
 SWEEP_EVERY = 60.0
+_SWEEP_DELAY = 1.0  # So that a short command does not exit in the middle of one.
 _LONGEST_SCAN = 10.0
 _MOST_CALLS = 64
 _MOST_REMEMBERED = 4_000_000  # Bytes.
@@ -56,7 +57,7 @@ class DatabaseStore(LockingStore):
         self._seen: dict[str, Row] = {}
         self._seen_bytes = 0
         self._contested: set[str] = set()  # Keys that other processes write too, so that reading first is quicker.
-        self._sweeping, self._sweep_at = Job("expiry", 0, self._sweep), 0.0
+        self._sweeping, self._sweep_at = Job("expiry", _SWEEP_DELAY, self._sweep), 0.0
 
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
         call = _Call(keys, change, now)
@@ -144,7 +145,7 @@ class DatabaseStore(LockingStore):
                 time.sleep(random.uniform(0, 0.04 if waited < 0.15 else 0.01))  # Who has waited long goes first.
                 rows = self._exchange(rows, {})
         self._remember(rows)
-        if writes and started > self._sweep_at:
+        if started > self._sweep_at:
             self._sweep_at = started + SWEEP_EVERY
             self._sweeping.ask()
         return results

@@ -1,5 +1,6 @@
 """The database store's statements, on a connection of its own. None leaves a lock or a transaction open."""
 
+import atexit
 import socket
 import threading
 import time
@@ -9,12 +10,14 @@ from contextlib import suppress
 from hashlib import blake2b
 from itertools import chain
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from django.apps import apps
 from django.db import connections
 
 from ratelimits.stores.base import FORMAT
 from ratelimits.utils.tenants import django_tenants
+from ratelimits.utils.threads import after_fork
 
 SWEEP_ROWS = 1000
 IDLE_SECONDS = 200  # Then the connection is closed, before a NAT forgets it.
@@ -56,6 +59,7 @@ class Table:
         self._database.settings_dict = self._database.settings_dict | {"AUTOCOMMIT": True, "OPTIONS": options}
         self._lock, self._opened, self._socket = threading.Lock(), Future[None](), 0
         self._asked_at, self._is_waiting, self.is_closed = time.monotonic(), True, False
+        _tables.add(self)
         threading.Thread(target=self._watch, name="ratelimits-database", daemon=True).start()
 
     def _options(self, theirs: dict[str, Any]) -> dict[str, Any]:
@@ -84,9 +88,12 @@ class Table:
             ticks = ticks + 1 if self._is_waiting and self._asked_at == asked_at else 0
             if ticks >= _TICKS_PER_TIMEOUT:
                 self._cut()
-            with self._lock:
-                if not self._is_waiting and time.monotonic() - self._asked_at > IDLE_SECONDS:
-                    self._close()
+            self.close_if_idle(IDLE_SECONDS)
+
+    def close_if_idle(self, seconds: float) -> None:
+        with self._lock:
+            if not self._is_waiting and time.monotonic() - self._asked_at >= seconds:
+                self._close()
 
     def wait_until_open(self) -> None:
         """A connection that is only slow goes on opening after this gives up, for a later call."""
@@ -254,3 +261,14 @@ class PostgresTable(Table):
 
 def _listed(values: Iterable[object]) -> str:
     return ", ".join(map(str, values))
+
+
+_tables: WeakSet[Table] = WeakSet()
+after_fork(_tables.clear)  # They are the parent's to close.
+
+
+@atexit.register  # This runs after the exit handlers of the modules that import the stores.
+def _close_all() -> None:
+    """MariaDB and MySQL log a warning for each connection that is left open."""
+    for table in list(_tables):
+        table.close_if_idle(0)

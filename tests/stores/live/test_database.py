@@ -172,3 +172,12 @@ def test_all_tenants_count_in_the_public_schema(postgres, tmp_path):
         print(charge(get_store().store, "key").left)
     """
     assert site.python(dedent(story)).split() == ["99", "key", "98"]
+
+
+def test_a_command_that_charges_leaves_no_aborted_connection_in_the_log(mariadb, tmp_path):
+    site = machine(tmp_path, mariadb.create(), {"TIMEOUT": 5})
+    site.python(SET_UP)
+    logged = len(mariadb.log())
+    site.python("from ratelimits import charge; charge('named', key='job')")
+    mariadb.execute("SELECT SLEEP(0.2)")
+    assert "Aborted connection" not in mariadb.log()[logged:]
