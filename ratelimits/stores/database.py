@@ -52,6 +52,7 @@ class DatabaseStore(LockingStore):
         self._open = partial(TABLES[connections[alias].vendor], alias)
         self._patience = timeout + 5  # While the database keeps answering, others' writes are no outage.
         self._table: Table | None = None
+        self._proven: Table | None = None  # The last connection on which a statement succeeded.
         self._queue: list[_Call] = []
         self._turn, self._is_busy = threading.Condition(), False
         self._seen: dict[str, Row] = {}
@@ -110,18 +111,23 @@ class DatabaseStore(LockingStore):
         self._table.wait_until_open()
         return self._table
 
-    def _exchange(self, old: dict[str, Row], new: dict[str, Row], *, again: bool = True) -> dict[str, Row]:
+    def _exchange(self, old: dict[str, Row], new: dict[str, Row]) -> dict[str, Row]:
         table = self._connected()
         try:
-            return table.exchange(old, new)
-        except BaseException as error:
+            rows = table.exchange(old, new)
+        except Exception as error:
             table.close()
-            if isinstance(error, Exception) and table.silence() >= self._timeout:
+            if table.silence() >= self._timeout:
                 raise TimeoutError from error
-            if not (again and isinstance(error, Exception)):
+            if table is not self._proven:
                 raise
-        # It may have been cut while idle. If the write took place after all, this one finds our versions.
-        return self._exchange(old, new, again=False)
+            # It may have been cut while idle. If the write took place after all, the next try finds our versions.
+            return self._exchange(old, new)
+        except BaseException:
+            table.close()  # Its answer may yet come.
+            raise
+        self._proven = table
+        return rows
 
     def _carry_out(self, calls: list[_Call], table: Table) -> list[Any]:
         started, misses = time.monotonic(), 0

@@ -316,6 +316,14 @@ def test_a_site_that_has_not_migrated_is_told(server, django_db_blocker):
         assert charge(store, "key").left == 99
 
 
+@only_postgres
+def test_a_statement_that_fails_on_a_new_connection_is_not_sent_again(server, django_db_blocker):
+    with database_alias(server.create(), django_db_blocker, migrated=False) as alias:
+        logged = len(server.log())
+        assert not recovers(DatabaseStore(alias, 20))
+        assert server.log()[logged:].count("ERROR") == 1
+
+
 def test_expired_rows_go_away_by_themselves(alias, monkeypatch):
     monkeypatch.setattr(database_store, "SWEEP_EVERY", 0)
     store = DatabaseStore(alias, 20)
