@@ -26,7 +26,7 @@ class StoreError(Exception):
 
 
 class StoreDown(StoreError):
-    """The store is known to be away, and the call was not sent."""
+    """The store is known to be unavailable, and the call was not sent."""
 
 
 class Store(ABC):

@@ -24,6 +24,7 @@ _SWEEP_DELAY = 1.0  # So that a short command does not exit in the middle of one
 _LONGEST_SCAN = 10.0
 _MOST_CALLS = 64
 _MOST_REMEMBERED = 4_000_000  # Bytes.
+_BYTES_PER_ROW = 300  # Besides its value.
 
 
 @dataclass(slots=True)
@@ -81,10 +82,9 @@ class DatabaseStore(LockingStore):
             return calls
 
     def _answer(self, calls: list[_Call]) -> None:
-        kind: type[StoreError] = StoreDown
-        failure = "The call was interrupted."
+        table, failure = None, "The call was interrupted."
         try:
-            table, kind = self._connected(), StoreError
+            table = self._connected()
             for call, result in zip(calls, self._carry_out(calls, table), strict=True):
                 call.result = result
             failure = ""
@@ -92,18 +92,24 @@ class DatabaseStore(LockingStore):
             failure = f"No answer within {self._timeout} s"
         except Exception as error:  # Each driver has its own.
             failure = str(error).partition("\n")[0] or repr(error)
-            failure += ". Has `migrate` run?" if type(error).__name__ in ("UndefinedTable", "ProgrammingError") else ""
+            if type(error).__name__ in ("UndefinedTable", "ProgrammingError"):
+                failure += ". Has `migrate` run?"
         finally:
-            with self._turn:
+            self._end_turn(calls, failure, were_sent=table is not None)
+
+    def _end_turn(self, calls: list[_Call], failure: str, *, were_sent: bool) -> None:
+        with self._turn:
+            if failure:
+                self._failures += 1
                 for call in calls:
-                    call.is_done, call.error = True, kind(failure) if failure else None
-                if failure:  # Those who queue must not each wait as long again.
-                    self._failures += 1
-                    while self._queue:
-                        call = self._queue.pop()
-                        call.is_done, call.error = True, StoreDown(failure)
-                self._is_busy = False
-                self._turn.notify_all()
+                    call.error = StoreError(failure) if were_sent else StoreDown(failure)
+                for call in self._queue:  # They must not each wait as long again.
+                    call.error = StoreDown(failure)
+                calls, self._queue = calls + self._queue, []
+            for call in calls:
+                call.is_done = True
+            self._is_busy = False
+            self._turn.notify_all()
 
     def _connected(self) -> Table:
         if not self._table or self._table.is_closed:
@@ -174,7 +180,8 @@ class DatabaseStore(LockingStore):
         if self._seen_bytes > _MOST_REMEMBERED:
             self._seen, self._seen_bytes, self._contested = {}, 0, set()
         for key, row in rows.items():
-            self._seen_bytes += len(row.value) - (len(self._seen[key].value) if key in self._seen else -300)
+            before = self._seen.get(key)
+            self._seen_bytes += len(row.value) + (-len(before.value) if before else _BYTES_PER_ROW)
             self._seen[key] = row
 
     def _sweep(self) -> None:

@@ -1,4 +1,4 @@
-"""The local store's file: private, self-mending and of bounded size."""
+"""The local store's file: private, self-repairing and of bounded size."""
 
 import os
 import sqlite3
@@ -181,7 +181,7 @@ def test_it_needs_no_call_that_windows_lacks(temp, monkeypatch, store_for):
         assert [charge(store, "key").left for _ in range(2)] == [99, 98]
 
 
-def test_a_read_only_file_is_an_error_until_it_is_mended(tmp_path):
+def test_a_read_only_file_is_an_error_until_it_is_fixed(tmp_path):
     (path := tmp_path / "counts").touch(0o400)
     store = LocalStore(path)
     with pytest.raises(StoreError, match="read-only"):
