@@ -1,5 +1,6 @@
 """Counts in a SQLite file of their own, shared by the processes of one machine."""
 
+import os
 import sqlite3
 import threading
 import time
@@ -7,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
+from weakref import WeakSet
 
 from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreError
 from ratelimits.stores.sqlite_file import inode, parts, prepare
@@ -50,6 +52,8 @@ class LocalStore(LockingStore):
         self._parts = parts(path) if path else []
         self._inodes: list[int | None] = []
         self._looked_at = 0.0
+        if path:
+            _file_stores.add(self)
 
     def _connect(self) -> sqlite3.Cursor:
         if self.path:
@@ -137,3 +141,25 @@ class LocalStore(LockingStore):
             return [row[0] if row and row[1] > now_ms() else None for row in rows]
 
         return self._use(work)
+
+
+_file_stores: WeakSet[LocalStore] = WeakSet()
+_paused: list[LocalStore] = []
+
+
+def _pause() -> None:
+    """SQLite's record of its locks is copied by a fork, but the locks are not. So no file may be open across one."""
+    for store in list(_file_stores):
+        store._lock.acquire()
+        _paused.append(store)
+        store._close()
+
+
+def _resume() -> None:
+    stores, _paused[:] = _paused.copy(), []
+    for store in stores:
+        store._lock.release()
+
+
+if hasattr(os, "register_at_fork"):  # Windows does not fork.
+    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)

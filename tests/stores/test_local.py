@@ -4,6 +4,8 @@ import os
 import sqlite3
 import stat
 import tempfile
+import threading
+import time
 from contextlib import ExitStack, closing, contextmanager
 from itertools import permutations
 from multiprocessing import Pipe, get_context
@@ -238,3 +240,19 @@ def test_sites_that_reach_other_tables_under_one_database_name_share_no_file(tem
         return charge(config.local_store(Conf()), "key").left
 
     assert [charge_in(settings) for settings in ({}, other, other | {"PASSWORD": "new"})] == [99, 99, 98]
+
+
+def test_a_process_that_is_forked_during_another_threads_write_can_count(tmp_path):
+    path, writing = tmp_path / "counts", threading.Event()
+
+    def slow(old):
+        writing.set()
+        time.sleep(0.2)
+        return b"document"
+
+    (writer := threading.Thread(target=LocalStore(path).edit, args=("name", slow, 60))).start()
+    writing.wait()
+    (child := get_context("fork").Process(target=lambda: charge(LocalStore(path), "key"))).start()
+    writer.join()
+    child.join()
+    assert charge(LocalStore(path), "key").left == 98
