@@ -1,6 +1,7 @@
 """All that we do to Django Ninja, which authenticates inside the view and catches whatever that raises."""
 
 import asyncio
+import inspect
 from copy import copy
 from functools import partial, wraps
 from typing import Any
@@ -11,6 +12,7 @@ from ninja import NinjaAPI
 from ninja.openapi.schema import OpenAPISchema
 from ninja.operation import AsyncOperation, Operation
 from ninja.security import HttpBearer
+from ninja.signature import details as signatures
 from ninja.utils import is_async_callable
 
 from ratelimits.contrib.openapi import document
@@ -28,6 +30,7 @@ def install() -> None:
         (AsyncOperation, "_run_checks", _arun_checks),
         (NinjaAPI, "on_exception", _on_exception),
         (OpenAPISchema, "operation_details", _operation_details),
+        (signatures, "get_typed_signature", _get_typed_signature),
     ):
         method = getattr(cls, name)
         setattr(cls, name, wraps(method)(wrapper(method)))
@@ -35,6 +38,15 @@ def install() -> None:
 
 def _names(operation: Operation) -> flow.Names:
     return getattr(operation.view_func, "ratelimit_policies", ())
+
+
+def _get_typed_signature(get_typed_signature: Any) -> Any:
+    """Ninja looks up string annotations in the function's globals, which must be the site's and not our decorator's."""
+
+    def is_the_sites(view: Any) -> bool:
+        return getattr(view, "__globals__", {}).get("__name__") != "ratelimits.decorators"
+
+    return lambda view: get_typed_signature(inspect.unwrap(view, stop=is_the_sites))
 
 
 def _run(run: Any) -> Any:

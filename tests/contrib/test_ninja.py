@@ -79,6 +79,12 @@ def test_the_decorator_and_charge_give_the_proper_429(get, settings, path, debug
     assert (refused["Retry-After"], refused["X-RateLimit-Remaining"]) in (("60", "0"), ("59", "0"))
 
 
+def test_the_decorator_keeps_annotations_that_are_strings(client):
+    make_policy("named", "1/min")
+    response = client.post("/api/orders", {"size": 3}, "application/json", headers={"Authorization": "Bearer alice"})
+    assert response.json() == {"size": 3}
+
+
 def test_each_operation_of_a_path_has_its_own_name(client):
     make_policy("writes", "1/min", routes=["view:api:write"])
     headers = {"Authorization": "Bearer alice"}

@@ -2,7 +2,7 @@
 
 from django.contrib.auth.models import User
 from django.urls import path
-from ninja import NinjaAPI
+from ninja import NinjaAPI, Schema
 from ninja.decorators import decorate_view
 from ninja.security import APIKeyHeader, HttpBearer, django_auth
 
@@ -83,6 +83,16 @@ def named(request, size: int = 1):
 @ratelimit("named")
 async def anamed(request, size: int = 1):
     return {"size": size}
+
+
+class Order(Schema):
+    size: int
+
+
+@api.post("/orders")
+@ratelimit("named")
+def order(request, data: "Order"):
+    return data
 
 
 @api.get("/named-outside")
