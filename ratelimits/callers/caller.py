@@ -58,8 +58,7 @@ class Caller:
     def identify(self) -> None:
         self.identified, self._overrides = True, None
         # Django Ninja leaves the user in `auth`. DRF has a place of its own for the user.
-        auth = getattr(self.http, "auth", None)
-        user = auth if self.request is self.http else None
+        user = getattr(self.http, "auth", None) if self.request is self.http else None
         auth_is_user = user is not None and credentials.is_user(user)
         try:
             if not auth_is_user:
@@ -68,7 +67,8 @@ class Caller:
                 self.user_pk = str(user if (pk := getattr(user, "pk", None)) is None else pk)
         except Exception as error:  # Sessions or the database are down. A view that needs the user will say so itself.
             self._failed(error, "The request's user cannot be loaded, so it is counted as anonymous.")
-        self.auth = credentials.api_key(self.http, None if auth_is_user else auth)
+        # Only now, since a lazy DRF view authenticates when it is asked for its user.
+        self.auth = credentials.api_key(self.http, None if auth_is_user else getattr(self.http, "auth", None))
 
     def miss(self, policy: LivePolicy, part: str) -> None:
         """Note that a policy lacks a key part: once for a request, however many entry points ask."""

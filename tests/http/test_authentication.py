@@ -103,6 +103,11 @@ def test_a_view_that_authenticates_lazily_still_rejects_a_wrong_token(client, ca
     assert "cannot be loaded" not in caplog.text
 
 
+def test_a_view_that_authenticates_lazily_counts_its_tokens(client, alice, bob):
+    make_policy("p", "1/min", routes="/**", per="api_key")
+    assert [client.get("/lazy", **token(user)).status_code for user in (alice, bob, alice)] == [200, 200, 429]
+
+
 def test_counting_an_anonymous_visitor_leaves_the_page_cacheable(client):
     make_policy("p", "5/min", routes="/**")
     response = client.get("/plain")
