@@ -64,7 +64,8 @@ class Caller:
             if not auth_is_user:
                 user = None if is_plainly_anonymous(self.request) else self.request.user
             if user and user.is_authenticated:
-                self.user_pk = str(user if (pk := getattr(user, "pk", None)) is None else pk)
+                pk = getattr(user, "pk", None)
+                self.user_pk = str((getattr(user, "id", None) or user) if pk is None else pk)
         except Exception as error:  # Sessions or the database are down. A view that needs the user will say so itself.
             self._failed(error, "The request's user cannot be loaded, so it is counted as anonymous.")
         # Only now, since a lazy DRF view authenticates when it is asked for its user.

@@ -53,6 +53,11 @@ def test_bad_credentials(get, path):
     assert [get(path, token).status_code for token in sent] == [200, 401, 401, 200, 401, 401, 429]
 
 
+def test_a_user_that_is_no_model_is_known_by_its_id(get):
+    make_policy("p", "1/min", routes=["/api/**"])
+    assert [get("principal", name).status_code for name in ("alice", "bob", "alice")] == [200, 200, 429]
+
+
 def test_a_session_user(client, alice):
     make_policy("p", "1/min", routes=["/api/**"], per=["user"])
     client.force_login(alice)

@@ -33,6 +33,14 @@ class OtherKey(Key):
     param_name = "X-Other-Key"
 
 
+class Principal:
+    is_authenticated = True
+
+    def __init__(self, request):
+        self.id = request.headers["Authorization"]
+        ran.append(self)  # So that the next one is not given its place in memory.
+
+
 api = NinjaAPI(auth=Bearer(), urls_namespace="api")
 
 
@@ -60,6 +68,11 @@ async def aread(request):
 
 @api.get("/session", auth=django_auth)
 def session(request):
+    return {}
+
+
+@api.get("/principal", auth=Principal)
+def principal(request):
     return {}
 
 
