@@ -7,11 +7,13 @@ from functools import partial, wraps
 from typing import Any
 
 from asgiref.sync import sync_to_async
+from django.conf import settings
 from django.http import HttpRequest, HttpResponse
 from ninja import NinjaAPI
 from ninja.openapi.schema import OpenAPISchema
 from ninja.operation import AsyncOperation, Operation
 from ninja.security import HttpBearer
+from ninja.security.apikey import APIKeyBase
 from ninja.signature import details as signatures
 from ninja.utils import is_async_callable
 
@@ -114,9 +116,8 @@ class _Noting:
         self._callback, self.is_async = callback, getattr(callback, "is_async", False) or is_async_callable(callback)
 
     def __call__(self, request: HttpRequest) -> Any:
-        _note_secret(
-            self._callback, request
-        )  # Ninja stops at the first that accepts, so the last note is the right one.
+        # Ninja stops at the first that accepts, so the last note is the right one.
+        _note_secret(self._callback, request)
         return self._callback(request)
 
 
@@ -124,7 +125,8 @@ def _note_secret(callback: Any, request: Any) -> None:
     secret = None
     if isinstance(callback, HttpBearer):
         secret = request.headers.get(callback.header, "").partition(" ")[2]
-    elif source := {"header": "headers", "query": "GET"}.get(getattr(callback, "openapi_in", "")):
+    elif isinstance(callback, APIKeyBase) and callback.param_name != settings.SESSION_COOKIE_NAME:
+        source = {"query": "GET", "cookie": "COOKIES"}.get(getattr(callback, "openapi_in", ""), "headers")
         secret = getattr(request, source).get(callback.param_name)
     request.ratelimits_credential = secret or None
     request.ratelimits_sent_secret = secret or getattr(request, "ratelimits_sent_secret", None)

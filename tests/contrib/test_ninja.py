@@ -72,6 +72,12 @@ def test_a_key_that_is_only_said_to_be_true(get, path):
     assert answers == [200, 429, 200, 401]
 
 
+def test_a_key_in_a_cookie(client):
+    make_policy("p", "1/min", routes=["/api/**"], per=["api_key"])
+    answers = [client.get("/api/cookie", headers={"Cookie": f"key={key}"}) for key in ("one", "two", "one")]
+    assert [each.status_code for each in answers] == [200, 200, 429]
+
+
 @pytest.mark.usefixtures("with_or_without_middleware")
 @pytest.mark.parametrize("debug", [False, True])
 @pytest.mark.parametrize("path", ["named", "named-async", "named-outside", "charges", "charges-async"])

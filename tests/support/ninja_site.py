@@ -4,7 +4,7 @@ from django.contrib.auth.models import User
 from django.urls import path
 from ninja import NinjaAPI, Schema
 from ninja.decorators import decorate_view
-from ninja.security import APIKeyHeader, HttpBearer, django_auth
+from ninja.security import APIKeyCookie, APIKeyHeader, HttpBearer, django_auth
 
 from ratelimits import acharge, charge, ratelimit
 from ratelimits.views import limits_page
@@ -27,6 +27,10 @@ class Key(APIKeyHeader):
 
     def authenticate(self, request, key):
         return key in ("one", "two")
+
+
+class Cookie(APIKeyCookie):
+    authenticate = Key.authenticate
 
 
 class OtherKey(Key):
@@ -78,6 +82,11 @@ def principal(request):
 
 @api.get("/key", auth=Key())
 def key(request):
+    return {}
+
+
+@api.get("/cookie", auth=Cookie())
+def cookie(request):
     return {}
 
 
