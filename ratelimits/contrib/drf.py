@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from django.http import HttpResponseBase
-from rest_framework.exceptions import AuthenticationFailed, Throttled
+from rest_framework.exceptions import AuthenticationFailed, NotAuthenticated, PermissionDenied, Throttled
 from rest_framework.permissions import SAFE_METHODS
 
 from ratelimits.exceptions import REFUSALS, RateLimited
@@ -69,9 +69,16 @@ def _refusal(state: RequestState) -> RateLimited:
     return RateLimited(state.decision)
 
 
-def _note_error(state: RequestState, error: Exception) -> None:
+def _has_unknown_secret(request: Any, error: Exception) -> bool:
+    """django-oauth-toolkit and djangorestframework-api-key treat a wrong secret as a missing one."""
+    sent = " " in request.META.get("HTTP_AUTHORIZATION", "").strip() or hasattr(request, "ratelimits_sent_secret")
+    anonymous = isinstance(error, NotAuthenticated) or not request.authenticators
+    return sent and anonymous and not hasattr(request, "_ratelimits_key")
+
+
+def _note_wrong_guess(state: RequestState) -> None:
     """Once a site's handler has written the response, a wrong token cannot be told from a missing one."""
-    if isinstance(error, AuthenticationFailed) and not (state.wrong_guesses or state.refusal):
+    if not (state.wrong_guesses or state.refusal):
         credentials.rejected(state)
 
 
@@ -90,7 +97,8 @@ class _Watcher:
             return self._handle_exception(error)
         if isinstance(error, REFUSALS):
             return flow.answer_raised(request, error)
-        _note_error(state, error)
+        if isinstance(error, AuthenticationFailed):
+            _note_wrong_guess(state)
         return self._handle_exception(error)
 
     def watch_initial(self) -> None:
@@ -104,16 +112,18 @@ class _Watcher:
             flow.enter_api(state, request)
         if state.match.counts_credentials:
             self._authenticate, view.perform_authentication = view.perform_authentication, self.perform_authentication
-        self._initial(request, *args, **kwargs)
+        try:
+            self._initial(request, *args, **kwargs)
+        except (AuthenticationFailed, NotAuthenticated, PermissionDenied) as error:
+            # An async view handles it on the event loop, so count it here.
+            if isinstance(error, AuthenticationFailed) or _has_unknown_secret(request, error):
+                _note_wrong_guess(state)
+            raise
         if watching and (state.refusal or not self.checked):
             require(request, view)
 
     def perform_authentication(self, request: Any) -> None:
-        try:
-            self._authenticate(request)
-        except AuthenticationFailed as error:  # An async view handles it on the event loop, so count it here.
-            _note_error(state_of(request), error)
-            raise
+        self._authenticate(request)
         # An anonymous POST may still carry a password for the view to check. A lazy view has not set `auth` yet.
         if hasattr(unwrap(request), "auth") and (request.successful_authenticator or request.method in SAFE_METHODS):
             credentials.accepted(state_of(request))

@@ -8,6 +8,7 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
+from django.contrib.auth.models import AnonymousUser
 from django.http import HttpRequest, HttpResponse
 from ninja import NinjaAPI
 from ninja.openapi.schema import OpenAPISchema
@@ -129,11 +130,13 @@ def _note_secret(callback: Any, request: Any) -> None:
         source = {"query": "GET", "cookie": "COOKIES"}.get(getattr(callback, "openapi_in", ""), "headers")
         secret = getattr(request, source).get(callback.param_name)
     request.ratelimits_credential = secret or None
-    request.ratelimits_sent_secret = secret or getattr(request, "ratelimits_sent_secret", None)
+    scheme = getattr(callback, "openapi_scheme", "")  # Such as Basic and OAuth, whose secrets are not keys.
+    if secret or (scheme and request.META.get("HTTP_AUTHORIZATION", "").strip().lower() not in ("", scheme)):
+        request.ratelimits_sent_secret = True
 
 
 def _note_verdict(state: RequestState, request: Any) -> None:
-    if getattr(request, "auth", None):
+    if (auth := getattr(request, "auth", None)) and not isinstance(auth, AnonymousUser):
         credentials.accepted(state)
     elif getattr(request, "ratelimits_sent_secret", None) and not (state.wrong_guesses or state.refusal):
         credentials.rejected(state)

@@ -53,6 +53,16 @@ def test_bad_credentials(get, path):
     assert [get(path, token).status_code for token in sent] == [200, 401, 401, 200, 401, 401, 429]
 
 
+@pytest.mark.parametrize(
+    ("path", "right", "wrong"),
+    [("basic", "Basic YTpyaWdodA==", "Basic YTpi"), ("optional", "Bearer alice", "Bearer wrong")],
+)
+def test_bad_credentials_of_other_kinds(get, path, right, wrong):
+    make_policy("p", "2/min", routes=["/api/**"], per=["ip"], counts="bad_credentials")
+    refused = [get(path, Authorization=each).status_code == 429 for each in (right, "", wrong, right, wrong, right)]
+    assert refused == [False] * 5 + [True]
+
+
 def test_a_user_that_is_no_model_is_known_by_its_id(get):
     make_policy("p", "1/min", routes=["/api/**"])
     assert [get("principal", name).status_code for name in ("alice", "bob", "alice")] == [200, 200, 429]

@@ -1,10 +1,10 @@
 """A Django Ninja API whose users are only in ``request.auth``."""
 
-from django.contrib.auth.models import User
+from django.contrib.auth.models import AnonymousUser, User
 from django.urls import path
 from ninja import NinjaAPI, Schema
 from ninja.decorators import decorate_view
-from ninja.security import APIKeyCookie, APIKeyHeader, HttpBearer, django_auth
+from ninja.security import APIKeyCookie, APIKeyHeader, HttpBasicAuth, HttpBearer, django_auth
 
 from ratelimits import acharge, charge, ratelimit
 from ratelimits.views import limits_page
@@ -20,6 +20,11 @@ class Bearer(HttpBearer):
 class AsyncBearer(HttpBearer):
     async def authenticate(self, request, token):
         return await User.objects.filter(username=token).afirst()
+
+
+class Basic(HttpBasicAuth):
+    def authenticate(self, request, username, password):
+        return password == "right"
 
 
 class Key(APIKeyHeader):
@@ -72,6 +77,16 @@ async def aread(request):
 
 @api.get("/session", auth=django_auth)
 def session(request):
+    return {}
+
+
+@api.get("/basic", auth=Basic())
+def basic(request):
+    return {}
+
+
+@api.get("/optional", auth=[Bearer(), lambda request: AnonymousUser()])
+def optional(request):
     return {}
 
 

@@ -70,6 +70,7 @@ def _site(db, settings):
         path("api/either", api(permission_classes=[HasPartnerKey | HasAPIKey | IsAuthenticated])),
         path("api/both", api(permission_classes=[HasAPIKey & IsAuthenticated])),
         path("api/no-throttle", api(permission_classes=[HasAPIKey], throttle_classes=[])),
+        path("api/key-only", api(permission_classes=[HasAPIKey], authentication_classes=[])),
         path("api/own", api(permission_classes=[OwnPermission])),
         path("api/row", api(authentication_classes=[KeyAuthentication])),
         path("ninja/<returns>", like_ninja),
@@ -259,3 +260,18 @@ def test_an_override_from_a_refusal(application, alice, admin_client):
         assert admin_client.get(url("usage"), {"q": subject}).context["subject"] == row.name
     run("override", request_id, "--rate", "7/min")
     assert [budget(call(grant(application, user)))[0] for user in (alice, None)] == [7, 1]
+
+
+# Both
+
+
+@pytest.mark.parametrize("path", ["/api/orders", "/api/key-only", "/api/both", "/api/oauth", "custom header"])
+def test_wrong_keys_and_tokens_are_bad_credentials(application, settings, path):
+    make_policy("guesses", "2/min", routes="/api/**", per="ip", counts="bad_credentials")
+    header, scheme, right = "Authorization", "Api-Key ", issue().secret
+    if path == "/api/oauth":
+        scheme, right = "Bearer ", grant(application, application.user)
+    elif path == "custom header":
+        path, header, scheme, settings.API_KEY_CUSTOM_HEADER = "/api/orders", "X-Key", "", "HTTP_X_KEY"
+    sent = [{header: scheme + each} if each else {} for each in (right, "", "a.b", right, "a.c", right)]
+    assert [Client().get(path, headers=each).status_code == 429 for each in sent] == [False] * 5 + [True]
