@@ -235,9 +235,9 @@ def _check_on_the_way_out(state: RequestState, request: HttpRequest, response: H
     """For an unknown path, a CSRF failure, DRF's 401 and 403, and an answer from middleware or a cache."""
     if not state.stage and request.method == "OPTIONS" and "HTTP_ACCESS_CONTROL_REQUEST_METHOD" in request.META:
         return  # A CORS preflight that reached no view.
+    if not state.stage and is_redirected_by_django(request, response):
+        return  # The request that follows it is the one to count.
     if request.resolver_match is None:
-        if is_redirected_by_django(request, response):
-            return  # The request that follows it is the one to count.
         resolve_late(request, response)
     may_have_acted = state.stage and response.status_code < 400 and request.method not in SAFE_METHODS
     scopes = state.match.likely_names if response.status_code in (401, 403) else ()

@@ -42,7 +42,19 @@ def test_a_redirect_by_django_is_not_charged(client, settings, url, ours_first):
     assert statuses(lambda: client.get(url, follow=True), 2) == [200, 429]
 
 
-def test_an_unknown_path_still_is(client, settings):
+def test_nor_is_a_redirect_to_the_sign_in_page(client, settings, alice):
+    settings.MIDDLEWARE = [
+        *settings.MIDDLEWARE[:-1],
+        "django.contrib.auth.middleware.LoginRequiredMiddleware",
+        MIDDLEWARE,
+    ]
+    make_policy("p", "1/10min", routes=["/report/"], per=["ip"])
+    assert client.get("/report/").status_code == 302
+    client.force_login(alice)
+    assert statuses(lambda: client.get("/report/"), 2) == [200, 429]
+
+
+def test_an_unknown_path_is_charged(client, settings):
     settings.APPEND_SLASH = False
     make_policy("p", "1/min", routes=["/**"])
     assert statuses(lambda: client.get("/report"), 2) == [404, 429]
