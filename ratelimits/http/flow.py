@@ -10,6 +10,7 @@ from typing import Any
 from asgiref.sync import sync_to_async
 from django.db import connections
 from django.http import HttpRequest, HttpResponseBase
+from rest_framework.exceptions import AuthenticationFailed
 from rest_framework.permissions import SAFE_METHODS
 
 from ratelimits.callers.caller import Caller
@@ -23,7 +24,7 @@ from ratelimits.http import credentials
 from ratelimits.http.headers import add_headers, refusal_response, take_place
 from ratelimits.http.state import ATTRIBUTE, RequestState, Stage, current_request, state_of
 from ratelimits.http.streaming import is_small, release_when_sent
-from ratelimits.http.unresolved import is_redirected_by_django, resolve_late
+from ratelimits.http.unresolved import as_drf_request, is_redirected_by_django, resolve_late
 from ratelimits.signals import request_refused
 from ratelimits.utils.internals import is_plainly_anonymous, unwrap
 from ratelimits.utils.wrappers import api_inside
@@ -241,11 +242,13 @@ def _check_on_the_way_out(state: RequestState, request: HttpRequest, response: H
         resolve_late(request, response)
     may_have_acted = state.stage and response.status_code < 400 and request.method not in SAFE_METHODS
     scopes = state.match.likely_names if response.status_code in (401, 403) else ()
-    best_known = state.api_request if state.api_request and hasattr(request, "auth") else request
+    best_known = (hasattr(request, "auth") and state.api_request) or as_drf_request(request, response)
     if not check(best_known, authenticated=True, scopes=scopes) and may_have_acted:
         state.set_refusal(None)  # Too late: a 429 would say that nothing was done.
         if request.resolver_match and not state.api_request:  # Its wrapper does work of its own, so check it sooner.
             _plain_views[request.resolver_match.func] = True
+    if not state.wrong_guesses and state.caller and isinstance(state.caller.api_error, AuthenticationFailed):
+        credentials.rejected(state)  # Sent for a cached page, whose headers would show a right guess.
 
 
 def abandon(state: RequestState) -> None:

@@ -9,8 +9,10 @@ from django.http import HttpRequest, HttpResponseBase, HttpResponseNotFound
 from django.middleware.common import CommonMiddleware
 from django.middleware.locale import LocaleMiddleware
 from django.urls import Resolver404, resolve
+from rest_framework.request import Request
 
 from ratelimits.conf import is_listed
+from ratelimits.utils.urlconf import endpoint_of
 
 
 def is_redirected_by_django(request: HttpRequest, response: HttpResponseBase) -> bool:
@@ -36,3 +38,13 @@ def resolve_late(request: HttpRequest, response: HttpResponseBase) -> None:
     if response.status_code < 400:
         with suppress(Resolver404):
             request.resolver_match = resolve(request.path_info, getattr(request, "urlconf", None))
+
+
+def as_drf_request(request: HttpRequest, response: HttpResponseBase) -> Any:
+    """Django's cache answers before DRF has authenticated. This request does that, if a policy asks for its user."""
+    if "Age" in response and (endpoint := endpoint_of(request.resolver_match)) and endpoint.is_drf:
+        with suppress(Exception):  # The site's code may need more of a view than this.
+            return Request(
+                request, authenticators=endpoint.view_class(**endpoint.inner.initkwargs).get_authenticators()
+            )
+    return request

@@ -13,7 +13,7 @@ from ratelimits import ratelimit
 from ratelimits.models import Override
 from tests.helpers import make_policy, statuses
 from tests.servers import program
-from tests.support.clients import MIDDLEWARE, left
+from tests.support.clients import MIDDLEWARE, left, token
 from tests.support.views import Api, plain
 
 UPDATE, FETCH = "django.middleware.cache.UpdateCacheMiddleware", "django.middleware.cache.FetchFromCacheMiddleware"
@@ -23,6 +23,7 @@ urlpatterns = [
     path("named", ratelimit("p")(plain)),
     path("cached", cache_page(60)(ratelimit("p")(plain))),
     path("cached-api", cache_page(60)(Api.as_view())),
+    path("api", Api.as_view()),
     *i18n_patterns(path("news/", plain)),
 ]
 pytestmark = [pytest.mark.urls(__name__), pytest.mark.django_db]
@@ -86,6 +87,21 @@ def test_cached_pages_are_counted_and_carry_no_other_callers_headers(client, set
 def test_without_the_middleware_a_cached_page_has_no_limit_headers(client, no_middleware, url):
     make_policy("p", "2/min", routes=["/cached-api"])
     assert [left(client.get(url)) for _ in range(2)] == [1, None]
+
+
+@pytest.mark.parametrize(("url", "site_wide"), [("/api", True), ("/cached-api", False)])
+def test_a_cached_api_page_is_charged_to_its_tokens_user(client, settings, alice, bob, url, site_wide):
+    if site_wide:
+        settings.MIDDLEWARE = [UPDATE, *settings.MIDDLEWARE, FETCH]
+    make_policy("p", "2/min", routes=["/**"])
+    assert [left(client.get(url, **token(user))) for user in (alice, alice, bob, bob)] == [1, 0, 1, 0]
+    assert left(client.get(url, headers={"Authorization": "Token wrong"})) == 1
+
+
+def test_a_wrong_token_sent_for_a_cached_page_is_a_bad_credential(client):
+    make_policy("p", "2/min", routes=["/**"], per=["ip"], counts="bad_credentials")
+    assert statuses(lambda: client.get("/cached-api"), 3) == [200] * 3
+    assert statuses(lambda: client.get("/cached-api", headers={"Authorization": "Token wrong"}), 3) == [200, 200, 429]
 
 
 def test_a_client_that_prefers_problem_json_gets_it(client):
