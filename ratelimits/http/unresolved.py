@@ -41,10 +41,10 @@ def resolve_late(request: HttpRequest, response: HttpResponseBase) -> None:
 
 
 def as_drf_request(request: HttpRequest, response: HttpResponseBase) -> Any:
-    """Django's cache answers before DRF has authenticated. This request does that, if a policy asks for its user."""
-    if "Age" in response and (endpoint := endpoint_of(request.resolver_match)) and endpoint.is_drf:
+    """Django's cache and its 304s answer before DRF authenticates. This request does so if it is asked for its user."""
+    cached = "Age" in response or response.status_code == 304
+    if cached and (endpoint := endpoint_of(request.resolver_match)) and endpoint.is_drf:
         with suppress(Exception):  # The site's code may need more of a view than this.
-            return Request(
-                request, authenticators=endpoint.view_class(**endpoint.inner.initkwargs).get_authenticators()
-            )
+            view = endpoint.view_class(**endpoint.inner.initkwargs)
+            return Request(request, authenticators=view.get_authenticators())
     return request

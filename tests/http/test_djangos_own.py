@@ -8,6 +8,7 @@ from django.core import checks
 from django.core.cache import cache
 from django.urls import path
 from django.views.decorators.cache import cache_page
+from django.views.decorators.http import etag
 
 from ratelimits import ratelimit
 from ratelimits.models import Override
@@ -24,6 +25,7 @@ urlpatterns = [
     path("cached", cache_page(60)(ratelimit("p")(plain))),
     path("cached-api", cache_page(60)(Api.as_view())),
     path("api", Api.as_view()),
+    path("tagged-api", etag(lambda request: "a")(Api.as_view())),
     *i18n_patterns(path("news/", plain)),
 ]
 pytestmark = [pytest.mark.urls(__name__), pytest.mark.django_db]
@@ -96,6 +98,12 @@ def test_a_cached_api_page_is_charged_to_its_tokens_user(client, settings, alice
     make_policy("p", "2/min", routes=["/**"])
     assert [left(client.get(url, **token(user))) for user in (alice, alice, bob, bob)] == [1, 0, 1, 0]
     assert left(client.get(url, headers={"Authorization": "Token wrong"})) == 1
+
+
+def test_so_is_a_304_from_djangos_decorator(client, alice, bob):
+    make_policy("p", "2/min", routes=["/**"])
+    answers = [client.get("/tagged-api", HTTP_IF_NONE_MATCH='"a"', **token(user)) for user in (alice, bob)]
+    assert [(each.status_code, left(each)) for each in answers] == [(304, 1), (304, 1)]
 
 
 def test_a_wrong_token_sent_for_a_cached_page_is_a_bad_credential(client):
