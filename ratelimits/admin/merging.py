@@ -125,5 +125,7 @@ def _texts(field: Any) -> list[str]:
     if isinstance(widget, forms.MultiWidget):
         parts: Any = value if isinstance(value, list) else widget.decompress(value)
         return [str(each.format_value(part) or "") for each, part in zip(widget.widgets, parts, strict=True)]
+    if isinstance(widget, forms.Select) and isinstance(value, bool):  # Unlike a checkbox, it posts False.
+        return [str(value)]
     items = [item for item in (value if isinstance(value, list) else [value]) if item is not None and item is not False]
     return sorted(filter(None, (str(item).replace("\r\n", "\n").strip() for item in items)))

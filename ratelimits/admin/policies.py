@@ -91,7 +91,7 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
             (None, {"fields": ["name", "description", "mode", *(["notes"] if obj else [])]}),
             (_("Where it applies"), {"fields": ["routes", "exclude"]}),
             (_("Who is counted"), {"fields": ["per", "per_values", "who"]}),
-            (_("What counts"), {"fields": ["counts", "count_refused", "cost"]}),
+            (_("What counts"), {"fields": ["counts", "count_refused", "cost", "durable"]}),
             (_("Other policies"), {"fields": ["replaced_by", "capped_by"]}),
             (_("Refusals"), {"fields": ["code", "message", "show_in_headers", "on_outage"]}),
         ]

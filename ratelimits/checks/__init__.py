@@ -24,6 +24,7 @@ def all_findings() -> list[checks.CheckMessage]:
         if check.__module__.startswith(__name__):
             findings += check(app_configs=None, databases=databases)
     findings += store.check_redis()
+    findings += store.check_durable_store() if databases else ()
     return sorted((each for each in findings if not each.is_silenced()), key=lambda each: (-each.level, each.id or ""))
 
 

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from typing import Any, NamedTuple, TypeVar
 
 from ratelimits.core.errors import InvalidValue, quote
-from ratelimits.core.rates import AT_ONCE, UNLIMITED, Rate, check_together, is_unlimited
+from ratelimits.core.rates import AT_ONCE, DAY, UNLIMITED, Rate, check_together, is_unlimited
 from ratelimits.core.routes import Route
 from ratelimits.core.translation import gettext as _
 
@@ -69,6 +69,13 @@ class PolicySpec:
     message: str = ""
     show_in_headers: bool = True
     on_outage: str = LOCAL
+    durable: bool | None = None  # None leaves it to the limits.
+
+    @property
+    def is_durable(self) -> bool:
+        if self.durable is not None:
+            return self.durable
+        return any(rate.seconds > 7 * DAY for rates in (self.limits, *self.tiers.values()) for rate in rates)
 
     @property
     def has_slots(self) -> bool:
@@ -169,6 +176,7 @@ _SINGLE: dict[str, Callable[[object], object]] = {
     "message": parse_text,
     "show_in_headers": _flag,
     "on_outage": _choice(ON_OUTAGE),
+    "durable": lambda value: None if value is None else _flag(value),
 }
 _LISTS: dict[str, Callable[[object], object]] = {
     "routes": _route,

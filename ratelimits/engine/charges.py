@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from copy import copy
 from typing import NamedTuple
 
 from django.utils.translation import gettext as _
@@ -86,7 +87,7 @@ def applicable(caller: Caller, policies: Sequence[LivePolicy], applied: set[str]
 class Charges:
     """The budgets of one decision, or a refusal that no budget has a say in."""
 
-    __slots__ = ("action", "budgets", "caller", "needs_settling", "refusal", "refused", "store")
+    __slots__ = ("action", "budgets", "caller", "needs_settling", "parts", "refusal", "refused", "store")
 
     def __init__(
         self, caller: Caller, policies: Sequence[tuple[LivePolicy, str]], cost: int | None = None, action: int = CHARGE
@@ -95,11 +96,21 @@ class Charges:
         self.caller, self.action = caller, action
         self.budgets: list[Budget] = []  # Those of shadow policies too.
         self.store: FailoverStore | None = None  # The one that answered.
+        self.parts: Sequence[Charges] = ()  # Where two stores share the budgets, the charges of each call.
         self.refused = 0  # Whether any budget has.
         self.needs_settling = False  # Some are slots, or await an outcome.
         self.refusal = _site_wide_block(caller) if caller.rules.overrides.blocks else None
         for policy, key in policies:
             self.refusal = self.refusal or self._add(policy, key, cost)
+
+    def part(self, budgets: list[Budget]) -> "Charges":
+        part = copy(self)
+        part.budgets, part.refused = budgets, 0
+        return part
+
+    @property
+    def is_admitted(self) -> bool:
+        return not self.refusal and not any(each.refused and not each.order.shadow for each in self.budgets)
 
     def take(self, verdicts: list[Verdict], store: FailoverStore) -> None:
         del self.budgets[len(verdicts) :]  # A refusal before authentication leaves the rest unanswered.

@@ -1,6 +1,7 @@
 """Charges in, a decision out. Every entry point ends here."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import filterfalse
 from operator import attrgetter
 
@@ -11,8 +12,10 @@ from ratelimits.core.orders import CHARGE, CLEAR, Entry
 from ratelimits.core.policies import LOCAL, REFUSE
 from ratelimits.engine.activity import Recorder, recorder
 from ratelimits.engine.charges import Charges
+from ratelimits.engine.durable import DurableCounts, durable_counts
 from ratelimits.engine.refusals import RecentRefusals
 from ratelimits.engine.reservations import Reservation
+from ratelimits.engine.two_stores import charge_both
 from ratelimits.rules.cache import aget_rules, get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.stores import get_store
@@ -21,7 +24,7 @@ from ratelimits.stores.failover import FailoverStore
 from ratelimits.utils.aio import run_sync, run_to_the_end
 from ratelimits.utils.clock import now_ms
 
-_ENTRY, _IS_SHADOW = attrgetter("key", "order"), attrgetter("order.shadow")
+_ENTRY, _ORDER, _IS_SHADOW = attrgetter("key", "order"), attrgetter("order"), attrgetter("order.shadow")
 
 
 class Limiter:
@@ -31,8 +34,13 @@ class Limiter:
         store: FailoverStore,
         clock: Callable[[], int] | None = None,
         recorder: Recorder | None = None,
+        durable: DurableCounts | None = None,
     ) -> None:
-        """``clock`` gives Unix milliseconds. With none, each store keeps its own time."""
+        """``clock`` gives Unix milliseconds. With none, each store keeps its own time.
+
+        With no ``durable``, the one store counts every policy.
+        """
+        self.durable = durable
         self.rules, self.store, self._clock, self._recorder = rules, store, clock, recorder
         self._now = clock or now_ms
         self._refusals = RecentRefusals(self._now)
@@ -46,11 +54,27 @@ class Limiter:
         return self._conclude(charges, await (run_to_the_end(work) if charges.needs_settling else work))
 
     async def _charge(self, charges: Charges, reservation: Reservation | None, *, aio: bool) -> int:
-        """Fill in each budget's verdict, from the first store that answers. Returns the time of the verdicts."""
-        store: FailoverStore | None = self.store
+        """Fill in each budget's verdict. Returns the time of the verdicts."""
+        durable = self.durable
+        if durable and await durable.is_in_use(aio=aio) and durable.concerns(map(_ORDER, charges.budgets)):
+            now = await charge_both(charges, durable, partial(self._charge_in, durable=durable, aio=aio), aio=aio)
+        else:
+            now = await self._charge_in(self.store, charges, aio=aio)
+        if reservation and charges.needs_settling:
+            for part in charges.parts or [charges]:
+                if part.store:
+                    reservation.add(part.store, part.budgets)
+        return now
+
+    async def _charge_in(
+        self, store: FailoverStore | None, charges: Charges, *, aio: bool, durable: DurableCounts | None = None
+    ) -> int:
+        """Ask this store or, while it is unavailable, those that stand in for it."""
         while store and charges.budgets and not charges.refusal:
             entries = [*map(_ENTRY, charges.budgets)]
             recalled = self._refusals.recall(entries)
+            if durable and not recalled:
+                await durable.catch_up(entries, aio=aio)
             try:
                 now, verdicts = recalled or await store.run(entries, aio, self._clock() if self._clock else 0)
             except StoreError:
@@ -60,8 +84,6 @@ class Limiter:
             charges.take(verdicts, store)
             if charges.refused and not recalled:
                 self._refusals.remember(entries, now, verdicts)
-            if reservation and charges.needs_settling:
-                reservation.add(store, charges.budgets)
             return now
         charges.budgets = []
         return self._now()
@@ -84,10 +106,15 @@ class Limiter:
     async def _clear(self, entries: Sequence[Entry], *, aio: bool) -> bool:
         self._refusals.clear()
         entries = [(key, order._replace(action=CLEAR)) for key, order in entries]
-        store: FailoverStore | None = self.store
-        while store and not await store.settle(entries, aio):
-            store = store.fallback
-        return store is self.store
+        calls = await self.durable.to_clear(entries, aio=aio) if self.durable else [(self.store, entries)]
+        return all([await _clear_in(store, some, aio=aio) for store, some in calls])
+
+
+async def _clear_in(first: FailoverStore, entries: Sequence[Entry], *, aio: bool) -> bool:
+    store: FailoverStore | None = first
+    while store and not await store.settle(entries, aio):
+        store = store.fallback
+    return store is first
 
 
 def _follow_on_outage(charges: Charges) -> None:
@@ -109,7 +136,8 @@ def get_limiter(rules: RuleSet | None = None) -> Limiter:
     global _current
     limiter, rules, store = _current, rules or get_rules(), get_store()
     if limiter is None or limiter.rules is not rules or limiter.store is not store:
-        limiter = _current = Limiter(rules, store, recorder=recorder)
+        durable = durable_counts(rules, store, limiter.durable if limiter else None)
+        limiter = _current = Limiter(rules, store, recorder=recorder, durable=durable)
     return limiter
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from ratelimits.core.ledger import SHORT_WAIT
 from ratelimits.core.orders import AT_ONCE, CHARGE, Entry, Verdict
 from ratelimits.stores.base import Answer
 
@@ -27,8 +28,12 @@ class RecentRefusals:
 
     def remember(self, entries: list[Entry], now: int, verdicts: list[Verdict]) -> None:
         """Only a refusal that charged nothing, and that nothing but time can end."""
-        for (_, order), (*_, receipt) in zip(entries, verdicts, strict=False):
-            if receipt or order.count_refused or order.unsettled or order.window == AT_ONCE or order.action != CHARGE:
+        answered = [(order, verdict) for (_, order), verdict in zip(entries, verdicts, strict=False)]
+        # A wait is short wherever the end of a request in progress could make room.
+        is_spent = any(no and wait > SHORT_WAIT and not order.shadow for order, (no, _, wait, _, _) in answered)
+        for order, (*_, receipt) in answered:
+            may_come_back = order.unsettled or order.window == AT_ONCE
+            if receipt or order.count_refused or order.action != CHARGE or (may_come_back and not is_spent):
                 return
         if len(self._answers) >= _MOST_REMEMBERED:
             self.clear()

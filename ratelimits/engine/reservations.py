@@ -67,7 +67,7 @@ class Reservation:
         keys = {budget.key for budget in budgets}
         self._charges = [held for held in self._charges if held[1].key not in keys]
         self._slots.extend([held for held in self._take_slots() if held[1].key not in keys])
-        run_sync(_send([((store, budget), GIVE_BACK) for budget in budgets if budget.receipt], aio=False))
+        run_sync(give_back(store, budgets, aio=False))
 
     def close(self, happened: Collection[str] = OUTCOMES) -> None:
         """Settle all, and give the slots back. While the outcome is unknown, every charge stays."""
@@ -104,6 +104,10 @@ class Reservation:
             self._slots.extend(slots)
         if abandoned or self._released:
             self.close()
+
+
+async def give_back(store: FailoverStore, budgets: list[Budget], *, aio: bool) -> None:
+    await _send([((store, budget), GIVE_BACK) for budget in budgets if budget.receipt], aio=aio)
 
 
 async def _send(settlement: Settlement, *, aio: bool) -> None:

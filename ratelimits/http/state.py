@@ -68,10 +68,11 @@ class RequestState:
         """Give back what was charged after authentication, so that it can be charged to another caller."""
         self.stage = Stage.ADDRESS_CHECKED
         self.applied -= {policy.name for policy in self.match.policies if policy.needs_identity}
-        if self.decision and self.charges and self.charges.store:
-            undone = [budget for budget in self.charges.budgets if budget.order.stage]
-            (self.reservation or Reservation()).cancel(self.charges.store, undone)
-            self.decision.budgets = [budget for budget in self.decision.budgets if budget not in undone]
+        for part in self.charges.parts or [self.charges] if self.charges else ():
+            if self.decision and part.store:
+                undone = [budget for budget in part.budgets if budget.order.stage]
+                (self.reservation or Reservation()).cancel(part.store, undone)
+                self.decision.budgets = [budget for budget in self.decision.budgets if budget not in undone]
 
     def set_refusal(self, refusal: Refusal | None) -> None:
         """Answer with this, whatever the view returns. None withdraws a refusal."""

@@ -205,6 +205,13 @@ class Policy(ValidatedModel):
         ],
         help_text=_("What to do while the store that holds the counts cannot be reached."),
     )
+    durable = models.BooleanField(
+        _("durable"),
+        null=True,
+        blank=True,
+        choices=[(None, _("If a limit is longer than a week")), (True, _("Yes")), (False, _("No"))],
+        help_text=_("Keep the counts in the database, so that clearing or losing the cache does not reset them."),
+    )
 
     # Set by a form that saves more than the columns. The formset validates the limits, through `limit_faults`.
     limit_formset: Any = None

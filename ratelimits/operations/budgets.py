@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import product
 
 from django.utils.translation import gettext as _
 
@@ -11,11 +12,15 @@ from ratelimits.core.orders import PEEK
 from ratelimits.core.policies import OFF
 from ratelimits.engine.activity import Refused
 from ratelimits.engine.charges import Terms, terms
+from ratelimits.engine.durable import DurableCounts
+from ratelimits.engine.limiter import get_limiter
 from ratelimits.operations.identity import UNKNOWN_ADDRESS, PretendCaller, personal_idents
+from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER
 from ratelimits.rules.policies import LiveLimit, LivePolicy
-from ratelimits.stores import all_stores
+from ratelimits.stores import all_stores, get_store
 from ratelimits.stores.base import Store, StoreError
+from ratelimits.stores.failover import FailoverStore
 from ratelimits.utils.aio import run_sync
 
 # The cache store locks each key of a call in turn, and all within one timeout.
@@ -60,36 +65,53 @@ def terms_in_words(held: Terms) -> str:
 
 @dataclass
 class Source:
-    """The store that counts now, and what an operator must know about its figures."""
+    """The stores that count now, and what an operator must know about their figures."""
 
-    store: Store
-    outage: str  # Why the configured store is not the one.
+    stores: list[Store]  # The second, if any, is that of durable policies.
+    outage: str  # Why a configured store is not among them.
+    durable: DurableCounts | None
 
     @property
     def notes(self) -> list[str]:
-        if self.store.shared:
-            return []
-        local = _("These counts are for this machine only: they are kept in %s.") % self.store.description
-        return [self.outage, local] if self.outage else [local]
+        local = _("These counts are for this machine only: they are kept in %s.")
+        notes = [local % store.description for store in dict.fromkeys(self.stores) if not store.shared]
+        return [self.outage, *notes] if self.outage else notes
 
 
-def find_source() -> Source:
+def find_source(rules: RuleSet | None = None) -> Source:
+    """With ``rules``, it includes the store of their durable policies."""
+    durable = get_limiter(rules).durable if rules else None
+    if durable and run_sync(durable.is_in_use(aio=False)):
+        (cache, outage), (database, other) = _first_available(durable.cache), _first_available(durable.database)
+        return Source([cache, database], outage or other, durable)
+    store, outage = _first_available(get_store())
+    return Source([store], outage, None)
+
+
+def _first_available(first: FailoverStore) -> tuple[Store, str]:
     outage = ""
-    for guarded in all_stores():
+    for guarded in all_stores(first):
         try:
             guarded.store.probe()
-            return Source(guarded.store, outage)
+            return guarded.store, outage
         except StoreError as error:
             details = {"store": guarded.store.description, "error": error}
             outage = outage or _("The store (%(store)s) cannot be reached: %(error)s") % details
     raise StoreError(outage)
 
 
-def read_gauges(store: Store, gauges: Sequence[Gauge]) -> None:
+def read_gauges(source: Source, gauges: Sequence[Gauge]) -> None:
+    _read(source, source.stores[0], [gauge for gauge in gauges if not gauge.policy.spec.is_durable])
+    _read(source, source.stores[-1], [gauge for gauge in gauges if gauge.policy.spec.is_durable])
+
+
+def _read(source: Source, store: Store, gauges: Sequence[Gauge]) -> None:
     for start in range(0, len(gauges), BATCH):
         batch = gauges[start : start + BATCH]
         # As shadows in one stage, so that a spent budget leaves none of the others unanswered.
         entries = [(g.key, g.limit.order._replace(action=PEEK, stage=0, shadow=True)) for g in batch]
+        if source.durable:
+            run_sync(source.durable.catch_up(entries, aio=False))
         for gauge, (_no, left, wait, whole, _receipt) in zip(
             batch, run_sync(store.run(entries, aio=False))[1], strict=True
         ):
@@ -97,7 +119,7 @@ def read_gauges(store: Store, gauges: Sequence[Gauge]) -> None:
             gauge.whole_at = as_datetime(whole) if gauge.used else None
 
 
-def _search(store: Store, caller: PretendCaller, most: int) -> tuple[set[str], str]:
+def _search(stores: list[Store], caller: PretendCaller, most: int) -> tuple[set[str], str]:
     """The keys that hold one of the caller's own idents, and a note if there may be more."""
     texts = [ident for ident in caller.own if ident.startswith("#")]
     # With what follows it, so that ip:10.0.0.1 does not find ip:10.0.0.12.
@@ -108,22 +130,22 @@ def _search(store: Store, caller: PretendCaller, most: int) -> tuple[set[str], s
         texts = [f"ip:{'.'.join(whole)}"]
     keys: set[str] = set()
     note = ""
-    for text in texts:
+    for store, text in product(stores, texts):
         if (found := store.find(text, most)) is None:
-            return keys, _("This store cannot list its keys, so ranges and combined keys are found only by refusals.")
-        if len(found) >= most:
+            note = _("This store cannot list its keys, so ranges and combined keys are found only by refusals.")
+        elif len(found) >= most:
             note = _("The search stopped at %d keys, so there may be more budgets than these.") % most
-        keys.update(found)
+        keys.update(found or ())
     return keys, note
 
 
 def find_keys(
-    store: Store, caller: PretendCaller, policies: Iterable[LivePolicy], refusals: Iterable[Refused], most: int
+    source: Source, caller: PretendCaller, policies: Iterable[LivePolicy], refusals: Iterable[Refused], most: int
 ) -> tuple[list[tuple[LivePolicy, str]], str]:
     """The policies and idents of the budgets that the caller owns or shares, and a note if there may be more."""
     by_uid, is_range = {policy.uid: policy for policy in policies}, caller.who.is_range
     combined = any(len(policy.parts) > 1 for policy in by_uid.values())
-    keys, note = _search(store, caller, most) if is_range or combined or caller.oauth_tokens else ((), "")
+    keys, note = _search(source.stores, caller, most) if is_range or combined or caller.oauth_tokens else ((), "")
     pairs = []
     for policy in by_uid.values() if not is_range else ():
         idents = caller.key(policy) or ""

@@ -101,8 +101,8 @@ def explain(method: str, path: str, *subjects: str) -> Explanation:
     rest.sort(key=lambda policy: policy.name not in near and policy.name not in match.names)
     result.others = [(policy, _why_not(policy, caller, match, standing, near)) for policy in rest]
     if gauges := [gauge for each in result.applied for gauge in each.gauges]:
-        source = find_source()
-        read_gauges(source.store, gauges)
+        source = find_source(rules)
+        read_gauges(source, gauges)
         result.notes += source.notes
 
     spent = [gauge for gauge in gauges if gauge.policy.enforced and not gauge.left]
@@ -141,7 +141,7 @@ def _applied(policy: LivePolicy, idents: str, caller: PretendCaller, match: Rout
         policy,
         _("route %s") % matched[0] if matched else _("named by the view"),
         checked,
-        "; ".join(filter(None, [limits, terms_in_words(held), cost])),
+        "; ".join(filter(None, [limits, terms_in_words(held), cost, _("durable") if policy.spec.is_durable else ""])),
         [] if UNKNOWN_ADDRESS in idents else gauges_for(caller, policy, idents),
     )
 

@@ -16,8 +16,9 @@ from ratelimits.conf import get_conf
 from ratelimits.engine.activity import proxies_document_name
 from ratelimits.operations.activity import last_hour, read_documents
 from ratelimits.rules.cache import get_cache, get_rules
-from ratelimits.stores import all_stores, get_store
+from ratelimits.stores import all_stores, get_durable_store, get_store
 from ratelimits.stores.base import Store, StoreError
+from ratelimits.stores.failover import FailoverStore
 
 FINE, WARNING, FAILING = "fine", "warning", "failing"
 
@@ -30,7 +31,10 @@ class Fact(NamedTuple):
 
 def status(request: HttpRequest | None = None) -> list[Fact]:
     """``request`` is the operator's own."""
-    facts = [*_store(), *_rules(), *_uncounted(), *_addresses(request)]
+    facts = [*_store(get_store(), _("Store"))]
+    if durable := separate_durable_store():
+        facts += _store(durable, _("Store of durable policies"))
+    facts += [*_rules(), *_uncounted(), *_addresses(request)]
     return [*facts, Fact(_("Sign-in lockout"), _("on") if lockout.is_on() else _("off"))]
 
 
@@ -39,9 +43,16 @@ def _latency(store: Store) -> float:
     return statistics.median(timeit.repeat(store.probe, number=1, repeat=3))
 
 
-def _store() -> Iterator[Fact]:
-    for guarded in all_stores():
-        store, label = guarded.store, _("Store") if guarded is get_store() else _("Counting meanwhile in")
+def separate_durable_store() -> FailoverStore | None:
+    """The store of durable policies, if there are any and the others are counted elsewhere."""
+    durable = get_durable_store()
+    is_used = durable is not get_store() and any(each.spec.is_durable for each in get_rules().policies.values())
+    return durable if is_used else None
+
+
+def _store(first: FailoverStore, title: str) -> Iterator[Fact]:
+    for guarded in all_stores(first):
+        store, label = guarded.store, title if guarded is first else _("Counting meanwhile in")
         try:
             latency = _latency(store)
         except StoreError as error:

@@ -75,11 +75,11 @@ def look_up(text: str) -> Usage:
     rules = current_rules()
     who = identify(rules, text)
     caller = PretendCaller(rules, who)
-    source = find_source()
+    source = find_source(rules)
     records = [] if source.outage else _refusals(caller, with_users=not who.refusal)[:MOST_KEYS]
-    pairs, note = find_keys(source.store, caller, rules.policies.values(), records, MOST_KEYS)
+    pairs, note = find_keys(source, caller, rules.policies.values(), records, MOST_KEYS)
     gauges = [gauge for pair in pairs for gauge in gauges_for(caller, *pair)]
-    read_gauges(source.store, gauges)
+    read_gauges(source, gauges)
     in_use = sorted((gauge for gauge in gauges if gauge.used), key=lambda gauge: gauge.left / gauge.capacity)
     untouched = [gauge for gauge in gauges if not gauge.used and _is_expected(gauge, who, caller)]
     untouched.sort(key=lambda gauge: not gauge.why)
@@ -123,11 +123,11 @@ def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = 
     only = find_policy(rules, policy_name) if policy_name else None
     who = identify(rules, text)
     caller = PretendCaller(rules, who)
-    source = find_source()
+    source = find_source(rules)
     if source.outage:
         raise InvalidValue(_("Nothing was reset. %s") % source.outage)
     records = _refusals(caller, with_users=key is not None)
-    pairs, note = find_keys(source.store, caller, [only] if only else rules.policies.values(), records, _MOST_RESET)
+    pairs, note = find_keys(source, caller, [only] if only else rules.policies.values(), records, _MOST_RESET)
     gauges: dict[str, Gauge] = {}
     for policy, idents in pairs:
         held = terms(policy, caller.holding(idents.split(",")))
@@ -139,7 +139,7 @@ def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = 
         if key not in gauges:
             raise InvalidValue(_("Nothing was reset. That budget is not one of those in use by %s.") % who)
         gauges, note = {key: gauges[key]}, ""
-    read_gauges(source.store, list(gauges.values()))
+    read_gauges(source, list(gauges.values()))
     refused_by = who.refusal and (who.refusal.policy, who.refusal.record.idents)
     cleared, shared = [], set()
     for gauge in (each for each in gauges.values() if each.used):

@@ -60,9 +60,9 @@ def guard(store: Store, fallback: FailoverStore | None = None) -> FailoverStore:
     return FailoverStore(store, fallback, _probing.ask)
 
 
-def all_stores() -> Iterator[FailoverStore]:
-    """The store, and then each that stands in for the one before."""
-    guarded: FailoverStore | None = get_store()
+def all_stores(first: FailoverStore | None = None) -> Iterator[FailoverStore]:
+    """The store, or else ``first``, and then each that stands in for the one before."""
+    guarded: FailoverStore | None = first or get_store()
     while guarded:
         yield guarded
         guarded = guarded.fallback

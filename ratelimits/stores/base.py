@@ -41,6 +41,10 @@ class Store(ABC):
         """Carry out the orders atomically, at ``now`` or else on the store's clock. Returns that time too."""
 
     @abstractmethod
+    def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
+        """Atomically call ``change(values, now)``, which returns a result and writes by position."""
+
+    @abstractmethod
     def find(self, text: str, most: int) -> list[str] | None:
         """Up to ``most`` live keys that contain the text, or None if this store cannot list its keys."""
 
@@ -66,6 +70,9 @@ class Unusable(Store):
         self.description, self._reason = description, reason
 
     async def run(self, entries: Sequence[Entry], aio: bool, now: int = 0) -> Answer:
+        raise StoreDown(self._reason)
+
+    def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
         raise StoreDown(self._reason)
 
     def find(self, text: str, most: int) -> None:
@@ -99,10 +106,6 @@ class LockingStore(Store):
         """Calls that queued behind one that failed must not each wait as long again."""
         if failures != self._failures:
             raise StoreDown("The store failed while this call waited its turn.")
-
-    @abstractmethod
-    def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
-        """Call ``change(values, now)``, which returns a result and writes by position, with the keys locked."""
 
     async def run(self, entries: Sequence[Entry], aio: bool, now: int = 0) -> Answer:
         keys, orders = zip(*entries, strict=True)

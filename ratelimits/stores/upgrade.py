@@ -1,4 +1,4 @@
-"""Carrying over the counts that version 0.1 kept in the temp folder or in Django's database cache."""
+"""Carrying counts over: from where version 0.1 kept them, and between the cache and the database store."""
 
 import math
 import sqlite3
@@ -15,10 +15,12 @@ from django.core.cache import caches
 from django.db import connections, router
 
 from ratelimits.core.ledger import DAY, Bucket, Ledger, Write
-from ratelimits.core.orders import CHARGE, ROLLING, Order
+from ratelimits.core.orders import AT_ONCE, BUCKET, CHARGE, GIVE_BACK, ROLLING, Order
 from ratelimits.stores.base import FORMAT, PROBE, Change, LockingStore, StoreError, sealed, unsealed
+from ratelimits.stores.failover import FailoverStore
 from ratelimits.stores.sqlite import SCHEMA
 from ratelimits.stores.sqlite_file import parts, prepare
+from ratelimits.utils.aio import run_sync
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.log import logger
 from ratelimits.utils.threads import Job
@@ -27,6 +29,8 @@ T = TypeVar("T")
 # A name for the place that the old counts are in, and the counts.
 OldCounts = tuple[str, dict[str, bytes]]
 
+NOTE = "copied:"  # Before a budget's key: what the other store held when it was last copied from.
+_LOCK = Order(CHARGE, AT_ONCE, 1, 1, 2000)
 _BATCH = 25
 _PATIENCE = 2.0  # Seconds that a process's first calls wait for the old counts to be read.
 
@@ -130,7 +134,41 @@ def _add(old: list[bytes], values: list[bytes | None], now: int) -> tuple[None, 
     return None, writes
 
 
-def _sum_ledgers(held: bytes | None, old: bytes, taken: bytes | None, now: int) -> Write:
+def copy_counts(
+    key: str, order: Order, source: FailoverStore, target: FailoverStore, *, lock_in: FailoverStore
+) -> None:
+    """Add to the target's budget what only the source has. The source keeps it, for workers that still count there.
+
+    The later of the two stores' notes is what they have in common, provided that copies take turns.
+    """
+    keys, lock = [key, NOTE + key], f"copying:{key}"
+    total = _sum_buckets if order.window == BUCKET else _sum_ledgers
+
+    def add(values: list[bytes | None], now: int) -> tuple[None, dict[int, Write]]:
+        held, note = map(unsealed, values)
+        common = total(note, their_note, note, now)[0] if held else None  # With nothing held, it was flushed.
+        sums = total(held, theirs, common, now), total(note, theirs, note, now)
+        return None, {at: (sealed(value), expiry) for at, (value, expiry) in enumerate(sums)}
+
+    while not (receipt := run_sync(lock_in.run([(lock, _LOCK)], aio=False))[1][0][-1]):
+        time.sleep(0.002)
+    try:
+        theirs, their_note = source.call(
+            lambda store: store.update(keys, lambda found, _: ([*map(unsealed, found)], {}))
+        )
+        target.call(lambda store: store.update(keys, add))
+    finally:
+        run_sync(lock_in.settle([(lock, _LOCK._replace(action=GIVE_BACK, receipt=receipt))], aio=False))
+
+
+class _ExactLedger(Ledger):
+    """It never rounds an expiry, by which a charge is known again."""
+
+    def _new_expiry(self, order: Order, now: int) -> int:
+        return now + order.period
+
+
+def _sum_ledgers(held: bytes | None, old: bytes | None, taken: bytes | None, now: int) -> Write:
     def charges(data: bytes | None) -> Counter[int]:
         ledger, found = Ledger(data, PROBE, now), Counter[int]()
         expiry = ledger.newest
@@ -139,14 +177,14 @@ def _sum_ledgers(held: bytes | None, old: bytes, taken: bytes | None, now: int) 
             expiry -= gap
         return found
 
-    total = Ledger(None, PROBE, now)
+    total = _ExactLedger(None, PROBE, now)
     for expiry, cost in sorted((charges(held) + (charges(old) - charges(taken))).items()):
         total.add(Order(CHARGE, ROLLING, cost, cost, expiry - now, cost), now)
     return total.dump()
 
 
-def _sum_buckets(held: bytes | None, old: bytes, taken: bytes | None, now: int) -> Write:
-    now = max(now, *(Bucket.HEAD.unpack(data)[1] for data in (held, old) if data))  # A clock may have been ahead.
+def _sum_buckets(held: bytes | None, old: bytes | None, taken: bytes | None, now: int) -> Write:
+    now = max([now, *(Bucket.HEAD.unpack(data)[1] for data in (held, old) if data)])  # A clock may have been ahead.
 
     def left(data: bytes | None) -> tuple[float, int]:
         """Its level now, and the time that this takes to drain."""

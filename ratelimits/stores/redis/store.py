@@ -3,29 +3,56 @@
 import re
 import struct
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from hashlib import sha1
 from importlib.resources import files
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 from redis.exceptions import NoScriptError
 
+from ratelimits.core.ledger import Bucket, Ledger
 from ratelimits.core.orders import Entry, Verdict
-from ratelimits.stores.base import FORMAT, PROBE, Answer, Store
+from ratelimits.stores.base import FORMAT, PROBE, Answer, Change, Store, sealed, unsealed
 from ratelimits.stores.redis.cluster import Cluster
 from ratelimits.stores.redis.connections import Command, NotRun, Pool
 from ratelimits.utils.aio import run_sync
+from ratelimits.utils.clock import now_ms
 
 _LEDGER = files("ratelimits.stores.redis").joinpath("ledger.lua").read_text(encoding="utf-8")
 _LEDGER_SHA = sha1(_LEDGER.encode(), usedforsecurity=False).hexdigest()
 _SWAP = """
-    local old = redis.pcall('GET', KEYS[1])
-    if type(old) == 'string' and redis.sha1hex(old) ~= ARGV[1] then return 0 end
-    redis.call('SET', KEYS[1], ARGV[2], 'EX', ARGV[3])
+    for i, key in ipairs(KEYS) do
+        local old = redis.pcall('GET', key)
+        if redis.sha1hex(type(old) == 'string' and old or '') ~= ARGV[3 * i - 2] then return 0 end
+    end
+    for i, key in ipairs(KEYS) do redis.call('SET', key, ARGV[3 * i - 1], 'PX', ARGV[3 * i]) end
     return 1
 """
 _TIME_IN, _ORDER = struct.Struct("<d"), struct.Struct("<BBddddddB???")
 _TIME_OUT, _VERDICT = struct.Struct("<q"), struct.Struct("<5q")
+_LUA_LEDGER, _LUA_BUCKET = struct.Struct("<5dHHHBB"), struct.Struct("<5d")
+T = TypeVar("T")
+
+
+def _from_lua(value: bytes | None) -> bytes | None:
+    """A budget as the Python ledger lays it out. A value that ledger.lua did not write reads as empty."""
+    with suppress(struct.error, ValueError, OverflowError):
+        if value and len(value) == _LUA_BUCKET.size:
+            level, *numbers = _LUA_BUCKET.unpack(value)
+            return sealed(Bucket.HEAD.pack(level, *map(int, numbers)))
+        *numbers, room, gap_width, amount_width = _LUA_LEDGER.unpack_from(value or b"")
+        if value and len(tape := value[_LUA_LEDGER.size :]) == room * (gap_width + amount_width):
+            return sealed(Ledger.HEAD.pack(*map(int, numbers), gap_width, amount_width) + tape)
+    return None
+
+
+def _to_lua(stored: bytes) -> bytes:
+    if len(value := unsealed(stored) or b"") <= Bucket.HEAD.size:
+        return value and _LUA_BUCKET.pack(*Bucket.HEAD.unpack(value))
+    *numbers, gap_width, amount_width = Ledger.HEAD.unpack_from(value)
+    tape = value[Ledger.HEAD.size :]
+    return _LUA_LEDGER.pack(*numbers, len(tape) // (gap_width + amount_width), gap_width, amount_width) + tape
 
 
 def _stage_and_hash_tag(entry: Entry) -> tuple[int, str]:
@@ -132,6 +159,24 @@ class RedisStore(Store):
         key = self._document(name)
         while True:  # A swap fails only because another has succeeded.
             [old] = self.read([name])
-            new, seen = change(old), sha1(old or b"", usedforsecurity=False).hexdigest()
-            if new == old or run_sync(self._call(key, ("EVAL", _SWAP, 1, key, seen, new, seconds), aio=False)):
+            if (new := change(old)) == old or self._swap({key: (old, new, seconds * 1000)}):
                 return
+
+    def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
+        """For budgets that share a hash tag."""
+        keys = [self.prefix + key for key in keys]
+        while True:
+            old, moment = run_sync(self._call(keys[0], ("MGET", *keys), aio=False)), now or now_ms()
+            result, writes = change([*map(_from_lua, old)], moment)
+            swaps = {
+                keys[at]: (old[at], _to_lua(new), max(end - moment, 0) + 1000) for at, (new, end) in writes.items()
+            }
+            if not swaps or self._swap(swaps):
+                return result
+
+    def _swap(self, swaps: dict[str, tuple[bytes | None, bytes, int]]) -> bool:
+        """Give each key its new value for so many milliseconds, if all of them still hold their old ones."""
+        command: Command = ("EVAL", _SWAP, len(swaps), *swaps)
+        for old, new, life in swaps.values():
+            command += (sha1(old or b"", usedforsecurity=False).hexdigest(), new, life)
+        return bool(run_sync(self._call(next(iter(swaps)), command, aio=False)))

@@ -1,0 +1,127 @@
+"""Durable policies on a site that counts in a cache: which store has a budget, and bringing its count there."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from weakref import WeakKeyDictionary
+
+from ratelimits.core.ledger import DAY
+from ratelimits.core.orders import AT_ONCE, PEEK, Entry, Order
+from ratelimits.rules.loading import RuleSet
+from ratelimits.rules.matching import Matcher
+from ratelimits.stores import get_durable_store
+from ratelimits.stores.base import StoreError
+from ratelimits.stores.failover import FailoverStore
+from ratelimits.stores.upgrade import NOTE, copy_counts
+from ratelimits.utils.clock import now_ms
+
+_LAG = 30  # Seconds for which other workers may still follow the rules before these.
+_MOST_REMEMBERED = 10_000
+_KEEP_SECONDS = 400 * 86_400
+
+
+class DurableCounts:
+    """Before a budget is used, its store takes over what the other store has counted for it.
+
+    The cache is always asked, since workers of an older version may count there for any length of time. The database
+    is asked only about a policy that has been durable, which a document in the cache tells.
+    """
+
+    def __init__(self, rules: RuleSet, cache: FailoverStore, previous: "DurableCounts | None") -> None:
+        self.cache, self.database, self.tokens = cache, get_durable_store(), rules.tokens
+        self._uids = {policy.pk: policy.uid for policy in rules.policies.values()}
+        self._durable = {policy.pk for policy in rules.policies.values() if policy.spec.is_durable}
+        self._durable_at: dict[int, int] = {}  # When each policy was last durable, as the cache has it.
+        self._seen: dict[str, tuple[int, int]] = {}  # How each budget last stood in the other store.
+        self._finished: set[str] = set()  # Budgets to which the database will add no more.
+        self._started, self._is_loaded = time.monotonic(), False
+        self._threads = ThreadPoolExecutor(4, "ratelimits-durable")
+        self._just_durable = {previous._uids[pk] for pk in previous._durable} if previous else set[str]()
+
+    def store_for(self, order: Order) -> FailoverStore:
+        return self.database if order.policy in self._durable else self.cache
+
+    async def is_in_use(self, *, aio: bool) -> bool:
+        """Whether any policy is or has been durable. The first call asks the cache."""
+        if not self._is_loaded and not self.cache.down_since:
+            with suppress(StoreError):
+                await self._in_thread(self._load, aio=aio)
+        return bool(self._durable or self._durable_at)
+
+    def concerns(self, orders: Iterable[Order]) -> bool:
+        return any(map(self._may_be_in_database, orders))
+
+    async def catch_up(self, entries: Sequence[Entry], *, aio: bool) -> None:
+        """Add to these budgets' store what the other has counted. If either is unavailable, a later call does."""
+        store = self.store_for(entries[0][1])
+        other = self.cache if store is self.database else self.database
+        peeks = [
+            (key, order._replace(action=PEEK, cost=0))
+            for key, order in entries
+            if order.window != AT_ONCE and key not in self._finished and self._may_be_in_database(order)
+        ]
+        if not peeks or store.down_since:
+            return
+        if len(self._seen) > _MOST_REMEMBERED:
+            self._seen, self._finished = {}, set()
+        is_last = other is self.database and time.monotonic() - self._started > _LAG
+        with suppress(StoreError):
+            for (key, order), (_, left, _, reset, _) in zip(peeks, (await other.run(peeks, aio))[1], strict=True):
+                if order.policy in self._durable and now_ms() - self._durable_at.get(order.policy, 0) >= 1000:
+                    await self._in_thread(partial(self._note_durable, order.policy), aio=aio)
+                if left < order.capacity and self._seen.get(key) != (left, reset):
+                    await self._in_thread(partial(copy_counts, key, order, other, store, lock_in=self.cache), aio=aio)
+                self._seen[key] = left, reset
+                if is_last:
+                    self._finished.add(key)
+
+    async def to_clear(self, entries: Sequence[Entry], *, aio: bool) -> list[tuple[FailoverStore, Sequence[Entry]]]:
+        """A reset empties both stores, and a budget's own store last, so that nothing is copied back into it."""
+        if not await self.is_in_use(aio=aio):
+            return [(self.cache, entries)]
+        both = [entry for entry in entries if self._may_be_in_database(entry[1])]
+        notes = [(NOTE + key, order) for key, order in both]
+        durable = [entry for entry in both + notes if entry[1].policy in self._durable]
+        former = [entry for entry in both + notes if entry[1].policy not in self._durable]
+        calls = (self.database, former), (self.cache, [*entries, *notes]), (self.database, durable)
+        return [call for call in calls if call[1]]
+
+    def _may_be_in_database(self, order: Order) -> bool:
+        if order.policy not in self._durable_at or order.policy in self._durable:
+            return order.policy in self._durable
+        lifetime = order.period * -(-order.capacity // order.amount)
+        lifetime += min(lifetime, DAY) + _LAG * 1000  # A calendar month may be a day longer than its period.
+        return now_ms() < self._durable_at[order.policy] + lifetime
+
+    def _load(self) -> None:
+        others = [pk for pk in self._uids if pk not in self._durable]
+        found = self.cache.call(lambda store: store.read([f"durable:{self._uids[pk]}" for pk in others]))
+        for pk, value in zip(others, found, strict=True):
+            if value and value.isdigit():
+                self._durable_at[pk] = int(value)
+            elif self._uids[pk] in self._just_durable:  # The cache may have been cleared since it was told.
+                self._note_durable(pk)
+        self._is_loaded = True
+
+    def _note_durable(self, pk: int) -> None:
+        self._durable_at[pk] = now = now_ms()
+        self.cache.call(lambda store: store.edit(f"durable:{self._uids[pk]}", lambda _: b"%d" % now, _KEEP_SECONDS))
+
+    async def _in_thread(self, work: Callable[[], None], *, aio: bool) -> None:
+        return await asyncio.wrap_future(self._threads.submit(work)) if aio else work()
+
+
+_by_rules: WeakKeyDictionary[Matcher, DurableCounts] = WeakKeyDictionary()  # Each tenant has rules of its own.
+
+
+def durable_counts(rules: RuleSet, store: FailoverStore, previous: DurableCounts | None) -> DurableCounts | None:
+    """None where the one store serves durable policies too."""
+    if get_durable_store() is store:
+        return None
+    found = _by_rules.get(rules.matcher)
+    if not found or found.cache is not store or found.tokens != rules.tokens:
+        found = _by_rules[rules.matcher] = DurableCounts(rules, store, previous)
+    return found

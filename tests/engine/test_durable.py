@@ -1,0 +1,290 @@
+"""Durable policies, on a site that counts its other policies in a real cache."""
+
+import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from asgiref.sync import async_to_sync
+from django.core.cache import cache
+from django.db import connections
+
+from ratelimits import RateLimited, acharge, charge, hold, peek, reset, stores
+from ratelimits.callers.caller import Caller
+from ratelimits.core.orders import PEEK
+from ratelimits.engine import durable
+from ratelimits.engine.charges import Charges
+from ratelimits.engine.limiter import Limiter
+from ratelimits.models import Change, Policy
+from ratelimits.rules.cache import get_rules
+from ratelimits.stores import config
+from ratelimits.stores.base import StoreError
+from ratelimits.utils.aio import run_sync
+from tests.admin.test_stale_forms import Tab
+from tests.helpers import make_policy, statuses
+from tests.support.commands import export_policies, import_policies, run
+from tests.support.stores import database_alias
+
+pytestmark = pytest.mark.django_db
+RATES = ["100/month", "100/month rolling", "100/month sliding", "100/month fixed", "100/month bucket"]
+KEY = "127.0.0.1"
+EVERYWHERE = {"routes": ["/**"], "per": ["ip"]}
+
+
+@pytest.fixture
+def both(request, site, settings, tmp_path, monkeypatch, django_db_blocker):
+    """Opens the stores as a site does. The value is the cache's server."""
+    server, name = getattr(request, "param", "redis_server sqlite").split()
+    server, database = (
+        request.getfixturevalue(server),
+        {"ENGINE": "django.db.backends.sqlite3", "NAME": tmp_path / "db"},
+    )
+    if name != "sqlite":
+        database = request.getfixturevalue(name).create()
+    with database_alias(database, django_db_blocker) as alias:
+        monkeypatch.setattr(config, "connections", {"default": connections[alias]})
+        monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+        settings.CACHES = {"default": server.cache}
+        settings.RATELIMITS = settings.RATELIMITS | {"TIMEOUT": 5}
+        stores.get_store()
+        stores.use_store(stores.open_store())
+        yield server
+        stores.use_store(None)
+
+
+def on(*pairs):
+    return pytest.mark.parametrize("both", pairs, indirect=True)
+
+
+def left(name="quota"):
+    return peek(name, key=KEY).remaining
+
+
+def spend(times, name="quota"):
+    return [charge(name, key=KEY).remaining for _ in range(times)][-1]
+
+
+def worker():
+    """The charge of another process, which keeps the rules as they are now."""
+    rules, store = get_rules(), stores.get_store()
+    limiter = Limiter(rules, store, durable=durable.DurableCounts(rules, store, None))
+    return lambda: limiter.decide(Charges(Caller(rules), [(rules.policies["quota"], f"ip:{KEY}")])).remaining
+
+
+def watch_database(monkeypatch, error=None):
+    calls, store = [], stores.get_durable_store().store
+    update = store.update
+
+    def note(keys, *args):
+        calls.extend(key for key in keys if "{" in key)
+        if error:
+            raise StoreError(error)
+        return update(keys, *args)
+
+    monkeypatch.setattr(store, "update", note)
+    return calls
+
+
+@on("redis_server sqlite", "redis_server postgres", "redis_server mariadb", "memcached sqlite")
+def test_clearing_the_cache_resets_no_quota(both):
+    make_policy("quota", "10/month", per="ip")
+    make_policy("tiered", "10/hour", per="ip", tiers={"pro": ["99/8day"]})
+    make_policy("asked", "10/hour", per="ip", durable=True)
+    make_policy("weekly", "10/week", per="ip")
+    make_policy("declined", "10/month", per="ip", durable=False)
+    names = ["quota", "tiered", "asked", "weekly", "declined"]
+    assert [spend(3, name) for name in names] == [7] * 5
+    cache.clear()
+    assert [*map(left, names)] == [7, 7, 7, 10, 10]
+
+
+@on("redis_server sqlite", "redis_server postgres")
+@pytest.mark.parametrize(("burst", "quota", "expected"), [(2, 5, (0, 3)), (5, 2, (3, 0))])
+@pytest.mark.parametrize("counts", ["requests", "failures"])
+def test_a_refusal_by_either_store_leaves_the_other_uncharged(both, client, burst, quota, expected, counts):
+    make_policy("burst", f"{burst}/hour", "1 at once", counts=counts, **EVERYWHERE)
+    make_policy("quota", f"{quota}/month", counts=counts, **EVERYWHERE)
+    assert statuses(lambda: client.get("/nowhere"), 5) == [404, 404, 429, 429, 429]
+    assert (peek("burst", key=KEY).budgets[0].remaining, left()) == expected
+    assert peek("burst", key=KEY).budgets[1].remaining == 1
+
+
+def test_stages_shadows_and_counted_refusals_keep_their_meaning(both, client):
+    make_policy("before", "10/month", **EVERYWHERE)
+    make_policy("shadow", "1/month", mode="shadow", routes=["/**"])
+    make_policy("burst", "2/hour", routes=["/**"])
+    make_policy("roomy", "5/month", count_refused=True, routes=["/**"])
+    make_policy("strict", "2/month", count_refused=True, routes=["/**"])
+    assert statuses(lambda: client.get("/nowhere"), 4) == [404, 404, 429, 429]
+    make_policy("strict", "10/month", routes=["/**"])
+    assert [left("before"), *(run("explain", "GET", "/nowhere", f"ip:{KEY}").count(f"{n} of") for n in (3, 6))] == [
+        6,
+        1,
+        2,
+    ]
+
+
+def test_slots_and_outcomes_settle_in_the_database(both):
+    make_policy("quota", "10/month", "1 at once", per="ip", counts="failures")
+    with hold("quota", key=KEY) as decision:
+        assert decision.budgets[0].remaining == 9
+        cache.clear()
+        with pytest.raises(RateLimited), hold("quota", key=KEY):
+            pass
+    assert [budget.remaining for budget in peek("quota", key=KEY).budgets] == [10, 1]
+
+
+@pytest.mark.parametrize(("burst", "quota"), [("1/hour", "9/month"), ("9/hour", "1/month")])
+@pytest.mark.parametrize("counts", ["requests", "failures"])
+def test_a_flood_of_refusals_does_not_reach_the_database(both, client, monkeypatch, burst, quota, counts):
+    make_policy("burst", burst, **EVERYWHERE)
+    make_policy("quota", quota, counts=counts, **EVERYWHERE)
+    client.get("/nowhere")
+    calls, started = watch_database(monkeypatch), time.monotonic()
+    assert set(statuses(lambda: client.get("/nowhere"), 100)) == {429}
+    assert len(calls) <= (0 if burst == "1/hour" else 1 + (time.monotonic() - started) * 10)
+
+
+def test_a_site_with_no_durable_policy_never_calls_the_database(both, client, monkeypatch):
+    make_policy("quota", "10/month", durable=False, **EVERYWHERE)
+    calls = watch_database(monkeypatch)
+    assert statuses(lambda: client.get("/nowhere"), 2) == [404, 404]
+    reset("quota", key=KEY)
+    assert "durable" not in run("usage", f"ip:{KEY}") + run("status")
+    assert calls == []
+
+
+@on("redis_server postgres")
+@pytest.mark.parametrize(
+    ("on_outage", "answers", "rest"), [("refuse", [503, 503], 9), ("allow", [404, 404], 7), ("local", [404, 429], 8)]
+)
+def test_an_outage_of_the_database_touches_only_durable_policies(both, client, monkeypatch, on_outage, answers, rest):
+    make_policy("burst", "9/hour", on_outage="refuse", **EVERYWHERE)
+    make_policy("quota", "1/month", on_outage=on_outage, **EVERYWHERE)
+    watch_database(monkeypatch, "It is down")
+    assert statuses(lambda: client.get("/nowhere"), 2) == answers
+    assert left("burst") == rest
+    with pytest.raises(Exception, match="W030"):
+        run("check", "--strict")
+
+
+@on("redis_server sqlite", "redis_server postgres")
+def test_an_outage_of_the_cache_leaves_durable_policies_alone(both, client):
+    make_policy("burst", "1/hour", on_outage="allow", **EVERYWHERE)
+    make_policy("quota", "3/month", on_outage="refuse", **EVERYWHERE)
+    spend(1)
+    both.stop()
+    assert statuses(lambda: client.get("/nowhere"), 3) == [404, 404, 429]
+
+
+@on("redis_server sqlite", "redis_server postgres")
+@pytest.mark.parametrize("rate", RATES)
+def test_the_released_versions_counts_are_added_once(both, rate):
+    make_policy("quota", rate, per="ip")
+    [limit] = get_rules().policies["quota"].limits
+    script = both.client.register_script((Path(__file__).parents[1] / "stores/ledger_rl1.lua").read_text())
+
+    def released(times):
+        for _ in range(times):
+            reply = script([f"rl1:{limit.key(f'ip:{KEY}')}"], [struct.pack("<dBBddddddB???", 0, *limit.order)])
+            time.sleep(0.001)
+        return struct.unpack("<6q", reply)[2]
+
+    assert released(40) == 60
+    assert async_to_sync(acharge)("quota", key=KEY).remaining == 59
+    assert released(2) == 58  # A worker that still runs it keeps the count that it had.
+    assert [worker()(), worker()(), spend(1)] == [56, 55, 54]
+    both.client.flushall()
+    assert left() == 54
+    make_policy("quota", rate, per="ip", durable=False)
+    assert [spend(1), worker()(), released(1)] == [53, 52, 51]
+
+
+@on("redis_server sqlite", "redis_server postgres", "memcached sqlite")
+@pytest.mark.parametrize("rate", RATES)
+def test_switching_loses_nothing_while_other_workers_lag(both, rate):
+    make_policy("quota", rate, per="ip", durable=False)
+    expected = spend(5)
+    for value in (True, False, True, False):
+        lagging = worker()
+        make_policy("quota", rate, per="ip", durable=value)
+        assert spend(2) == expected - 2
+        lagging()
+        assert worker()() == expected - 4
+        assert (expected := expected - 4) == left()
+    reset("quota", key=KEY)
+    assert worker()() == 99
+    make_policy("quota", rate, per="ip")
+    assert spend(1) == 98
+
+
+@on("redis_server sqlite", "redis_server postgres")
+def test_workers_that_copy_in_both_directions_at_once_count_nothing_twice(both):
+    workers = []
+    for value in (True, False):
+        make_policy("quota", "1000/month", per="ip", durable=value)
+        workers += worker(), worker()
+        spend(1)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda each: [each() for _ in range(50)], workers))
+    assert left() == 798
+    assert workers[0]() == 797
+
+
+def test_adding_or_removing_a_long_limit_keeps_the_other_counts(both, monkeypatch):
+    make_policy("quota", "10/hour", per="ip")
+    spend(2)
+    make_policy("quota", "10/hour", "100/month", per="ip")
+    assert spend(2) == 6
+    make_policy("quota", "10/hour", per="ip")
+    monkeypatch.setattr(durable, "_LAG", 0)
+    assert spend(1) == 5
+    calls = watch_database(monkeypatch)
+    assert (spend(2), calls) == (3, [])
+
+
+def test_a_long_ledger_is_copied_whole_and_once(both):
+    make_policy("quota", "9000/month rolling", per="ip", durable=False)
+    [limit], start = get_rules().policies["quota"].limits, int(time.time() * 1000) - 10**9
+    entry = limit.key(f"ip:{KEY}"), limit.order
+    for step in range(5200):
+        run_sync(stores.get_store().run([entry], False, start + step * 100_003))
+    for value, expected in ((True, 3799), (False, 3798), (True, 3797)):
+        make_policy("quota", "9000/month rolling", per="ip", durable=value)
+        assert spend(1) == expected
+    assert run_sync(stores.get_store().run([(entry[0], limit.order._replace(action=PEEK))], False))[1][0][1] == 3798
+
+
+@on("redis_server sqlite", "redis_server postgres")
+def test_the_commands_see_both_stores(both):
+    make_policy("burst", "10/hour", **EVERYWHERE)
+    make_policy("quota", "20/month", durable=False, **EVERYWHERE)
+    make_policy("other", "30/month", **EVERYWHERE)
+    assert [spend(3, name) for name in ("burst", "quota", "other")] == [7, 17, 27]
+    make_policy("quota", "20/month", **EVERYWHERE)
+    found = run("usage", "ip:127.0.0.0/24")
+    assert all(f" {number} " in found for number in (7, 17, 27)), found
+    assert "durable 17 of 20" in run("explain", "GET", "/nowhere", f"ip:{KEY}")
+    assert stores.get_durable_store().store.description in run("status").partition("Store of durable policies")[2]
+    assert "Reset 3 budgets" in run("reset", f"ip:{KEY}")
+    assert [left("burst"), left(), left("other"), worker()()] == [10, 20, 30, 19]
+
+
+def test_the_file_has_the_field_only_where_it_was_set():
+    text = '[policies.a]\nlimits = ["1/month"]\n[policies.b]\nlimits = ["1/month"]\ndurable = %s\n'
+    for value in ("true", "false"):
+        import_policies(text % value)
+        assert [line for line in export_policies().splitlines() if "durable" in line] == [f"durable = {value}"]
+    assert Change.objects.filter(values="durable: true -> false").exists()
+    with pytest.raises(Exception, match=r"durable.*true or false"):
+        import_policies(text % '"yes"')
+    import_policies('[policies.b]\nlimits = ["1/month"]\n')
+    assert "durable" not in export_policies()
+
+
+def test_a_stale_form_keeps_someone_elses_choice(admin_client, policy_site):
+    tab = Tab(admin_client, make_policy("quota", "1/month"))
+    make_policy("quota", "1/month", durable=False)
+    assert admin_client.post(tab.url, tab.data | {"description": "Mine"}).status_code == 302
+    assert Policy.objects.values_list("description", "durable").get() == ("Mine", False)
