@@ -1,11 +1,13 @@
 """Durable policies on a site that counts in a cache: which store has a budget, and bringing its count there."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from ratelimits.core.ledger import DAY
@@ -15,8 +17,12 @@ from ratelimits.rules.matching import Matcher
 from ratelimits.stores import get_durable_store
 from ratelimits.stores.base import StoreError
 from ratelimits.stores.failover import FailoverStore
-from ratelimits.stores.upgrade import NOTE, copy_counts
+from ratelimits.stores.upgrade import NOTE, copy_counts, copying_lock
+from ratelimits.utils.aio import run_sync
 from ratelimits.utils.clock import now_ms
+from ratelimits.utils.threads import Job
+
+T = TypeVar("T")
 
 _LAG = 30  # Seconds for which other workers may still follow the rules before these.
 _MOST_REMEMBERED = 10_000
@@ -31,7 +37,7 @@ class DurableCounts:
     """
 
     def __init__(self, rules: RuleSet, cache: FailoverStore, previous: "DurableCounts | None") -> None:
-        self.cache, self.database, self.tokens = cache, get_durable_store(), rules.tokens
+        self.cache, self.database, self.revision = cache, get_durable_store(), _revision(rules)
         self._uids = {policy.pk: policy.uid for policy in rules.policies.values()}
         self._durable = {policy.pk for policy in rules.policies.values() if policy.spec.is_durable}
         self._durable_at: dict[int, int] = {}  # When each policy was last durable, as the cache has it.
@@ -39,6 +45,7 @@ class DurableCounts:
         self._finished: set[str] = set()  # Budgets to which the database will add no more.
         self._started, self._is_loaded = time.monotonic(), False
         self._threads = ThreadPoolExecutor(4, "ratelimits-durable")
+        self._copying = Job("durable", 0, self._copy_all)
         self._just_durable = {previous._uids[pk] for pk in previous._durable} if previous else set[str]()
 
     def store_for(self, order: Order) -> FailoverStore:
@@ -73,21 +80,21 @@ class DurableCounts:
                 if order.policy in self._durable and now_ms() - self._durable_at.get(order.policy, 0) >= 1000:
                     await self._in_thread(partial(self._note_durable, order.policy), aio=aio)
                 if left < order.capacity and self._seen.get(key) != (left, reset):
-                    await self._in_thread(partial(copy_counts, key, order, other, store, lock_in=self.cache), aio=aio)
+                    await self._in_thread(partial(copy_counts, key, other, store, lock_in=self.cache), aio=aio)
                 self._seen[key] = left, reset
                 if is_last:
                     self._finished.add(key)
 
-    async def to_clear(self, entries: Sequence[Entry], *, aio: bool) -> list[tuple[FailoverStore, Sequence[Entry]]]:
-        """A reset empties both stores, and a budget's own store last, so that nothing is copied back into it."""
-        if not await self.is_in_use(aio=aio):
-            return [(self.cache, entries)]
-        both = [entry for entry in entries if self._may_be_in_database(entry[1])]
-        notes = [(NOTE + key, order) for key, order in both]
-        durable = [entry for entry in both + notes if entry[1].policy in self._durable]
-        former = [entry for entry in both + notes if entry[1].policy not in self._durable]
-        calls = (self.database, former), (self.cache, [*entries, *notes]), (self.database, durable)
-        return [call for call in calls if call[1]]
+    async def clear(self, entries: Sequence[Entry], *, aio: bool) -> bool:
+        """Empty budgets in both stores. False if one of them is unavailable."""
+        return await self._in_thread(lambda: all([self._clear(key, order) for key, order in entries]), aio=aio)
+
+    def _clear(self, key: str, order: Order) -> bool:
+        with ExitStack() as stack:
+            with suppress(StoreError):  # With the lock, no copy in progress can bring the count back.
+                stack.enter_context(copying_lock(key, self.cache))
+            stores = [self.cache, self.database] if self._may_be_in_database(order) else [self.cache]
+            return all([run_sync(each.clear([(key, order), (NOTE + key, order)], aio=False)) for each in stores])
 
     def _may_be_in_database(self, order: Order) -> bool:
         if order.policy not in self._durable_at or order.policy in self._durable:
@@ -104,17 +111,41 @@ class DurableCounts:
                 self._durable_at[pk] = int(value)
             elif self._uids[pk] in self._just_durable:  # The cache may have been cleared since it was told.
                 self._note_durable(pk)
+            if pk in self._durable_at:
+                self._write(f"all-copied:{self._uids[pk]}", b"no")
         self._is_loaded = True
+        if self._durable:
+            self._copying.ask()
+
+    def _copy_all(self) -> None:
+        """Once for each policy, so that the counts of callers who are slow to return are safe too."""
+        self._copying.stop()  # If this fails, the next process or version of the rules tries again.
+        with suppress(StoreError):
+            for uid in (self._uids[pk] for pk in self._durable):
+                if self.cache.store.read([f"all-copied:{uid}"]) == [b"yes"]:
+                    continue
+                for key in self.cache.store.find(f"{uid}:", sys.maxsize) or ():
+                    if key.startswith(uid) and not key.startswith(f"{uid}:0{{"):  # Not slots.
+                        copy_counts(key, self.cache, self.database, lock_in=self.cache)
+                self._write(f"all-copied:{uid}", b"yes")
 
     def _note_durable(self, pk: int) -> None:
         self._durable_at[pk] = now = now_ms()
-        self.cache.call(lambda store: store.edit(f"durable:{self._uids[pk]}", lambda _: b"%d" % now, _KEEP_SECONDS))
+        self._write(f"durable:{self._uids[pk]}", b"%d" % now)
 
-    async def _in_thread(self, work: Callable[[], None], *, aio: bool) -> None:
+    def _write(self, name: str, value: bytes) -> None:
+        self.cache.call(lambda store: store.edit(name, lambda _: value, _KEEP_SECONDS))
+
+    async def _in_thread(self, work: Callable[[], T], *, aio: bool) -> T:
         return await asyncio.wrap_future(self._threads.submit(work)) if aio else work()
 
 
 _by_rules: WeakKeyDictionary[Matcher, DurableCounts] = WeakKeyDictionary()  # Each tenant has rules of its own.
+
+
+def _revision(rules: RuleSet) -> str | None:
+    """It also changes when a policy was durable only while this process was idle."""
+    return rules.tokens[0] if rules.tokens else None
 
 
 def durable_counts(rules: RuleSet, store: FailoverStore, previous: DurableCounts | None) -> DurableCounts | None:
@@ -122,6 +153,6 @@ def durable_counts(rules: RuleSet, store: FailoverStore, previous: DurableCounts
     if get_durable_store() is store:
         return None
     found = _by_rules.get(rules.matcher)
-    if not found or found.cache is not store or found.tokens != rules.tokens:
+    if not found or found.cache is not store or found.revision != _revision(rules):
         found = _by_rules[rules.matcher] = DurableCounts(rules, store, previous)
     return found

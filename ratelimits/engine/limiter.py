@@ -106,15 +106,10 @@ class Limiter:
     async def _clear(self, entries: Sequence[Entry], *, aio: bool) -> bool:
         self._refusals.clear()
         entries = [(key, order._replace(action=CLEAR)) for key, order in entries]
-        calls = await self.durable.to_clear(entries, aio=aio) if self.durable else [(self.store, entries)]
-        return all([await _clear_in(store, some, aio=aio) for store, some in calls])
-
-
-async def _clear_in(first: FailoverStore, entries: Sequence[Entry], *, aio: bool) -> bool:
-    store: FailoverStore | None = first
-    while store and not await store.settle(entries, aio):
-        store = store.fallback
-    return store is first
+        durable = self.durable
+        if durable and await durable.is_in_use(aio=aio) and durable.concerns(order for _, order in entries):
+            return await durable.clear(entries, aio=aio)
+        return await self.store.clear(entries, aio=aio)
 
 
 def _follow_on_outage(charges: Charges) -> None:

@@ -64,6 +64,12 @@ class FailoverStore:
             pass  # They may have run. If not, the charges expire by themselves.
         return None
 
+    async def clear(self, entries: Sequence[Entry], *, aio: bool) -> bool:
+        """Run orders to clear. False if the store is unavailable: then only its fallback is cleared now."""
+        if not (answer := await self.settle(entries, aio)) and self.fallback:
+            await self.fallback.clear(entries, aio=aio)
+        return bool(answer)
+
     def _fail(self, error: StoreError) -> None:
         since = time.time()
         if self._outage.setdefault("since", since) is since:  # Atomic, so that only one thread logs.

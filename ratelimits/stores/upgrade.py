@@ -5,8 +5,8 @@ import sqlite3
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -15,7 +15,7 @@ from django.core.cache import caches
 from django.db import connections, router
 
 from ratelimits.core.ledger import DAY, Bucket, Ledger, Write
-from ratelimits.core.orders import AT_ONCE, BUCKET, CHARGE, GIVE_BACK, ROLLING, Order
+from ratelimits.core.orders import AT_ONCE, CHARGE, GIVE_BACK, ROLLING, Order
 from ratelimits.stores.base import FORMAT, PROBE, Change, LockingStore, StoreError, sealed, unsealed
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.stores.sqlite import SCHEMA
@@ -134,15 +134,13 @@ def _add(old: list[bytes], values: list[bytes | None], now: int) -> tuple[None, 
     return None, writes
 
 
-def copy_counts(
-    key: str, order: Order, source: FailoverStore, target: FailoverStore, *, lock_in: FailoverStore
-) -> None:
+def copy_counts(key: str, source: FailoverStore, target: FailoverStore, *, lock_in: FailoverStore) -> None:
     """Add to the target's budget what only the source has. The source keeps it, for workers that still count there.
 
     The later of the two stores' notes is what they have in common, provided that copies take turns.
     """
-    keys, lock = [key, NOTE + key], f"copying:{key}"
-    total = _sum_buckets if order.window == BUCKET else _sum_ledgers
+    keys = [key, NOTE + key]
+    total = _sum_buckets if key.partition("{")[0].endswith("b") else _sum_ledgers
 
     def add(values: list[bytes | None], now: int) -> tuple[None, dict[int, Write]]:
         held, note = map(unsealed, values)
@@ -150,15 +148,21 @@ def copy_counts(
         sums = total(held, theirs, common, now), total(note, theirs, note, now)
         return None, {at: (sealed(value), expiry) for at, (value, expiry) in enumerate(sums)}
 
-    while not (receipt := run_sync(lock_in.run([(lock, _LOCK)], aio=False))[1][0][-1]):
+    with copying_lock(key, lock_in):
+        theirs, their_note = map(unsealed, source.call(lambda store: store.update(keys, lambda found, _: (found, {}))))
+        target.call(lambda store: store.update(keys, add))
+
+
+@contextmanager
+def copying_lock(key: str, store: FailoverStore) -> Iterator[None]:
+    """It is a slot, so that of a worker that dies is soon free again."""
+    lock = f"copying:{key}"
+    while not (receipt := run_sync(store.run([(lock, _LOCK)], aio=False))[1][0][-1]):
         time.sleep(0.002)
     try:
-        theirs, their_note = source.call(
-            lambda store: store.update(keys, lambda found, _: ([*map(unsealed, found)], {}))
-        )
-        target.call(lambda store: store.update(keys, add))
+        yield
     finally:
-        run_sync(lock_in.settle([(lock, _LOCK._replace(action=GIVE_BACK, receipt=receipt))], aio=False))
+        run_sync(store.settle([(lock, _LOCK._replace(action=GIVE_BACK, receipt=receipt))], aio=False))
 
 
 class _ExactLedger(Ledger):

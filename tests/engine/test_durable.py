@@ -9,9 +9,11 @@ import pytest
 from asgiref.sync import async_to_sync
 from django.core.cache import cache
 from django.db import connections
+from django.test import RequestFactory
 
 from ratelimits import RateLimited, acharge, charge, hold, peek, reset, stores
 from ratelimits.callers.caller import Caller
+from ratelimits.conf import get_conf
 from ratelimits.core.orders import PEEK
 from ratelimits.engine import durable
 from ratelimits.engine.charges import Charges
@@ -23,6 +25,7 @@ from ratelimits.stores.base import StoreError
 from ratelimits.utils.aio import run_sync
 from tests.admin.test_stale_forms import Tab
 from tests.helpers import make_policy, statuses
+from tests.servers import wait_until
 from tests.support.commands import export_policies, import_policies, run
 from tests.support.stores import database_alias
 
@@ -33,7 +36,7 @@ EVERYWHERE = {"routes": ["/**"], "per": ["ip"]}
 
 
 @pytest.fixture
-def both(request, site, settings, tmp_path, monkeypatch, django_db_blocker):
+def both(request, policy_site, settings, tmp_path, monkeypatch, django_db_blocker):
     """Opens the stores as a site does. The value is the cache's server."""
     server, name = getattr(request, "param", "redis_server sqlite").split()
     server, database = (
@@ -47,8 +50,8 @@ def both(request, site, settings, tmp_path, monkeypatch, django_db_blocker):
         monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
         settings.CACHES = {"default": server.cache}
         settings.RATELIMITS = settings.RATELIMITS | {"TIMEOUT": 5}
-        stores.get_store()
-        stores.use_store(stores.open_store())
+        local = stores.guard(config.local_store(get_conf()), stores.open_memory())
+        stores.use_store(stores.guard(config.shared_store(get_conf()), local))
         yield server
         stores.use_store(None)
 
@@ -117,12 +120,9 @@ def test_stages_shadows_and_counted_refusals_keep_their_meaning(both, client):
     make_policy("roomy", "5/month", count_refused=True, routes=["/**"])
     make_policy("strict", "2/month", count_refused=True, routes=["/**"])
     assert statuses(lambda: client.get("/nowhere"), 4) == [404, 404, 429, 429]
-    make_policy("strict", "10/month", routes=["/**"])
-    assert [left("before"), *(run("explain", "GET", "/nowhere", f"ip:{KEY}").count(f"{n} of") for n in (3, 6))] == [
-        6,
-        1,
-        2,
-    ]
+    make_policy("strict", "20/month", routes=["/**"])
+    request = RequestFactory().get("/")
+    assert [peek(name, request=request).remaining for name in ("before", "roomy", "strict")] == [6, 3, 16]
 
 
 def test_slots_and_outcomes_settle_in_the_database(both):
@@ -148,6 +148,7 @@ def test_a_flood_of_refusals_does_not_reach_the_database(both, client, monkeypat
 
 def test_a_site_with_no_durable_policy_never_calls_the_database(both, client, monkeypatch):
     make_policy("quota", "10/month", durable=False, **EVERYWHERE)
+    make_policy("reports", "1/hour")
     calls = watch_database(monkeypatch)
     assert statuses(lambda: client.get("/nowhere"), 2) == [404, 404]
     reset("quota", key=KEY)
@@ -244,6 +245,17 @@ def test_adding_or_removing_a_long_limit_keeps_the_other_counts(both, monkeypatc
     assert (spend(2), calls) == (3, [])
 
 
+def test_the_counts_of_callers_who_have_not_returned_are_copied_too(both):
+    for expected in (8, 6):
+        make_policy("quota", "10/month", per="ip", durable=False)
+        spend(2)
+        make_policy("quota", "10/month", per="ip")
+        charge("quota", key="192.0.2.1")
+        wait_until(lambda: any(both.client.get(key) == b"yes" for key in both.client.keys("*all-copied*")))
+        cache.clear()
+        assert left() == expected
+
+
 def test_a_long_ledger_is_copied_whole_and_once(both):
     make_policy("quota", "9000/month rolling", per="ip", durable=False)
     [limit], start = get_rules().policies["quota"].limits, int(time.time() * 1000) - 10**9
@@ -260,6 +272,7 @@ def test_a_long_ledger_is_copied_whole_and_once(both):
 def test_the_commands_see_both_stores(both):
     make_policy("burst", "10/hour", **EVERYWHERE)
     make_policy("quota", "20/month", durable=False, **EVERYWHERE)
+    make_policy("reports", "1/hour")
     make_policy("other", "30/month", **EVERYWHERE)
     assert [spend(3, name) for name in ("burst", "quota", "other")] == [7, 17, 27]
     make_policy("quota", "20/month", **EVERYWHERE)
@@ -286,5 +299,6 @@ def test_the_file_has_the_field_only_where_it_was_set():
 def test_a_stale_form_keeps_someone_elses_choice(admin_client, policy_site):
     tab = Tab(admin_client, make_policy("quota", "1/month"))
     make_policy("quota", "1/month", durable=False)
-    assert admin_client.post(tab.url, tab.data | {"description": "Mine"}).status_code == 302
+    assert not tab.save(description="Mine")
+    assert tab.save()
     assert Policy.objects.values_list("description", "durable").get() == ("Mine", False)
