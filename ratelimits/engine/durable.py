@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import starmap
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
@@ -87,14 +88,15 @@ class DurableCounts:
 
     async def clear(self, entries: Sequence[Entry], *, aio: bool) -> bool:
         """Empty budgets in both stores. False if one of them is unavailable."""
-        return await self._in_thread(lambda: all([self._clear(key, order) for key, order in entries]), aio=aio)
+        return await self._in_thread(lambda: False not in [*starmap(self._clear, entries)], aio=aio)
 
     def _clear(self, key: str, order: Order) -> bool:
         with ExitStack() as stack:
             with suppress(StoreError):  # With the lock, no copy in progress can bring the count back.
                 stack.enter_context(copying_lock(key, self.cache))
             stores = [self.cache, self.database] if self._may_be_in_database(order) else [self.cache]
-            return all([run_sync(each.clear([(key, order), (NOTE + key, order)], aio=False)) for each in stores])
+            cleared = [run_sync(each.clear([(key, order), (NOTE + key, order)], aio=False)) for each in stores]
+            return all(cleared)
 
     def _may_be_in_database(self, order: Order) -> bool:
         if order.policy not in self._durable_at or order.policy in self._durable:

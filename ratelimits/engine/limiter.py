@@ -83,7 +83,7 @@ class Limiter:
                 continue
             charges.take(verdicts, store)
             if charges.refused and not recalled:
-                self._refusals.remember(entries, now, verdicts)
+                self._refusals.remember(entries, now, verdicts, eagerly=durable is not None)
             return now
         charges.budgets = []
         return self._now()

@@ -26,11 +26,15 @@ class RecentRefusals:
         self._answers.pop(tuple(entries), None)
         return None
 
-    def remember(self, entries: list[Entry], now: int, verdicts: list[Verdict]) -> None:
-        """Only a refusal that charged nothing, and that nothing but time can end."""
+    def remember(self, entries: list[Entry], now: int, verdicts: list[Verdict], *, eagerly: bool = False) -> None:
+        """Only a refusal that charged nothing, and that nothing but time can end.
+
+        ``eagerly`` includes slots and outcomes, if the wait is too long for the end of a request to shorten it.
+        """
         answered = [(order, verdict) for (_, order), verdict in zip(entries, verdicts, strict=False)]
-        # A wait is short wherever the end of a request in progress could make room.
-        is_spent = any(no and wait > SHORT_WAIT and not order.shadow for order, (no, _, wait, _, _) in answered)
+        is_spent = eagerly and any(
+            no and wait > SHORT_WAIT and not order.shadow for order, (no, _, wait, _, _) in answered
+        )
         for order, (*_, receipt) in answered:
             may_come_back = order.unsettled or order.window == AT_ONCE
             if receipt or order.count_refused or order.action != CHARGE or (may_come_back and not is_spent):
