@@ -2,7 +2,7 @@ from django.db import migrations, models
 
 
 class Migration(migrations.Migration):
-    dependencies = [("ratelimits", "0003_count")]
+    dependencies = [("ratelimits", "0004_limit_constraints")]
 
     operations = [
         migrations.AddField(
