@@ -93,7 +93,7 @@ class DatabaseStore(LockingStore):
         except Exception as error:  # Each driver has its own.
             failure = str(error).partition("\n")[0] or repr(error)
             if type(error).__name__ in ("UndefinedTable", "ProgrammingError"):
-                failure += ". Has `migrate` run?"
+                failure += ". Run `migrate`"
         finally:
             self._end_turn(calls, failure, were_sent=table is not None)
 

@@ -309,7 +309,7 @@ def test_a_connection_may_be_slow_to_open_and_an_idle_one_is_closed(alias, monke
 
 def test_a_site_that_has_not_migrated_is_told(server, django_db_blocker):
     with database_alias(server.create(), django_db_blocker, migrated=False) as alias:
-        with pytest.raises(StoreError, match=r"ratelimits_count.*Has `migrate` run"):
+        with pytest.raises(StoreError, match=r"ratelimits_count.*Run `migrate`"):
             charge(store := DatabaseStore(alias, 20), "key")
         with connections[alias].schema_editor() as editor:
             editor.create_model(Count)
