@@ -58,7 +58,9 @@ class Diagnosis(NamedTuple):
 
 def client_address(request: HttpRequest, conf: Conf | None = None) -> Address:
     proxies, meta = (conf or get_conf()).proxies, request.META
-    address, hops, unread = proxies.walk(meta.get("REMOTE_ADDR") or "", meta.get("HTTP_X_FORWARDED_FOR", ""))
+    peer, forwarded_for = meta.get("REMOTE_ADDR") or "", meta.get("HTTP_X_FORWARDED_FOR", "")
+    walk = proxies.walk_short if len(peer) + len(forwarded_for) < 200 else proxies.walk
+    address, hops, unread = walk(peer, forwarded_for)
     monitor = get_monitor(proxies)
     if not 0 <= time.monotonic() - monitor.confirmed_at < RECHECK_SECONDS:
         monitor.observe(meta, address, hops, unread)

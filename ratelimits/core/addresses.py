@@ -158,6 +158,7 @@ class Proxies:
         self._unix = UNIX in names
         self._networks = [Network.of(canonical_network(name)) for name in names if name != UNIX]
         self.trusts = lru_cache(maxsize=4096)(self._trusts)
+        self.walk_short = lru_cache(maxsize=4096)(self.walk)  # For a header short enough to keep.
 
     def _trusts(self, address: Address) -> bool:
         if address is NO_ADDRESS:
