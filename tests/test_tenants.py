@@ -12,7 +12,7 @@ pytestmark = pytest.mark.live
 USERS = [app for app in base.INSTALLED_APPS if app != "ratelimits"]
 
 
-def story(tmp_path, postgres, shared, tenant):
+def story(tmp_path, postgres, shared, tenant, **settings):
     shared = ["django_tenants", "tests.support.firms", *shared]
     site = Site(
         tmp_path,
@@ -28,15 +28,20 @@ def story(tmp_path, postgres, shared, tenant):
         AUTHENTICATION_BACKENDS=[LOCKOUT, MODEL],
         ROOT_URLCONF="tests.support.lockout_site",
         RATELIMITS={"KEYS": {"team": "tests.support.firms.story.team"}, "TRUSTED_PROXY_COUNT": 0, "LOCAL_PATH": None},
+        **settings,
     )
     return json.loads(site.python("from tests.support.firms.story import main\nmain()").splitlines()[-1])
 
 
 @pytest.mark.parametrize(
-    ("shared", "tenant"), [(True, False), (False, True), (True, True)], ids=["shared", "in each tenant", "in both"]
+    ("shared", "tenant", "redis"),
+    [(True, False, False), (False, True, False), (True, True, False), (False, True, True)],
+    ids=["shared", "in each tenant", "in both", "in each tenant, with Redis"],
 )
-def test_users_of_different_tenants_share_nothing(tmp_path, postgres, shared, tenant):
-    assert story(tmp_path, postgres, USERS + ["ratelimits"] * shared, USERS + ["ratelimits"] * tenant) == {
+def test_users_of_different_tenants_share_nothing(request, tmp_path, postgres, shared, tenant, redis):
+    settings = {"CACHES": {"default": request.getfixturevalue("redis_server").cache}} if redis else {}
+    apps = USERS + ["ratelimits"] * shared, USERS + ["ratelimits"] * tenant
+    assert story(tmp_path, postgres, *apps, **settings) == {
         "another firm's success": [200, 423],
         "locked": [423, 200],
         "status in bolt": False,

@@ -11,7 +11,7 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from ratelimits.engine.activity import ALLOWED, REFUSED, WOULD_REFUSE, Counts, count_observers
-from ratelimits.stores import get_store
+from ratelimits.stores import has_outage
 from ratelimits.stores.failover import latency_observers
 from ratelimits.utils.threads import Job
 
@@ -21,12 +21,11 @@ _BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.
 decisions = Counter("ratelimits_decisions", "Decisions, by policy and outcome.", ["policy", "outcome"])
 latency = Histogram("ratelimits_store_seconds", "How long the store took to answer a call.", buckets=_BUCKETS)
 # The latest report wins, so a worker that dies during an outage cannot leave this at 1.
-down = Gauge("ratelimits_store_down", "1 while the store cannot be reached.", multiprocess_mode="mostrecent")
+down = Gauge("ratelimits_store_down", "1 while a store cannot be reached.", multiprocess_mode="mostrecent")
 
 
 def _report_state() -> bool:
-    is_down = get_store().down_since is not None
-    down.set(is_down)
+    down.set(is_down := has_outage())
     return is_down
 
 
@@ -42,7 +41,7 @@ def _count(counts: Counts) -> None:
 
 
 def _after_request(**kwargs: Any) -> None:
-    if not _reporting.due and get_store().down_since:  # Under `on_outage = "allow"` nothing is counted.
+    if not _reporting.due and has_outage():  # Under `on_outage = "allow"` nothing is counted.
         _reporting.ask()
 
 

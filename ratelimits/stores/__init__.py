@@ -62,24 +62,29 @@ def guard(store: Store, fallback: FailoverStore | None = None) -> FailoverStore:
 
 def all_stores(first: FailoverStore | None = None) -> Iterator[FailoverStore]:
     """The store, or else ``first``, and then each that stands in for the one before."""
-    guarded: FailoverStore | None = first or get_store()
-    while guarded:
-        yield guarded
-        guarded = guarded.fallback
+    store: FailoverStore | None = first or get_store()
+    while store:
+        yield store
+        store = store.fallback
 
 
-def use_store(guarded: FailoverStore | None) -> None:
+def use_store(store: FailoverStore | None) -> None:
     """Count in this store from now on. None opens the configured one anew, which under test is empty."""
     _opened.clear()
-    if guarded:
-        _opened["main"] = guarded
+    if store:
+        _opened["main"] = store
+
+
+def has_outage() -> bool:
+    """Whether this process has found its store unavailable, or that of the durable policies."""
+    return any(store.down_since for store in tuple(_opened.values()))
 
 
 def _probe() -> bool:
     stores = dict.fromkeys([*all_stores(), *_opened.values()])
-    for guarded in stores:
-        guarded.probe()
-    return any(guarded.down_since for guarded in stores)
+    for store in stores:
+        store.probe()
+    return any(store.down_since for store in stores)
 
 
 _probing = Job("probe", 1.0, _probe)

@@ -46,6 +46,18 @@ def added():
     yield from rows("A flood", Traffic(callers=1, status=429), ["60/h"], one("60/hour"), ours)
 
 
+def durable():
+    """With Redis as the cache. The peer counts there too, so it loses its counts with the cache."""
+    from tests.benchmarks.contenders import Traffic
+
+    traffic = Traffic()
+    kinds = {"in Redis": one(), "durable": one("100000/month"), "one of each": one() + one("100000/month")}
+    ours = [traffic.ours("middleware", policies, f"ours, {name}") for name, policies in kinds.items()]
+    for each in ours:
+        each.block(traffic.callers)
+    yield from compare("Durable policies", [traffic.drf(PEER_RATES[:1])], ours, rounds=ROUNDS // 3)
+
+
 def timed_charge(key, rate):
     from ratelimits.stores import get_store
     from tests.support.stores import charge
@@ -126,9 +138,14 @@ def main(name=None, *parts):
     if not name:  # Settings can be configured once in a process.
         for name in SERVERS:
             subprocess.run([sys.executable, "-m", __spec__.name, name], check=True)
+        subprocess.run([sys.executable, "-m", __spec__.name, "postgres", "durable"], check=True)
         return
     with SERVERS[name]() as server:
         databases = {"default": server.create() | {"CONN_MAX_AGE": None}}
+        if parts == ("durable",):
+            with site_on_redis(DATABASES=databases, RATELIMITS={"TIMEOUT": 5}):
+                print_table(HEAD, durable())
+            return
         with site_on_redis(DATABASES=databases, CACHES={"default": CACHE}, RATELIMITS={"TIMEOUT": 5}):
             call_command("createcachetable")
             for part, head in PARTS.items():

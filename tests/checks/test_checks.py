@@ -187,7 +187,7 @@ def test_routes_on_a_site_with_no_urls(settings):
 
 
 @pytest.mark.live
-def test_a_site_without_the_admin_from_first_migrate_to_mended_row(tmp_path):
+def test_a_site_without_the_admin_from_first_migrate_to_fixed_row(tmp_path):
     (tmp_path / "bare_urls.py").write_text(
         "from django.urls import path\nfrom ratelimits import ratelimit\n"
         "urlpatterns = [path('', ratelimit('contact')(lambda request: None))]"

@@ -28,11 +28,18 @@ from tests.helpers import make_policy, statuses
 from tests.servers import wait_until
 from tests.support.commands import export_policies, import_policies, run
 from tests.support.stores import database_alias
+from tests.topologies import Cluster
 
 pytestmark = pytest.mark.django_db
 RATES = ["100/month", "100/month rolling", "100/month sliding", "100/month fixed", "100/month bucket"]
 KEY = "127.0.0.1"
 EVERYWHERE = {"routes": ["/**"], "per": ["ip"]}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster")) as running:
+        yield running.nodes[0]
 
 
 @pytest.fixture
@@ -102,7 +109,7 @@ def test_clearing_the_cache_resets_no_quota(both):
     assert [*map(left, names)] == [7, 7, 7, 10, 10]
 
 
-@on("redis_server sqlite", "redis_server postgres")
+@on("redis_server sqlite", "redis_server postgres", "cluster sqlite")
 @pytest.mark.parametrize(("burst", "quota", "expected"), [(2, 5, (0, 3)), (5, 2, (3, 0))])
 @pytest.mark.parametrize("counts", ["requests", "failures"])
 def test_a_refusal_by_either_store_leaves_the_other_uncharged(both, client, burst, quota, expected, counts):
@@ -166,6 +173,7 @@ def test_an_outage_of_the_database_touches_only_durable_policies(both, client, m
     watch_database(monkeypatch, "It is down")
     assert statuses(lambda: client.get("/nowhere"), 2) == answers
     assert left("burst") == rest
+    assert stores.has_outage()
     with pytest.raises(Exception, match="W030"):
         run("check", "--strict")
 

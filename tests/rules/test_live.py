@@ -83,6 +83,11 @@ Override.objects.create(subject="ip:127.0.0.1", action="block")""")
 
 def test_with_the_database_down_the_last_rules_serve(site, web, database):
     states(web)
+    neighbour = Site(site.folder / "neighbour", RATELIMITS={"LOCAL_PATH": str(site.folder / "counts.sqlite3")})
+    neighbour.set_up("""
+from ratelimits.rules import cache, saved
+make_policy("other", "1/hour", routes=["/**"])
+saved.save(cache.get_rules(), [""])""")
     with ways.stopped(database):
         wait_until(lambda: web.flood("/named", 12) and web.log().count("The last good ones serve") >= WORKERS)
         assert_exact(web)

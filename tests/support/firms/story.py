@@ -39,7 +39,7 @@ def set_up():
     for schema in ["public"] if "ratelimits" in settings.SHARED_APPS else FIRMS:
         with schema_context(schema):
             make_policy("api", "2/hour", routes=["POST /basic/"], per=["user"], tiers={"pro": ["4/hour"]})
-            make_policy("team", "1/hour", routes=["GET /basic/"], per=["team"])
+            make_policy("team", "1/month", routes=["GET /basic/"], per=["team"])
             Tier.objects.update(groups=["pro"])
 
 
