@@ -7,8 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 from zlib import crc32
 
+from django.utils.translation import gettext_noop
+
 from ratelimits.core import ledger
 from ratelimits.core.orders import CHARGE, FIXED, Entry, Order, Verdict
+from ratelimits.core.translation import Translatable
 from ratelimits.utils.aio import run_sync
 
 # In every key, so that releases whose formats differ can share a store during a deploy.
@@ -32,8 +35,8 @@ class StoreDown(StoreError):
 class Store(ABC):
     """Every method raises `StoreError` and nothing else."""
 
-    description: str  # For operators. It holds no password.
-    reach: str  # What the counts are exact across.
+    description: Translatable  # For operators. It holds no password.
+    reach: str  # Who shares the counts. It is translated where it is shown.
     shared = True  # Whether that is more than this machine.
 
     @abstractmethod
@@ -64,9 +67,9 @@ class Store(ABC):
 class Unusable(Store):
     """Stands for a store whose settings cannot be used, so that this shows as an outage and not as a 500."""
 
-    reach = "nothing"
+    reach = gettext_noop("nothing")
 
-    def __init__(self, description: str, reason: str) -> None:
+    def __init__(self, description: Translatable, reason: str) -> None:
         self.description, self._reason = description, reason
 
     async def run(self, entries: Sequence[Entry], aio: bool, now: int = 0) -> Answer:

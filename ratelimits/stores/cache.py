@@ -15,7 +15,9 @@ from django.core.cache.backends.base import BaseCache
 from django.core.cache.backends.locmem import LocMemCache
 from django.core.cache.backends.memcached import PyMemcacheCache
 from django.utils.module_loading import import_string
+from django.utils.translation import gettext_noop
 
+from ratelimits.core.translation import Translatable
 from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreError
 from ratelimits.utils.clock import now_ms
 
@@ -45,20 +47,20 @@ class CacheStore(LockingStore):
     The holder of a lock starts no write after one timeout, so after two the lock can be broken.
     """
 
-    reach = "whatever shares that cache"
+    reach = gettext_noop("every process that uses that cache")
 
     def __init__(self, alias: str, timeout: float) -> None:
         super().__init__()
         params: dict[str, Any] = dict(settings.CACHES[alias])
         backend, options = import_string(params.pop("BACKEND")), params.get("OPTIONS", {})
-        self.description = f"cache {alias!r} ({backend.__name__})"
+        self.description = Translatable(gettext_noop("cache %(alias)r (%(kind)s)"), alias=alias, kind=backend.__name__)
         if issubclass(backend, PyMemcacheCache):
             # By default pymemcache waits for ever, and then passes over a failed server in silence.
             ours = {"timeout": timeout, "connect_timeout": timeout, "retry_attempts": 0}
             params["OPTIONS"] = {**options, **ours, "ignore_exc": False, "default_noreply": False}
         elif issubclass(backend, LocMemCache):
             params["OPTIONS"] = {"MAX_ENTRIES": 100_000, **options}  # Django drops live entries past 300.
-            self.shared, self.reach = False, "this process"
+            self.shared, self.reach = False, gettext_noop("this process")
         self._open = partial(backend, params.get("LOCATION", ""), params)
         self._open()  # It imports its library, which should not count towards a timeout.
         self._timeout = timeout

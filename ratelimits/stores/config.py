@@ -13,8 +13,10 @@ from django.core.cache.backends.db import DatabaseCache
 from django.core.cache.backends.memcached import BaseMemcachedCache
 from django.db import connections, router
 from django.utils.module_loading import import_string
+from django.utils.translation import gettext_noop
 
 from ratelimits.conf import Conf
+from ratelimits.core.translation import Translatable
 from ratelimits.stores.base import LockingStore, Store, Unusable
 from ratelimits.stores.cache import CacheStore
 from ratelimits.stores.database import TABLES, DatabaseStore
@@ -32,7 +34,7 @@ def shared_store(conf: Conf) -> Store | None:
     try:
         return _shared_store(conf, alias)
     except Exception as error:  # Each backend has its own, and a web server runs no system checks.
-        name = "Redis Cluster" if conf.cluster else f"cache {alias!r}"
+        name = Translatable("Redis Cluster" if conf.cluster else gettext_noop("cache %(alias)r"), alias=alias)
         # A URL parser's message quotes the part that it could not read, which may be the password.
         cause = (
             "a URL or an option is not valid. Percent-encode the password."

@@ -11,7 +11,9 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 from django.db import connections
+from django.utils.translation import gettext_noop
 
+from ratelimits.core.translation import Translatable
 from ratelimits.stores.base import Change, LockingStore, StoreDown, StoreError
 from ratelimits.stores.database_table import ABSENT, SWEEP_ROWS, PostgresTable, Row, Table
 from ratelimits.utils.threads import Job
@@ -45,11 +47,11 @@ class DatabaseStore(LockingStore):
     still so.
     """
 
-    reach = "all machines"
+    reach = gettext_noop("all machines")
 
     def __init__(self, alias: str, timeout: float) -> None:
         super().__init__()
-        self.description, self._timeout = f"database {alias!r}", timeout
+        self.description, self._timeout = Translatable(gettext_noop("database %(alias)r"), alias=alias), timeout
         self._open = partial(TABLES[connections[alias].vendor], alias)
         self._patience = timeout + 5  # While the database keeps answering, others' writes are no outage.
         self._table: Table | None = None

@@ -10,6 +10,9 @@ from pathlib import Path
 from typing import TypeVar
 from weakref import WeakSet
 
+from django.utils.translation import gettext_noop
+
+from ratelimits.core.translation import Translatable
 from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreError
 from ratelimits.stores.sqlite_file import inode, parts, prepare
 from ratelimits.utils.clock import now_ms
@@ -45,8 +48,10 @@ class LocalStore(LockingStore):
     def __init__(self, path: Path | None, database: Path | None = None) -> None:
         super().__init__()
         self.path, self._database = path, database
-        self.description = f"local file {path}" if path else "memory"
-        self.reach = "all processes of this machine" if path else "this process"
+        self.description = Translatable(
+            gettext_noop("local file %(path)s") if path else gettext_noop("memory"), path=path
+        )
+        self.reach = gettext_noop("all processes of this machine") if path else gettext_noop("this process")
         self._lock = threading.Lock()
         self._cursor: sqlite3.Cursor | None = None
         self._parts = parts(path) if path else []

@@ -10,9 +10,11 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
+from django.utils.translation import gettext_noop
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from redis.exceptions import AskError, MovedError, TryAgainError
 
+from ratelimits.core.translation import Translatable
 from ratelimits.stores.base import StoreError
 from ratelimits.stores.redis.connections import Command, NotRun, Pool
 from ratelimits.utils.aio import run_sync
@@ -24,7 +26,7 @@ _PAUSE = 0.01
 
 class Cluster:
     def __init__(self, seed: Node, new_pool: Callable[[Node], Pool]) -> None:
-        self.description = "Redis Cluster at {}:{}".format(*seed)
+        self.description = Translatable(gettext_noop("Redis Cluster at %(place)s"), place="{}:{}".format(*seed))
         self._seed, self._new_pool = seed, new_pool
         self._pools: dict[Node, Pool] = {}
         self._known = [seed]  # Those to ask for the map, replicas included.

@@ -10,11 +10,13 @@ from django.conf import settings
 from django.core.cache import caches
 from django.core.cache.backends.redis import RedisCache
 from django.utils.module_loading import import_string
+from django.utils.translation import gettext_noop
 from django_redis.cache import RedisCache as DjangoRedisCache
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from ratelimits.conf import Conf
+from ratelimits.core.translation import Translatable
 from ratelimits.stores.base import Store
 from ratelimits.stores.redis.cluster import Cluster, Node
 from ratelimits.stores.redis.connections import Pool
@@ -82,10 +84,14 @@ def _options(theirs: Mapping[str, Any], timeout: float) -> dict[str, Any]:
     return keepalive | taken | ours
 
 
+def _at(place: str) -> Translatable:
+    return Translatable(gettext_noop("Redis at %(place)s"), place=place)
+
+
 def _direct_store(pool: Any, prefix: str, timeout: float) -> RedisStore:
     options = _options(pool.connection_kwargs, timeout)
     if path := options.get("path"):
-        return RedisStore(Pool(lambda: pool.connection_class(**options), timeout), prefix, f"Redis at {path}")
+        return RedisStore(Pool(lambda: pool.connection_class(**options), timeout), prefix, _at(path))
 
     def new_pool(node: Node) -> Pool:
         address = {} if node == seed else {"host": node[0], "port": node[1]}
@@ -93,7 +99,7 @@ def _direct_store(pool: Any, prefix: str, timeout: float) -> RedisStore:
 
     seed = options.get("host", "localhost"), options.get("port", 6379)
     cluster = Cluster(seed, new_pool)
-    return RedisStore(cluster.pool(seed), prefix, "Redis at {}:{}".format(*seed), cluster)
+    return RedisStore(cluster.pool(seed), prefix, _at("{}:{}".format(*seed)), cluster)
 
 
 def _sentinel_store(pool: Any, prefix: str, timeout: float) -> RedisStore:
@@ -111,4 +117,5 @@ def _sentinel_store(pool: Any, prefix: str, timeout: float) -> RedisStore:
         host, port = sentinel.discover_master(pool.service_name)
         return plain(**options | {"host": host, "port": port})
 
-    return RedisStore(Pool(to_primary, timeout), prefix, f"Redis {pool.service_name!r}, through Sentinel")
+    description = Translatable(gettext_noop("Redis %(name)r, through Sentinel"), name=pool.service_name)
+    return RedisStore(Pool(to_primary, timeout), prefix, description)

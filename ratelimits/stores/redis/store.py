@@ -9,10 +9,12 @@ from importlib.resources import files
 from itertools import groupby
 from typing import Any, TypeVar
 
+from django.utils.translation import gettext_noop
 from redis.exceptions import NoScriptError
 
 from ratelimits.core.ledger import Bucket, Ledger
 from ratelimits.core.orders import Entry, Verdict
+from ratelimits.core.translation import Translatable
 from ratelimits.stores.base import FORMAT, PROBE, Answer, Change, Store, sealed, unsealed
 from ratelimits.stores.redis.cluster import Cluster
 from ratelimits.stores.redis.connections import Command, NotRun, Pool
@@ -61,9 +63,9 @@ def _stage_and_hash_tag(entry: Entry) -> tuple[int, str]:
 
 
 class RedisStore(Store):
-    reach = "all machines"
+    reach = gettext_noop("all machines")
 
-    def __init__(self, pool: Pool, prefix: str, description: str, cluster: Cluster | None = None) -> None:
+    def __init__(self, pool: Pool, prefix: str, description: Translatable, cluster: Cluster | None = None) -> None:
         """``cluster`` takes the calls if the pool's server turns out to be in cluster mode."""
         self._pool, self._possible_cluster = pool, cluster
         self._cluster: Cluster | None = None
@@ -73,7 +75,7 @@ class RedisStore(Store):
     def use_cluster(self) -> None:
         if cluster := self._possible_cluster:
             self._cluster, self._knows_mode, self.description = cluster, True, cluster.description
-            self.reach = "all machines; a decision over several keys may overcount, and never admits too many"
+            self.reach = gettext_noop("all machines. A refused request may still count against another policy.")
 
     async def _learn_mode(self, aio: bool) -> None:
         """Only cluster mode refuses to read two hash slots at once. Unlike INFO, that is never forbidden."""
