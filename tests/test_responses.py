@@ -255,6 +255,7 @@ def test_scripts_of_another_origin_can_read_the_headers(client, cors, path):
         assert response["Access-Control-Allow-Origin"] == ORIGIN["Origin"]
         assert "origin" in response["Vary"].lower()
         exposed = sorted(response["Access-Control-Expose-Headers"].split(", "))
+        assert response is first or exposed.pop() == "X-Refused-Request-Id"
         assert exposed == ["Retry-After", "X-Own", "X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"]
 
 

@@ -10,7 +10,7 @@ from django.utils.translation import gettext, gettext_noop
 
 from ratelimits.conf import has_middleware
 from ratelimits.core.decision import Budget, Decision, Refusal
-from ratelimits.http.headers import add_headers, refusal_response
+from ratelimits.http.headers import REQUEST_ID_HEADER, add_headers, refusal_response
 from ratelimits.responses import Responder
 from ratelimits.rules.cache import get_rules
 from ratelimits.rules.matching import RouteMatch
@@ -20,6 +20,7 @@ _MEANINGS = {
     "Retry-After": gettext_noop("Seconds to wait. Absent if the request costs more than the limit."),
     "X-RateLimit-Limit": gettext_noop("The size of the budget with the fewest left."),
     "X-RateLimit-Remaining": gettext_noop("What is left of that budget."),
+    REQUEST_ID_HEADER: gettext_noop("The id of this refusal, to quote to the site's support."),
     "RateLimit-Policy": gettext_noop("The limits that counted the request."),
     "RateLimit": gettext_noop("What is left of each limit, and the seconds until it resets."),
 }
@@ -49,7 +50,7 @@ def document(
 
     # The responder is asked to answer a made-up request, so a site's own is described as well as ours.
     responder, spent = match.responder, [replace(budgets[0], refused=1), *budgets[1:]]
-    refusal = Refusal.over_budget(spent[0], spent, "0" * 32)
+    refusal = Refusal.over_budget(spent[0], spent, "f" * 32)
     decision = Decision(0, spent, refusal)
     refused = refusal_response(responder, request, decision, refusal)
     add_headers(responder, request, decision, refused)

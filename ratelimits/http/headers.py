@@ -11,6 +11,7 @@ from ratelimits.responses import Responder
 from ratelimits.utils.internals import call_when_closed, keep_out_of_log, set_plain_headers
 from ratelimits.utils.log import report
 
+REQUEST_ID_HEADER = "X-Refused-Request-Id"  # Not X-Request-Id, which proxies and sites set to ids of their own.
 _EXPOSE = "Access-Control-Expose-Headers"
 _FAILED = "The responder %s failed, so the default one answers."
 
@@ -46,6 +47,9 @@ def add_headers(responder: Responder, request: HttpRequest, decision: Decision, 
             raise
         report(_FAILED, type(responder).__name__, exc_info=True)
         return add_headers(_PlainResponder(), request, decision, response)
+    if decision.refusal and decision.refusal.request_id:
+        headers = {**headers, REQUEST_ID_HEADER: decision.refusal.request_id}
+        set_plain_headers(response, {REQUEST_ID_HEADER: decision.refusal.request_id})
     all_headers: Any = response.headers
     all_headers.__class__, all_headers.ours = _LimitHeaders, headers  # Cheaper than a copy.
     if "HTTP_ORIGIN" in request.META and (headers or decision.refusal):

@@ -18,6 +18,7 @@ from tests.sites import Site
 from tests.support.manual import block
 
 pytestmark = [pytest.mark.django_db, pytest.mark.urls(__name__)]
+REFUSAL_HEADERS = {"Retry-After", "X-Refused-Request-Id"}
 LIMIT_HEADERS = {"X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"}
 SPECTACULAR = {"DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema"}
 
@@ -105,7 +106,7 @@ def test_the_schema_describes_the_real_responses(settings, client, responder):
     documented = schema["paths"]["/api/things/"]["get"]["responses"]
     for status in ("200", "429"):
         response = client.get("/api/things/")
-        sent = {name: value for name, value in response.items() if "RateLimit" in name or name == "Retry-After"}
+        sent = {name: value for name, value in response.items() if "RateLimit" in name or name in REFUSAL_HEADERS}
         assert str(response.status_code) == status
         assert {name: header["schema"]["type"] for name, header in documented[status]["headers"].items()} == {
             name: "integer" if value.isdigit() else "string" for name, value in sent.items()
@@ -120,7 +121,7 @@ def test_a_declared_429_is_kept_and_a_hidden_policy_promises_no_headers():
     make_policy("all", "1/min", routes=["/**"], show_in_headers=False)
     responses = generate()["paths"]["/api/things/"]["post"]["responses"]
     assert responses["429"]["description"] == "The site's words."
-    assert set(responses["429"]["headers"]) == {"Retry-After", *LIMIT_HEADERS}
+    assert set(responses["429"]["headers"]) == {*REFUSAL_HEADERS, *LIMIT_HEADERS}
     assert "headers" not in responses["201"]
 
 

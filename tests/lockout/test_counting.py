@@ -142,7 +142,8 @@ def test_an_invented_name_gets_the_same_answers_for_the_same_work(
             statements.clear()
             response = sign_in(client, "wrong", spelling)
             body = {key: value for key, value in response.json().items() if key != "requestId"}
-            yield response.status_code, dict(response.headers), body, hashes.call_count, sorted(statements)
+            headers = dict(response.headers) | {"X-Refused-Request-Id": len(response.get("X-Refused-Request-Id", ""))}
+            yield response.status_code, headers, body, hashes.call_count, sorted(statements)
 
     with freeze_time():
         assert list(story(real)) == list(story({"alice": "ghost", "Bob": "Ghost"}[real]))
