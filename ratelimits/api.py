@@ -18,7 +18,7 @@ from ratelimits.engine.limiter import aget_limiter, get_limiter
 from ratelimits.engine.reservations import Reservation
 from ratelimits.exceptions import REFUSALS, PolicyMissing, RateLimited
 from ratelimits.http.flow import signal_refusal
-from ratelimits.http.state import state_of
+from ratelimits.http.state import current_request, state_of
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.internals import unwrap
@@ -145,6 +145,7 @@ class _Call:
     def _caller(self, rules: RuleSet, policy: LivePolicy) -> Caller:
         request, per = self.request, policy.spec.per
         caller = Caller(rules, request, request and rules.matcher.match(unwrap(request)))
+        caller.current_request = current_request.get()
         if request is not None:
             caller.identify()
         for name, value in self.url_arguments.items():

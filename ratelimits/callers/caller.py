@@ -46,6 +46,8 @@ class Caller:
     identified = False
     api_error: Exception | None = None  # The caller's own fault, which DRF raised while the site's code was asked.
     missed: tuple[tuple[LivePolicy, str], ...] = ()  # Policies that could not count it, and the part that each lacked.
+    values: tuple[tuple[str, str, str], ...] = ()  # Each fingerprint that was made, with its key part and its value.
+    current_request: Any = None  # The one being served, where code charges a key and gives no request.
     _overrides: list[LiveOverride] | None = None
     _in_any_tenant: tuple[str, ...] = ()  # Idents that the public schema's overrides may name.
 
@@ -166,7 +168,9 @@ class Caller:
         if part != "route" and (suffix := tenant_suffix()):
             self._in_any_tenant += (ident(part, value, self.rules.salt),)
             value += suffix
-        return ident(part, value, self.rules.salt)
+        fingerprint = ident(part, value, self.rules.salt)
+        self.values += ((fingerprint, part, value),)
+        return fingerprint
 
     def _is_field(self, part: str) -> bool:
         return part.startswith(_FIELDS) and part not in self.idents and self.request is not None

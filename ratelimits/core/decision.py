@@ -53,6 +53,9 @@ class Refusal:
     budget: Budget | None = None  # Of the budgets that refused, the one with the longest wait.
     request_id: str = field(default_factory=new_request_id)
     title: str = ""  # Where it is at hand in the caller's language.
+    # For a lock: its sign-in counter, and the user whose counter that is.
+    account: str = field(default="", repr=False)
+    user_pk: str = field(default="", repr=False)
 
     @classmethod
     def over_budget(cls, worst: Budget, budgets: list[Budget], request_id: str) -> "Refusal":

@@ -16,6 +16,7 @@ from rest_framework.permissions import SAFE_METHODS
 from ratelimits.callers.caller import Caller
 from ratelimits.core.decision import Decision
 from ratelimits.core.policies import BAD_CREDENTIALS, FAILURES, SUCCESSES
+from ratelimits.engine.activity import recorder
 from ratelimits.engine.charges import Charges, applicable
 from ratelimits.engine.limiter import Limiter, aget_limiter, get_limiter
 from ratelimits.engine.reservations import Reservation
@@ -180,6 +181,8 @@ def refuse(request: HttpRequest) -> HttpResponseBase:
     state = state_of(request)
     assert state.decision and state.refusal
     state.rendered = state.refusal
+    if not state.refusal.budget and state.refusal.code.startswith(("SIGN_IN_", "policy_missing")):
+        recorder.record_other(request, state.match.route, state.refusal, state.decision.now_ms)
     return refusal_response(state.match.responder, request, state.decision, state.refusal)
 
 

@@ -47,7 +47,7 @@ class AccountLocked(RateLimited):
     """The 423. Raised in a view, it becomes the responder's answer."""
 
 
-def _locked(until_ms: int) -> RateLimited:
+def _locked(row: Row, until_ms: int) -> RateLimited:
     wait = max(until_ms - now_ms(), 1)
     minutes = -(-wait // 60_000)
     message = ngettext(
@@ -55,9 +55,9 @@ def _locked(until_ms: int) -> RateLimited:
         "This account is locked after too many failed sign-ins. Try again in %(minutes)d minutes.",
         minutes,
     )
-    return AccountLocked(
-        Decision(now_ms(), [], Refusal(423, "SIGN_IN_ACCOUNT_LOCKED", message % {"minutes": minutes}, wait))
-    )
+    message %= {"minutes": minutes}
+    refusal = Refusal(423, "SIGN_IN_ACCOUNT_LOCKED", message, wait, account=row.account, user_pk=row.user_pk)
+    return AccountLocked(Decision(now_ms(), [], refusal))
 
 
 def _busy() -> RateLimited:
@@ -177,10 +177,10 @@ class Attempt:
         if row.locked_until_ms:
             if row.last_attempt_ms // 1000 != now_ms() // 1000:  # So that most of a flood writes nothing.
                 saving.save(partial(counters.note_attempt, row, now_ms(), self._address), self._state)
-            raise _locked(row.locked_until_ms)
+            raise _locked(row, row.locked_until_ms)
         found = progress.update(row.account, lambda each: each.start(self._id, row, before[row.account].saves))
         if found.locked_until_ms:
-            raise _locked(found.locked_until_ms)
+            raise _locked(row, found.locked_until_ms)
         if taken := self._id in found.checking:
             self._held.append(row)
         return taken
@@ -205,7 +205,7 @@ class Attempt:
             self._state.after_view += (partial(remember, self._request, self.user),)
 
     def _fail(self) -> None:
-        locked_until, announced = 0, set()
+        locked, locked_until, announced = None, 0, set()
         if self._state:
             credentials.rejected(self._state, self._guess)
         for row in self._held:
@@ -216,9 +216,10 @@ class Attempt:
                 saving.save(partial(self._announce, row, failures, until), self._state)
             if pruning.is_due(row):
                 saving.save(pruning.drop_spent, self._state)
-            locked_until = max(locked_until, until)
-        if locked_until:
-            raise _locked(locked_until)
+            if until > locked_until:
+                locked, locked_until = row, until
+        if locked:
+            raise _locked(locked, locked_until)
 
     def _save_success(self, row: Row, failures: int) -> None:
         counters.subtract_failures(row, failures)
