@@ -39,8 +39,8 @@ policies.x = { limits = ["x", "0/s", "1/x", "1/s burst 2"], routes = ["x", "X /"
 """
 # Two plain words in a row: no name, route or key of the policy file is written so.
 WORDS = re.compile(r"(?<![\w/:.-])[A-Za-z]{2,} [A-Za-z]{2,}(?![\w/:-])")
-# A rate as the file writes it, the store's words for itself, and DRF's app.
-DATA = {"at once", "bucket burst", "this process", "Auth Token"}
+# A rate as the file writes it, and DRF's app.
+DATA = {"at once", "bucket burst", "Auth Token"}
 
 
 def in_brackets(line):

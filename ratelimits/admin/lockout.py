@@ -22,10 +22,11 @@ from ratelimits.lockout.counters import all_counters
 from ratelimits.lockout.service import remove_counters
 from ratelimits.models import LockoutRule, SignInCounter
 from ratelimits.models.overrides import find_user
+from ratelimits.operations.identity import current_rules, identify, subject_in
+from ratelimits.operations.usage import SIGN_IN_KINDS
+from ratelimits.stores.base import StoreError
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.tenants import local_key, tenant_suffix, user_key
-
-_COUNTS = {"user": _("Passwords"), "name": _("Passwords"), "browser": _("A known browser"), "check": _("Codes")}
 
 
 def _warn_if_off(request: HttpRequest) -> None:
@@ -64,7 +65,15 @@ class StateFilter(admin.SimpleListFilter):
     parameter_name = "state"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
-        return [("locked", _("Locked")), ("failing", _("Failing")), ("unknown", _("Names that match no account"))]
+        return [
+            ("locked", _("Locked")),
+            ("failing", _("Failed sign-ins, but not locked")),
+            ("unknown", _("Names that match no account")),
+        ]
+
+    def choices(self, changelist: Any) -> Any:
+        first, *others = super().choices(changelist)
+        return [{**first, "display": _("All real accounts")}, *others]
 
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:
         if self.value() == "unknown":
@@ -76,11 +85,11 @@ class StateFilter(admin.SimpleListFilter):
 
 
 class SignInCounterAdmin(BaseAdmin):
-    list_display = ("who", "counts", "failures", "time_left", "last_attempt", "last_address")
+    list_display = ("who", "what_failed", "failures", "time_left", "last_attempt", "last_address")
     list_display_links = None
     list_filter = (StateFilter,)
     search_fields = ("last_address",)
-    search_help_text = _("A user name, an e-mail address or part of one, or the address of the last attempt.")
+    search_help_text = _("A user name or e-mail address or part of one, an IP address, or a request ID.")
     ordering = ("-locked_until_ms", "-last_attempt_ms")
     actions = ("unlock",)
     show_full_result_count = False
@@ -99,7 +108,9 @@ class SignInCounterAdmin(BaseAdmin):
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
         _warn_if_off(request)
-        return super().changelist_view(request, {"title": _("Locked and failing accounts"), **(extra_context or {})})
+        return super().changelist_view(
+            request, {"title": _("Locked accounts and failed sign-ins"), **(extra_context or {})}
+        )
 
     def change_view(self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None) -> Any:
         """The list shows all there is."""
@@ -113,6 +124,9 @@ class SignInCounterAdmin(BaseAdmin):
         keys = search_users(term)
         with suppress(InvalidValue):  # The whole name finds its account however many others contain it.
             keys.append(find_user(term).pk)
+        with suppress(InvalidValue, StoreError):
+            if user := identify(current_rules(), subject_in(term)).user:
+                keys.append(user.pk)
         found = Q(user_pk__in=list(map(user_key, keys))) | Q(last_address=term) | Q(account__in=name_accounts(term))
         return queryset.filter(found), False
 
@@ -124,11 +138,11 @@ class SignInCounterAdmin(BaseAdmin):
             return gettext("(a tenant's user, %s)") % str(counter.user_pk)
         return gettext("(deleted account)") if counter.user_pk else gettext("(no such account)")
 
-    @admin.display(description=_("counts"))
-    def counts(self, counter: SignInCounter) -> Any:
-        return _COUNTS.get(counter.account.partition(":")[0])
+    @admin.display(description=_("what failed"))
+    def what_failed(self, counter: SignInCounter) -> Any:
+        return SIGN_IN_KINDS.get(counter.account.partition(":")[0])
 
-    @admin.display(description=_("locked for"), ordering="locked_until_ms")
+    @admin.display(description=_("lock ends in"), ordering="locked_until_ms")
     def time_left(self, counter: SignInCounter) -> str:
         if not counter.locked_until_ms:
             return gettext("Not locked")
@@ -137,7 +151,7 @@ class SignInCounterAdmin(BaseAdmin):
 
     @admin.display(description=_("last attempt"), ordering="last_attempt_ms")
     def last_attempt(self, counter: SignInCounter) -> str:
-        return formats.date_format(timezone.localtime(as_datetime(counter.last_attempt_ms)), "DATETIME_FORMAT")
+        return formats.date_format(timezone.localtime(as_datetime(counter.last_attempt_ms)), "M j, H:i")
 
     @admin.action(description=_("Unlock the selected accounts"), permissions=["unlock"])
     def unlock(self, request: HttpRequest, queryset: Any) -> None:

@@ -4,18 +4,27 @@ import atexit
 import json
 import logging
 import random
+import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from dataclasses import dataclass, field, replace
+from functools import partial
 from hashlib import blake2b
 from operator import attrgetter
 from typing import Any
 
-from ratelimits.callers import caller as callers
-from ratelimits.callers.addresses import get_monitor
+from django.http import HttpRequest
+from django.utils.crypto import salted_hmac
+from django.views.debug import SafeExceptionReporterFilter
+from rest_framework.permissions import SAFE_METHODS
+
+from ratelimits.callers import credentials
+from ratelimits.callers.addresses import client_address, get_monitor
+from ratelimits.callers.caller import Caller
 from ratelimits.conf import get_conf
+from ratelimits.core.decision import Refusal
+from ratelimits.core.subjects import Subject
 from ratelimits.engine.charges import Charges
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores import get_store
@@ -30,12 +39,16 @@ FLUSH_EVERY = 2.0
 MOST_CALLERS = 200  # In each hour's document, and in the list of recent refusals.
 RECENT = "activity:recent"
 ID_LENGTH = 16  # Of a record's id: too long for two callers to meet on one, by chance or by design.
+# In place of a policy's uid, for the refusals that no policy makes.
+SITE_BLOCK, LOCKOUT, MISSING_POLICY = "", "lockout", "missing"
 _MOST_UNSENT = 500
+_NO_IDS: Mapping[str, str] = {}
+_names_a_secret = SafeExceptionReporterFilter.hidden_settings.search
 
 # By the minute's number, the policy's name and its uid, and the outcome.
 Counts = Mapping[tuple[int, str, str, int], int]
-# Requests that a policy could not count, by the minute's number, its uid and the key part that they lacked.
-_Missed = Mapping[tuple[int, str, str], int]
+# The minute's number, the keys that lead to a count in its document, and what to add to that count.
+_Total = tuple[int, tuple[Any, ...], int]
 _Edit = tuple[str, Callable[[bytes | None], bytes], int]
 # Given each batch of counts once, on the flushing thread. Optional integrations add to this.
 count_observers: list[Callable[[Counts], None]] = []
@@ -45,10 +58,10 @@ _log_quota = Quota(30)
 
 @dataclass(slots=True)
 class Refused:
-    """The refusals of one caller by one budget. It holds no raw path, and no value that the caller chose."""
+    """The refusals of one caller by one budget, with one answer. It holds no raw path and no secret."""
 
     id: str  # How the `requestId` of each of these refusals begins.
-    policy: str  # Its uid, or "" for a block on the whole site.
+    policy: str  # Its uid, or one of the names that stand in for one.
     idents: str
     address: str
     user_pk: str | None
@@ -57,15 +70,23 @@ class Refused:
     status: int
     count: int
     last_ms: int
+    values: dict[str, str] = field(default_factory=dict)  # By fingerprint, those that are no secret.
 
 
-BUDGET_OF = attrgetter("policy", "idents")  # An hour's list sums the callers who share one, and names the last.
+# A stored row has all but the values. The previous release shares the store during a deploy, and reads no other shape.
+_ROW = attrgetter(*Refused.__slots__[:-1])
+SAME_ANSWER = attrgetter(
+    "policy", "idents", "shadow", "status"
+)  # An hour's list sums these, and names the last caller.
 
 
 def document_name(span: int, number: int) -> str:
-    """The document of one minute or hour, in which any of these may be absent:
+    """The document of one minute or hour, in which any of these keys may be absent.
 
-    ``{"counts": {uid: [allowed, refused, would refuse]}, "missed": {uid: {key part: count}}, "callers": []}``
+    - ``counts``: ``{uid: [allowed, refused, would refuse]}``
+    - ``requests``: ``{answer: count}``, where the answer is `ALLOWED`, `WOULD_REFUSE` or a refusal's status
+    - ``missed``: ``{uid: {key part: count}}``, for the requests that a policy could not count
+    - ``callers`` and ``values``: what `records_in` reads
     """
     return f"activity:{span // 1000}:{number}"
 
@@ -83,10 +104,43 @@ def parse_document(data: bytes | None) -> dict[str, Any]:
     return {}
 
 
-@lru_cache(maxsize=1024)
-def record_id(uid: str, idents: str, sender: str) -> str:
-    """How each ``requestId`` of one caller's refusals by one budget starts, so that a flood needs one record."""
-    return blake2b(f"{uid} {idents} {sender}".encode(), digest_size=ID_LENGTH // 2).hexdigest()
+def requests_in(document: dict[str, Any]) -> dict[str, int]:
+    """The previous release counted only for each policy, so for its documents these are the policies' sums."""
+    sums = map(sum, zip(*document.get("counts", {}).values(), strict=True))
+    return document.get("requests") or {str(outcome): count for outcome, count in enumerate(sums)}
+
+
+def records_in(document: dict[str, Any]) -> list[Refused]:
+    records = [Refused(*row) for row in document.get("callers", ())]
+    if values := document.get("values"):
+        for each in records:
+            each.values = {name: values[name] for name in each.idents.split(",") if name in values}
+    return records
+
+
+def readable_values(caller: Caller) -> Iterator[tuple[str, str]]:
+    """Those of the caller's fingerprints that stand for no secret, each with its value."""
+    for fingerprint, part, value in caller.values:
+        if part == "route" or _is_readable(caller, part, value):
+            yield fingerprint, value
+    if (name := credentials.public_name(caller.auth)) and (key := caller.idents.get("api_key")):
+        yield key, name
+
+
+def _is_readable(caller: Caller, part: str, value: str) -> bool:
+    """Whether the value of a KEYS function or of a URL's argument is a name, such as a team's, and no credential."""
+    if part.startswith(("header:", "query:", "body:")) or _names_a_secret(part):
+        return False
+    if Subject(part, value).may_be_secret or not value.isprintable() or value != value.strip() or value[:1] in "#":
+        return False
+    if (request := caller.http) is None:
+        return True
+    may_be_signing_in = request.method not in SAFE_METHODS or "HTTP_AUTHORIZATION" in request.META
+    if caller.user_pk is None and caller.auth is None and (":" in part or may_be_signing_in):
+        return False  # The URL may be all that lets this caller in, and people type passwords in place of names.
+    query = [pair.partition("=")[::2] for pair in request.META.get("QUERY_STRING", "").split("&")]
+    sent = (text for name, text in (*request.META.items(), *query) if isinstance(text, str) and _names_a_secret(name))
+    return not any(value in text and value in (text, *re.split(r"[\s;=]", text)) for text in sent)
 
 
 class Recorder:
@@ -95,45 +149,73 @@ class Recorder:
         self.clear()
 
     def clear(self) -> None:
-        self.counts: defaultdict[tuple[int, str, str, int], int] = defaultdict(int)
-        self._missed: defaultdict[tuple[int, str, str], int] = defaultdict(int)
-        self._refused: dict[str, Refused] = {}
+        # By the minute's number, how often each event happened. `_totals` says what each kind of event adds to.
+        self.events: defaultdict[int, defaultdict[Any, int]] = defaultdict(partial(defaultdict, int))
+        self.refused: dict[object, Refused] = {}
         self._unsent: list[_Edit] = []
         get_monitor.cache_clear()
 
-    def record(self, charges: Charges, now: int) -> dict[str, str]:
+    def record(self, charges: Charges, now: int) -> Mapping[str, str]:
         """Note one decision. Returns a request id for each policy that refuses, or would."""
-        caller, policies, last = charges.caller, charges.caller.rules.policies, None
-        request_ids: dict[str, str] = {}
+        caller, minute, last = charges.caller, now // MINUTE, None
+        events = self.events[minute]
+        request_ids = self._refusals(charges, now) if charges.refused or charges.refusal else _NO_IDS
         for budget in charges.budgets:
-            policy = policies[budget.policy.name]
-            if budget.refused and policy.name not in request_ids:
-                request_ids[policy.name] = self._refusal(caller, policy, budget.key.partition("{")[2][:-1], 429, now)
-            elif budget.receipt and policy is not last:
-                self.counts[now // MINUTE, policy.name, policy.uid, ALLOWED] += 1
-                last = policy
-        for policy, part in caller.missed:
-            self._missed[now // MINUTE, policy.uid, part] += 1
-        if refusal := charges.refusal:
-            idents = caller.ident("user_or_ip") or ""
-            refusal.request_id = self._refusal(caller, policies.get(refusal.policy or ""), idents, refusal.status, now)
+            if budget.receipt and (name := budget.policy.name) is not last and name not in request_ids:
+                events[caller.rules.policies[last := name]] += 1
+        # A request counts once, however many decisions it takes.
+        request: Any = caller.http or caller.current_request
+        if request is None:
+            events[ALLOWED] += bool(last and not request_ids)
+        elif last and "_ratelimits_counted" not in request.__dict__:
+            events[ALLOWED] += 1
+            request._ratelimits_counted = minute, ALLOWED
+        if caller.missed:
+            for policy, part in caller.missed:
+                events["missed", policy.uid, part] += 1
         if not self.job.due:
             self.job.ask()
         return request_ids
 
-    def _refusal(self, caller: callers.Caller, policy: LivePolicy | None, idents: str, status: int, now: int) -> str:
-        name, uid, shadow = (policy.name, policy.uid, not policy.enforced) if policy else ("", "", False)
+    def _refusals(self, charges: Charges, now: int) -> dict[str, str]:
+        caller, policies, answer = charges.caller, charges.caller.rules.policies, WOULD_REFUSE
+        request_ids: dict[str, str] = {}
+        for budget in charges.budgets:
+            if budget.refused and (name := budget.policy.name) not in request_ids:
+                request_ids[name] = self._refusal(caller, policies[name], budget.key.partition("{")[2][:-1], 429, now)
+                answer = answer if budget.order.shadow else 429
+        if refusal := charges.refusal:
+            idents, answer = caller.ident("user_or_ip") or "", refusal.status
+            refusal.request_id = self._refusal(caller, policies.get(refusal.policy or ""), idents, answer, now)
+        self._count_refused(caller.http or caller.current_request, now // MINUTE, answer)
+        return request_ids
+
+    def _count_refused(self, request: Any, minute: int, answer: int) -> None:
+        """In place of what the request has been counted as, if that is milder."""
+        if request is not None:
+            if earlier := request.__dict__.get("_ratelimits_counted"):
+                if answer <= earlier[1]:
+                    return
+                self.events[earlier[0]][earlier[1]] -= 1
+            request._ratelimits_counted = minute, answer
+        self.events[minute][answer] += 1
+
+    def _refusal(self, caller: Caller, policy: LivePolicy | None, idents: str, status: int, now: int) -> str:
+        name, uid, shadow = (policy.name, policy.uid, not policy.enforced) if policy else ("", SITE_BLOCK, False)
         address, route = caller.address.caller if caller.address else "", caller.match.route if caller.match else ""
         # A key that code supplied may be anything, even where it stands in a user's place.
         user = caller.user_key if caller.user_pk and caller.ident("user") == f"user:{caller.user_key}" else None
-        key = record_id(uid, idents, user or address)
-        request_id = key + f"{random.getrandbits(64):016x}"
-        self.counts[now // MINUTE, name, uid, WOULD_REFUSE if shadow else REFUSED] += 1
-        if known := self._refused.get(key):
+        key, ending = (uid, idents, user or address, shadow, status), random.getrandbits(64).to_bytes(8).hex()
+        self.events[now // MINUTE]["counts", uid, WOULD_REFUSE if shadow else REFUSED, name] += 1
+        if known := self.refused.get(key):
             known.count, known.last_ms, known.route, known.address = known.count + 1, now, route, address
-            return request_id
-        if len(self._refused) < MOST_CALLERS * 5:
-            self._refused[key] = Refused(key, uid, idents, address, user, route, shadow, status, 1, now)
+            return known.id + ending
+        # All of a record's request ids start alike, so that a flood needs no more than that record.
+        start = blake2b(repr(key).encode(), digest_size=ID_LENGTH // 2).hexdigest()
+        request_id = start + ending
+        if len(self.refused) < MOST_CALLERS * 5:
+            values = {name: value for name, value in readable_values(caller) if name in idents}
+            self.refused[key] = Refused(start, uid, idents, address, user, route, shadow, status, 1, now, values)
         if _log_quota.admits((uid, idents)):
             details = {"status_code": status, "policy": name, "caller": idents, "address": address, "user_pk": user}
             refusal_log.log(
@@ -144,16 +226,31 @@ class Recorder:
             )
         return request_id
 
+    def record_other(self, request: HttpRequest, route: str, refusal: Refusal, now: int) -> None:
+        """Note a refusal by the lockout or for a missing policy, which the limiter never sees, and give it its id."""
+        uid = MISSING_POLICY if refusal.code == "policy_missing" else LOCKOUT
+        address, user = client_address(request).caller, refusal.user_pk or None
+        # With a secret key, or the id would tell whether a name has an account, and which.
+        key = salted_hmac(__name__, f"{refusal.code} {address} {refusal.account}", algorithm="sha256").hexdigest()
+        key, idents = key[:ID_LENGTH], f"user:{user}" if user else f"ip:{address}"
+        refusal.request_id = key + refusal.request_id[ID_LENGTH:]
+        self.events[now // MINUTE]["counts", uid, REFUSED] += 1
+        self._count_refused(request, now // MINUTE, refusal.status)
+        if (known := self.refused.get(key)) or len(self.refused) < MOST_CALLERS * 5:
+            count = known.count + 1 if known else 1
+            self.refused[key] = Refused(key, uid, idents, address, user, route, False, refusal.status, count, now)
+        if not self.job.due:
+            self.job.ask()
+
     def flush(self) -> bool:
         """Send what has been counted. What the store cannot take now is kept for its return."""
-        counts, self.counts = self.counts, defaultdict(int)
-        missed, self._missed = self._missed, defaultdict(int)
-        refused, self._refused = self._refused, {}
-        counts = counts.copy()  # Another thread may be adding its last one.
+        events, self.events = self.events, defaultdict(partial(defaultdict, int))
+        refused, self.refused = self.refused, {}
+        totals, counts = _totals(events)
         for observe in count_observers:
             observe(counts)
         unsent, self._unsent = self._unsent, []
-        unsent += _edits(counts, missed.copy(), list(refused.values()))
+        unsent += _edits(totals, list(refused.values()))
         if counts and (monitor := get_monitor(get_conf().proxies)).unsent:
             monitor.unsent, document = False, json.dumps({"diagnosis": monitor.diagnosis}).encode()
             unsent.append((proxies_document_name(), lambda _: document, KEEP_SECONDS[MINUTE]))
@@ -165,46 +262,67 @@ class Recorder:
         return not unsent
 
 
-def _edits(counts: Counts, missed: _Missed, refused: list[Refused]) -> list[_Edit]:
-    totals: defaultdict[tuple[int, int], list[tuple[str, int | str, int]]] = defaultdict(list)
+def _totals(events: Mapping[int, Mapping[Any, int]]) -> tuple[list[_Total], Counts]:
+    """An event is the keys that lead to its count. The two that every request has are shorter, to be cheap."""
+    totals: list[_Total] = []
+    counts: defaultdict[tuple[int, str, str, int], int] = defaultdict(int)
+    for minute, counted in dict(events).items():  # Copies, since another thread may be adding its last one.
+        for event, count in dict(counted).items():
+            if isinstance(event, LivePolicy):
+                event = "counts", event.uid, ALLOWED, event.name
+            elif isinstance(event, int):
+                event = "requests", str(event)
+            totals.append((minute, event[:3], count))
+            if event[3:]:  # A policy's name, for the observers.
+                counts[minute, event[3], event[1], event[2]] += count
+    return totals, counts
+
+
+def _edits(totals: list[_Total], refused: list[Refused]) -> list[_Edit]:
+    added: defaultdict[tuple[int, int], list[_Total]] = defaultdict(list)
     refusals: defaultdict[tuple[int, int], list[Refused]] = defaultdict(list)
-    rows: list[tuple[int, str, int | str, int]] = [(*key, count) for key, count in missed.items()]
-    rows += [(minute, uid, outcome, count) for (minute, _, uid, outcome), count in counts.items()]
-    for minute, uid, outcome, count in rows:
+    for total in totals:
         for span in KEEP_SECONDS:
-            totals[span, minute * MINUTE // span].append((uid, outcome, count))
+            added[span, total[0] * MINUTE // span].append(total)
     for each in refused:
         refusals[HOUR, each.last_ms // HOUR].append(each)
     edits: list[_Edit] = [
-        (document_name(*key), partial(_merge, totals[key], refusals[key], BUDGET_OF, "count"), KEEP_SECONDS[key[0]])
-        for key in {*totals, *refusals}
+        (document_name(*key), partial(_merge, added[key], refusals[key], SAME_ANSWER, "count"), KEEP_SECONDS[key[0]])
+        for key in {*added, *refusals}
     ]
     if refused:
         edits.append((RECENT, partial(_merge, [], refused, attrgetter("id"), "last_ms"), KEEP_SECONDS[HOUR]))
     return edits
 
 
+def summed(records: list[Refused], key: Callable[[Refused], object]) -> list[Refused]:
+    """Of those with the same key the latest, with the count and the values of all."""
+    found: dict[object, Refused] = {}
+    for each in sorted(records, key=attrgetter("last_ms")):
+        if before := found.get(key(each)):
+            each = replace(each, count=each.count + before.count, values=before.values | each.values)
+        found[key(each)] = each
+    return list(found.values())
+
+
 def _merge(
-    totals: list[tuple[str, int | str, int]],  # The outcome, or the key part that was missing.
-    refused: list[Refused],
-    key: Callable[[Refused], object],
-    rank: str,
-    data: bytes | None,
+    totals: list[_Total], refused: list[Refused], key: Callable[[Refused], object], rank: str, data: bytes | None
 ) -> bytes:
     document = parse_document(data)
-    for uid, outcome, count in totals:
-        if isinstance(outcome, str):
-            parts = document.setdefault("missed", {}).setdefault(uid, {})
-            parts[outcome] = parts.get(outcome, 0) + count
+    if totals:
+        document["requests"] = requests_in(document)
+    for _minute, (section, *path, last), count in totals:
+        place = document.setdefault(section, {})
+        if section == "counts":
+            place.setdefault(path[0], [0, 0, 0])[last] += count
         else:
-            document.setdefault("counts", {}).setdefault(uid, [0, 0, 0])[outcome] += count
+            place = place.setdefault(path[0], {}) if path else place
+            place[last] = place.get(last, 0) + count
     if refused:
-        known: dict[object, Refused] = {}
-        for each in [*(Refused(*row) for row in document.get("callers", ())), *refused]:
-            before = known.get(key(each))
-            known[key(each)] = replace(each, count=each.count + before.count) if before else each
-        kept = sorted(known.values(), key=attrgetter(rank, "last_ms"), reverse=True)[:MOST_CALLERS]
-        document["callers"] = [[getattr(each, name) for name in Refused.__slots__] for each in kept]
+        known = summed(records_in(document) + refused, key)
+        kept = sorted(known, key=attrgetter(rank, "last_ms"), reverse=True)[:MOST_CALLERS]
+        document["callers"] = [*map(_ROW, kept)]
+        document["values"] = {name: value for each in kept for name, value in each.values.items()}
     return json.dumps(document, separators=(",", ":")).encode()
 
 

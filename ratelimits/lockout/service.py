@@ -53,8 +53,30 @@ def lock_status(user: Any) -> LockStatus:
     if not is_on():
         return LockStatus()
     saving.save_waiting()
-    row = counters.read(target_of(user.pk, None, None), now_ms(), now_ms())
-    state = progress.read(row.account)[row.account]
+    return _status(f"user:{user_key(user.pk)}")
+
+
+def user_accounts(user: Any) -> list[str]:
+    """All of a user's counters: of passwords, of passwords in each known browser, and of codes."""
+    return [f"user:{user_key(user.pk)}", *browser_accounts(user.pk), f"check:{user_key(user.pk)}"]
+
+
+def failing_counters(accounts: list[str]) -> dict[str, LockStatus]:
+    """Those of these counters that have failures which count."""
+    if not is_on():
+        return {}
+    saving.save_waiting()
+    with counters.counters_table():
+        saved = set(counters.all_counters().filter(account__in=accounts).values_list("account", flat=True))
+    used = [account for account, state in progress.read(*accounts).items() if state.failures or account in saved]
+    return {account: status for account in used if (status := _status(account)).failures}
+
+
+def _status(account: str) -> LockStatus:
+    row = counters.read(counters.Target(account), now_ms(), now_ms())
+    if account.startswith("browser:") and not row.rule.trust_devices:
+        return LockStatus()
+    state = progress.read(account)[account]
     if row.locked_until_ms or not state.is_ahead_of(row):
         state.take_count(row)
     return LockStatus(state.failures, as_datetime(state.locked_until_ms) if state.locked_until_ms else None)
@@ -67,8 +89,7 @@ def unlock(user: Any) -> bool:
 
 def clear_passwords(user: Any, *, and_codes: bool = False) -> bool:
     """Remove the counts of wrong passwords, and perhaps of wrong codes."""
-    codes = [f"check:{user_key(user.pk)}"] if and_codes else []
-    locks = remove_counters(f"user:{user_key(user.pk)}", *browser_accounts(user.pk), *codes)
+    locks = remove_counters(*(each for each in user_accounts(user) if and_codes or not each.startswith("check:")))
     if allauth.is_installed() and is_on():
         # Anyone can change a password of their own, so that alone must not buy their address more guesses.
         wanted = {allauth.LOGIN: True, allauth.ADDRESS: and_codes or any(locks), allauth.CODES: and_codes}

@@ -11,15 +11,27 @@ from ratelimits.lockout import unlock
 from ratelimits.lockout.accounts import is_possible, name_accounts
 from ratelimits.lockout.pruning import prune
 from ratelimits.lockout.service import remove_counters
-from ratelimits.management.output import local_time, policy_label, refusals_table, say, table
+from ratelimits.management.output import (
+    MOST_BUDGETS,
+    MOST_REFUSALS,
+    local_time,
+    policy_label,
+    refusals_table,
+    say,
+    say_more,
+    table,
+)
 from ratelimits.models.overrides import find_user
+from ratelimits.operations.identity import subject_in
 from ratelimits.operations.overrides import in_words, remove_overrides, set_override
 from ratelimits.operations.usage import look_up, reset
 
 
 def add_subcommands(add: Any) -> None:
-    any_subject = "an address or range, a user name or e-mail address, KEY:value or a requestId"
-    add("usage", show_usage).add_argument("subject", help=any_subject)
+    any_subject = "a user name, an e-mail address, an IP address or range, a request ID, or a key such as team:acme"
+    parser = add("usage", show_usage)
+    parser.add_argument("subject", help=f"{any_subject}; or a text that holds one, such as a whole response")
+    parser.add_argument("--all", action="store_true", help="do not shorten the lists")
 
     parser = add("reset", reset_budgets)
     parser.add_argument("subject", help=any_subject)
@@ -42,31 +54,33 @@ def add_subcommands(add: Any) -> None:
 
 
 def show_usage(command: BaseCommand, subject: str, **options: Any) -> None:
-    """Show a caller's tier, overrides, lockout and budgets. It spends nothing."""
-    usage = look_up(subject)
-    say(command, _("Caller: %(caller)s", caller=usage.who), _("Tier: %(tier)s", tier=usage.tier))
-    if lock := usage.lock:
-        state = _("locked until %(time)s", time=local_time(lock.locked_until)) if lock.locked_until else _("open")
-        say(command, _("Sign-in: %(state)s, failed attempts: %(count)d", state=state, count=lock.failures))
+    """Show what holds a caller back: locks, overrides and budgets. It spends nothing."""
+    usage = look_up(subject_in(subject))
+    say(command, _("Caller: %(caller)s", caller=" ".join(usage.subjects)), _("Tier: %(tier)s", tier=usage.tier))
+    say(command, *(usage.obstacles or ([] if usage.outage else [_("No lock, block or reached limit was found.")])))
+    sign_ins = (
+        (kind, each.failures, local_time(each.locked_until) if each.locked_until else _("not locked"))
+        for kind, each in usage.sign_ins or ()
+    )
+    table(command, _("Failed sign-ins"), (_("What failed"), _("Times in a row"), _("Locked until")), sign_ins)
     overrides = ((each.shown_subject, in_words(each), each.reason) for each in usage.overrides)
-    table(command, _("Overrides"), (_("Subject"), _("Override"), _("Reason")), overrides)
+    table(command, _("Overrides"), (_("Applies to"), _("Override"), _("Reason")), overrides)
+    most = None if options["all"] else MOST_BUDGETS
     budgets = (
         (
             policy_label(gauge.policy),
             f"{gauge.limit.rate} ({gauge.why})" if gauge.why else gauge.limit.rate,
             _("%(left)d of %(all)d", left=gauge.left, all=gauge.capacity),
-            _("in %(wait)d s", wait=gauge.wait) if gauge.wait else _("now"),
-            local_time(gauge.whole_at) if gauge.whole_at else "-",
-            gauge.name,
+            gauge.next_request,
+            local_time(gauge.resets_at) if gauge.resets_at else "-",
+            _("%(name)s (shared)", name=gauge.name) if gauge.shared else gauge.name,
         )
-        for gauge in usage.gauges
+        for gauge in usage.gauges[:most]
     )
-    head = _("Policy"), _("Limit"), _("Left"), _("Next fits"), _("Resets"), _("Counted for")
+    head = _("Policy"), _("Limit"), _("Remaining"), _("Next request"), _("Fully reset at"), _("Counted for")
     table(command, _("Budgets"), head, budgets)
-    if usage.left_out or not usage.gauges:
-        more = "  " + _("and %(count)d more, used less or not at all", count=usage.left_out)
-        say(command, more if usage.gauges else _("No budgets."))
-    refusals_table(command, _("Recent refusals"), usage.refusals)
+    say_more(command, usage.gauges, most)
+    refusals_table(command, _("Recent refusals"), usage.refusals, most and MOST_REFUSALS)
     say(command, "", *usage.notes)
     if usage.outage:
         raise CommandError(usage.outage)

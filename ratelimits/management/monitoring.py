@@ -6,12 +6,13 @@ from django.core.management.base import BaseCommand, CommandError
 
 from ratelimits.checks import all_findings, is_failure
 from ratelimits.core.translation import gettext as _
-from ratelimits.management.output import policy_label, refusals_table, say, table
+from ratelimits.management.output import MOST_REFUSALS, local_time, policy_label, refusals_table, say, table
 from ratelimits.operations.activity import SPANS, activity
 from ratelimits.operations.budgets import find_source
 from ratelimits.operations.explain import explain
 from ratelimits.operations.identity import current_rules, find_policy
 from ratelimits.operations.status import FAILING, status
+from ratelimits.rules.policies import LivePolicy
 
 
 def add_subcommands(add: Any) -> None:
@@ -21,6 +22,7 @@ def add_subcommands(add: Any) -> None:
     parser = add("activity", show_activity)
     parser.add_argument("--last", choices=list(SPANS), default="hour", help="how far back to look (default: hour)")
     parser.add_argument("--policy", metavar="NAME", help="only this policy")
+    parser.add_argument("--all", action="store_true", help="do not shorten the lists of callers")
 
     parser = add("explain", explain_request)
     parser.add_argument("method", help="such as GET")
@@ -38,7 +40,7 @@ def run_checks(command: BaseCommand, *, strict: bool, **options: Any) -> None:
 
 
 def show_status(command: BaseCommand, **options: Any) -> None:
-    """Show the store, its latency, the age of this process's rules and what the checks find."""
+    """Show where counts are kept, whether that store is healthy, and what the checks find."""
     facts, findings = status(), all_findings()
     say(command, *(f"{fact.label}: {fact.text}" for fact in facts))
     checks = [_("Check %(id)s: %(message)s", id=each.id, message=each.msg) for each in findings]
@@ -53,18 +55,30 @@ def show_activity(command: BaseCommand, last: str, policy: str | None, **options
     rules = current_rules()
     found = activity(rules, SPANS[last], find_policy(rules, policy) if policy else None)
     modes = {"enforce": _("enforce"), "shadow": _("shadow"), "off": _("off")}
-    rows = [(each.name, modes[each.spec.mode], *t) if each else (_("(blocks)"), "-", *t) for each, t in found.policies]
-    if not rows:
+    rows = [
+        (each.name, modes[each.spec.mode], *tally) if isinstance(each, LivePolicy) else (each, "-", *tally)
+        for each, tally in found.policies
+    ]
+    if rows:
+        totals = _("Requests: %(allowed)d allowed, %(refused)d refused, %(would_refuse)d would be refused")
+        say(command, totals % found.total._asdict(), *(f"  {answer}: {count}" for answer, count in found.answers))
+    else:
         nothing = {
             "hour": _("No request was counted in the last hour."),
             "day": _("No request was counted in the last day."),
             "week": _("No request was counted in the last week."),
         }
         say(command, nothing[last])
-    table(command, str(found.span.label), (_("Policy"), _("Mode"), _("Allowed"), _("Refused"), _("Would refuse")), rows)
+    head = _("Policy"), _("Mode"), _("Allowed"), _("Refused"), _("Would be refused")
+    table(command, str(found.span.label), head, rows)
     say(command, *(_("Policy %(name)s", name=each.name) + f": {words}" for each, words in found.uncounted))
-    refusals_table(command, _("Refused most"), found.most_refused)
-    refusals_table(command, _("Recent refusals"), found.recent)
+    most = None if options["all"] else MOST_REFUSALS
+    refusals_table(command, _("Refused most"), found.most_refused, most)
+    if found.most_refused:
+        say(command, "  " + _("Counted since %(time)s.", time=local_time(found.most_refused_since)))
+    if found.unlisted:
+        say(command, "  " + _("Refusals of callers who were too many to keep: %(count)d.", count=found.unlisted))
+    refusals_table(command, _("Recent refusals"), found.recent, most)
     say(command, "", *find_source().notes)
 
 

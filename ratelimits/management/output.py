@@ -7,9 +7,13 @@ from django.core.management.base import BaseCommand
 from django.utils import timezone
 
 from ratelimits.core.translation import gettext as _
-from ratelimits.operations.activity import RefusedCaller
+from ratelimits.engine.activity import Refused
+from ratelimits.operations.activity import describe
 from ratelimits.operations.history import printable
+from ratelimits.rules.cache import get_rules
 from ratelimits.rules.policies import LivePolicy
+
+MOST_REFUSALS, MOST_BUDGETS = 25, 200  # Rows, without --all.
 
 
 def say(command: BaseCommand, *lines: str) -> None:
@@ -33,17 +37,24 @@ def policy_label(policy: LivePolicy) -> str:
     return policy.name if policy.enforced else _("%(policy)s (shadow)", policy=policy.name)
 
 
-def refusals_table(command: BaseCommand, title: str, refusals: Iterable[RefusedCaller]) -> None:
+def say_more(command: BaseCommand, rows: Sequence[object], most: int | None) -> None:
+    if most and len(rows) > most:
+        say(command, "  " + _("and %(count)d more, which --all lists", count=len(rows) - most))
+
+
+def refusals_table(command: BaseCommand, title: str, records: Sequence[Refused], most: int | None) -> None:
     rows = (
         (
             each.name,
-            each.policy.name if each.policy else "-",
+            each.refused_by,
             each.record.count,
-            _("would refuse") if each.record.shadow else each.record.status,
+            each.answer,
             local_time(each.last),
             each.record.route,
             f"{each.record.address} {each.user}",
         )
-        for each in refusals
+        for each in describe(get_rules(), records[:most])
     )
-    table(command, title, (_("Caller"), _("Policy"), _("Times"), _("Answer"), _("Last"), _("Route"), _("From")), rows)
+    head = _("Counted for"), _("Refused by"), _("Times"), _("Answer"), _("Latest at"), _("Endpoint"), _("Sent by")
+    table(command, title, head, rows)
+    say_more(command, records, most)

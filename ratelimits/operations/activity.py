@@ -1,10 +1,9 @@
 """What the limiter has decided lately, summed over all workers."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import ChainMap, Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from heapq import nlargest
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -14,15 +13,44 @@ from django.utils.translation import gettext_lazy, ngettext
 
 from ratelimits.core.decision import as_datetime
 from ratelimits.core.policies import OFF
-from ratelimits.engine.activity import BUDGET_OF, HOUR, MINUTE, RECENT, Refused, document_name, parse_document, recorder
+from ratelimits.engine.activity import (
+    ALLOWED,
+    HOUR,
+    LOCKOUT,
+    MINUTE,
+    MISSING_POLICY,
+    RECENT,
+    SAME_ANSWER,
+    SITE_BLOCK,
+    WOULD_REFUSE,
+    Refused,
+    document_name,
+    parse_document,
+    recorder,
+    records_in,
+    requests_in,
+    summed,
+)
 from ratelimits.models.overrides import USER_KEY, shown_subjects
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores import get_store
 from ratelimits.stores.base import StoreDown
 from ratelimits.utils.clock import now_ms
+from ratelimits.utils.tenants import local_key
 
-MOST_SHOWN = 25
+NOT_POLICIES = {
+    SITE_BLOCK: gettext_lazy("Site-wide block"),
+    LOCKOUT: gettext_lazy("Sign-in lockout"),
+    MISSING_POLICY: gettext_lazy("A missing policy"),
+}
+_ANSWERS = {
+    400: gettext_lazy("400 unreadable request"),
+    403: gettext_lazy("403 blocked"),
+    423: gettext_lazy("423 account locked"),
+    429: gettext_lazy("429 too many requests"),
+    503: gettext_lazy("503 unavailable"),
+}
 
 
 class Span(NamedTuple):
@@ -86,20 +114,36 @@ class Uncounted:
 
 class RefusedCaller(NamedTuple):
     record: Refused
-    policy: LivePolicy | None  # None for a block on the whole site.
-    name: str  # Whose budget it was: subjects, with spaces between.
+    policy: LivePolicy | None
+    subjects: list[str]  # Whose budget it was. Empty for a budget that everyone shares.
     user: str
     last: datetime
+
+    @property
+    def name(self) -> str:
+        return " ".join(self.subjects) or _("everyone")
+
+    @property
+    def refused_by(self) -> str:
+        return self.policy.name if self.policy else str(NOT_POLICIES[self.record.policy])
+
+    @property
+    def answer(self) -> str:
+        return _("would refuse (was allowed)") if self.record.shadow else str(_ANSWERS[self.record.status])
 
 
 @dataclass
 class Activity:
     span: Span
     times: list[datetime]
-    series: list[Tally]
-    policies: list[tuple[LivePolicy | None, Tally]]  # Those that decided anything; the most refusals first.
-    most_refused: list[RefusedCaller]
-    recent: list[RefusedCaller]
+    series: list[Tally]  # Each request is in it once.
+    answers: list[tuple[Any, int]]  # How many of the refused requests got each.
+    # Those that decided anything, the most refusals first. A label stands for what is not a policy.
+    policies: list[tuple[Any, Tally]]
+    most_refused: list[Refused]
+    most_refused_since: datetime  # Callers are kept by the clock hour, so this may be before the span.
+    unlisted: int  # Refusals since then whose callers were too many to keep.
+    recent: list[Refused]
     uncounted: list[tuple[LivePolicy, str]]
 
     @property
@@ -110,10 +154,10 @@ class Activity:
 def read_documents(names: Sequence[str]) -> Iterator[dict[str, Any]]:
     """One read, or `StoreError` if the store is unavailable. A week's are large, so each is parsed in turn."""
     recorder.flush()
-    guarded = get_store()
-    if guarded.down_since:
-        raise StoreDown(guarded.error)
-    return map(parse_document, guarded.store.read(names))
+    store = get_store()
+    if store.down_since:
+        raise StoreDown(store.error)
+    return map(parse_document, store.store.read(names))
 
 
 def last_hour(uids: Iterable[str]) -> tuple[dict[str, list[Tally]], Uncounted]:
@@ -127,85 +171,101 @@ def last_hour(uids: Iterable[str]) -> tuple[dict[str, list[Tally]], Uncounted]:
     return series, uncounted
 
 
-def _records(document: dict[str, Any]) -> list[Refused]:
-    return [Refused(*row) for row in document.get("callers", ())]
-
-
-def kept_refusals(rules: RuleSet) -> list[Refused]:
-    """The latest record for each caller and budget that the last day's documents hold, the newest first."""
-    names = [document_name(HOUR, number) for number in SPANS["day"].numbers()]
-    latest = {each.id: each for document in read_documents([*names, RECENT]) for each in _records(document)}
-    known = {"", *by_uid(rules)}  # Without its policy, nothing tells what a record's idents stand for.
+def kept_refusals(rules: RuleSet, span: Span = SPANS["day"]) -> list[Refused]:
+    """The latest record for each caller, budget and answer, the newest first."""
+    names = [document_name(HOUR, number) for number in span.numbers()]
+    latest = {each.id: each for document in read_documents([*names, RECENT]) for each in records_in(document)}
+    known = {*NOT_POLICIES, *by_uid(rules)}  # Without its policy, nothing tells what a record's idents stand for.
     return sorted((each for each in latest.values() if each.policy in known), key=attrgetter("last_ms"), reverse=True)
+
+
+def _requests(answers: Mapping[str, int]) -> Tally:
+    allowed, would_refuse = answers.get(str(ALLOWED), 0), answers.get(str(WOULD_REFUSE), 0)
+    # A count that is taken back may have been lost in an outage.
+    return Tally(max(allowed, 0), sum(answers.values()) - allowed - would_refuse, max(would_refuse, 0))
 
 
 def activity(rules: RuleSet, span: Span, only: LivePolicy | None = None) -> Activity:
     numbers = span.numbers()
     since = numbers[0] * span.step
-    # Callers are kept by the hour, so the last hour's are those of two documents.
-    hours = [document_name(HOUR, number) for number in range(since // HOUR, numbers[-1] * span.step // HOUR + 1)]
-    steps = [document_name(span.step, number) for number in numbers]
-    names = list(dict.fromkeys([*hours, *steps, RECENT]))
-    policies: dict[str, LivePolicy | None] = {only.uid: only} if only else {"": None, **by_uid(rules)}
+    hours = {document_name(HOUR, number): None for number in range(since // HOUR, numbers[-1] * span.step // HOUR + 1)}
+    steps = {document_name(span.step, number): None for number in numbers}
+    names = [*(hours | steps), RECENT]
+    policies: dict[str, Any] = {only.uid: only} if only else {**NOT_POLICIES, **by_uid(rules)}
 
     series: list[Tally] = []
-    sums: dict[str, tuple[int, int, int]] = {}
-    callers: dict[object, Refused] = {}
-    uncounted = Uncounted()
+    answers: Counter[str] = Counter()
+    points: defaultdict[str, list[Sequence[int]]] = defaultdict(list)
+    callers: list[Refused] = []
+    unlisted, uncounted = 0, Uncounted()
     for name, document in zip(names, read_documents(names), strict=True):
-        records = [each for each in _records(document) if each.policy in policies and each.last_ms >= since]
+        records = [each for each in records_in(document) if each.policy in policies]
+        counts = {uid: point for uid, point in document.get("counts", {}).items() if uid in policies}
+        total = Tally.total(counts.values())
+        if name in hours:
+            unlisted += max(total.refused + total.would_refuse - sum(each.count for each in records), 0)
+            callers += (each for each in records if each.last_ms >= since)
         if name in steps:
             uncounted.add(document)
-            counts = {uid: point for uid, point in document.get("counts", {}).items() if uid in policies}
-            series.append(Tally.total(counts.values()))
-            for uid, (allowed, refused, would_refuse) in counts.items():
-                before = sums.get(uid, (0, 0, 0))
-                sums[uid] = before[0] + allowed, before[1] + refused, before[2] + would_refuse
-        for each in records if name in hours else ():
-            each.count += earlier.count if (earlier := callers.get(BUDGET_OF(each))) else 0
-            callers[BUDGET_OF(each)] = each
-    totals = [(policies[uid], Tally(*each)) for uid, each in sums.items()]
+            requests = {} if only else requests_in(document)
+            answers.update(requests)
+            series.append(total if only else _requests(requests))
+            for uid, point in counts.items():
+                points[uid].append(point)
+    totals = [(policies[uid], Tally.total(each)) for uid, each in points.items()]
     totals.sort(key=lambda pair: (pair[1].refused + pair[1].would_refuse, pair[1].allowed), reverse=True)
-    most = nlargest(MOST_SHOWN, callers.values(), attrgetter("count"))
-    described = describe(rules, most + records[:MOST_SHOWN])  # The last document read was RECENT.
-    times = [as_datetime(number * span.step) for number in numbers]
-    idle = uncounted.among(filter(None, policies.values()))
-    return Activity(span, times, series, totals, described[: len(most)], described[len(most) :], idle)
+    return Activity(
+        span,
+        [as_datetime(number * span.step) for number in numbers],
+        series,
+        [(words, count) for status, words in _ANSWERS.items() if (count := answers[str(status)]) > 0],
+        totals,
+        sorted(summed(callers, SAME_ANSWER), key=attrgetter("count", "last_ms"), reverse=True),
+        as_datetime(since // HOUR * HOUR),
+        unlisted,
+        [each for each in records if each.last_ms >= since],  # The last document read was RECENT.
+        uncounted.among(each for each in policies.values() if isinstance(each, LivePolicy)),
+    )
 
 
 def by_uid(rules: RuleSet) -> dict[str, LivePolicy]:
     return {policy.uid: policy for policy in rules.policies.values()}
 
 
-def ident_names(idents: Iterable[str]) -> dict[str, str]:
-    """Each ident as the subject that an operator would type. One query at most."""
-    subjects = {ident: ident.replace("user:", USER_KEY, 1) for ident in idents}
+def user_names(idents: Iterable[str]) -> dict[str, str]:
+    """Each user's ident as the subject that an operator would type. One query at most."""
+    subjects = {ident: ident.replace("user:", USER_KEY, 1) for ident in idents if ident.startswith("user:")}
     shown = shown_subjects(subjects.values())
     return {ident: shown[subject] for ident, subject in subjects.items()}
 
 
-def name_idents(policy: LivePolicy | None, idents: str, names: dict[str, str]) -> str:
-    """A budget's key as the subjects that an operator would type."""
+def subjects_of(policy: LivePolicy | None, idents: str, names: Mapping[str, str]) -> list[str]:
+    """A budget's key as the subjects that an operator would type. ``names`` has users, and fingerprints' values."""
     if policy and not policy.parts:
-        return _("everyone")
-    each = idents.split(",")
+        return []
+    each, subjects = idents.split(","), []
     parts = policy.parts if policy and len(policy.parts) == len(each) else ("user",) * len(each)
-    return " ".join(
-        f"{part.removesuffix('_or_ip')}:{ident}" if ident.startswith("#") else names[ident]
-        for part, ident in zip(parts, each, strict=True)
-    )
+    for part, ident in zip(parts, each, strict=True):
+        name = names.get(ident, ident)
+        if ident.startswith("#"):
+            value = name if part in ("route", "api_key") else local_key(name) or ident  # Not another tenant's.
+            name = f"{part.removesuffix('_or_ip')}:{value}"
+        subjects.append(name)
+    return subjects
 
 
-def describe(rules: RuleSet, records: list[Refused]) -> list[RefusedCaller]:
+def describe(rules: RuleSet, records: Sequence[Refused]) -> list[RefusedCaller]:
     policies = by_uid(rules)
     idents = [ident for each in records for ident in each.idents.split(",")]
-    names = ident_names([*idents, *(f"user:{each.user_pk}" for each in records if each.user_pk)])
+    names = user_names([*idents, *(f"user:{each.user_pk}" for each in records if each.user_pk)])
     return [
         RefusedCaller(
             each,
             policies.get(each.policy),
             # A block is noted under the caller, whatever the policy counts by.
-            name_idents(policies.get(each.policy) if each.status == 429 else None, each.idents, names),
+            subjects_of(
+                policies.get(each.policy) if each.status == 429 else None, each.idents, ChainMap(each.values, names)
+            ),
             names.get(f"user:{each.user_pk}", ""),
             as_datetime(each.last_ms),
         )

@@ -1,10 +1,11 @@
 """Finding a caller's budgets in the store, and looking at them without spending."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import product
 
+from django.utils.timesince import timesince
 from django.utils.translation import gettext as _
 
 from ratelimits.core.decision import as_datetime, whole_seconds
@@ -35,14 +36,19 @@ class Gauge:
     idents: str
     limit: LiveLimit
     terms: Terms
-    name: str = ""
+    subjects: list[str] = field(default_factory=list)  # Whose it is. Empty if everyone shares it.
+    shared: bool = False  # With callers other than the one who was looked up.
     left: int = 0
     wait: int = 0  # Seconds until the next request fits.
-    whole_at: datetime | None = None
+    resets_at: datetime | None = None
 
     @property
     def key(self) -> str:
         return self.limit.key(self.idents)
+
+    @property
+    def name(self) -> str:
+        return " ".join(self.subjects) or _("everyone")
 
     @property
     def capacity(self) -> int:
@@ -51,6 +57,13 @@ class Gauge:
     @property
     def used(self) -> int:
         return self.capacity - self.left
+
+    @property
+    def next_request(self) -> str:
+        if not self.wait or not self.policy.enforced:
+            return _("allowed now")
+        wait = _("%d s") % self.wait if self.wait < 120 else timesince(as_datetime(0), as_datetime(self.wait * 1000))
+        return _("in %s") % " ".join(wait.split())
 
     @property
     def why(self) -> str:
@@ -73,8 +86,8 @@ class Source:
 
     @property
     def notes(self) -> list[str]:
-        local = _("These counts are for this machine only: they are kept in %s.")
-        notes = [local % store.description for store in dict.fromkeys(self.stores) if not store.shared]
+        local = _("These counts are for this machine only. They are kept in: %s.")
+        notes = [local % store.description.translated() for store in dict.fromkeys(self.stores) if not store.shared]
         return [self.outage, *notes] if self.outage else notes
 
 
@@ -90,12 +103,12 @@ def find_source(rules: RuleSet | None = None) -> Source:
 
 def _first_available(first: FailoverStore) -> tuple[Store, str]:
     outage = ""
-    for guarded in all_stores(first):
+    for each in all_stores(first):
         try:
-            guarded.store.probe()
-            return guarded.store, outage
+            each.store.probe()
+            return each.store, outage
         except StoreError as error:
-            details = {"store": guarded.store.description, "error": error}
+            details = {"store": each.store.description.translated(), "error": error}
             outage = outage or _("The store (%(store)s) cannot be reached: %(error)s") % details
     raise StoreError(outage)
 
@@ -112,27 +125,31 @@ def _read(source: Source, store: Store, gauges: Sequence[Gauge]) -> None:
         entries = [(g.key, g.limit.order._replace(action=PEEK, stage=0, shadow=True)) for g in batch]
         if source.durable:
             run_sync(source.durable.catch_up(entries, aio=False))
-        for gauge, (_no, left, wait, whole, _receipt) in zip(
+        for gauge, (_no, left, wait, reset, _receipt) in zip(
             batch, run_sync(store.run(entries, aio=False))[1], strict=True
         ):
             gauge.left, gauge.wait = left, whole_seconds(wait)
-            gauge.whole_at = as_datetime(whole) if gauge.used else None
+            gauge.resets_at = as_datetime(reset) if gauge.used else None
 
 
-def _search(stores: list[Store], caller: PretendCaller, most: int) -> tuple[set[str], str]:
+def _search(stores: list[Store], caller: PretendCaller, parts: set[str], most: int) -> tuple[set[str], str]:
     """The keys that hold one of the caller's own idents, and a note if there may be more."""
-    texts = [ident for ident in caller.own if ident.startswith("#")]
+    needless = {ident for ident, part in caller.who.fields.items() if part not in parts}  # Each search is slow.
+    texts = [ident for ident in caller.own - needless if ident.startswith("#")]
     # With what follows it, so that ip:10.0.0.1 does not find ip:10.0.0.12.
     texts += [ident + end for ident in caller.own if not ident.startswith("#") for end in ",}"]
     if caller.who.is_range:
         start, _slash, bits = caller.who.network.partition("/")
-        whole = start.split(":")[: int(bits) >= 16] if ":" in start else start.split(".")[: int(bits) // 8]
-        texts = [f"ip:{'.'.join(whole)}"]
+        prefix = start.split(":")[: int(bits) >= 16] if ":" in start else start.split(".")[: int(bits) // 8]
+        texts = [f"ip:{'.'.join(prefix)}"]
     keys: set[str] = set()
     note = ""
     for store, text in product(stores, texts):
         if (found := store.find(text, most)) is None:
-            note = _("This store cannot list its keys, so ranges and combined keys are found only by refusals.")
+            note = _(
+                "This store cannot list its keys. So for an address range, or a policy that counts by several things, "
+                "only the budgets that have recently refused a request are shown."
+            )
         elif len(found) >= most:
             note = _("The search stopped at %d keys, so there may be more budgets than these.") % most
         keys.update(found or ())
@@ -144,8 +161,9 @@ def find_keys(
 ) -> tuple[list[tuple[LivePolicy, str]], str]:
     """The policies and idents of the budgets that the caller owns or shares, and a note if there may be more."""
     by_uid, is_range = {policy.uid: policy for policy in policies}, caller.who.is_range
-    combined = any(len(policy.parts) > 1 for policy in by_uid.values())
-    keys, note = _search(source.stores, caller, most) if is_range or combined or caller.oauth_tokens else ((), "")
+    combined = {part for policy in by_uid.values() if len(policy.parts) > 1 for part in policy.parts}
+    must_search = is_range or combined or caller.oauth_tokens
+    keys, note = _search(source.stores, caller, combined, most) if must_search else ((), "")
     pairs = []
     for policy in by_uid.values() if not is_range else ():
         idents = caller.key(policy) or ""
@@ -153,6 +171,7 @@ def find_keys(
             idents and UNKNOWN_ADDRESS not in idents and caller.is_among(policy.spec.who)
         ):
             pairs.append((policy, idents))
+        pairs += [(policy, ident) for ident, part in caller.who.fields.items() if policy.parts == (part,)]
     for key in sorted(keys):
         idents = key.partition("{")[2].removesuffix("}")
         if (found := by_uid.get(key.partition(":")[0])) and caller.owns(found, idents):

@@ -1,12 +1,12 @@
 """From what an operator types to a caller that the limiter's own code can be asked about."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
 from io import BytesIO
-from itertools import zip_longest
+from itertools import product, zip_longest
 from typing import Any, Self
 from urllib.parse import unquote_to_bytes, urlsplit
 
@@ -23,8 +23,9 @@ from ratelimits.core.addresses import NO_ADDRESS, Address, Network, parse_addres
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import NAMED_PARTS, parse_key_part, parse_text
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
+from ratelimits.engine.activity import Refused
 from ratelimits.models.overrides import USER_KEY, find_user, key_named, stored_subject
-from ratelimits.operations.activity import RefusedCaller, describe, kept_refusals
+from ratelimits.operations.activity import SPANS, RefusedCaller, describe, kept_refusals
 from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.matching import RouteMatch
@@ -34,7 +35,11 @@ from ratelimits.utils.tenants import user_key
 
 UNKNOWN_ADDRESS = f"ip:{NO_ADDRESS.caller}"
 ANY_KEY = "api_key:any"  # The user's token, if there is one.
-_REQUEST_ID = re.compile(r"[0-9a-f]{32}")
+_REQUEST_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
+_KEY_AND_USER = re.compile(rf"(api_key:#\S{{12}}) ({USER_KEY}\S+)")  # What `without_secret` makes of a user's token.
+_WORD = re.compile(r"""[^\s"'`<>()\[\]{},;=\\]+""")
+_MAY_BE_KEY = re.compile(r"[\w.-]{20,255}")
+_LONGEST_PASTE, _MOST_TRIED = 100_000, 20
 
 
 def current_rules() -> RuleSet:
@@ -65,11 +70,17 @@ class Identity:
     network: str = ""  # An address or a range.
     idents: dict[str, str] = field(default_factory=dict)  # By key part.
     own: set[str] = field(default_factory=set)  # The idents that name this caller, and not a group that it is in.
+    fields: dict[str, str] = field(default_factory=dict)  # By ident, key parts that may hold the caller's name.
+    values: dict[str, str] = field(default_factory=dict)  # By ident, for the operator's eyes only: never to be kept.
     refusal: RefusedCaller | None = None
     sender: str = ""  # Of the refused request, as a subject.
 
     def __str__(self) -> str:
-        return " ".join(dict.fromkeys([*self.subjects, *self.sender.split()]))
+        return " ".join(self.all_subjects)
+
+    @property
+    def all_subjects(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, [*self.subjects, self.sender])))
 
     @property
     def address(self) -> Address | None:
@@ -87,6 +98,10 @@ def identify(rules: RuleSet, *texts: str) -> Identity:
         text = parse_text(given, MAX_SUBJECT_LENGTH).strip("\ufeff\"' ")
         if _REQUEST_ID.fullmatch(text.lower()) and not _user_or_none(text):
             _add_refusal(who, rules, text.lower())
+        elif pair := _KEY_AND_USER.fullmatch(text):
+            for each in pair.groups():
+                _add_subject(who, rules, Subject.parse(each))
+            who.sender = who.subjects.pop()  # So that an override is for the key alone.
         elif text == UNKNOWN_ADDRESS:  # Callers on a unix socket, who share one budget.
             who.idents["ip"] = text
             who.own.add(text)
@@ -96,6 +111,34 @@ def identify(rules: RuleSet, *texts: str) -> Identity:
         else:
             _add_subject(who, rules, Subject.parse(text))
     return who
+
+
+def subject_in(pasted: str) -> str:
+    """The subject in whatever a customer sent, such as a whole response or a message. It may be an API key."""
+    rules, text = current_rules(), pasted[:_LONGEST_PASTE].strip()
+    request_ids = _REQUEST_ID.findall(text.lower())[:_MOST_TRIED]
+    if text.lower() in request_ids or typed_key(text):
+        return text
+    if request_ids and (found := _find_refusal(rules, request_ids)):  # A proxy's ids and ETags look the same.
+        return found[0]
+    with suppress(InvalidValue):
+        identify(rules, text)
+        return text
+    words = dict.fromkeys(each.strip(".?!").removeprefix("mailto:") for each in _WORD.findall(text))
+    words = {each: None for each in words if each.isprintable() and len(each) <= MAX_SUBJECT_LENGTH}
+    keys = [each for each in words if _MAY_BE_KEY.fullmatch(each)][:_MOST_TRIED]
+    emails = [each for each in words if "@" in each[1:-1]][:_MOST_TRIED]
+    if subject := next(filter(typed_key, keys), "") or next(filter(_user_or_none, emails), ""):
+        return subject
+    if request_ids:  # An address beside one is more likely the server's than the caller's.
+        raise _not_on_record()
+    if subject := next(iter(emails), "") or next(filter(parse_address, words), ""):
+        return subject
+    if len(text.split()) <= 1:
+        return parse_text(text, MAX_SUBJECT_LENGTH)  # Looking it up will say what is wrong with it.
+    raise InvalidValue(
+        _("This is no user's name, and it holds no request ID, known API key, e-mail address or IP address.")
+    )
 
 
 def _user_or_none(name: str) -> Any:
@@ -110,7 +153,8 @@ def typed_key(text: str) -> str:
     kind, colon, value = (piece.strip() for piece in text.partition(":"))
     if colon:
         named = Subject("api_key", value)
-        return value if kind.lower() == "api_key" and not named.is_fingerprint and str(named) != ANY_KEY else ""
+        is_hidden = named.is_fingerprint or str(named) == ANY_KEY or _KEY_AND_USER.fullmatch(text)
+        return value if kind.lower() == "api_key" and not is_hidden else ""
     return text if text and credentials.find_key(text) and not _user_or_none(text) else ""
 
 
@@ -164,6 +208,7 @@ def _add_subject(who: Identity, rules: RuleSet, subject: Subject) -> None:
             except ValueError as error:
                 raise InvalidValue(str(error)) from error
             who.idents[kind] = supplied.idents[kind] or ""
+            who.values |= {ident: text for ident, _part, text in supplied.values}
         who.own.add(who.idents[kind])
         if kind == "user":
             who.idents["user_or_ip"] = value
@@ -187,27 +232,42 @@ def _refused_token(rules: RuleSet, fingerprint: str) -> Any:
     return None
 
 
-def _add_refusal(who: Identity, rules: RuleSet, request_id: str) -> None:
-    records = [each for each in kept_refusals(rules) if request_id.startswith(each.id)]
-    if not records:
-        raise InvalidValue(
-            _(
-                "No refusal on record has this requestId. A new one shows within a few seconds; an old one may "
-                "have made way for others. Look the caller up by name or address, or search the log for the id."
-            )
+def _find_refusal(rules: RuleSet, request_ids: Sequence[str]) -> tuple[str, Refused] | None:
+    """The first of these that is on record. A week's records are many, so the last day's are tried first."""
+    for span in ("day", "week"):
+        for request_id, record in product(request_ids, kept_refusals(rules, SPANS[span])):
+            if request_id.startswith(record.id):
+                return request_id, record
+    return None
+
+
+def _not_on_record() -> InvalidValue:
+    return InvalidValue(
+        _(
+            "No refusal on record has this request ID. A new one shows within a few seconds, and an old one may "
+            "have made way for newer ones. Look the caller up by user name, e-mail address or IP address instead."
         )
-    [refusal] = describe(rules, records[:1])
+    )
+
+
+def _add_refusal(who: Identity, rules: RuleSet, request_id: str) -> None:
+    if not (found := _find_refusal(rules, [request_id])):
+        raise _not_on_record()
+    [refusal] = describe(rules, [found[1]])
     record, who.refusal = refusal.record, refusal
     who.user = _user_or_none(f"pk={record.user_pk}") if record.user_pk else None
     who.network = record.address if record.address != NO_ADDRESS.caller else ""
     policy = refusal.policy if record.status == 429 else None  # A block is noted under the caller.
     if policy:
         who.idents |= zip(policy.parts, record.idents.split(","), strict=False)
-    who.subjects += refusal.name.split()
+    who.subjects += refusal.subjects
     # The other parts of the budget's key, such as a team or a URL's argument, are other callers' too.
-    own = personal_idents(policy, record.idents) | ({f"user:{record.user_pk}"} if record.user_pk else set())
+    personal = personal_idents(policy, record.idents)
+    own = personal | ({f"user:{record.user_pk}"} if record.user_pk else set())
+    if who.user and not personal:  # So that an override is for the user who was refused, and not for their team.
+        who.subjects.append(refusal.user)
     who.sender = refusal.user or ("" if own or not record.address else f"ip:{record.address}")
-    who.own |= own or set(who.sender.split())
+    who.own |= own or {who.sender} - {""}
 
 
 def personal_idents(policy: LivePolicy | None, idents: str) -> set[str]:

@@ -31,9 +31,9 @@ class Fact(NamedTuple):
 
 def status(request: HttpRequest | None = None) -> list[Fact]:
     """``request`` is the operator's own."""
-    facts = [*_store(get_store(), _("Store"))]
+    facts = [*_store(get_store(), _("Counts are kept in"))]
     if durable := separate_durable_store():
-        facts += _store(durable, _("Store of durable policies"))
+        facts += _store(durable, _("Counts of durable policies are kept in"))
     facts += [*_rules(), *_uncounted(), *_addresses(request)]
     return [*facts, Fact(_("Sign-in lockout"), _("on") if lockout.is_on() else _("off"))]
 
@@ -51,21 +51,22 @@ def separate_durable_store() -> FailoverStore | None:
 
 
 def _store(first: FailoverStore, title: str) -> Iterator[Fact]:
-    for guarded in all_stores(first):
-        store, label = guarded.store, title if guarded is first else _("Counting meanwhile in")
+    for each in all_stores(first):
+        store, label = each.store, title if each is first else _("Until it is back, counts are kept in")
         try:
             latency = _latency(store)
         except StoreError as error:
-            since = _(" for %d s") % (time.time() - guarded.down_since) if guarded.down_since else ""
-            yield Fact(label, store.description)
-            yield Fact(_("Outage"), _("unreachable%(since)s: %(error)s") % {"since": since, "error": error}, FAILING)
+            details = {"seconds": time.time() - (each.down_since or 0), "error": error}
+            words = _("unreachable for %(seconds)d s: %(error)s") if each.down_since else _("unreachable: %(error)s")
+            yield Fact(label, store.description.translated())
+            yield Fact(_("Outage"), words % details, FAILING)
             continue
-        yield Fact(label, store.description)  # Only a call tells a Redis from a cluster.
-        alone = _("%s; the admin and the commands speak for this machine only")
-        yield Fact(_("Exact across"), store.reach if store.shared else alone % store.reach)
-        yield Fact(_("Latency"), f"{latency * 1000:.2f} ms")
-        if guarded.recovered_at:
-            details = {"seconds": time.time() - guarded.recovered_at, "error": guarded.error}
+        yield Fact(label, store.description.translated())  # Only a call tells a Redis from a cluster.
+        alone = _("%s. The admin and the commands show the counts of this machine only.")
+        yield Fact(_("Counts are shared by"), _(store.reach) if store.shared else alone % _(store.reach))
+        yield Fact(_("Time to count a request"), _("%.2f ms") % (latency * 1000))
+        if each.recovered_at:
+            details = {"seconds": time.time() - each.recovered_at, "error": each.error}
             yield Fact(_("Last outage"), _("ended %(seconds)d s ago: %(error)s") % details)
         return
 
@@ -80,10 +81,11 @@ def _rules() -> Iterator[Fact]:
     if rules.matcher.loaded:
         modes = [policy.spec.mode for policy in rules.policies.values()]
         counts = {mode: modes.count(mode) for mode in ("enforce", "shadow", "off")}
-        yield Fact(_("Policies"), _("%(enforce)d enforced, %(shadow)d in shadow, %(off)d off") % counts)
+        yield Fact(_("Policies"), _("%(enforce)d enforced, %(shadow)d in shadow mode, %(off)d off") % counts)
         age = time.time() - rules.built_at
         ages = {"built": age, "checked": min(time.monotonic() - get_cache().checked_at, age)}
-        yield Fact(_("Snapshot"), _("built %(built)d s ago, checked against the database %(checked).1f s ago") % ages)
+        words = _("%(built)d s ago. This process last looked for changes %(checked)d s ago.")
+        yield Fact(_("Policies were loaded"), words % ages)
 
 
 def _uncounted() -> Iterator[Fact]:
@@ -94,11 +96,11 @@ def _uncounted() -> Iterator[Fact]:
 
 def _addresses(request: HttpRequest | None) -> Iterator[Fact]:
     chain = request.META.get("HTTP_X_FORWARDED_FOR", "")[-500:] if request else ""
-    yield Fact(_("Trusted proxies"), str(get_conf().proxies.count))
+    yield Fact(_("Proxies expected in front of the site"), str(get_conf().proxies.count))
     if request:
-        yield Fact(_("Your address"), client_address(request).caller)
+        yield Fact(_("Your requests are counted under"), client_address(request).caller)
         yield Fact(_("Your connection comes from"), request.META.get("REMOTE_ADDR") or _("a unix socket"))
-        yield Fact("X-Forwarded-For", chain or _("not sent"))
+        yield Fact(_("Your X-Forwarded-For header"), chain or _("not sent"))
     if advice := proxy_advice(request):
         yield Fact(_("Proxy settings"), advice, WARNING)
 

@@ -1,43 +1,68 @@
 """Looking a caller up, and resetting its budgets."""
 
+import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from django.utils.translation import gettext as _
-from django.utils.translation import ngettext
+from django.utils.translation import gettext_lazy, ngettext
 
-from ratelimits import lockout
+from ratelimits.callers.caller import Caller
 from ratelimits.core.errors import InvalidValue
-from ratelimits.core.policies import NAMED_PARTS
-from ratelimits.engine.activity import Refused
+from ratelimits.core.policies import NAMED_PARTS, PLAIN_PARTS, parse_text
+from ratelimits.core.routes import METHODS
+from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
+from ratelimits.engine.activity import Refused, readable_values
 from ratelimits.engine.charges import terms
 from ratelimits.engine.limiter import get_limiter
+from ratelimits.lockout.accounts import name_accounts, name_fields
+from ratelimits.lockout.service import LockStatus, failing_counters, is_on, user_accounts
 from ratelimits.models import Override, Policy
 from ratelimits.models.overrides import USER_KEY, name_subjects
-from ratelimits.operations.activity import RefusedCaller, by_uid, describe, ident_names, kept_refusals, name_idents
+from ratelimits.operations.activity import by_uid, kept_refusals, subjects_of, user_names
 from ratelimits.operations.budgets import BATCH, Gauge, find_keys, find_source, gauges_for, read_gauges
 from ratelimits.operations.history import Difference, record_changes
-from ratelimits.operations.identity import Identity, PretendCaller, current_rules, find_policy, identify
-from ratelimits.rules.overrides import TIER
+from ratelimits.operations.identity import (
+    Identity,
+    PretendCaller,
+    current_rules,
+    find_policy,
+    identify,
+    personal_idents,
+)
+from ratelimits.rules.loading import RuleSet
+from ratelimits.rules.overrides import BLOCK, TIER
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores.base import StoreError
 from ratelimits.utils.tenants import user_key
+from ratelimits.utils.urlconf import all_endpoints
 
 MOST_KEYS = 2000
-MOST_IN_USE, MOST_UNTOUCHED, MOST_REFUSALS, MOST_OVERRIDES = 200, 20, 10, 100
 _MOST_RESET, _MOST_IN_HISTORY = 1_000_000, 20
+_names_a_user = re.compile("user|login|mail|account|identifier", re.IGNORECASE).search
+# By how a sign-in counter's account begins.
+SIGN_IN_KINDS = {
+    "user": gettext_lazy("Password"),
+    "name": gettext_lazy("Password, for an unknown name"),
+    "browser": gettext_lazy("Password, in a known browser"),
+    "check": gettext_lazy("One-time code"),
+}
 
 
 @dataclass
 class Usage:
     who: Identity
+    subjects: list[str]  # As readable as they can be made.
     tier: str  # And why.
+    obstacles: list[str]  # What would refuse the caller now.
     overrides: list[Override]
-    lock: lockout.LockStatus | None
+    sign_ins: list[tuple[Any, LockStatus]] | None  # Each kind that has failures. None where there can be no lock.
     gauges: list[Gauge]  # The emptiest first.
-    left_out: int
-    refusals: list[RefusedCaller]
+    to_reset: list[Gauge]  # Those that `reset` would clear.
+    refusals: list[Refused]
     notes: list[str]
     outage: str
 
@@ -54,54 +79,142 @@ def tier_in_words(caller: PretendCaller) -> str:
 
 
 def unanswered_notes(caller: PretendCaller) -> list[str]:
-    note = _("The site's function for %s needs a real request, so it is left out here.")
+    note = _("The site's function for %s needs a real request, so what depends on it may be missing here.")
     return [note % name for name in sorted(caller.unanswered)]
 
 
-def _refusals(caller: PretendCaller, with_users: bool) -> list[Refused]:
+def reach_in_words(subject: str) -> str:
+    """Whom an override for this subject applies to."""
+    kind, _colon, value = subject.partition(":")
+    words = {
+        "user": _("This applies to the user %(value)s only, from any address."),
+        "api_key": _("This applies to every request that is made with this API key."),
+        "ip": _("This applies to everyone who connects from %(value)s, whether or not they are signed in."),
+    }.get(kind, _("This applies to everyone whose %(kind)s is %(value)s."))
+    return words % {"kind": kind, "value": value}
+
+
+def _find_caller(rules: RuleSet, text: str) -> tuple[PretendCaller, InvalidValue | None]:
+    """A name that is no user's may still have budgets or a lock. Then the error comes too, for if it has neither."""
+    unknown = None
+    try:
+        who = identify(rules, text)
+        names = [str(getattr(who.user, field.name) or "") for field in name_fields()] if who.user else []
+    except InvalidValue as error:
+        if ":" in text or not text.strip():
+            raise
+        who, unknown, names = Identity(), error, [parse_text(text, MAX_SUBJECT_LENGTH)]
+    # A budget per body:email is that person's, although the requests that spend it are anonymous.
+    parts = {part for policy in rules.policies.values() for part in policy.parts if part not in PLAIN_PARTS}
+    for part, name in product(sorted(parts), filter(None, names)):
+        if "@" in name or (":" in part and _names_a_user(part)):
+            (supplied := Caller(rules)).supply(part, name)
+            [(ident, _part, who.values[ident])] = supplied.values
+            who.fields[ident] = part
+    who.own.update(who.fields)
+    return PretendCaller(rules, who), unknown
+
+
+def _refusals(caller: PretendCaller, *, with_users: bool) -> list[Refused]:
     """Those of the caller's budgets or requests. ``with_users`` adds those of an address's signed-in users."""
-    policies = by_uid(caller.rules)
-    return [
+    policies, asked = by_uid(caller.rules), [caller.who.refusal.record] if caller.who.refusal else []
+    return asked + [
         each
         for each in kept_refusals(caller.rules)
-        if caller.owns(policies.get(each.policy), each.idents)
-        or caller.owns(None, f"user:{each.user_pk}" if each.user_pk else f"ip:{each.address}")
-        or (with_users and caller.owns(None, f"ip:{each.address}"))
-        or (caller.who.refusal and caller.who.refusal.record.id == each.id)
+        if not (asked and each.id == asked[0].id)
+        and (
+            caller.owns(policies.get(each.policy), each.idents)
+            or caller.owns(None, f"user:{each.user_pk}" if each.user_pk else f"ip:{each.address}")
+            or (with_users and caller.owns(None, f"ip:{each.address}"))
+        )
     ]
+
+
+def _readable(caller: PretendCaller, records: list[Refused], gauges: list[Gauge]) -> dict[str, str]:
+    """By fingerprint, the values that are known and are no secret."""
+    values = {ident: value for each in records for ident, value in each.values.items()}
+    values |= readable_values(caller)
+    if any("route" in gauge.policy.parts for gauge in gauges):
+        routes = (f"{method} {endpoint.path}" for endpoint, method in product(all_endpoints(), METHODS))
+        values |= {Subject("route", route).ident(caller.rules.salt): route for route in routes}
+    return values
 
 
 def look_up(text: str) -> Usage:
     rules = current_rules()
-    who = identify(rules, text)
-    caller = PretendCaller(rules, who)
-    source = find_source(rules)
-    records = [] if source.outage else _refusals(caller, with_users=not who.refusal)[:MOST_KEYS]
-    pairs, note = find_keys(source, caller, rules.policies.values(), records, MOST_KEYS)
-    gauges = [gauge for pair in pairs for gauge in gauges_for(caller, *pair)]
+    caller, unknown = _find_caller(rules, text)
+    who, source = caller.who, find_source(rules)
+    records = [] if source.outage else _refusals(caller, with_users=not who.refusal)
+    pairs, note = find_keys(source, caller, rules.policies.values(), records[:MOST_KEYS], MOST_KEYS)
+    gauges = [gauge for pair in pairs if not unknown or caller.owns(*pair) for gauge in gauges_for(caller, *pair)]
     read_gauges(source, gauges)
-    in_use = sorted((gauge for gauge in gauges if gauge.used), key=lambda gauge: gauge.left / gauge.capacity)
-    untouched = [gauge for gauge in gauges if not gauge.used and _is_expected(gauge, who, caller)]
-    untouched.sort(key=lambda gauge: not gauge.why)
-    shown = in_use[:MOST_IN_USE] + untouched[:MOST_UNTOUCHED]
-    names = ident_names(ident for gauge in shown for ident in gauge.idents.split(","))
-    for gauge in shown:
-        gauge.name = name_idents(gauge.policy, gauge.idents, names)
+    gauges = [gauge for gauge in gauges if gauge.used or _is_expected(gauge, who, caller)]
+    gauges.sort(key=lambda gauge: (gauge.left / gauge.capacity, not gauge.why))
+    accounts = user_accounts(who.user) if who.user else name_accounts(text.strip()) if unknown else []
+    sign_ins = [(SIGN_IN_KINDS[name.partition(":")[0]], each) for name, each in failing_counters(accounts).items()]
+    if unknown and not (gauges or sign_ins or records):
+        raise unknown
 
-    in_force = [each.pk for each in caller.overrides()][:MOST_OVERRIDES]
-    overrides = list(Override.objects.filter(pk__in=in_force).select_related("policy", "tier"))
-    name_subjects(overrides)
+    names = user_names(ident for gauge in gauges for ident in gauge.idents.split(","))
+    names |= _readable(caller, records, gauges) | who.values
+    for gauge in gauges:
+        gauge.subjects, gauge.shared = subjects_of(gauge.policy, gauge.idents, names), _is_shared(caller, gauge)
+    in_force = Override.objects.filter(pk__in=[each.pk for each in caller.overrides()])
+    name_subjects(overrides := list(in_force.select_related("policy", "tier")))
+    notes = [*source.notes, note, str(unknown or ""), *(unanswered_notes(caller) if who.user else ())]
+    if not who.network:
+        notes.append(_("Limits and blocks on an IP address are not shown here. Look up the address or a request ID."))
     return Usage(
         who,
+        _shown(who, text),
         tier_in_words(caller),
+        list(_obstacles(caller, sign_ins, gauges)),
         overrides,
-        lockout.lock_status(who.user) if who.user and lockout.is_on() else None,
-        shown,
-        len(in_use) + len(untouched) - len(shown),
-        describe(rules, records[:MOST_REFUSALS]),
-        [*source.notes, *filter(None, [note]), *(unanswered_notes(caller) if who.user else ())],
+        sign_ins if sign_ins or (who.user and is_on()) else None,
+        gauges,
+        [gauge for gauge in gauges if gauge.used and _is_reset_with(caller, gauge)],
+        records,
+        list(filter(None, notes)),
         source.outage,
     )
+
+
+def _is_shared(caller: PretendCaller, gauge: Gauge) -> bool:
+    """Whether others spend it too, as all the members of a team do."""
+    who = caller.who
+    return not personal_idents(gauge.policy, gauge.idents) and not any(
+        each in who.fields or "@" in who.values.get(each, "") or (each.startswith("ip:") and not who.user)
+        for each in gauge.idents.split(",")
+    )
+
+
+def _is_reset_with(caller: PretendCaller, gauge: Gauge) -> bool:
+    """Whether resetting the caller clears it: it is their own, or the one that refused the request."""
+    refusal = caller.who.refusal
+    refused = refusal is not None and (gauge.policy, gauge.idents) == (refusal.policy, refusal.record.idents)
+    return refused or caller.owns(gauge.policy, gauge.idents)
+
+
+def _shown(who: Identity, text: str) -> list[str]:
+    """The subjects, with what the operator typed in place of its fingerprint."""
+    split = [subject.rpartition(":") for subject in who.all_subjects]
+    return [f"{part}:{who.values.get(value, value)}" for part, _colon, value in split] or [text.strip()]
+
+
+def _obstacles(caller: PretendCaller, sign_ins: list[tuple[Any, LockStatus]], gauges: list[Gauge]) -> Iterator[str]:
+    refusal = caller.who.refusal
+    if refusal and refusal.record.status == 423 and not refusal.record.user_pk:
+        yield _("The name that was typed to sign in matches no account. Ask the customer to check it.")
+    if any(status.locked for _kind, status in sign_ins):
+        yield _("Signing in is locked after too many failed attempts.")
+    if any(each.action == BLOCK and each.policy is None for each in caller.overrides()):
+        yield _("Blocked from the whole site.")
+    elif blocked := [p.name for p in caller.rules.policies.values() if p.enforced and terms(p, caller).basis == BLOCK]:
+        words = ngettext("Blocked under the policy %s.", "Blocked under the policies %s.", len(blocked))
+        yield words % ", ".join(blocked)
+    if spent := dict.fromkeys(gauge.policy.name for gauge in gauges if gauge.policy.enforced and not gauge.left):
+        words = ngettext("Has reached a limit of the policy %s.", "Has reached limits of the policies %s.", len(spent))
+        yield words % ", ".join(spent)
 
 
 def _is_expected(gauge: Gauge, who: Identity, caller: PretendCaller) -> bool:
@@ -111,6 +224,7 @@ def _is_expected(gauge: Gauge, who: Identity, caller: PretendCaller) -> bool:
         not any(part.partition(":")[0] in (*NAMED_PARTS, "route") for part in parts)
         and (caller.is_among(gauge.policy.spec.who) or not (who.user or who.network))
         and bool(gauge.policy.parts)
+        and who.fields.keys().isdisjoint(gauge.idents.split(","))
     )
 
 
@@ -121,15 +235,14 @@ def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = 
     """
     rules = current_rules()
     only = find_policy(rules, policy_name) if policy_name else None
-    who = identify(rules, text)
-    caller = PretendCaller(rules, who)
-    source = find_source(rules)
+    caller, unknown = _find_caller(rules, text)
+    who, source = caller.who, find_source(rules)
     if source.outage:
         raise InvalidValue(_("Nothing was reset. %s") % source.outage)
-    records = _refusals(caller, with_users=key is not None)
+    records, shown = _refusals(caller, with_users=key is not None), " ".join(_shown(who, text))
     pairs, note = find_keys(source, caller, [only] if only else rules.policies.values(), records, _MOST_RESET)
     gauges: dict[str, Gauge] = {}
-    for policy, idents in pairs:
+    for policy, idents in (pair for pair in pairs if not unknown or caller.owns(*pair)):
         held = terms(policy, caller.holding(idents.split(",")))
         # Those of other tiers too, since the caller may have been in one, or come to be.
         for limits in (held.limits, policy.limits, *policy.tiers.values()):
@@ -137,39 +250,40 @@ def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = 
                 gauges.setdefault(limit.key(idents), Gauge(policy, idents, limit, held))
     if key is not None:
         if key not in gauges:
-            raise InvalidValue(_("Nothing was reset. That budget is not one of those in use by %s.") % who)
+            raise InvalidValue(_("Nothing was reset. That budget is not one of those in use by %s.") % shown)
         gauges, note = {key: gauges[key]}, ""
     read_gauges(source, list(gauges.values()))
-    refused_by = who.refusal and (who.refusal.policy, who.refusal.record.idents)
     cleared, shared = [], set()
     for gauge in (each for each in gauges.values() if each.used):
-        if key or only or (gauge.policy, gauge.idents) == refused_by or caller.owns(gauge.policy, gauge.idents):
+        if key or only or _is_reset_with(caller, gauge):
             cleared.append(gauge)
         else:
             shared.add(gauge.policy.name)
+    if unknown and not cleared:
+        raise unknown
     entries = [(gauge.key, gauge.limit.order) for gauge in cleared]
     for start in range(0, len(entries), BATCH):
         if not get_limiter(rules).clear(entries[start : start + BATCH]):
             raise StoreError(_("It failed during the reset. Try again."))
 
-    _record_reset(who, cleared, user)
+    _record_reset(who, cleared, _readable(caller, records, cleared), user)
     done = ngettext("Reset %(count)d budget of %(who)s.", "Reset %(count)d budgets of %(who)s.", len(cleared))
-    told = [done % {"count": len(cleared), "who": who}, *source.notes, *filter(None, [note])]
+    told = [done % {"count": len(cleared), "who": shown}, *source.notes, *filter(None, [note])]
     if shared:
-        left = _("Budgets shared with others were left, under: %s. Name a policy to reset it.")
+        left = _("Budgets that are shared with others were not reset, under: %s. Reset each by its row or its policy.")
         told.append(left % ", ".join(sorted(shared)))
     return told
 
 
-def _record_reset(who: Identity, cleared: list[Gauge], user: Any) -> None:
+def _record_reset(who: Identity, cleared: list[Gauge], values: dict[str, str], user: Any) -> None:
     """One entry for each policy, which names its budgets. The history keeps a user by primary key."""
     asked = str(who)
     if who.user:
         asked = asked.replace(f"user:{who.user.get_username()}", USER_KEY + user_key(who.user.pk))
     by_policy: defaultdict[LivePolicy, list[str]] = defaultdict(list)
     for gauge in cleared:
-        names = {ident: ident.replace("user:", USER_KEY, 1) for ident in gauge.idents.split(",")}
-        name = name_idents(gauge.policy, gauge.idents, names)
+        names = {ident: values.get(ident, ident.replace("user:", USER_KEY, 1)) for ident in gauge.idents.split(",")}
+        name = " ".join(subjects_of(gauge.policy, gauge.idents, names)) or "everyone"
         for kind, ident in () if who.refusal else who.idents.items():  # As it was typed, in place of its fingerprint.
             name = name.replace(f"{kind}:{ident}", asked)
         by_policy[gauge.policy].append(

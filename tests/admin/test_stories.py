@@ -125,7 +125,7 @@ def test_browser_a_customer_gets_429s(browser):
     web, page = browser
     assert web.flood("/api/items", 20, headers=ALICE) == {200: 5, 429: 15}
     open_tab(page, "Look up a caller")
-    page.get_by_label("requestId").fill(web.get("/api/items", headers=ALICE).json()["requestId"])
+    page.get_by_label("request ID").fill(web.get("/api/items", headers=ALICE).json()["requestId"])
     with page.expect_navigation():
         page.keyboard.press("Enter")
     reload_until(page, page.get_by_text("0 of 5 left"))

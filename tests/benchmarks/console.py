@@ -66,11 +66,11 @@ def fill(policies, overrides):
     now = now_ms()
     for moment in [now - n * MINUTE for n in range(60)] + [now - n * HOUR for n in range(1, 168)]:
         for policy in added:
-            recorder.counts[moment // MINUTE, policy.name, policy.uid, ALLOWED] += 1000 + moment // MINUTE % 7 * 99
-            recorder.counts[moment // MINUTE, policy.name, policy.uid, REFUSED] += 100
+            recorder.events[moment // MINUTE]["counts", policy.uid, ALLOWED] += 1000 + moment // MINUTE % 7 * 99
+            recorder.events[moment // MINUTE]["counts", policy.uid, REFUSED] += 100
         for n in range(MOST_CALLERS):
             uid, mark = added[n % len(added)].uid, f"user:{n + 1}"
-            recorder.note(Refused(f"{n:08x}", uid, mark, "10.1.0.1", str(n + 1), "GET /api", False, 429, 5, moment))
+            recorder.refused[n] = Refused(f"{n:08x}", uid, mark, "::1", str(n + 1), "GET /api", False, 429, 5, moment)
         recorder.flush()
     for policy in added[1:]:
         charge(policy.name, key=alice)

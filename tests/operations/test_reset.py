@@ -203,7 +203,7 @@ def test_a_rows_reset_clears_that_row(admin_client, ann, bob, by_id):
     assert "Reset 1 budget of" in admin_client.post(url("reset"), form, follow=True).text
     assert before.keys() - rows(admin_client, subject).keys() == {label}
     assert answers(ann, bob) + answers(ann, path=CHAT) == [200, 429, 429]
-    assert re.fullmatch(rf"budget of url:plugin:#\S+ user:pk={ann.user.pk} \(1/hour\): .*", history())
+    assert re.fullmatch(rf"budget of url:plugin:maps user:pk={ann.user.pk} \(1/hour\): .*", history())
 
 
 def test_a_shared_row_can_be_reset_and_the_history_says_whose_it_was(admin_client, ann):
@@ -212,7 +212,7 @@ def test_a_shared_row_can_be_reset_and_the_history_says_whose_it_was(admin_clien
     [form] = rows(admin_client, "ann").values()
     admin_client.post(url("reset"), form)
     assert answers(ann) == [200]
-    assert re.match(rf"budget of team:#\S+ \(1/hour\) for user:pk={ann.user.pk}:", history())
+    assert re.match(rf"budget of team:acme \(1/hour\) for user:pk={ann.user.pk}:", history())
 
 
 def test_a_form_cannot_name_a_budget_that_its_look_up_does_not_show(admin_client, ann, bob):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from django.contrib.auth import authenticate
 from django.contrib.auth.models import Group
@@ -22,7 +24,7 @@ def test_a_user_is_found_however_typed_and_looking_spends_nothing(alice_client, 
     make_policy("api", "3/hour", routes=["/api/**"])
     alice_client.get("/api/items")
     for _ in range(4):
-        assert "api 3/hour 2 of 3 now" in run("usage", typed)
+        assert "api 3/hour 2 of 3 allowed now" in run("usage", typed)
     assert statuses(lambda: alice_client.get("/api/items"), 3) == [200, 200, 429]
 
 
@@ -32,7 +34,7 @@ def test_a_spent_budget_hides_no_other(client):
         make_policy(f"late-{number}", "9/hour", routes=["/search"])
     client.get("/search")
     shown = run("usage", "127.0.0.1")
-    assert "early 1/hour 0 of 1 in 3" in shown
+    assert re.search("early 1/hour 0 of 1 in (59 minutes|1 hour)", shown)
     assert shown.count("8 of 9") == 60
 
 
@@ -51,7 +53,7 @@ def test_resetting_a_user_leaves_the_teams_budget_unless_its_policy_is_named(ali
     make_policy("teams", "1/hour", per=["team"], routes=["/api/**"])
     alice_client.get("/api/items")
     assert "0 of 1" in run("usage", "Team:acme")
-    assert "left, under: teams" in run("reset", "alice")
+    assert "not reset, under: teams" in run("reset", "alice")
     assert alice_client.get("/api/items").status_code == 429
     for arguments in (["alice", "--policy", "teams"], ["team:acme"]):
         assert "Reset 1 budget of" in run("reset", *arguments)
@@ -146,7 +148,7 @@ def test_the_tier_and_why_and_the_lock(alice_client, settings):
     shown = run("usage", "alice")
     assert "Tier: pro, by group paying" in shown
     assert "7/hour (tier pro) 6 of 7" in shown
-    assert "Sign-in: open, failed attempts: 1" in shown
+    assert "Password 1 not locked" in shown
     run("override", "alice", "--tier", "vip")
     assert "Tier: vip, by an override" in run("usage", "alice")
 

@@ -46,3 +46,10 @@ def background_job(name, work):
     from ratelimits.utils.threads import Job
 
     return Job(name, 0, work)
+
+
+def store_document(name, text):
+    """Put an activity document in the store, as another release would."""
+    from ratelimits.stores import get_store
+
+    get_store().store.edit(name, lambda _: text.encode(), 3600)

@@ -1,5 +1,6 @@
 """What each page of the console shows."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from django.core.paginator import Paginator
@@ -8,8 +9,9 @@ from django.http import HttpRequest
 from ratelimits.admin.console.charts import chart, sparklines
 from ratelimits.checks import all_findings, is_failure
 from ratelimits.core.policies import SHADOW
+from ratelimits.engine.activity import MOST_CALLERS, Refused
 from ratelimits.models import Override
-from ratelimits.operations.activity import SPANS, Tally, activity
+from ratelimits.operations.activity import SPANS, Tally, activity, describe
 from ratelimits.operations.budgets import find_source
 from ratelimits.operations.coverage import coverage
 from ratelimits.operations.explain import explain
@@ -17,11 +19,24 @@ from ratelimits.operations.identity import current_rules, find_policy
 from ratelimits.operations.limits_page import as_html
 from ratelimits.operations.overrides import in_words, overridable
 from ratelimits.operations.status import status
-from ratelimits.operations.usage import look_up
+from ratelimits.operations.usage import look_up, reach_in_words
 from ratelimits.rules.cache import get_rules
+from ratelimits.rules.policies import LivePolicy
 
 Context = dict[str, Any]
 _POLICIES_ON_A_PAGE, _ENDPOINTS_ON_A_PAGE = 50, 200
+_CALLERS_ON_A_PAGE, _BUDGETS_ON_A_PAGE = 25, 50
+
+
+def _page(request: HttpRequest, name: str, rows: Sequence[Any], size: int) -> Any:
+    """Of one of a page's lists. The query's ``list`` says which of them its ``p`` turns."""
+    return Paginator(rows, size).get_page(request.GET.get("p") if request.GET.get("list") == name else 1)
+
+
+def _refusals(request: HttpRequest, name: str, records: list[Refused]) -> Any:
+    page = _page(request, name, records, _CALLERS_ON_A_PAGE)
+    page.object_list = describe(get_rules(), page.object_list)
+    return page
 
 
 def activity_page(request: HttpRequest) -> Context:
@@ -34,8 +49,8 @@ def activity_page(request: HttpRequest) -> Context:
     for policy in rules.policies.values():  # A shadow that has met nobody is news too.
         if policy.spec.mode == SHADOW:
             rows.setdefault(policy, Tally())
-    page = Paginator(list(rows.items()), _POLICIES_ON_A_PAGE).get_page(request.GET.get("p"))
-    lines = {} if only else sparklines(each for each, _ in page if each)
+    page = _page(request, "policies", list(rows.items()), _POLICIES_ON_A_PAGE)
+    lines = {} if only else sparklines(each for each, _ in page if isinstance(each, LivePolicy))
     return {
         "activity": found,
         "only": only,
@@ -44,7 +59,10 @@ def activity_page(request: HttpRequest) -> Context:
         "peak": max(map(sum, found.series)),
         "steps": [(time, point) for time, point in zip(found.times, found.series, strict=True) if any(point)],
         "page": page,
-        "rows": [(each, tally, each and lines.get(each.pk)) for each, tally in page],
+        "rows": [(each, tally, isinstance(each, LivePolicy) and lines.get(each.pk)) for each, tally in page],
+        "most_refused": _refusals(request, "most", found.most_refused),
+        "recent": _refusals(request, "recent", found.recent),
+        "most_kept": MOST_CALLERS,
         "notes": find_source().notes,
     }
 
@@ -56,6 +74,10 @@ def usage_page(request: HttpRequest) -> Context:
     return {
         "usage": usage,
         "notes": usage.notes,
+        "budgets": _page(request, "budgets", usage.gauges, _BUDGETS_ON_A_PAGE),
+        "refusals": _refusals(request, "recent", usage.refusals),
+        "also_reset": sorted({gauge.name for gauge in usage.to_reset if gauge.shared}),
+        "reach": reach_in_words(overridable(rules, usage.who)),
         "overrides": [(each, in_words(each)) for each in usage.overrides],
         "subject": overridable(rules, usage.who),
         "override_actions": sorted(Override.Action.choices, key=lambda choice: choice[0] != Override.Action.RATE),

@@ -18,7 +18,7 @@ from ratelimits.admin.console import actions, pages
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.routes import METHODS
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH
-from ratelimits.operations.identity import without_secret
+from ratelimits.operations.identity import subject_in, without_secret
 from ratelimits.stores.base import StoreError
 
 _PAGES = {
@@ -47,10 +47,10 @@ def _without_secrets(request: HttpRequest, field: str) -> str:
     typed = (request.POST or request.GET).get(field, "")
     try:
         if field == "q":
-            return without_secret(typed)
+            return without_secret(subject_in(typed) if request.POST else typed, with_user=True)
         return " ".join(without_secret(each, with_user=True) for each in typed.split()[:10])
-    except InvalidValue as error:
-        messages.error(request, str(error))
+    except (InvalidValue, StoreError) as error:
+        messages.error(request, _reason(error))
         return ""
 
 

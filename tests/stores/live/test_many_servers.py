@@ -65,5 +65,5 @@ def test_a_cache_in_cluster_mode_needs_no_setting(tmp_path):
             assert "has failed" not in web.log()
         cluster.nodes[2].client.config_set("maxmemory", "1gb", "maxmemory-policy", "allkeys-lfu")
         shown = site.manage("ratelimits", "status").stdout
-    assert "Store: Redis Cluster at" in shown
+    assert "Counts are kept in: Redis Cluster at" in shown
     assert "maxmemory-policy allkeys-lfu" in shown

@@ -254,7 +254,7 @@ def test_an_override_from_a_refusal(application, alice, admin_client):
     run("override", application.client_id, "--rate", "1/min")
     call(grant(application, alice))
     request_id = call(grant(application, alice)).json()["requestId"]
-    [row] = admin_client.get(url("activity")).context["activity"].recent
+    [row] = admin_client.get(url("activity")).context["recent"]
     for subject in (row.name, request_id):
         assert "0 of 1 " in run("usage", subject)
         assert admin_client.get(url("usage"), {"q": subject}).context["subject"] == row.name
