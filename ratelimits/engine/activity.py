@@ -297,12 +297,17 @@ def _edits(totals: list[_Total], refused: list[Refused]) -> list[_Edit]:
 
 def summed(records: list[Refused], key: Callable[[Refused], object]) -> list[Refused]:
     """Of those with the same key the latest, with the count and the values of all."""
-    found: dict[object, Refused] = {}
+    groups: defaultdict[object, list[Refused]] = defaultdict(list)
     for each in sorted(records, key=attrgetter("last_ms")):
-        if before := found.get(key(each)):
-            each = replace(each, count=each.count + before.count, values=before.values | each.values)
-        found[key(each)] = each
-    return list(found.values())
+        groups[key(each)].append(each)
+    return [
+        replace(group[-1], count=sum(each.count for each in group), values=values_in(group)) if group[1:] else group[0]
+        for group in groups.values()
+    ]
+
+
+def values_in(records: list[Refused]) -> dict[str, str]:
+    return {fingerprint: value for each in records for fingerprint, value in each.values.items()}
 
 
 def _merge(
@@ -322,7 +327,7 @@ def _merge(
         known = summed(records_in(document) + refused, key)
         kept = sorted(known, key=attrgetter(rank, "last_ms"), reverse=True)[:MOST_CALLERS]
         document["callers"] = [*map(_ROW, kept)]
-        document["values"] = {name: value for each in kept for name, value in each.values.items()}
+        document["values"] = values_in(kept)
     return json.dumps(document, separators=(",", ":")).encode()
 
 

@@ -15,7 +15,7 @@ from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import NAMED_PARTS, PLAIN_PARTS, parse_text
 from ratelimits.core.routes import METHODS
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
-from ratelimits.engine.activity import Refused, readable_values
+from ratelimits.engine.activity import Refused, readable_values, values_in
 from ratelimits.engine.charges import terms
 from ratelimits.engine.limiter import get_limiter
 from ratelimits.lockout.accounts import name_accounts, name_fields
@@ -132,8 +132,7 @@ def _refusals(caller: PretendCaller, *, with_users: bool) -> list[Refused]:
 
 def _readable(caller: PretendCaller, records: list[Refused], gauges: list[Gauge]) -> dict[str, str]:
     """By fingerprint, the values that are known and are no secret."""
-    values = {ident: value for each in records for ident, value in each.values.items()}
-    values |= readable_values(caller)
+    values = values_in(records) | dict(readable_values(caller))
     if any("route" in gauge.policy.parts for gauge in gauges):
         routes = (f"{method} {endpoint.path}" for endpoint, method in product(all_endpoints(), METHODS))
         values |= {Subject("route", route).ident(caller.rules.salt): route for route in routes}
