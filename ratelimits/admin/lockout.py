@@ -151,7 +151,7 @@ class SignInCounterAdmin(BaseAdmin):
 
     @admin.display(description=_("last attempt"), ordering="last_attempt_ms")
     def last_attempt(self, counter: SignInCounter) -> str:
-        return formats.date_format(timezone.localtime(as_datetime(counter.last_attempt_ms)), "M j, H:i")
+        return formats.date_format(timezone.localtime(as_datetime(counter.last_attempt_ms)), "DATETIME_FORMAT")
 
     @admin.action(description=_("Unlock the selected accounts"), permissions=["unlock"])
     def unlock(self, request: HttpRequest, queryset: Any) -> None:

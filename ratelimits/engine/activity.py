@@ -107,7 +107,7 @@ def parse_document(data: bytes | None) -> dict[str, Any]:
 def requests_in(document: dict[str, Any]) -> dict[str, int]:
     """The previous release counted only for each policy, so for its documents these are the policies' sums."""
     sums = map(sum, zip(*document.get("counts", {}).values(), strict=True))
-    return document.get("requests") or {str(outcome): count for outcome, count in enumerate(sums)}
+    return dict(document["requests"]) if "requests" in document else {str(n): count for n, count in enumerate(sums)}
 
 
 def records_in(document: dict[str, Any]) -> list[Refused]:
@@ -165,11 +165,10 @@ class Recorder:
                 events[caller.rules.policies[last := name]] += 1
         # A request counts once, however many decisions it takes.
         request: Any = caller.http or caller.current_request
-        if request is None:
-            events[ALLOWED] += bool(last and not request_ids)
-        elif last and "_ratelimits_counted" not in request.__dict__:
+        if last and not request_ids and (request is None or "_ratelimits_counted" not in request.__dict__):
             events[ALLOWED] += 1
-            request._ratelimits_counted = minute, ALLOWED
+            if request is not None:
+                request._ratelimits_counted = minute, ALLOWED
         if caller.missed:
             for policy, part in caller.missed:
                 events["missed", policy.uid, part] += 1

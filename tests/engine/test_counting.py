@@ -209,6 +209,11 @@ def test_wrong_passwords_count_and_right_ones_are_free(client, alice, path, per)
     assert attempt("right").status_code == 429
 
 
+def steady_headers(response):
+    """Without the random end of a refusal's id."""
+    return dict(response.headers) | {"X-Refused-Request-Id": response.get("X-Refused-Request-Id", "")[:16]}
+
+
 @pytest.mark.parametrize(
     ("path", "wrong"), [("/private", "Token wrong"), ("/private", "Basic YWxpY2U6bm8="), ("/jwt", "Bearer a.b.c")]
 )
@@ -218,7 +223,7 @@ def test_once_wrong_tokens_have_spent_the_budget_a_right_one_is_refused_alike(cl
     assert statuses(lambda: client.get(path, **token(alice)), 3) == [200] * 3
     assert statuses(lambda: client.get(path, headers={"Authorization": wrong}), 2) == [401] * 2
     bad, good = client.get(path, headers={"Authorization": wrong}), client.get(path, **token(alice))
-    assert (bad.status_code, dict(bad.headers)) == (429, dict(good.headers))
+    assert (bad.status_code, steady_headers(bad)) == (429, steady_headers(good))
 
 
 def test_wrong_tokens_still_count_once_another_budget_turns_their_errors_into_refusals(client, alice):
@@ -281,7 +286,7 @@ def test_a_live_policy_beside_a_shadow_behaves_as_if_alone(client, clock, shadow
 
     def story():
         reset("p", key="127.0.0.1")
-        return [(r.status_code, dict(r.headers)) for r in (client.get("/api") for _ in range(5))]
+        return [(r.status_code, steady_headers(r)) for r in (client.get("/api") for _ in range(5))]
 
     alone = story()
     limit(rate, name="trial", mode="shadow", **shadow)

@@ -43,7 +43,7 @@ def test_the_list_shows_the_time_left_and_the_last_attempt(alice, admin_client):
         clock.tick(150)
         sign_in(Client(), REMOTE_ADDR="203.0.113.5")
         page = admin_client.get(LIST).text
-        assert all(text in page for text in ["alice", "12 min 30 s", "203.0.113.5", "Jan 1, 10:02"])
+        assert all(text in page for text in ["alice", "12 min 30 s", "203.0.113.5", "Jan. 1, 2020, 10:02"])
         clock.tick(750)
         assert listed(admin_client) == []
 
