@@ -81,6 +81,7 @@ class override_policy(_Import):
 
         stored = stored_policies().get(self.name)
         fields = (stored.fields if stored else {}) | self.fields
+        fields = {name: value for name, value in fields.items() if value is not None}  # TOML has no null.
         known = set(Tier.objects.using(self._using).values_list("name", flat=True))
         tiers: dict[str, Any] = {tier: {} for tier in fields.get("tiers", ()) if tier not in known}
         return tomli_w.dumps({"tiers": tiers, "policies": {self.name: fields}})
