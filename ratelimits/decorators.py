@@ -48,6 +48,9 @@ def ratelimit(policy: str, *, default: str | None = None) -> Callable[[V], V]:
 def _wrap(view: Any, name: str) -> Any:
     names = (*getattr(view, "ratelimit_policies", ()), name)
 
+    if operation := getattr(view, "_ninja_operation", None):  # Above `@api.get`, which has kept the bare function.
+        operation.view_func.ratelimit_policies = names
+
     is_dispatch = getattr(view, "__name__", "") == "dispatch"
     if isasyncgenfunction(view):  # Only Ninja serves these, and its adapter checks the names.
         view.ratelimit_policies = names

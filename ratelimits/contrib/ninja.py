@@ -10,7 +10,7 @@ from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.contrib.auth.models import AnonymousUser
 from django.http import HttpRequest, HttpResponse
-from ninja import NinjaAPI
+from ninja import NinjaAPI, Router
 from ninja.openapi.schema import OpenAPISchema
 from ninja.operation import AsyncOperation, Operation
 from ninja.security import HttpBearer
@@ -37,10 +37,30 @@ def install() -> None:
     ):
         method = getattr(cls, name)
         setattr(cls, name, wraps(method)(wrapper(method)))
+    if hasattr(Router, "add_decorator"):  # Older versions have none.
+        Router.add_decorator = _add_decorator(Router.add_decorator)  # type: ignore[method-assign]
 
 
 def _names(operation: Operation) -> flow.Names:
     return getattr(operation.view_func, "ratelimit_policies", ())
+
+
+def _add_decorator(add_decorator: Any) -> Any:
+    """A router's ``ratelimit`` must not mark the function as one above ``@api.get`` does: others may serve it too."""
+
+    @wraps(add_decorator)
+    def wrapper(router: Router, decorator: Any, *args: Any, **kwargs: Any) -> Any:
+        def decorate(view: Any) -> Any:
+            if not (operation := getattr(view, "_ninja_operation", None)):
+                return decorator(view)
+            own, decorated = _names(operation), decorator(view)
+            if decorated is not view:
+                operation.view_func.ratelimit_policies = own
+            return decorated
+
+        return add_decorator(router, decorate, *args, **kwargs)
+
+    return wrapper
 
 
 def _get_typed_signature(get_typed_signature: Any) -> Any:

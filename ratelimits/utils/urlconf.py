@@ -180,13 +180,17 @@ class Endpoint:
     def option(self, name: str) -> Any:
         return self._options.get(name, getattr(self.view_class, name, None))
 
+    def outer_policies(self, method: str) -> tuple[str, ...]:
+        """Those of decorators around the whole view or Ninja operation, which run before an API authenticates."""
+        wrappers = (self.view, self.inner, getattr(self.operations.get(method), "run", None))
+        return tuple(dict.fromkeys(name for each in wrappers for name in getattr(each, "ratelimit_policies", ())))
+
     def naming(self, method: str) -> Naming:
         handler = self._handler(method) or self._handler(self.runs_as(method))
         if self.is_drf and inspect.isfunction(handler):
             handler = inspect.getclosurevars(handler).nonlocals.get("func", handler)  # Under `@api_view`.
         inner: tuple[str, ...] = getattr(handler, "ratelimit_policies", ())
-        outer = (name for each in (self.view, self.inner) for name in getattr(each, "ratelimit_policies", ()))
-        required = (*dict.fromkeys(outer), *inner)
+        required = (*self.outer_policies(method), *inner)
         if not self.is_drf:
             return Naming(required)
         throttles, scope = self.option("throttle_classes"), self.option("throttle_scope")

@@ -13,6 +13,8 @@ from tests.support import ninja_site
 from tests.support.commands import command
 
 pytestmark = [pytest.mark.urls("tests.support.ninja_site"), pytest.mark.usefixtures("db", "alice", "bob")]
+NAMED = ["named", "named-async", "named-outside", "named-above", "named-above-too", "named-above-async"]
+NAMED += ["operation/size", "view/size"]
 
 
 @pytest.fixture(params=["wsgi", "asgi"])
@@ -90,7 +92,7 @@ def test_a_key_in_a_cookie(client):
 
 @pytest.mark.usefixtures("with_or_without_middleware")
 @pytest.mark.parametrize("debug", [False, True])
-@pytest.mark.parametrize("path", ["named", "named-async", "named-outside", "charges", "charges-async"])
+@pytest.mark.parametrize("path", [*NAMED, "charges", "charges-async"])
 def test_the_decorator_and_charge_give_the_proper_429(get, settings, path, debug):
     settings.DEBUG = debug
     make_policy("named", "1/min")
@@ -98,6 +100,15 @@ def test_the_decorator_and_charge_give_the_proper_429(get, settings, path, debug
     assert (first.json(), other.status_code) == ({"size": 3}, 200)
     assert (refused.status_code, refused["Content-Type"]) == (429, "application/problem+json")
     assert (refused["Retry-After"], refused["X-RateLimit-Remaining"]) in (("60", "0"), ("59", "0"))
+
+
+@pytest.mark.usefixtures("with_or_without_middleware")
+def test_the_policy_is_known_wherever_the_decorator_is_and_nowhere_else(client):
+    make_policy("named", "1/min")
+    page, schema = command("docs"), client.get("/api/openapi.json").json()["paths"]
+    for path in (*NAMED, "free/size"):
+        assert (f"`GET /api/{path}`" in page) == ("429" in schema[f"/api/{path}"]["get"]["responses"]) == (path in NAMED)
+    assert statuses(lambda: client.get("/api/free/size", headers={"Authorization": "Bearer bob"}), 2) == [200, 200]
 
 
 def test_the_decorator_keeps_annotations_that_are_strings(client):

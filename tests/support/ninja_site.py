@@ -2,7 +2,7 @@
 
 from django.contrib.auth.models import AnonymousUser, User
 from django.urls import path
-from ninja import NinjaAPI, Schema
+from ninja import NinjaAPI, Router, Schema
 from ninja.decorators import decorate_view
 from ninja.security import APIKeyCookie, APIKeyHeader, HttpBasicAuth, HttpBearer, django_auth
 
@@ -136,6 +136,35 @@ def order(request, data: "Order"):
 @decorate_view(ratelimit("named"))
 def named_outside(request, size: int = 1):
     return {"size": size}
+
+
+@ratelimit("named")
+@api.get("/named-above")
+@api.get("/named-above-too", url_name="too")
+def named_above(request, size: int = 1):
+    return {"size": size}
+
+
+@ratelimit("named")
+@api.get("/named-above-async", auth=AsyncBearer())
+async def anamed_above(request, size: int = 1):
+    return {"size": size}
+
+
+shared = Router()
+
+
+@shared.get("/size")
+def size(request, size: int = 1):
+    return {"size": size}
+
+
+for mode in ("operation", "view", "free"):
+    parent = Router()
+    if mode != "free":
+        parent.add_decorator(ratelimit("named"), mode=mode)
+    parent.add_router("", shared)
+    api.add_router(f"/{mode}", parent, url_name_prefix=mode)
 
 
 @api.get("/charges")
