@@ -123,11 +123,12 @@ class Monitor:
         self._logged: set[Diagnosis] = set()
 
     def observe(self, meta: dict[str, Any], address: Address, hops: int, unread: str) -> None:
+        if "wsgi.multithread" not in meta:  # Explain made the request up. Django sets this under ASGI too.
+            return
         found, now = _diagnose(self.proxies, meta, address, hops, unread), time.monotonic()
         if found is None:
-            # A health probe shows nothing. Nor does a request that bypassed the proxies, or that Explain made up.
-            is_served = "wsgi.multithread" in meta  # Django sets it under ASGI too.
-            if is_served and (unread or hops == self.proxies.count) and not _may_be_proxy(self.proxies, address):
+            # A health probe shows nothing. Nor does a request that bypassed the proxies.
+            if (unread or hops == self.proxies.count) and not _may_be_proxy(self.proxies, address):
                 self.unsent |= self.diagnosis is not None
                 self.diagnosis, self.confirmed_at, self._doubts = None, now, 0
             return

@@ -123,6 +123,11 @@ def test_health_probes_and_explain_do_not_end_the_advice_but_new_settings_do(set
     assert not advice()
 
 
+def test_headers_that_are_pasted_into_explain_start_no_advice():
+    command("explain", "GET", "/search", "10.0.0.1", "--header", f"X-Forwarded-For: {CALLER}")
+    assert not advice()
+
+
 def test_the_operators_own_request_is_enough(admin_client):
     page = admin_client.get(url("policy_changelist"), REMOTE_ADDR=CDN, HTTP_X_FORWARDED_FOR=CALLER)
     assert count_of(1) in unescape(page.text)
