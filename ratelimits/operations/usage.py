@@ -67,7 +67,7 @@ class Usage:
     outage: str
 
 
-def tier_in_words(caller: PretendCaller) -> str:
+def tier_in_words(caller: Caller) -> str:
     for each in caller.overrides():
         if each.action == TIER and each.policy is None:
             return _("%s, by an override") % caller.rules.tier_names.get(each.tier or 0)
