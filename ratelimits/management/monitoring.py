@@ -9,6 +9,7 @@ from ratelimits.core.translation import gettext as _
 from ratelimits.management.output import MOST_REFUSALS, local_time, policy_label, refusals_table, say, table
 from ratelimits.operations.activity import SPANS, activity
 from ratelimits.operations.budgets import find_source
+from ratelimits.operations.coverage import CREDENTIALS
 from ratelimits.operations.explain import explain
 from ratelimits.operations.identity import current_rules, find_policy
 from ratelimits.operations.status import FAILING, status
@@ -27,7 +28,11 @@ def add_subcommands(add: Any) -> None:
     parser = add("explain", explain_request)
     parser.add_argument("method", help="such as GET")
     parser.add_argument("path", help="such as /api/items/7, or a whole URL")
-    parser.add_argument("subjects", nargs="*", metavar="subject", help="who is calling; with none, an anonymous caller")
+    callers = "a user, an IP address, api_key:KEY or KEY:value; with none, the caller is anonymous"
+    parser.add_argument("subjects", nargs="*", metavar="caller", help=callers)
+    parser.add_argument("--credential", choices=list(CREDENTIALS), default="", help="how the user signs in")
+    parser.add_argument("--header", action="append", default=[], metavar="'NAME: VALUE'", help="may be repeated")
+    parser.add_argument("--body", default="", help="JSON or form data")
 
 
 def run_checks(command: BaseCommand, *, strict: bool, **options: Any) -> None:
@@ -83,11 +88,14 @@ def show_activity(command: BaseCommand, last: str, policy: str | None, **options
 
 
 def explain_request(command: BaseCommand, method: str, path: str, subjects: list[str], **options: Any) -> None:
-    """Say which policies apply to a request, and why the others do not. It spends nothing."""
-    found = explain(method, path, *subjects)
-    say(command, _("Endpoint: %(route)s", route=found.route))
-    say(command, _("Caller: %(caller)s", caller=str(found.who) or _("anonymous")))
-    say(command, _("Tier: %(tier)s", tier=found.tier), found.outcome)
+    """Say what a request would get now, which policies apply to it, and why the others do not. It spends nothing."""
+    headers = "\n".join(options["header"])
+    found = explain(method, path, *subjects, credential=options["credential"], headers=headers, body=options["body"])
+    say(command, _("Endpoint: %(route)s", route=found.route), _("Caller: %(caller)s", caller=found.caller))
+    say(command, _("Tier: %(tier)s", tier=found.tier), found.outcome, *(f"  {case}" for case in found.cases))
+    arguments = {"address": "ip:ADDRESS", "credential": "--credential", "headers": "--header", "body": "--body"}
+    missing = ((each.what, arguments.get(each.field, "-"), each.advice) for each in found.missing)
+    table(command, _("Not given"), (_("What"), _("Argument"), _("Why")), missing)
     applied = (
         (
             policy_label(each.policy),
@@ -98,6 +106,7 @@ def explain_request(command: BaseCommand, method: str, path: str, subjects: list
         )
         for each in found.applied
     )
-    table(command, _("Policies that apply"), (_("Policy"), _("Limits"), _("Left"), _("Checked"), _("Because")), applied)
-    table(command, _("Policies that do not"), (_("Policy"), _("Why")), ((each.name, why) for each, why in found.others))
+    table(command, _("Policies that apply"), (_("Policy"), _("Limits"), _("Left"), _("Checked"), _("Why")), applied)
+    others = ((each.name, why) for each, why in found.others)
+    table(command, _("Policies that do not apply"), (_("Policy"), _("Why")), others)
     say(command, "", *found.notes)

@@ -1,4 +1,4 @@
-"""Every endpoint of the site with the policies that cover it."""
+"""Every endpoint of the site, with the policies that cover it and the callers that they limit."""
 
 import re
 from collections import defaultdict
@@ -9,11 +9,17 @@ from functools import lru_cache
 from typing import NamedTuple
 from uuid import UUID
 
+from django.apps import apps
 from django.conf import settings
 from django.urls import resolve
 from django.utils import translation
+from django.utils.text import get_text_list
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy
+from rest_framework.authentication import BasicAuthentication, SessionAuthentication
 
-from ratelimits.conf import has_middleware
+from ratelimits.conf import get_conf, has_middleware
+from ratelimits.core import policies as fields
 from ratelimits.core.policies import OFF
 from ratelimits.core.routes import METHODS, REST, Route
 from ratelimits.rules.matching import Matcher, RouteMatch
@@ -22,6 +28,23 @@ from ratelimits.utils.urlconf import Endpoint, all_endpoints, endpoint_of, named
 
 _ANY_METHOD = ("GET", "POST", "PUT", "PATCH", "DELETE")
 _SAMPLES = ("1", "a", str(UUID(int=0)))
+
+NONE, WRONG, SESSION, TOKEN, PASSWORD = "none", "wrong", "session", "token", "password"
+CREDENTIALS = {
+    SESSION: gettext_lazy("Browser session"),
+    TOKEN: gettext_lazy("Token or API key"),
+    PASSWORD: gettext_lazy("Password (HTTP Basic)"),
+    NONE: gettext_lazy("No valid credential"),
+}
+_CALLERS = {
+    NONE: gettext_lazy("anonymous callers"),
+    WRONG: gettext_lazy("wrong credentials"),
+    SESSION: gettext_lazy("signed-in users"),
+    PASSWORD: gettext_lazy("signed-in users"),
+    TOKEN: gettext_lazy("callers with a token or API key"),
+}
+# Each credential, with the enforced policies that may count a caller who sends it.
+Callers = tuple[tuple[str, tuple[LivePolicy, ...]], ...]
 
 
 class Covered(NamedTuple):
@@ -32,6 +55,7 @@ class Covered(NamedTuple):
     methods: tuple[str, ...]  # Empty for every method.
     match: RouteMatch
     policies: tuple[LivePolicy, ...]
+    callers: Callers
 
     def __str__(self) -> str:
         return f"{','.join(self.methods)} {self.path}".lstrip()
@@ -42,7 +66,38 @@ class Covered(NamedTuple):
 
     @property
     def is_limited(self) -> bool:
-        return any(policy.enforced for policy in self.policies)
+        """Whether it is for some callers at least."""
+        return any(policies for _credential, policies in self.callers)
+
+    @property
+    def is_limited_for_all(self) -> bool:
+        return not any(is_gap for _text, is_gap in self.verdicts)
+
+    @property
+    def verdicts(self) -> list[tuple[str, bool]]:
+        """For whom it is limited and for whom not, and with each sentence whether it tells of a gap."""
+        if not self.is_limited:
+            return [(_("Not limited."), True)]
+        alike = defaultdict(list)
+        for credential, policies in self.callers:
+            alike[_extent(policies)].append(str(_CALLERS[credential]))
+        return [
+            (text % {"callers": ", ".join(dict.fromkeys(callers)) if len(alike) > 1 else _("everyone")}, is_gap)
+            for (text, is_gap), callers in alike.items()
+        ]
+
+    @property
+    def policies_in_words(self) -> list[tuple[LivePolicy, str]]:
+        return [
+            (policy, "; ".join([counted_per(policy), *audience(policy), *conditions(policy)]))
+            for policy in self.policies
+        ]
+
+
+def _extent(policies: tuple[LivePolicy, ...]) -> tuple[str, bool]:
+    if any(not conditions(policy) for policy in policies):
+        return _("Limited for %(callers)s."), False
+    return (_("Partly limited for %(callers)s.") if policies else _("Not limited for %(callers)s.")), True
 
 
 @dataclass
@@ -58,19 +113,118 @@ def limits_itself(endpoint: Endpoint, *methods: str) -> bool:
     return any(naming.required or naming.throttled for naming in namings)
 
 
+def checks_before_authentication(endpoint: Endpoint, method: str) -> bool:
+    """Whether the limiter sees a request that the view's API framework then turns away."""
+    return has_middleware() or bool(endpoint.outer_policies(method)) or not (endpoint.is_drf or endpoint.operations)
+
+
+def credentials_read(endpoint: Endpoint | None, method: str) -> list[str]:
+    """Those by which the view tells who is calling. To the limiter, a caller with any other is anonymous."""
+    if endpoint and endpoint.operations:
+        callbacks = getattr(endpoint.operations.get(method), "auth_callbacks", ())
+        reads_token = any(getattr(each, "param_name", "") != settings.SESSION_COOKIE_NAME for each in callbacks)
+        return [SESSION, TOKEN] if reads_token else [SESSION]
+    if not (endpoint and endpoint.is_drf):
+        return [SESSION]
+    classes = endpoint.option("authentication_classes")
+    if not isinstance(classes, list | tuple) or endpoint.overrides("get_authenticators"):
+        return [SESSION, TOKEN]
+    read = {TOKEN} if apps.is_installed("rest_framework_api_key") else set()  # It checks keys as a permission.
+    for each in classes:
+        bases = getattr(each, "__mro__", ())
+        read.add(SESSION if SessionAuthentication in bases else PASSWORD if BasicAuthentication in bases else TOKEN)
+    return [each for each in CREDENTIALS if each in read]
+
+
+def part_in_words(part: str) -> str:
+    kind, _colon, name = part.partition(":")
+    if name:
+        return _("%s header") % name.title() if kind == "header" else name.replace("_", " ")
+    plain = {
+        "ip": _("IP address"),
+        "user": _("user"),
+        "user_or_ip": _("user (or IP address, if not signed in)"),
+        "api_key": _("API key"),
+        "route": _("endpoint"),
+    }
+    return plain.get(part) or str(getattr(get_conf().keys.get(part), "short_description", part.replace("_", " ")))
+
+
+def counted_per(policy: LivePolicy) -> str:
+    parts = [part_in_words(part) for part in policy.spec.per]
+    return _("counted per %s") % get_text_list(parts, _("and")) if parts else _("counted for all callers together")
+
+
+def audience(policy: LivePolicy) -> list[str]:
+    only = {
+        fields.ANONYMOUS: _("only for anonymous callers"),
+        fields.SIGNED_IN: _("only for signed-in users"),
+        fields.API_KEY: _("only for callers with an API key"),
+    }
+    return [only[policy.spec.who]] if policy.spec.who in only else []
+
+
+def outcomes(policy: LivePolicy) -> list[str]:
+    only = {
+        fields.SUCCESSES: _("only successful requests count"),
+        fields.FAILURES: _("only failed requests count"),
+        fields.BAD_CREDENTIALS: _("only wrong credentials count"),
+    }
+    return [only[policy.spec.counts]] if policy.spec.counts in only else []
+
+
+def conditions(policy: LivePolicy) -> list[str]:
+    """What lets some requests pass uncounted, even from a caller whom the policy is for."""
+    return [
+        *outcomes(policy),
+        *(_("not counted where the site finds no %s") % part_in_words(key) for key in sorted(_site_keys(policy))),
+        *(_("unlimited in the tier %s") % tier for tier, limits in policy.tiers.items() if not limits),
+    ]
+
+
+def _site_keys(policy: LivePolicy) -> set[str]:
+    return {part for part in policy.parts if part not in fields.PLAIN_PARTS and ":" not in part}
+
+
+def _counting(policies: tuple[LivePolicy, ...], credential: str, *, has_user: bool) -> list[LivePolicy]:
+    """Those that may count such a caller, as `applicable` finds them."""
+    has = {"user": has_user, "api_key": credential == TOKEN}
+    among = {fields.ANONYMOUS: credential == NONE, fields.SIGNED_IN: has_user, fields.API_KEY: credential == TOKEN}
+    found = [each for each in policies if among.get(each.spec.who, True) and all(has.get(p, True) for p in each.parts)]
+    enforced = {each.name: _site_keys(each) for each in found if each.enforced}
+    return [
+        each
+        for each in found
+        if not any(name in enforced and enforced[name] <= _site_keys(each) for name in each.spec.replaced_by)
+    ]
+
+
+def _cover(endpoint: Endpoint, method: str, match: RouteMatch) -> tuple[tuple[LivePolicy, ...], Callers]:
+    """The policies that are not always replaced here, and by credential those that are enforced."""
+    matched = match.policies if has_middleware() or limits_itself(endpoint, method) else ()
+    counting = {each: _counting(matched, each, has_user=each != NONE) for each in CREDENTIALS}
+    possible = {*_counting(matched, TOKEN, has_user=False)}.union(*counting.values())
+    callers = {
+        credential: tuple(policy for policy in counting[credential] if policy.enforced)
+        for credential in (*credentials_read(endpoint, method), NONE)
+    }
+    if TOKEN in callers or PASSWORD in callers:
+        callers[WRONG] = callers[NONE] if checks_before_authentication(endpoint, method) else ()
+    return tuple(policy for policy in matched if policy in possible), tuple(callers.items())
+
+
 @lru_cache(maxsize=1)
 def coverage(matcher: Matcher) -> Coverage:
     """A matcher lasts as long as the policies and the URLs do."""
     found, strays = places(matcher)
-    middleware = has_middleware()
     rows: dict[tuple[str, tuple[str, ...]], Covered] = {}
     for endpoint, path in found:
         by_policies = defaultdict(list)
         for method, match in matches(matcher, endpoint, path):
-            by_policies[match.policies if middleware or limits_itself(endpoint, method) else ()].append((method, match))
-        for policies, alike in by_policies.items():
-            methods = tuple(method for method, _ in alike)
-            row = Covered(endpoint, path, () if methods == _ANY_METHOD else methods, alike[0][1], policies)
+            by_policies[_cover(endpoint, method, match)].append((method, match))
+        for (policies, callers), alike in by_policies.items():
+            methods = tuple(method for method, _match in alike)
+            row = Covered(endpoint, path, () if methods == _ANY_METHOD else methods, alike[0][1], policies, callers)
             rows.setdefault((path, row.methods), row)  # Format suffixes repeat a path.
     named = named_policies().items()
     missing = {name: [each.path for each in endpoints] for name, endpoints in named if name not in matcher.policies}
@@ -87,15 +241,15 @@ def places(matcher: Matcher) -> tuple[list[tuple[Endpoint, str]], list[tuple[Liv
         answered = [method for method in METHODS if endpoint.runs_as(method) in (*endpoint.methods, "OPTIONS")]
         for table in (matcher.routes, matcher.exclusions):
             found_routes = table.find(answered if endpoint.methods else METHODS, [path], endpoint.url_names)
-            reached.update(route for route, _ in found_routes)
+            reached.update(route for route, _name in found_routes)
 
     live = [policy for policy in matcher.policies.values() if policy.spec.mode != OFF]
     routes = [(policy, route) for policy in live for route in (*policy.spec.routes, *policy.spec.exclude)]
     with translation.override(settings.LANGUAGE_CODE):
         for endpoint in all_endpoints():
             add(endpoint, endpoint.path)
-        listed = {path for _, path in found}
-        for _, route in routes:
+        listed = {path for _endpoint, path in found}
+        for _policy, route in routes:
             if route not in reached and (part := _singled_out(route)) and part[1] not in listed:
                 listed.add(part[1])
                 add(*part)

@@ -1,153 +1,377 @@
-"""What the limiter would do with a request, asked of the code that does it."""
+"""What the limiter would do with a request, asked of the code that does it.
 
+The order of the checks is that of ``http/flow.py``. A property test holds the answers equal to those of real requests.
+"""
+
+from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from django.conf import settings
-from django.http import HttpRequest
+from django.http import HttpResponseNotFound
 from django.urls import Resolver404, resolve
 from django.utils import translation
+from django.utils.text import get_text_list
 from django.utils.translation import gettext as _
 
+from ratelimits import lockout
 from ratelimits.conf import has_middleware
+from ratelimits.core.addresses import NO_ADDRESS
+from ratelimits.core.decision import Refusal, whole_seconds
 from ratelimits.core.errors import InvalidValue, quote
+from ratelimits.core.orders import PEEK
 from ratelimits.core.policies import ANONYMOUS, OFF, SIGNED_IN, parse_text
 from ratelimits.core.routes import METHODS
 from ratelimits.engine.charges import Charges, applicable, terms
-from ratelimits.operations.budgets import Gauge, find_source, gauges_for, read_gauges, terms_in_words
-from ratelimits.operations.coverage import limits_itself
-from ratelimits.operations.identity import (
-    ANY_KEY,
-    UNKNOWN_ADDRESS,
-    Identity,
-    PretendCaller,
-    current_rules,
-    identify,
-    pretend_request,
+from ratelimits.engine.limiter import get_limiter
+from ratelimits.http.unresolved import is_redirected_by_django
+from ratelimits.operations.budgets import Gauge, find_source, read_gauges, terms_in_words
+from ratelimits.operations.coverage import (
+    CREDENTIALS,
+    NONE,
+    SESSION,
+    TOKEN,
+    checks_before_authentication,
+    counted_per,
+    credentials_read,
+    limits_itself,
+    part_in_words,
 )
-from ratelimits.operations.usage import tier_in_words, unanswered_notes
+from ratelimits.operations.identity import ANY_KEY, UNKNOWN_ADDRESS, Identity, PretendCaller, current_rules, identify
+from ratelimits.operations.simulation import (
+    ADDRESS,
+    API_KEY,
+    BODY,
+    SITE_CODE,
+    SOME_KEY,
+    SimulatedCaller,
+    Simulation,
+    parse_headers,
+)
+from ratelimits.operations.usage import tier_in_words
+from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.matching import RouteMatch
+from ratelimits.rules.overrides import BLOCK
 from ratelimits.rules.policies import LivePolicy
+from ratelimits.utils.clock import now_ms
+from ratelimits.utils.urlconf import endpoint_of
 
 MAX_PATH_LENGTH = 2000
+_NO_DEFAULT = {ADDRESS, API_KEY, SITE_CODE}  # For a header or the body, we can tell the answer to a request without it.
+
+Pairs = list[tuple[LivePolicy, str]]  # Policies, each with the key of a budget.
+Unknown = dict[LivePolicy | None, set[str]]  # What each policy needs and was not given. None is for site-wide blocks.
 
 
-@dataclass
-class Applied:
+class Applied(NamedTuple):
     policy: LivePolicy
     because: str
     checked: str
     limits: str
-    gauges: list[Gauge]  # None are known where the budget depends on an address that was not given.
+    gauges: list[Gauge]  # Empty where it is not known which budget counts.
+
+
+class Missing(NamedTuple):
+    """Something that the answer depends on."""
+
+    field: str  # Where to give it: caller, address, credential, headers or body.
+    what: str
+    advice: str
 
 
 @dataclass
 class Explanation:
     route: str
-    who: Identity
-    tier: str
+    caller: str
+    tier: str = ""
     outcome: str = ""
     refused: bool = False
+    refused_by: tuple[int, str | None] | None = None  # The status and the policy, even if only in one of the cases.
+    missing: list[Missing] = field(default_factory=list)
+    cases: list[str] = field(default_factory=list)  # Where it depends, the answers that can be told.
     applied: list[Applied] = field(default_factory=list)
     others: list[tuple[LivePolicy, str]] = field(default_factory=list)  # With why each does not apply.
     notes: list[str] = field(default_factory=list)
 
 
-def _resolved(method: str, path: str) -> HttpRequest:
-    if (method := method.strip().upper()) not in METHODS:
-        raise InvalidValue(_("%s is not an HTTP method.") % quote(method))
-    path = parse_text(path, MAX_PATH_LENGTH)
+def _simulate(method: str, path: str, headers: str, body: str) -> Simulation:
+    method, path = method.strip().upper(), parse_text(path, MAX_PATH_LENGTH)
+    if " " in path and path.split()[0].upper() in METHODS:  # As it was copied from a log.
+        method, path = path.split()[0].upper(), path.split()[1]
+    if method not in METHODS:
+        raise InvalidValue(_("%s is not a method. Give the method first, as in GET /api/items.") % quote(method))
+    simulation = Simulation(method, path, parse_headers(headers), body)
     try:
-        request = pretend_request(method, path)
+        path = simulation.request().path_info
     except ValueError as error:
         raise InvalidValue(_("%s is not a path or a URL.") % quote(path)) from error
-    language = translation.get_language_from_path(request.path_info) or settings.LANGUAGE_CODE
+    language = translation.get_language_from_path(path) or settings.LANGUAGE_CODE
     with translation.override(language), suppress(Resolver404):
-        request.resolver_match = resolve(request.path_info)
-    return request
+        simulation.resolved = resolve(path)
+    return simulation
 
 
-def explain(method: str, path: str, *subjects: str) -> Explanation:
-    """With no subject the caller is anonymous. A user has a session, unless an ``api_key:`` is given too."""
-    rules = current_rules()
-    request = _resolved(method, path)
-    match = rules.matcher.match(request, rules.matcher.match(request).likely_names)
-    who = identify(rules, *subjects)
-    caller = PretendCaller(rules, who, request, match)
-    result = Explanation(match.route, who, tier_in_words(caller), notes=unanswered_notes(caller))
-    if caller.tokens and "api_key" not in who.idents:
-        result.notes.append(
-            _("This is the user with a session. For a request with the user's token, add %s.") % ANY_KEY
-        )
-    if match.endpoint and match.endpoint.naming(request.method or "").dynamic:
-        result.notes.append(_("The view may pick its throttle_scope at run time. This is its usual choice."))
-    if not (has_middleware() or (match.endpoint and limits_itself(match.endpoint, request.method or ""))):
-        result.outcome = _("Allowed: there is no RateLimitMiddleware, and the view has no PolicyThrottle or decorator.")
-        return result
-    if match.is_console and getattr(who.user, "is_superuser", False):
-        result.outcome = _("Allowed: no policy or block keeps a superuser from this page.")
-        return result
+def explain(
+    method: str, path: str, *subjects: str, credential: str = "", headers: str = "", body: str = ""
+) -> Explanation:
+    """With no subject the caller is anonymous. With no ``credential``, each that the user could send is tried."""
+    rules, simulation = current_rules(), _simulate(method, path, headers, body)
+    who = identify(rules, *(each for each in subjects if each != ANY_KEY))
+    if who.is_range:
+        raise InvalidValue(_("A request comes from one IP address. Give an address in place of the range."))
+    known = PretendCaller(rules, who)
+    simulation.address = who.address or (NO_ADDRESS if who.idents.get("ip") == UNKNOWN_ADDRESS else None)
+    read = credentials_read(endpoint_of(simulation.resolved), simulation.method)
+    if ANY_KEY in subjects or (API_KEY in who.idents and credential != NONE):
+        credential = TOKEN
+    elif credential not in ("", NONE, TOKEN) and not (credential in CREDENTIALS and who.user):
+        raise InvalidValue(_("Name the user whose session or password the request carries."))
+    usable = [each for each in read if each != TOKEN or known.auth or known.oauth_tokens] or read or [SESSION]
+    tried = [credential] if credential else usable if who.user else [NONE]
+    answers = {each: _Explainer(rules, simulation, who, known, each, is_read=each in read).explain() for each in tried}
 
-    standing: set[str] = set()
-    pairs = applicable(caller, match.policies, standing)
-    result.applied = [_applied(policy, idents, caller, match) for policy, idents in pairs]
-    standing = {name for name in standing if rules.policies[name].enforced}
-    applying = {policy for policy, _idents in pairs}
-    by_path = rules.matcher.routes.find(
-        METHODS, match.paths(request), match.endpoint.url_names if match.endpoint else ()
+    result = max(answers.values(), key=lambda answer: (bool(answer.refused_by), len(answer.missing)))
+    if len({(each.refused, each.refused_by, *each.missing) for each in answers.values()}) > 1:
+        cases = [f"{CREDENTIALS[name]}: {' '.join([each.outcome, *each.cases])}" for name, each in answers.items()]
+        _depends_on(result, Missing("credential", _("how the user signs in"), _("Choose the credential.")), cases)
+    names_someone = who.idents.keys() & {"user", *rules.conf.keys} or any(
+        map(simulation.headers.get, ("HTTP_AUTHORIZATION", "HTTP_COOKIE"))
     )
-    near = {name: str(route) for route, name in by_path}
-    rest = [policy for policy in rules.policies.values() if policy not in applying]
-    rest.sort(key=lambda policy: policy.name not in near and policy.name not in match.names)
-    result.others = [(policy, _why_not(policy, caller, match, standing, near)) for policy in rest]
-    if gauges := [gauge for each in result.applied for gauge in each.gauges]:
-        source = find_source(rules)
-        read_gauges(source, gauges)
-        result.notes += source.notes
-
-    spent = [gauge for gauge in gauges if gauge.policy.enforced and not gauge.left]
-    result.refused = True
-    if match.missing:
-        result.outcome = _("Refused (503): the view names the policy %s, which does not exist.") % match.missing
-    elif refusal := Charges(caller, pairs, cost=1).refusal:
-        reason = _("an override blocks this caller.") if refusal.status == 403 else refusal.message
-        result.outcome = _("Refused (%(status)d): %(reason)s") % {"status": refusal.status, "reason": reason}
-    elif spent:
-        worst = max(spent, key=lambda gauge: gauge.wait)
-        details = {"policy": worst.policy.name, "wait": worst.wait}
-        result.outcome = _("Refused (429) by %(policy)s for another %(wait)d s.") % details
-    else:
-        result.refused = False
-        result.outcome = _("Allowed now.") if pairs else _("Allowed: no policy applies.")
+    if names_someone and not (who.user or credential):
+        advice = _("Add the user or the API key to the caller, or choose that there is no valid credential.")
+        cases = [f"{CREDENTIALS[NONE]}: {' '.join([result.outcome, *result.cases])}"]
+        _depends_on(result, Missing("caller", _("who sends it"), advice), cases)
+    if who.user and lockout.is_on() and lockout.lock_status(who.user).locked:
+        result.notes.append(_("This account is locked, so a view that checks its password answers 423."))
     return result
 
 
-def _applied(policy: LivePolicy, idents: str, caller: PretendCaller, match: RouteMatch) -> Applied:
-    held = terms(policy, caller)
-    limits = ", ".join(str(limit.rate) for limit in held.limits)
-    if limits:
-        limits += " " + (_("per %s") % " + ".join(policy.spec.per) if policy.parts else _("for everyone together"))
-    cost = policy.spec.cost and _("cost by %s") % policy.spec.cost
-    if not policy.needs_identity:
-        checked = _("before authentication")
-    elif match.endpoint and match.endpoint.is_drf:
-        checked = _("after DRF has authenticated")
-    elif match.endpoint and match.endpoint.operations:
-        checked = _("after Ninja has authenticated")
-    else:
-        checked = _("before the view, with the session's user")
+def _depends_on(result: Explanation, missing: Missing | None, cases: list[str]) -> None:
+    result.missing = [missing, *result.missing] if missing else result.missing
+    things = get_text_list([each.what for each in result.missing], _("and"))
+    result.outcome, result.refused, result.cases = _("It depends on %s.") % things, False, cases
+
+
+class _Explainer:
+    """For one credential."""
+
+    def __init__(
+        self, rules: RuleSet, given: Simulation, who: Identity, known: PretendCaller, credential: str, *, is_read: bool
+    ) -> None:
+        parts = (*rules.conf.keys, *(part for part in who.idents if part.startswith(("header:", "query:", "body:"))))
+        seen = self.simulation = replace(given, idents={part: who.idents[part] for part in parts if part in who.idents})
+        if is_read and (not who.user or who.user.is_active):
+            seen.user = who.user
+            if credential == TOKEN:
+                seen.key = known.auth or SOME_KEY
+                seen.idents |= {API_KEY: who.idents[API_KEY]} if API_KEY in who.idents else {}
+        request, endpoint = seen.request(), endpoint_of(seen.resolved)
+        naming = endpoint and endpoint.naming(seen.method, seen.user)
+        self.rules, self.match = rules, rules.matcher.match(request, naming.scopes if naming and naming.dynamic else ())
+        sender = f"{who} ({CREDENTIALS[credential]})" if credential != NONE else f"{_('anonymous')} {who}"
+        self.result = Explanation(self.match.route, sender.strip())
+
+        notes = self.result.notes
+        if not endpoint:
+            notes.append(_("No URL of the site matches this path."))
+        elif endpoint.methods and endpoint.runs_as(seen.method) not in (*endpoint.methods, "OPTIONS"):
+            notes.append(_("This view has code only for %s.") % ", ".join(endpoint.methods))
+        if naming and naming.dynamic:
+            notes.append(_("The view may pick its throttle_scope at run time. This is its usual choice."))
+        if credential != NONE and not (seen.user or seen.key):
+            notes.append(
+                _("The account is inactive, so the caller counts as anonymous.")
+                if is_read
+                else _("This view does not read that credential, so the caller counts as anonymous.")
+            )
+        self.method = seen.method
+        self.is_superuser = credential == SESSION and getattr(seen.user, "is_superuser", False)
+        overrides = rules.overrides.rows() if seen.address is None and rules.overrides.any else ()
+        # The actions and policies of the overrides that an address which was not given may have.
+        self.by_address = {
+            (action, policy)
+            for _pk, subject, action, policy, _rate, _tier, until in overrides
+            if subject.startswith("ip:") and (until is None or until * 1000 > now_ms())
+        }
+
+    def caller(self) -> SimulatedCaller:
+        caller = SimulatedCaller(self.rules, self.simulation, self.match)
+        caller.identify()
+        return caller
+
+    def explain(self) -> Explanation:
+        result, match, caller = self.result, self.match, self.caller()
+        result.tier = tier_in_words(caller)
+        if unchecked := self._why_unchecked():
+            result.outcome = _("Allowed: %s") % unchecked
+            return result
+        standing: set[str] = set()
+        pairs = applicable(caller, match.policies, standing)
+        unknown = self._unknown()
+        told = [pair for pair in pairs if _NO_DEFAULT.isdisjoint(unknown[pair[0]])]
+        told = [(policy, key) for policy, key in told if self.simulation.address or UNKNOWN_ADDRESS not in key]
+        self._list_policies(caller, pairs, told, {name for name in standing if self.rules.policies[name].enforced})
+        if match.missing:
+            result.outcome = _("Refused (503): the policy %s is missing or broken.") % match.missing
+            result.refused = True
+        else:
+            self._decide(pairs, told, {each: needs for each, needs in unknown.items() if not each or each.enforced})
+        if result.refused and match.endpoint and not checks_before_authentication(match.endpoint, self.method):
+            result.notes.append(_("There is no RateLimitMiddleware, so the view's own 401 or 403 would come first."))
+        return result
+
+    def _decide(self, pairs: Pairs, told: Pairs, unknown: Unknown) -> None:
+        """``told`` are the budgets that can be told, if the request has no header or body but those given."""
+        result, certain = self.result, self.caller()
+        if self._read_by_blocks():  # So a block on one of the site's keys is in doubt.
+            certain.idents = dict.fromkeys(self.rules.conf.keys) | self.simulation.idents
+        result.missing = self._missing(unknown)
+        refusal = self._refusal(certain, [pair for pair in told if not unknown.get(pair[0])])
+        result.outcome, result.refused = _in_words(refusal, pairs), bool(refusal)
+        if refusal and result.missing:
+            result.cases = [_("It is refused in any case, but what was not given may bring another refusal first.")]
+        elif result.missing:
+            refusal = self._refusal(self.caller() if _NO_DEFAULT.isdisjoint(self._read_by_blocks()) else certain, told)
+            is_told = told == pairs and all(map(_NO_DEFAULT.isdisjoint, unknown.values()))
+            case = _("Without such a header or body: %s") % _in_words(refusal, pairs)
+            _depends_on(result, None, [case if refusal or is_told else _("Nothing else would refuse it now.")])
+        result.refused_by = (refusal.status, refusal.policy) if refusal else None
+
+    def _why_unchecked(self) -> str:
+        endpoint = self.match.endpoint
+        if not (has_middleware() or (endpoint and limits_itself(endpoint, self.method))):
+            return _("there is no RateLimitMiddleware, and the view has no PolicyThrottle or @ratelimit.")
+        if self.match.is_console and self.is_superuser:
+            return _("no policy or block keeps a superuser from this page.")
+        if not endpoint and is_redirected_by_django(self.simulation.request(), HttpResponseNotFound()):
+            return _("Django redirects this path to add a slash or a language, and only the next request counts.")
+        return ""
+
+    def _read_by_blocks(self) -> set[str]:
+        caller = self.caller()
+        if self.rules.overrides.blocks_by_identity:
+            caller.overrides()
+        return caller.unknown
+
+    def _unknown(self) -> Unknown:
+        unknown: Unknown = {None: self._read_by_blocks()}
+        unknown[None] |= {ADDRESS} if (BLOCK, None) in self.by_address else set()
+        applies = {}  # By name: whether the policy counts this caller, or else what that depends on.
+        for policy in self.match.policies:
+            caller = self.caller()
+            pairs = applicable(caller, [policy], set())
+            applies[policy.name] = bool(pairs), caller.unknown if self.rules.conf.keys.keys() & policy.parts else set()
+            budgets = Charges(caller, pairs, action=PEEK).budgets if pairs else []
+            needs = unknown[policy] = caller.unknown
+            by_key = not self.simulation.address and any(UNKNOWN_ADDRESS in budget.key for budget in budgets)
+            # The address also stands in for a value that is missing, and then it is the value to ask for.
+            if (by_key and (not needs or "ip" in policy.parts)) or any(
+                pairs and (pk == policy.pk or (pk is None and action != BLOCK)) for action, pk in self.by_address
+            ):
+                needs.add(ADDRESS)
+        for policy in self.match.policies:
+            others = [
+                name for name in policy.spec.replaced_by if name in applies and self.rules.policies[name].enforced
+            ]
+            if any(applies[name] == (True, set()) for name in others):
+                unknown[policy].clear()
+            else:
+                unknown[policy].update(*(applies[name][1] for name in others))
+        return unknown
+
+    def _refusal(self, caller: SimulatedCaller, pairs: Pairs) -> Refusal | None:
+        stages = [(caller, pairs)]
+        endpoint = self.match.endpoint
+        if endpoint and (endpoint.is_drf or endpoint.operations):
+            by_address_first = checks_before_authentication(endpoint, self.method)
+        else:
+            by_address_first = bool(self.simulation.user)
+        if by_address_first:
+            unidentified = SimulatedCaller(self.rules, self.simulation, self.match)
+            stages.insert(0, (unidentified, [pair for pair in pairs if not pair[0].needs_identity]))
+        decisions = (get_limiter(self.rules).decide(Charges(*stage, action=PEEK)) for stage in stages)
+        return next((decision.refusal for decision in decisions if decision.refusal), None)
+
+    def _missing(self, unknown: Unknown) -> list[Missing]:
+        needed_by = defaultdict(list)
+        for policy, needs in unknown.items():
+            for need in needs:
+                needed_by[need].append(policy)
+        found = []
+        for need, policies in sorted(needed_by.items()):
+            where, what, advice = _ask_for(need)
+            parts = {part for policy in policies if policy for part in policy.parts} - self.simulation.idents.keys()
+            if need == SITE_CODE and (keys := sorted(parts & self.rules.conf.keys.keys())):
+                advice = _("Add its value to the caller, as in %s.") % ", ".join(f"{key}:VALUE" for key in keys)
+            names = [policy.name if policy else _("a block on the whole site") for policy in policies]
+            found.append(Missing(where, what, f"{_('It matters to %s.') % get_text_list(names, _('and'))} {advice}"))
+        return found
+
+    def _list_policies(self, caller: SimulatedCaller, pairs: Pairs, told: Pairs, standing: set[str]) -> None:
+        rules, match, result = self.rules, self.match, self.result
+        result.applied = [_applied(pair[0], caller, match, pair[1] if pair in told else "") for pair in pairs]
+        if gauges := [gauge for each in result.applied for gauge in each.gauges]:
+            source = find_source(rules)
+            read_gauges(source, gauges)
+            result.notes += source.notes
+        views = match.endpoint.url_names if match.endpoint else ()
+        near = {name: str(route) for route, name in rules.matcher.routes.find(METHODS, match.paths(caller.http), views)}
+        applying = {policy for policy, _key in pairs}
+        rest = [policy for policy in rules.policies.values() if policy not in applying]
+        rest.sort(key=lambda policy: policy.name not in near and policy.name not in match.names)
+        result.others = [(policy, _why_not(policy, caller, match, standing, near)) for policy in rest]
+
+
+def _ask_for(need: str) -> Missing:
+    if need.startswith("HTTP_"):
+        name = need.removeprefix("HTTP_").replace("_", "-").title()
+        advice = _("Give it as “%(name)s: value”, or as “%(name)s:” if the request has none.") % {"name": name}
+        return Missing("headers", _("the header %s") % name, advice)
+    return {
+        ADDRESS: Missing("address", _("the IP address"), _("Give the address that the request comes from.")),
+        BODY: Missing("body", _("the body"), _("Give the body as JSON or form data, or as {} if there is none.")),
+        API_KEY: Missing("caller", _("the API key"), _("Add the key to the caller, as in api_key:KEY.")),
+        SITE_CODE: Missing("caller", _("what the site's own code finds"), _("Only a real request can tell.")),
+    }[need]
+
+
+def _in_words(refusal: Refusal | None, pairs: Pairs) -> str:
+    if refusal is None:
+        return _("Allowed now.") if pairs else _("Allowed: no policy applies.")
+    details = {"status": refusal.status, "policy": refusal.policy, "reason": refusal.message}
+    if refusal.status == 429 and refusal.wait_ms:
+        return _("Refused (429) by %(policy)s for another %(wait)d s.") % (
+            details | {"wait": whole_seconds(refusal.wait_ms)}
+        )
+    if refusal.status == 403 and refusal.policy:
+        return _("Refused (403) by %(policy)s: this caller is blocked under that policy.") % details
+    if refusal.status == 403:
+        return _("Refused (403): this caller is blocked on the whole site.")
+    return _("Refused (%(status)d) by %(policy)s: %(reason)s") % details
+
+
+def _applied(policy: LivePolicy, caller: SimulatedCaller, match: RouteMatch, key: str) -> Applied:
+    held, spec = terms(policy, caller), policy.spec
+    facts = [
+        ", ".join(limit.rate.in_words() for limit in held.limits),
+        counted_per(policy) if held.limits else "",
+        terms_in_words(held),
+        spec.cost and _("this request counts as %d") % caller.cost(spec.cost),
+        _("durable") if spec.is_durable else "",
+    ]
     matched = match.matched.get(policy.name)
     return Applied(
         policy,
-        _("route %s") % matched[0] if matched else _("named by the view"),
-        checked,
-        "; ".join(filter(None, [limits, terms_in_words(held), cost, _("durable") if policy.spec.is_durable else ""])),
-        [] if UNKNOWN_ADDRESS in idents else gauges_for(caller, policy, idents),
+        _("Its route %s matches.") % matched[0] if matched else _("The view names it."),
+        _("After authentication") if policy.needs_identity else _("Before authentication"),
+        "; ".join(filter(None, facts)),
+        [Gauge(policy, key, limit, held) for limit in held.limits if key],
     )
 
 
 def _why_not(
-    policy: LivePolicy, caller: PretendCaller, match: RouteMatch, standing: set[str], near: dict[str, str]
+    policy: LivePolicy, caller: SimulatedCaller, match: RouteMatch, standing: set[str], near: dict[str, str]
 ) -> str:
     spec, name = policy.spec, policy.name
     if spec.mode == OFF:
@@ -163,6 +387,6 @@ def _why_not(
     if not caller.is_among(spec.who):
         only = {ANONYMOUS: _("It is only for anonymous callers."), SIGNED_IN: _("It is only for signed-in users.")}
         return only.get(spec.who, _("It is only for callers with an API key."))
-    if missing := [part for part in spec.per if not caller.ident(part, policy)]:
-        return _("It counts per %s, which this caller has not got.") % ", ".join(missing)
+    if missing := [part_in_words(part) for part in spec.per if not caller.ident(part, policy)]:
+        return _("It counts per %s, and this request has none.") % ", ".join(missing)
     return _("It is replaced by %s.") % ", ".join(sorted(standing.intersection(spec.replaced_by)))

@@ -185,7 +185,8 @@ class Endpoint:
         wrappers = (self.view, self.inner, getattr(self.operations.get(method), "run", None))
         return tuple(dict.fromkeys(name for each in wrappers for name in getattr(each, "ratelimit_policies", ())))
 
-    def naming(self, method: str) -> Naming:
+    def naming(self, method: str, user: Any = None) -> Naming:
+        """A view that picks its scope at run time is asked which it picks for this user, or for an anonymous one."""
         handler = self._handler(method) or self._handler(self.runs_as(method))
         if self.is_drf and inspect.isfunction(handler):
             handler = inspect.getclosurevars(handler).nonlocals.get("func", handler)  # Under `@api_view`.
@@ -195,14 +196,14 @@ class Endpoint:
             return Naming(required)
         throttles, scope = self.option("throttle_classes"), self.option("throttle_scope")
         computed = hasattr(throttles, "__get__") or hasattr(scope, "__get__")  # Such as a property.
-        dynamic = computed or any(map(self._overrides, ("get_throttles", "check_throttles", "initial")))
+        dynamic = computed or any(map(self.overrides, ("get_throttles", "check_throttles", "initial")))
         if dynamic:
             with suppress(Exception):  # The site's code may need a real request; then its attributes must do.
-                view = self._rehearsal(method)
+                view = self._rehearsal(method, user)
                 throttles, scope = view.get_throttles(), getattr(view, "throttle_scope", None)
         # One that cannot be asked may well pick ours.
         throttled = hasattr(throttles, "__get__") or any(hasattr(each, "enforces_policies") for each in throttles or ())
-        picks = self._overrides("get_throttles")  # For some other caller it may pick ours, whatever it did here.
+        picks = self.overrides("get_throttles")  # For some other caller it may pick ours, whatever it did here.
         return Naming(required, as_names(scope), throttled or picks, dynamic and throttled)
 
     def pretend_request(self, method: str, path: str) -> HttpRequest:
@@ -212,11 +213,11 @@ class Endpoint:
         request.resolver_match = ResolverMatch(self.view, (), {}, tried=[list(self.chain)])
         return request
 
-    def _overrides(self, method_name: str) -> bool:
+    def overrides(self, method_name: str) -> bool:
         return not getattr(self.view_class, method_name).__module__.startswith("rest_framework.")
 
-    def _rehearsal(self, method: str) -> Any:
-        """The view as it stands for an anonymous request, to ask which throttles it would pick."""
+    def _rehearsal(self, method: str, user: Any) -> Any:
+        """The view as it stands for a made-up request, to ask which throttles it would pick."""
         request = HttpRequest()
         request.method = method
         view = self.view_class(**self._options)
@@ -224,6 +225,7 @@ class Endpoint:
         view.setup(request)
         view.request = view.initialize_request(request)
         view.request.authenticators = ()
+        view.request.user = user or view.request.user
         return view
 
 

@@ -70,7 +70,7 @@ def test_an_override_for_a_token(alice_client, admin_client):
     assert Override.objects.get().subject == page.context["subject"]
     assert statuses(lambda: alice_client.get("/api/items"), 3) == [200, 200, 429]
     explained = admin_client.post(url("explain"), {"path": "/api/items", "caller": secret}, follow=True)
-    assert "2/hour per api_key" in explained.text
+    assert "2 per hour; counted per API key" in explained.text
     assert "user:alice" in explained.text
     assert secret not in page.text + explained.text + str(explained.redirect_chain) + run("usage", "alice")
 

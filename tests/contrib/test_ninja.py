@@ -107,7 +107,9 @@ def test_the_policy_is_known_wherever_the_decorator_is_and_nowhere_else(client):
     make_policy("named", "1/min")
     page, schema = command("docs"), client.get("/api/openapi.json").json()["paths"]
     for path in (*NAMED, "free/size"):
-        assert (f"`GET /api/{path}`" in page) == ("429" in schema[f"/api/{path}"]["get"]["responses"]) == (path in NAMED)
+        assert (
+            (f"`GET /api/{path}`" in page) == ("429" in schema[f"/api/{path}"]["get"]["responses"]) == (path in NAMED)
+        )
     assert statuses(lambda: client.get("/api/free/size", headers={"Authorization": "Bearer bob"}), 2) == [200, 200]
 
 
@@ -134,7 +136,7 @@ def test_ninjas_own_test_client():
 def test_explain_and_the_public_page_know_its_operations(client):
     make_policy("named", "1/min")
     make_policy("writes", "1/min", routes=["POST /api/**"])
-    assert "after Ninja has authenticated" in command("explain", "GET", "/api/named", "alice")
+    assert "After authentication" in command("explain", "GET", "/api/named", "alice")
     page = client.get("/limits?format=markdown").text
     assert all(line in page for line in ["`GET /api/named`", "`GET /api/named-async`", "`POST /api/sync`"])
     assert "POST /api/async" not in page

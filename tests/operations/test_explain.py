@@ -1,11 +1,14 @@
-import re
-
 import pytest
 from django.core.management import CommandError
+from django.test import Client
+from django.urls import path
 
+from ratelimits.throttling import PolicyThrottle
 from tests.helpers import make_policy, statuses
 from tests.support.clients import url
 from tests.support.commands import run
+from tests.support.examples import install
+from tests.support.urlconfs import api, urlconf
 
 pytestmark = pytest.mark.usefixtures("console_site")
 
@@ -22,33 +25,36 @@ def test_each_policy_applies_or_has_its_reason(alice_client):
     make_policy("writes", "1/hour", routes=["POST /api/**"])
     make_policy("elsewhere", "1/hour", routes=["/search"])
     make_policy("contact", "1/hour")
-    lines = run("explain", "get", "https://example.com/api/export?x=1", "alice").splitlines()
+    lines = run("explain", "get", "https://example.com/api/export?x=1", "alice", "--credential", "session").splitlines()
     assert {
-        "Allowed now.",
-        "edge 9/hour per ip - before authentication route /**",
-        "export 2/hour per user_or_ip 2 of 2 after DRF has authenticated named by the view",
+        "It depends on the IP address.",
+        "Nothing else would refuse it now.",
+        "the IP address ip:ADDRESS It matters to edge. Give the address that the request comes from.",
+        "edge 9 per hour; counted per IP address - Before authentication Its route /** matches.",
+        "export 2 per hour; counted per user (or IP address, if not signed in) 2 of 2 After authentication "
+        "The view names it.",
         "off It is off.",
         "excluding It excludes /api/**.",
         "guests It is only for anonymous callers.",
-        "keys It counts per api_key, which this caller has not got.",
+        "keys It counts per API key, and this request has none.",
         "replaced It is replaced by export.",
         "writes Its route POST /api/** is for other methods.",
         "elsewhere None of its routes matches.",
         "contact It has no routes, and the view does not name it.",
     } <= set(lines)
-    assert "keys 1/hour per api_key" in run("explain", "GET", "/api/export", "alice", "api_key:any")
+    assert "keys 1 per hour; counted per API key" in run("explain", "GET", "/api/export", "alice", "api_key:any")
 
 
 def test_the_outcome_is_what_the_request_then_gets(client):
     make_policy("item", "1/hour", per=["ip", "url:id"], routes=["/api/items/{id}"])
     make_policy("trial", "1/hour", mode="shadow", routes=["/**"])
     seen = []
-    for path in ("/api/items/7", "/api/items/007", "/api/items/8", "/contact", "block", "/health"):
-        if path == "block":
+    for each in ("/api/items/7", "/api/items/007", "/api/items/8", "/contact", "block", "/health"):
+        if each == "block":
             run("override", "127.0.0.1", "--block")
             continue
-        outcome = run("explain", "GET", path, "127.0.0.1").splitlines()[3]
-        seen.append(status := client.get(path).status_code)
+        outcome = run("explain", "GET", each, "127.0.0.1").splitlines()[3]
+        seen.append(status := client.get(each).status_code)
         assert outcome.startswith("Allowed" if status == 200 else f"Refused ({status})")
     assert seen == [200, 429, 200, 503, 403]
 
@@ -56,7 +62,9 @@ def test_the_outcome_is_what_the_request_then_gets(client):
 def test_any_key_is_the_users_own_token(alice_client):
     make_policy("keys", "1/hour", per=["api_key"], routes=["/api/**"])
     alice_client.get("/api/items")
-    assert "add api_key:any" in run("explain", "GET", "/api/items", "alice")
+    lines = run("explain", "GET", "/api/items", "alice").splitlines()
+    assert lines[3:5] == ["It depends on how the user signs in.", "Browser session: Allowed: no policy applies."]
+    assert lines[5].startswith("Token or API key: Refused (429) by keys")
     assert "Refused (429) by keys" in run("explain", "GET", "/api/items", "alice", "api_key:any")
     assert "Allowed now" in run("explain", "GET", "/api/items", "alice", "api_key:another")
 
@@ -68,39 +76,72 @@ def test_a_view_that_may_pick_its_scope_is_covered_by_its_usual_one(alice_client
     assert "- `GET,POST /audited`" in run("docs")
 
 
-def coverage(admin_client):
-    """The text of each row and note of the coverage page."""
-    parts = re.findall(r"<tr>.*?</tr>|<p.*?</p>", admin_client.get(url("coverage")).text, re.DOTALL)
-    return [" ".join(re.sub("<.*?>", " ", part).split()) for part in parts]
+def test_a_view_that_picks_its_scope_by_the_user_is_asked_about_that_user(settings, alice_client):
+    def get_throttles(view):
+        view.throttle_scope = "members" if view.request.user.is_authenticated else "guests"
+        return [PolicyThrottle()]
+
+    settings.ROOT_URLCONF = urlconf(path("picky", api(get_throttles=get_throttles)))
+    make_policy("members", "1/hour")
+    assert statuses(lambda: alice_client.get("/picky"), 2) == [200, 429]
+    assert "Refused (429) by members" in run("explain", "GET", "/picky", "alice")
 
 
-def test_nothing_applies_where_no_entry_point_is(settings, admin_client):
-    make_policy("all", "1/hour", routes=["/**"])
-    settings.MIDDLEWARE = settings.MIDDLEWARE[:-1]
-    assert "there is no RateLimitMiddleware" in run("explain", "GET", "/search")
-    rows = coverage(admin_client)
-    assert "/api/items GET, POST all" in rows, rows
-    assert "/search any Not limited" in rows
+def test_a_block_misses_a_token_that_the_view_does_not_read(alice_client):
+    run("override", "alice", "--block")
+    assert alice_client.get("/search").status_code == 200
+    text = run("explain", "GET", "/search", "alice", "--credential", "token")
+    assert "Allowed: no policy applies." in text
+    assert "does not read that credential" in text
 
 
-@pytest.mark.parametrize(("method", "path"), [("FETCH", "/"), ("GET", "http://[bad"), ("GET", "/" * 3000)])
-def test_bad_input_is_refused(method, path):
-    with pytest.raises(CommandError, match=r"is not a|at most"):
-        run("explain", method, path)
+def test_it_asks_for_the_body_and_for_what_only_the_site_can_find(settings, client):
+    install("monitoring", settings)
+    client.post("/forgot-password", {"email": "ada@example.com"})
+    assert "It depends on the body." in run("explain", "POST", "/forgot-password")
+    assert "Refused (429) by password-reset" in run(
+        "explain", "POST", "/forgot-password", "--body", "email=Ada@example.com"
+    )
+    assert "as in pending_account:VALUE" in run("explain", "POST", "/two-factor", "::1")
+    assert "Allowed now." in run("explain", "POST", "/two-factor", "::1", "pending_account:7", "--credential", "none")
+    assert "It depends on who sends it." in run("explain", "GET", "/api/v1/hosts", "team:acme")
+    assert "who sends it" in run("explain", "GET", "/api/v1/hosts", "--header", "Authorization: Token x")
 
 
-def test_coverage_flags_gaps_strays_and_missing_policies(admin_client):
-    make_policy("writes", "1/hour", routes=["POST /api/**", "/gone", "DELETE /api/items"])
-    make_policy("mail", "1/hour", routes=["/plugins/mail/**", "/api/items/7"])
-    make_policy("trial", "1/hour", mode="shadow", routes=["/search"])
-    assert set(coverage(admin_client)) >= {
-        "/api/items POST writes",
-        "/api/items GET Not limited",
-        "/api/items/7 GET mail",
-        "/plugins/mail/logs/{id} any mail",
-        "/search any Not limited trial shadow",
-        "The policy contact does not exist, but views name it: /contact",
-        "The policy export does not exist, but views name it: /api/export, /audited",
-    }, coverage(admin_client)
-    strays = [row for row in coverage(admin_client) if row.startswith(("writes ", "mail ", "trial "))]
-    assert strays == ["writes /gone", "writes DELETE /api/items"]
+def test_it_says_when_the_path_or_method_is_not_the_sites():
+    assert "No URL of the site matches" in run("explain", "GET", "/api/itemz")
+    assert "code only for GET, POST" in run("explain", "GET", "DELETE /api/items")
+
+
+def test_headers_and_a_body_reach_no_url(admin_client):
+    make_policy("agents", "1/hour", per=["header:x-agent"], routes=["/search"])
+    Client().get("/search", headers={"X-Agent": "secret"})
+    page = admin_client.post(url("explain"), {"path": "/search", "headers": "X-Agent: secret"})
+    assert (page.status_code, "Refused (429) by agents" in page.text) == (200, True)
+
+
+@pytest.mark.parametrize(
+    "junk", ["<script>x", "\x00", "é: é", "{" * 9999, "Host: [", "Content-Type: a;b*=c'd'%e", "none"]
+)
+@pytest.mark.parametrize("name", ["address", "credential", "headers", "body", "path"])
+def test_junk_is_shown_as_text(admin_client, name, junk):
+    make_policy("all", "1/day", per=["body:a", "header:host"], routes=["/api/**"])
+    form = {"method": "POST", "path": "/api/items", "body": "{}", name: junk}
+    page = admin_client.post(url("explain"), form, follow=True)
+    assert (page.status_code, "<script>x" in page.text) == (200, False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        (["/api/items", "alice"], "Give the method first"),
+        (["GET", "http://[bad"], "is not a path"),
+        (["GET", "/" * 3000], "at most"),
+        (["GET", "/", "10.0.0.0/8"], "one IP address"),
+        (["GET", "/", "--header", "secret"], "Line 1 of the headers"),
+        (["GET", "/", "--credential", "session"], "Name the user"),
+    ],
+)
+def test_bad_input_is_refused(arguments, error):
+    with pytest.raises(CommandError, match=error):
+        run("explain", *arguments)

@@ -76,7 +76,7 @@ def test_a_key_that_needs_a_real_request_is_found_by_its_refusals(alice_client, 
     settings.RATELIMITS = {"KEYS": {"team": "tests.support.console_site.team_of_token"}}
     make_policy("teams", "1/hour", per=["team"], routes=["/api/**"])
     statuses(lambda: alice_client.get("/api/items"), 2)
-    assert "function for team needs a real request" in run("explain", "GET", "/api/items", "alice")
+    assert "as in team:VALUE" in run("explain", "GET", "/api/items", "alice", "--credential=session")
     assert "teams 1/hour 0 of 1" in run("usage", "127.0.0.1")
 
 

@@ -1,6 +1,8 @@
 """What each page of the console shows."""
 
+from collections import Counter
 from collections.abc import Sequence
+from inspect import unwrap
 from typing import Any
 
 from django.core.paginator import Paginator
@@ -22,6 +24,7 @@ from ratelimits.operations.status import status
 from ratelimits.operations.usage import look_up, reach_in_words
 from ratelimits.rules.cache import get_rules
 from ratelimits.rules.policies import LivePolicy
+from ratelimits.views import limits_page
 
 Context = dict[str, Any]
 _POLICIES_ON_A_PAGE, _ENDPOINTS_ON_A_PAGE = 50, 200
@@ -89,22 +92,28 @@ def usage_page(request: HttpRequest) -> Context:
 
 
 def explain_page(request: HttpRequest) -> Context:
-    if not (path := request.GET.get("path", "").strip()):
+    given = request.POST or request.GET
+    if not (path := given.get("path", "").strip()):
         return {}
-    found = explain(request.GET.get("method", "GET"), path, *request.GET.get("caller", "").split()[:10])
-    return {"explanation": found, "notes": found.notes}
+    subjects = [*given.get("caller", "").split()[:10], *(f"ip:{each}" for each in given.get("address", "").split()[:1])]
+    details = {name: given.get(name, "") for name in ("credential", "headers", "body")}
+    found = explain(given.get("method", "GET"), path, *subjects, **details)
+    return {"explanation": found, "needed": {each.field for each in found.missing}, "notes": found.notes}
 
 
 def coverage_page(request: HttpRequest) -> Context:
     found = coverage(current_rules().matcher)
-    rows = sorted(found.rows, key=lambda row: (row.in_admin, row.is_limited))
+    rows = sorted(found.rows, key=lambda row: (row.in_admin, row.is_limited, row.is_limited_for_all))
     own = [row for row in rows if not row.in_admin]
     page = Paginator(rows if "admin" in request.GET else own, _ENDPOINTS_ON_A_PAGE).get_page(request.GET.get("p"))
-    return {"coverage": found, "page": page, "unlimited": sum(not row.is_limited for row in own)}
+    extents = Counter(row.is_limited + row.is_limited_for_all for row in own)
+    return {"coverage": found, "page": page, "unlimited": extents[0], "partly": extents[1], "limited": extents[2]}
 
 
 def docs_page(request: HttpRequest) -> Context:
-    return {"public_page": as_html(current_rules())}
+    rules = current_rules()
+    published = [row for row in coverage(rules.matcher).rows if unwrap(row.endpoint.view) is unwrap(limits_page)]
+    return {"public_page": as_html(rules), "published": published}
 
 
 def status_page(request: HttpRequest) -> Context:

@@ -18,6 +18,7 @@ from ratelimits.admin.console import actions, pages
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.routes import METHODS
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH
+from ratelimits.operations.coverage import CREDENTIALS
 from ratelimits.operations.identity import subject_in, without_secret
 from ratelimits.stores.base import StoreError
 
@@ -61,7 +62,7 @@ class ConsoleMixin(BaseAdmin):
         page = self._console_page
         views = [(name, page if name in _SUBJECT_FIELDS else require_safe(page)) for name in _PAGES]
         views += [(name, require_POST(self._console_action)) for name in _ACTIONS]
-        sensitive = sensitive_post_parameters("subject", *_SUBJECT_FIELDS.values())
+        sensitive = sensitive_post_parameters("subject", "headers", "body", *_SUBJECT_FIELDS.values())
         own = [
             path(f"{name}/", sensitive(self.admin_site.admin_view(view)), {"name": name}, name=f"ratelimits_{name}")
             for name, view in views
@@ -71,17 +72,23 @@ class ConsoleMixin(BaseAdmin):
     def _console_page(self, request: HttpRequest, name: str) -> HttpResponse:
         if not self.has_view_permission(request):
             raise PermissionDenied
-        if field := _SUBJECT_FIELDS.get(name):
+        is_private = request.POST.get("headers") or request.POST.get("body")  # These must not go into a URL.
+        if (field := _SUBJECT_FIELDS.get(name)) and not is_private:
             subjects = _without_secrets(request, field)
             if request.POST or subjects.split() != request.GET.get(field, "").split():
                 given = request.POST or request.GET
-                query = {each: given[each] for each in ("method", "path") if each in given} | {field: subjects}
+                kept = ("method", "path", "address", "credential")
+                query = {each: given[each] for each in kept if given.get(each)} | {field: subjects}
                 return redirect(reverse(f"admin:ratelimits_{name}", current_app=self.admin_site.name, query=query))
         request.current_app = self.admin_site.name
         if name != "status":  # It has the advice in its table.
             warn_of_proxies(request)
         title, fill = _PAGES[name]
-        context = self.admin_site.each_context(request) | {"title": title, "methods": METHODS}
+        context = self.admin_site.each_context(request) | {
+            "title": title,
+            "methods": METHODS,
+            "credentials": CREDENTIALS,
+        }
         try:
             context |= fill(request)
         except (InvalidValue, StoreError) as error:
