@@ -21,8 +21,9 @@ class RateLimitsConfig(AppConfig):
         from ratelimits.lockout import wiring
         from ratelimits.models import Limit, Override, Policy, Tier
         from ratelimits.models.revision import note_changed_row
-        from ratelimits.operations import groups
+        from ratelimits.operations import groups, unlocking
         from ratelimits.operations.defaults import create_defaults
+        from ratelimits.signals import account_unlocked
 
         for model in (Policy, Limit, Tier, Override):
             post_save.connect(note_changed_row, model)
@@ -32,6 +33,7 @@ class RateLimitsConfig(AppConfig):
         for group in filter(groups.is_group, apps.get_models()):
             pre_save.connect(groups.note_group_name, group)
             post_save.connect(groups.follow_group_name, group)
+        account_unlocked.connect(unlocking.record_other_unlock)
         wiring.connect()
         test_runners.install()
         if find_spec("ninja") and find_spec("ninja.operation"):  # The build tool has a package called ninja too.

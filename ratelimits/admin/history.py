@@ -8,6 +8,7 @@ from typing import Any
 
 from django.contrib import admin
 from django.contrib.admin.utils import unquote
+from django.db.models import Q
 from django.forms import model_to_dict
 from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import linebreaksbr
@@ -15,16 +16,24 @@ from django.urls import reverse
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ratelimits.admin.base import BaseAdmin, never
+from ratelimits.admin.base import BaseAdmin, never, search_users
 from ratelimits.admin.merging import NOTHING, OPENED, Page, merge
 from ratelimits.core.errors import InvalidValue
 from ratelimits.models import Change
 from ratelimits.models.overrides import USER_KEY, shown_subjects, stored_subject
 from ratelimits.models.revision import one_change, primary_database
 from ratelimits.operations.history import Difference, Values, record_change, record_changes
+from ratelimits.utils.tenants import user_key
 
 _ROW_KEY = re.compile(r"[0-9]{1,18}")
 _USER = re.compile(rf'{USER_KEY}[^\s":]+')
+_KINDS = {
+    "policy": _("Policy"),
+    "tier": _("Tier"),
+    "override": _("Override"),
+    "lockoutrule": _("Lockout rule"),
+    "signincounter": _("Account"),
+}
 
 
 def _describe(changes: Iterable[Any]) -> None:
@@ -161,27 +170,50 @@ class HistoryAdmin(BaseAdmin):
         return super().history_view(request, object_id, {"changes": page, **(extra_context or {})})
 
 
-class ChangeAdmin(BaseAdmin):
-    """Every change, deletions too. Nobody can edit it."""
+class KindFilter(admin.SimpleListFilter):
+    title = _("type")
+    parameter_name = "kind"
 
-    list_display = ["made_at", "who", "how", "kind", "name", "difference"]
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        return list(_KINDS.items())
+
+    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
+        return queryset.filter(kind=self.value()) if self.value() in _KINDS else queryset
+
+
+class ChangeAdmin(BaseAdmin):
+    """Every change, deletions and unlocks too. Nobody can edit it."""
+
+    list_display = ["made_at", "who", "how", "what", "name", "difference"]
     list_display_links = None
-    list_filter = ["kind", "action"]
-    search_fields = ["name"]
+    list_filter = [KindFilter, "action"]
+    search_fields = ["name", "values"]
+    search_help_text = _("Who made the change, or the policy, tier, user or address that it concerns.")
     fields = ["made_at", "action", "kind", "name", "values"]
     has_add_permission = has_change_permission = has_delete_permission = never
 
     def prepare_rows(self, rows: list[Any]) -> None:
         _describe(rows)
 
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
+        return super().changelist_view(request, {"title": _("History"), **(extra_context or {})})
+
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
         found, duplicates = super().get_search_results(request, queryset, search_term)
-        with suppress(InvalidValue):  # A user's overrides are kept under the key.
-            subject = stored_subject(f"user:{search_term.strip().removeprefix('user:')}")
-            found |= queryset.filter(name__startswith=f"{subject}:")
-        return found, duplicates
+        if not (term := search_term.strip().removeprefix("user:")):
+            return found, duplicates
+        wanted = Q(user_pk__in=list(map(user_key, search_users(term))))
+        with suppress(InvalidValue):  # A user's overrides, unlocks and resets are kept under the primary key.
+            key = str(stored_subject(f"user:{term}"))
+            wanted |= Q(name=key) | Q(name__startswith=f"{key}:")
+            wanted |= Q(values__contains=f"{key} ") | Q(values__contains=f"{key}:")
+        return found | queryset.filter(wanted), duplicates
 
-    @admin.display(description=_("user"))
+    @admin.display(description=_("type"), ordering="kind")
+    def what(self, change: Change) -> Any:
+        return _KINDS.get(change.kind, change.kind)
+
+    @admin.display(description=_("made by"))
     def who(self, change: Any) -> Any:
         return change.who
 
@@ -189,6 +221,6 @@ class ChangeAdmin(BaseAdmin):
     def how(self, change: Any) -> Any:
         return change.how
 
-    @admin.display(description=_("values"))
+    @admin.display(description=_("details"))
     def difference(self, change: Change) -> str:
         return linebreaksbr(change.values)

@@ -10,6 +10,7 @@ class Change(models.Model):
         ADD = "add", _("Added")
         CHANGE = "change", _("Changed")
         DELETE = "delete", _("Deleted")
+        UNLOCK = "unlock", _("Unlocked")
 
     made_at = models.DateTimeField(_("time"), default=timezone.now)
     # No foreign key: the record outlives its user, who may live in another database. Empty for a command.

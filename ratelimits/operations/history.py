@@ -4,9 +4,11 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
+from django.contrib.auth import get_user_model
 from django.db.models import Model
 from django.utils.translation import gettext as _
 
+from ratelimits.http.state import current_request
 from ratelimits.models import Change
 from ratelimits.utils.tenants import user_key
 
@@ -61,11 +63,17 @@ class Difference(NamedTuple):
         return "\n    ".join([title, *self.lines])
 
 
+def author_key(user: Any) -> str:
+    """With no user given, a change that is made while a request is served is the work of whoever sent that."""
+    user = user or getattr(current_request.get(), "user", None)
+    return user_key(user.pk) if isinstance(user, get_user_model()) else ""
+
+
 def record_changes(user: Any, differences: Iterable[tuple[Any, Difference]], *, imported: bool = False) -> None:
     """Keep each difference, which comes with its row's primary key."""
     changes = (
         Change(
-            user_pk="" if user is None else user_key(user.pk),
+            user_pk=author_key(user),
             imported=imported,
             action=each.action,
             kind=str(each.model._meta.model_name),

@@ -1,0 +1,46 @@
+"""Unlocking accounts, and keeping each unlock in the history."""
+
+from typing import Any
+
+from ratelimits import lockout
+from ratelimits.lockout.service import remove_counters
+from ratelimits.models import Change, SignInCounter
+from ratelimits.models.overrides import USER_KEY
+from ratelimits.models.revision import primary_database
+from ratelimits.operations.history import author_key
+from ratelimits.utils import hooks
+from ratelimits.utils.tenants import user_key
+
+
+def _record(operator: Any, user: Any, how: str = "") -> None:
+    key = user_key(user.pk) if user else ""
+    with hooks.own_queries(primary_database()):
+        Change.objects.create(
+            user_pk=author_key(operator),
+            action=Change.Action.UNLOCK,
+            kind=str(SignInCounter._meta.model_name),
+            object_pk=key,
+            name=USER_KEY + key if user else "(no such account)",  # The name may be a mistyped password.
+            values=how,
+        )
+
+
+def unlock_user(user: Any, operator: Any = None) -> bool:
+    """False if there was nothing to clear. ``operator`` is None for a command."""
+    user.ratelimits_by_operator = True
+    if cleared := lockout.unlock(user):
+        _record(operator, user)
+    return cleared
+
+
+def unlock_counters(*accounts: str, operator: Any = None) -> bool:
+    """For counters that have no user."""
+    if cleared := bool(remove_counters(*accounts)):
+        _record(operator, None)
+    return cleared
+
+
+def record_other_unlock(user: Any, **kwargs: Any) -> None:
+    """Receives ``account_unlocked``."""
+    if not hasattr(user, "ratelimits_by_operator"):
+        _record(None, user, "by a new password, or by unlock() in the site's code")
