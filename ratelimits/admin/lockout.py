@@ -16,13 +16,13 @@ from ratelimits.admin.base import BaseAdmin, never, search_users
 from ratelimits.admin.history import HistoryAdmin
 from ratelimits.core.decision import as_datetime, whole_seconds
 from ratelimits.core.errors import InvalidValue
-from ratelimits.lockout import is_on, unlock
+from ratelimits.lockout import is_on
 from ratelimits.lockout.accounts import is_possible, name_accounts
 from ratelimits.lockout.counters import all_counters
-from ratelimits.lockout.service import remove_counters
 from ratelimits.models import LockoutRule, SignInCounter
 from ratelimits.models.overrides import find_user
 from ratelimits.operations.identity import current_rules, identify, subject_in
+from ratelimits.operations.unlocking import unlock_counters, unlock_user
 from ratelimits.operations.usage import SIGN_IN_KINDS
 from ratelimits.stores.base import StoreError
 from ratelimits.utils.clock import now_ms
@@ -159,9 +159,9 @@ class SignInCounterAdmin(BaseAdmin):
         chosen = {each.user or each.account: each for each in counters}.values()
         for counter in chosen:
             if counter.user is None:
-                remove_counters(counter.account)
+                unlock_counters(counter.account, operator=request.user)
             else:
-                unlock(counter.user)
+                unlock_user(counter.user, request.user)
             # On the user's own History page, which outlives the counter.
             self.log_change(request, counter.user or counter, gettext("Unlocked, and failed sign-ins cleared."))
         message = ngettext("Unlocked %d account.", "Unlocked %d accounts.", len(chosen))

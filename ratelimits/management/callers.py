@@ -7,10 +7,8 @@ from django.utils.translation import ngettext
 
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.translation import gettext as _
-from ratelimits.lockout import unlock
 from ratelimits.lockout.accounts import is_possible, name_accounts
 from ratelimits.lockout.pruning import prune
-from ratelimits.lockout.service import remove_counters
 from ratelimits.management.output import (
     MOST_BUDGETS,
     MOST_REFUSALS,
@@ -24,6 +22,7 @@ from ratelimits.management.output import (
 from ratelimits.models.overrides import find_user
 from ratelimits.operations.identity import subject_in
 from ratelimits.operations.overrides import in_words, remove_overrides, set_override
+from ratelimits.operations.unlocking import unlock_counters, unlock_user
 from ratelimits.operations.usage import look_up, reset
 
 
@@ -109,10 +108,10 @@ def unlock_account(command: BaseCommand, username: str, **options: Any) -> None:
     if not name or not is_possible(name):
         raise InvalidValue(_("%(name)s is not a user name.", name=quote(name)))
     try:
-        cleared = unlock(find_user(name))
+        cleared = unlock_user(find_user(name))
     except InvalidValue:
         # A backend such as LDAP's may know a name that has no user row yet.
-        if not (cleared := bool(remove_counters(*name_accounts(name)))):
+        if not (cleared := unlock_counters(*name_accounts(name))):
             raise
     message = _("Unlocked %(name)s.") if cleared else _("%(name)s has no lock or failed sign-ins.")
     say(command, message % {"name": quote(name)})

@@ -48,7 +48,7 @@ def test_each_action_needs_a_post_and_its_own_permission(staff, alice_client, se
         assert not done()
         assert client.post(url(name), form).status_code == 302
         assert done()
-    assert Change.objects.exclude(user_pk="").count() == 3
+    assert Change.objects.exclude(user_pk="").count() == 4
     # Shortening a block changes it, which the right to add one does not allow.
     assert client.post(url("set_override"), form | {"until": "1s"}).status_code == 403
     assert Override.objects.get().expires_at is None

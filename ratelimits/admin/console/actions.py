@@ -4,12 +4,12 @@ from django.contrib.admin.models import CHANGE, LogEntry
 from django.http import HttpRequest
 from django.utils.translation import gettext as _
 
-from ratelimits import lockout
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import parse_text
 from ratelimits.models import Override
 from ratelimits.models.overrides import find_user
 from ratelimits.operations.overrides import delete_overrides, in_words, set_override
+from ratelimits.operations.unlocking import unlock_user
 from ratelimits.operations.usage import reset
 
 
@@ -35,7 +35,7 @@ def remove_override(request: HttpRequest) -> list[str]:
 
 def unlock_account(request: HttpRequest) -> list[str]:
     user = find_user(f"pk={parse_text(request.POST.get('user', ''))}")
-    lockout.unlock(user)
+    unlock_user(user, request.user)
     done = _("Unlocked, and failed sign-ins cleared.")
     LogEntry.objects.log_actions(request.user.pk or 0, [user], CHANGE, done)
     return [done]
