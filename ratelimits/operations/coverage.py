@@ -43,6 +43,11 @@ _CALLERS = {
     PASSWORD: gettext_lazy("signed-in users"),
     TOKEN: gettext_lazy("callers with a token or API key"),
 }
+_UNCOUNTED = {
+    fields.SUCCESSES: gettext_lazy("failed requests"),
+    fields.FAILURES: gettext_lazy("successful requests"),
+    fields.BAD_CREDENTIALS: gettext_lazy("requests with no wrong password or token"),
+}
 # Each credential, with the enforced policies that may count a caller who sends it.
 Callers = tuple[tuple[str, tuple[LivePolicy, ...]], ...]
 
@@ -71,33 +76,33 @@ class Covered(NamedTuple):
 
     @property
     def is_limited_for_all(self) -> bool:
-        return not any(is_gap for _text, is_gap in self.verdicts)
+        return all(any(not _uncounted(each, credential) for each in policies) for credential, policies in self.callers)
 
     @property
     def verdicts(self) -> list[tuple[str, bool]]:
         """For whom it is limited and for whom not, and with each sentence whether it tells of a gap."""
-        if not self.is_limited:
-            return [(_("Not limited."), True)]
         alike = defaultdict(list)
         for credential, policies in self.callers:
-            alike[_extent(policies)].append(str(_CALLERS[credential]))
-        return [
-            (text % {"callers": ", ".join(dict.fromkeys(callers)) if len(alike) > 1 else _("everyone")}, is_gap)
-            for (text, is_gap), callers in alike.items()
-        ]
+            gaps = min((_uncounted(policy, credential) for policy in policies), key=len, default=None)
+            alike[gaps].append(str(_CALLERS[credential]))
+        verdicts = []
+        for gaps, callers in alike.items():
+            who = get_text_list([*dict.fromkeys(callers)], _("and")) if len(alike) > 1 else _("everyone")
+            if gaps is None:
+                text = _("Not limited for %s.") % who if self.is_limited else _("Not limited.")
+            elif gaps:
+                text = _("Limited for %(who)s, except %(gaps)s.") % {
+                    "who": who,
+                    "gaps": get_text_list([*gaps], _("and")),
+                }
+            else:
+                text = _("Limited for %s.") % who
+            verdicts.append((text, gaps != ()))
+        return verdicts
 
     @property
     def policies_in_words(self) -> list[tuple[LivePolicy, str]]:
-        return [
-            (policy, "; ".join([counted_per(policy), *audience(policy), *conditions(policy)]))
-            for policy in self.policies
-        ]
-
-
-def _extent(policies: tuple[LivePolicy, ...]) -> tuple[str, bool]:
-    if any(not conditions(policy) for policy in policies):
-        return _("Limited for %(callers)s."), False
-    return (_("Partly limited for %(callers)s.") if policies else _("Not limited for %(callers)s.")), True
+        return [(policy, "; ".join(whom_it_counts(policy))) for policy in self.policies]
 
 
 @dataclass
@@ -155,31 +160,27 @@ def counted_per(policy: LivePolicy) -> str:
     return _("counted per %s") % get_text_list(parts, _("and")) if parts else _("counted for all callers together")
 
 
-def audience(policy: LivePolicy) -> list[str]:
+def whom_it_counts(policy: LivePolicy) -> list[str]:
     only = {
         fields.ANONYMOUS: _("only for anonymous callers"),
         fields.SIGNED_IN: _("only for signed-in users"),
         fields.API_KEY: _("only for callers with an API key"),
-    }
-    return [only[policy.spec.who]] if policy.spec.who in only else []
-
-
-def outcomes(policy: LivePolicy) -> list[str]:
-    only = {
         fields.SUCCESSES: _("only successful requests count"),
         fields.FAILURES: _("only failed requests count"),
         fields.BAD_CREDENTIALS: _("only wrong credentials count"),
     }
-    return [only[policy.spec.counts]] if policy.spec.counts in only else []
+    return [counted_per(policy), *(only[each] for each in (policy.spec.who, policy.spec.counts) if each in only)]
 
 
-def conditions(policy: LivePolicy) -> list[str]:
-    """What lets some requests pass uncounted, even from a caller whom the policy is for."""
-    return [
-        *outcomes(policy),
-        *(_("not counted where the site finds no %s") % part_in_words(key) for key in sorted(_site_keys(policy))),
-        *(_("unlimited in the tier %s") % tier for tier, limits in policy.tiers.items() if not limits),
-    ]
+def _uncounted(policy: LivePolicy, credential: str) -> tuple[str, ...]:
+    """The requests that the policy does not count, even from a caller whom it is for."""
+    counts = policy.spec.counts
+    counts_all = counts == fields.REQUESTS or (credential == WRONG and counts != fields.SUCCESSES)
+    return (
+        *([] if counts_all else [str(_UNCOUNTED[counts])]),
+        *(_("requests with no %s") % part_in_words(key) for key in sorted(_site_keys(policy))),
+        *(_("the tier %s") % tier for tier, limits in policy.tiers.items() if not limits),
+    )
 
 
 def _site_keys(policy: LivePolicy) -> set[str]:

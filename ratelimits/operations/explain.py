@@ -131,10 +131,14 @@ def explain(
     tried = [credential] if credential else usable if who.user else [NONE]
     answers = {each: _Explainer(rules, simulation, who, known, each, is_read=each in read).explain() for each in tried}
 
-    result = max(answers.values(), key=lambda answer: (bool(answer.refused_by), len(answer.missing)))
+    result = max(
+        answers.values(), key=lambda answer: (bool(answer.refused_by), len(answer.missing), len(answer.applied))
+    )
     if len({(each.refused, each.refused_by, *each.missing) for each in answers.values()}) > 1:
         cases = [f"{CREDENTIALS[name]}: {' '.join([each.outcome, *each.cases])}" for name, each in answers.items()]
         _depends_on(result, Missing("credential", _("how the user signs in"), _("Choose the credential.")), cases)
+    elif len(tried) > 1:
+        result.notes.append(_("The answer is the same however the user signs in."))
     names_someone = who.idents.keys() & {"user", *rules.conf.keys} or any(
         map(simulation.headers.get, ("HTTP_AUTHORIZATION", "HTTP_COOKIE"))
     )
@@ -142,6 +146,8 @@ def explain(
         advice = _("Add the user or the API key to the caller, or choose that there is no valid credential.")
         cases = [f"{CREDENTIALS[NONE]}: {' '.join([result.outcome, *result.cases])}"]
         _depends_on(result, Missing("caller", _("who sends it"), advice), cases)
+    if credential == TOKEN and not (who.user or who.key):
+        result.notes.append(_("This key is taken to have no user. If it signs a user in, add that user to the caller."))
     if who.user and lockout.is_on() and lockout.lock_status(who.user).locked:
         result.notes.append(_("This account is locked, so a view that checks its password answers 423."))
     return result
@@ -169,7 +175,7 @@ class _Explainer:
         request, endpoint = seen.request(), endpoint_of(seen.resolved)
         naming = endpoint and endpoint.naming(seen.method, seen.user)
         self.rules, self.match = rules, rules.matcher.match(request, naming.scopes if naming and naming.dynamic else ())
-        sender = f"{who} ({CREDENTIALS[credential]})" if credential != NONE else f"{_('anonymous')} {who}"
+        sender = f"{who} ({CREDENTIALS[credential]})" if str(who) or credential != NONE else _("anonymous")
         self.result = Explanation(self.match.route, sender.strip())
 
         notes = self.result.notes
@@ -210,7 +216,8 @@ class _Explainer:
         pairs = applicable(caller, match.policies, standing)
         unknown = self._unknown()
         told = [pair for pair in pairs if _NO_DEFAULT.isdisjoint(unknown[pair[0]])]
-        told = [(policy, key) for policy, key in told if self.simulation.address or UNKNOWN_ADDRESS not in key]
+        if not self.simulation.address:  # A block or an exemption needs no budget.
+            told = [pair for pair in told if UNKNOWN_ADDRESS not in pair[1] or not terms(pair[0], caller).limits]
         self._list_policies(caller, pairs, told, {name for name in standing if self.rules.policies[name].enforced})
         if match.missing:
             result.outcome = _("Refused (503): the policy %s is missing or broken.") % match.missing
@@ -264,11 +271,10 @@ class _Explainer:
             applies[policy.name] = bool(pairs), caller.unknown if self.rules.conf.keys.keys() & policy.parts else set()
             budgets = Charges(caller, pairs, action=PEEK).budgets if pairs else []
             needs = unknown[policy] = caller.unknown
-            by_key = not self.simulation.address and any(UNKNOWN_ADDRESS in budget.key for budget in budgets)
+            in_key = not self.simulation.address and any(UNKNOWN_ADDRESS in budget.key for budget in budgets)
+            overridden = any(pk == policy.pk or (pk is None and action != BLOCK) for action, pk in self.by_address)
             # The address also stands in for a value that is missing, and then it is the value to ask for.
-            if (by_key and (not needs or "ip" in policy.parts)) or any(
-                pairs and (pk == policy.pk or (pk is None and action != BLOCK)) for action, pk in self.by_address
-            ):
+            if (in_key and (not needs or "ip" in policy.parts)) or (pairs and overridden):
                 needs.add(ADDRESS)
         for policy in self.match.policies:
             others = [
@@ -305,7 +311,7 @@ class _Explainer:
             if need == SITE_CODE and (keys := sorted(parts & self.rules.conf.keys.keys())):
                 advice = _("Add its value to the caller, as in %s.") % ", ".join(f"{key}:VALUE" for key in keys)
             names = [policy.name if policy else _("a block on the whole site") for policy in policies]
-            found.append(Missing(where, what, f"{_('It matters to %s.') % get_text_list(names, _('and'))} {advice}"))
+            found.append(Missing(where, what, _("Needed for: %s.") % ", ".join(names) + f" {advice}"))
         return found
 
     def _list_policies(self, caller: SimulatedCaller, pairs: Pairs, told: Pairs, standing: set[str]) -> None:

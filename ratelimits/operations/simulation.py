@@ -72,7 +72,7 @@ class _Request(WSGIRequest):
         super().__init__(meta)
 
     @cached_property
-    def headers(self) -> HttpHeaders:  # type: ignore[override]
+    def headers(self) -> HttpHeaders:
         headers = _Headers(self.META)
         headers.asked = self.asked
         return headers

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("console_site")
 def coverage(admin_client):
     """The text of each row and note of the coverage page."""
     parts = re.findall(r"<tr>.*?</tr>|<p.*?</p>", admin_client.get(url("coverage")).text, re.DOTALL)
-    return [" ".join(re.sub("<.*?>", " ", part).split()).replace(" :", ":") for part in parts]
+    return [" ".join(re.sub("<.*?>", " ", part).split()).replace(" &ndash;", ":") for part in parts]
 
 
 def row(admin_client, start):
@@ -41,8 +41,8 @@ def test_a_policy_per_user_does_not_limit_wrong_tokens(settings, admin_client):
     install("monitoring", settings)
     wrong = Caller(headers={"Authorization": "Token wrong"})
     assert wrong.repeat(61, "POST /mcp") == {401: 61}
-    assert "Not limited for anonymous callers, wrong credentials." in row(admin_client, "/mcp POST")
-    assert "Limited for signed-in users, callers with a token or API key." in row(admin_client, "/mcp POST")
+    assert "Not limited for anonymous callers and wrong credentials." in row(admin_client, "/mcp POST")
+    assert "Limited for signed-in users and callers with a token or API key." in row(admin_client, "/mcp POST")
     assert row(admin_client, "/api/v1/certificate-agent/report POST").startswith("Limited for everyone.")
 
 
@@ -64,12 +64,9 @@ def test_one_that_is_replaced_for_some_callers_is(admin_client, other):
     [
         ({"per": ["api_key"]}, "Not limited."),  # A plain view reads no token.
         ({"who": "anonymous"}, "Not limited for signed-in users. Limited for anonymous callers."),
-        (
-            {"per": ["team"]},
-            "Partly limited for everyone. p: counted per team; not counted where the site finds no team",
-        ),
-        ({"counts": "failures"}, "Partly limited for everyone."),
-        ({"tiers": {"pro": "unlimited"}}, "Partly limited for everyone."),
+        ({"per": ["team"]}, "Limited for everyone, except requests with no team."),
+        ({"counts": "failures"}, "Limited for everyone, except successful requests."),
+        ({"tiers": {"pro": "unlimited"}}, "Limited for everyone, except the tier pro."),
     ],
 )
 def test_it_says_for_whom_an_endpoint_is_limited(admin_client, fields, verdict):

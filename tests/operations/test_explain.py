@@ -29,7 +29,7 @@ def test_each_policy_applies_or_has_its_reason(alice_client):
     assert {
         "It depends on the IP address.",
         "Nothing else would refuse it now.",
-        "the IP address ip:ADDRESS It matters to edge. Give the address that the request comes from.",
+        "the IP address ip:ADDRESS Needed for: edge. Give the address that the request comes from.",
         "edge 9 per hour; counted per IP address - Before authentication Its route /** matches.",
         "export 2 per hour; counted per user (or IP address, if not signed in) 2 of 2 After authentication "
         "The view names it.",
@@ -95,6 +95,12 @@ def test_a_block_misses_a_token_that_the_view_does_not_read(alice_client):
     assert "does not read that credential" in text
 
 
+def test_a_block_needs_no_address(alice):
+    make_policy("members", "1/hour", per=["ip", "user"], routes=["/search"])
+    run("override", "alice", "--block", "--policy", "members")
+    assert "Refused (403) by members" in run("explain", "GET", "/search", "alice")
+
+
 def test_it_asks_for_the_body_and_for_what_only_the_site_can_find(settings, client):
     install("monitoring", settings)
     client.post("/forgot-password", {"email": "ada@example.com"})
@@ -106,6 +112,14 @@ def test_it_asks_for_the_body_and_for_what_only_the_site_can_find(settings, clie
     assert "Allowed now." in run("explain", "POST", "/two-factor", "::1", "pending_account:7", "--credential", "none")
     assert "It depends on who sends it." in run("explain", "GET", "/api/v1/hosts", "team:acme")
     assert "who sends it" in run("explain", "GET", "/api/v1/hosts", "--header", "Authorization: Token x")
+
+
+def test_it_follows_the_policys_choice_for_an_outage(client, count_in, redis_server):
+    count_in(redis_server)
+    make_policy("strict", "9/hour", per=[], routes=["/search"], on_outage="refuse")
+    redis_server.stop()
+    assert client.get("/search").status_code == 503
+    assert "Refused (503) by strict" in run("explain", "GET", "/search")
 
 
 def test_it_says_when_the_path_or_method_is_not_the_sites():

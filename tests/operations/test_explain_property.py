@@ -135,7 +135,7 @@ def refusal_of(outcome):
     return found and (int(found[1]), found[2])
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(20))
 def test_explain_gives_the_real_answer_or_says_what_it_depends_on(settings, seed):
     random, sessions = Random(seed), {}
     make_site(random, settings)

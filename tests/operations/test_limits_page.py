@@ -2,8 +2,13 @@ from pathlib import Path
 
 import pytest
 
+from ratelimits.models import LockoutRule
+from ratelimits.responses import Responder
 from tests.helpers import make_policy
+from tests.support.clients import url
 from tests.support.commands import import_policies, run
+from tests.support.examples import install
+from tests.support.lockout import LOCKOUT, MODEL
 
 pytestmark = pytest.mark.usefixtures("console_site")
 
@@ -49,3 +54,62 @@ def test_an_operators_text_stays_text(client):
     page = client.get("/limits").text
     assert "<b>" not in page
     assert "<i>" not in page
+
+
+def test_on_the_monitoring_site_only_a_refusal_has_a_reset(settings):
+    install("monitoring", settings)
+    page = run("docs")
+    assert "X-RateLimit-Reset on a refusal: when to try again, in Unix seconds." in page
+    assert "X-RateLimit-Reset: when" not in page
+    assert "Counted per account that is signing in" in page
+    assert "Split the request" not in page
+
+
+def test_on_the_hosting_site_the_headers_leave_limits_out(settings):
+    install("hosting", settings)
+    page = run("docs")
+    hidden = page.partition("refuse a request without warning: ")[2].partition(".")[0].split(", ")
+    assert {"key", "lookups", "address"}.intersection(hidden) == {"key", "lookups"}
+    assert "X-RateLimit-Reset on a refusal: when to try again, as an ISO 8601 time." in page
+    assert "X-RateLimit-Reset: when" not in page  # It is a whole window from now.
+    assert '"jsonrpc": "2.0"' in page.partition("### Different responses for /mcp")[2]
+
+
+class Silent(Responder):
+    def headers(self, request, decision):
+        return {}
+
+
+class Roomiest(Responder):
+    def shown(self, decision):
+        return max(decision.budgets, key=lambda budget: budget.remaining)
+
+
+@pytest.mark.parametrize(
+    ("responder", "true", "untrue"),
+    [
+        ("ratelimits.responses.Responder", "X-RateLimit-Reset: when all of that limit", "leave out"),
+        ("ratelimits.responses.IetfResponder", "RateLimit-Policy and RateLimit:", "X-RateLimit"),
+        (f"{__name__}.Silent", "has no headers about the limits", "X-RateLimit"),
+        (f"{__name__}.Roomiest", "X-RateLimit-Limit: 7", "closest to running out"),
+    ],
+)
+def test_it_says_of_the_headers_only_what_the_responder_does(settings, responder, true, untrue):
+    settings.RATELIMITS = {"RESPONDERS": {"/**": responder}}
+    make_policy("api", "7/min", routes=["/api/items"])
+    assert (true in run("docs"), untrue in run("docs")) == (True, False)
+
+
+def test_it_writes_words_and_not_names(settings):
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, MODEL]
+    settings.RATELIMITS = {"KEYS": {"sales_team": "tests.support.console_site.team"}}
+    LockoutRule.objects.create(max_failed_attempts=1, minutes=1)
+    make_policy("api", "7/min", routes=["/api/items"], per=["sales_team", "ip", "header:x-agent"])
+    assert "Counted per sales team, IP address and X-Agent header" in run("docs")
+    assert "1 wrong password locks an account for 1 minute." in run("docs")
+
+
+def test_the_preview_says_when_a_policy_covers_the_page_itself(admin_client):
+    assert "cannot open it" not in admin_client.get(url("docs")).text
+    make_policy("all", "7/min", routes=["/**"])
+    assert "cannot open it" in admin_client.get(url("docs")).text

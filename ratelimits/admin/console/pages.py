@@ -95,7 +95,9 @@ def explain_page(request: HttpRequest) -> Context:
     given = request.POST or request.GET
     if not (path := given.get("path", "").strip()):
         return {}
-    subjects = [*given.get("caller", "").split()[:10], *(f"ip:{each}" for each in given.get("address", "").split()[:1])]
+    subjects = given.get("caller", "").split()[:10]
+    if address := given.get("address", "").strip():
+        subjects.append(f"ip:{address.removeprefix('ip:')}")
     details = {name: given.get(name, "") for name in ("credential", "headers", "body")}
     found = explain(given.get("method", "GET"), path, *subjects, **details)
     return {"explanation": found, "needed": {each.field for each in found.missing}, "notes": found.notes}
