@@ -18,7 +18,7 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "rest_framework",
     "rest_framework.authtoken",
-    "testproject.demo",  # Before ratelimits, whose limits page it dresses.
+    "testproject.demo",
     "ratelimits",
 ]
 MIDDLEWARE = [
@@ -27,6 +27,7 @@ MIDDLEWARE = [
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
+    "testproject.demo.middleware.name_refusing_policy",
     "ratelimits.middleware.RateLimitMiddleware",
 ]
 REST_FRAMEWORK = {

@@ -17,4 +17,5 @@ def home(request: HttpRequest) -> HttpResponse:
         for stop in stops:
             stop["policy"] = policies.get(stop.get("policy"))
             stop["body"] = json.dumps(stop["body"]) if "body" in stop else ""
-    return render(request, "demo/home.html", tour | {"tokens": tokens(), "site": settings.DEMO_SITE})
+    context = {"tokens": tokens(), "site": settings.DEMO_SITE, "policies": policies.values()}
+    return render(request, "demo/home.html", tour | context)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from django.contrib.admin import display
+
 from ratelimits.callers import client_address
 from testproject.hosting.views import domains_asked, is_critical
 
@@ -12,6 +14,7 @@ def account(request: Any) -> str | None:
     return name
 
 
+@display(description="IP address (with an API key) or user (in a browser)")
 def client(request: Any) -> str | None:
     """API keys count by address, whichever account they belong to; browser sessions by user."""
     if getattr(request, "auth", None):

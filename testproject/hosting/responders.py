@@ -9,13 +9,8 @@ from ratelimits.responses import JsonRpcResponder, Responder, iso_time
 
 
 class HostingResponder(Responder):
-    def shown(self, decision: Decision) -> Budget | None:
-        """Never the API key's limit, not even when that is the one which refuses."""
-        public = [budget for budget in decision.budgets if budget.policy.show_in_headers]
-        return min(public, key=lambda budget: (budget.remaining, -budget.wait_ms), default=None)
-
     def reset(self, decision: Decision, budget: Budget) -> str:
-        return iso_time(decision.now_ms + (budget.wait_ms if budget.refused else budget.rate.seconds * 1000))
+        return iso_time(decision.now_ms + (max(budget.wait_ms, 0) if budget.refused else budget.rate.seconds * 1000))
 
     def body(self, request: HttpRequest, decision: Decision, refusal: Refusal) -> Any:
         problem = super().body(request, decision, refusal)

@@ -9,7 +9,7 @@ from testproject.views import SignedInView, field
 
 
 class Lookup(serializers.Serializer[None]):
-    names = serializers.ListField(child=serializers.SlugField(), min_length=1, max_length=30)
+    names = serializers.ListField(child=serializers.SlugField(), min_length=1, max_length=50)
     extensions = serializers.ListField(child=serializers.SlugField(), min_length=1, max_length=10)
 
 
@@ -35,7 +35,7 @@ class DomainSearch(SignedInView):
     def get(self, request: Request) -> Response:
         if domains := domains_asked(request):
             return Response({"available": domains})
-        return Response({"detail": "Give 1 to 30 names and 1 to 10 extensions."}, 422)
+        return Response({"detail": "Give 1 to 50 names and 1 to 10 extensions."}, 422)
 
 
 class Availability(DomainSearch):

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from django.contrib.admin import display
+
 
 def team(request: Any) -> str | None:
     """Teams are groups. A member of several picks one with ``X-Team``."""
@@ -10,6 +12,7 @@ def team(request: Any) -> str | None:
     return wanted if wanted in teams else next(iter(teams), None)
 
 
+@display(description="account that is signing in")
 def pending_account(request: Any) -> int | None:
     """The account whose password was right, and whose two-factor code is awaited."""
     account: int | None = request.session.get("pending_account")

@@ -118,6 +118,14 @@ def test_three_streams_per_plugin_on_top_of_the_routes_tier():
     check_refusal(alice.send("GET /api/plugins/backup/logs"), "plugin-default", 120, 60)
 
 
+def test_the_admins_sign_in_shares_the_auth_budget():
+    visitor = Caller()
+    assert visitor.repeat(14, "POST /api/auth/one-time-code") == {200: 14}
+    assert visitor.post("/admin/login/", WRONG).status_code == 200
+    check_refusal(visitor.post("/admin/login/", WRONG), "auth", 15, 60)
+    assert visitor.get("/admin/login/").status_code == 200
+
+
 def test_the_limits_page_lists_each_policys_endpoints_from_the_code():
     page = Caller().get("/limits/", headers={"Accept": "text/html"})
     assert page.status_code == 200

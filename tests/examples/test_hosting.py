@@ -29,14 +29,14 @@ def code(response):
     return response.json()["code"]
 
 
-def test_a_key_has_300_in_five_minutes_and_never_shows_in_the_headers(clock):
+def test_a_key_has_300_in_five_minutes_and_shows_in_the_headers_only_when_it_refuses(clock):
     assert Caller("alice").repeat(299, DOMAINS) == {200: 299}
     clock.tick(100)
     alice = Caller("alice", ELSEWHERE)
     assert budget(alice.send(DOMAINS)) == (300, 299)
     refusal = alice.send(DOMAINS)
     assert (code(refusal), wait(refusal)) == ("API_KEY_RATE_LIMIT_EXCEEDED", 200)
-    assert budget(refusal) == (300, 298)  # The address's, which counts what a later limit refuses.
+    assert (budget(refusal), refusal["X-RateLimit-Reset"]) == ((300, 0), "2030-01-01T12:05:00.000Z")
     assert alice.send(ORDER).status_code == 200
     assert alice.send("GET /api/v2/orders").status_code == 429
     assert Caller("bob", ELSEWHERE).send(DOMAINS).status_code == 200
@@ -83,7 +83,7 @@ def test_lookups_cost_each_name_with_each_extension_until_the_minute_ends(clock)
     assert Caller("alice").send(LOOKUP, lookup(29, 10)).status_code == 200
     assert Caller("bob", ELSEWHERE).send("GET /api/v2/domains/availability", lookup(2, 3)).status_code == 200
     refusal = Caller("bob", session=True).drain(4, "GET /client/domain-search", lookup(1))
-    assert (code(refusal), wait(refusal)) == ("rate_limit_exceeded", 15)
+    assert (code(refusal), budget(refusal), wait(refusal)) == ("rate_limit_exceeded", (300, 0), 15)
     assert Caller("alice").send(LOOKUP, lookup(1)).status_code == 429
     assert Caller("carol").send(LOOKUP, lookup(30, 10)).status_code == 200
     clock.tick(15)
@@ -102,7 +102,18 @@ def test_refused_lookups_count_toward_the_hours_6000(clock):
     assert alice.send(LOOKUP, lookup(1)).status_code == 200
 
 
-@pytest.mark.parametrize("body", ["{", "[]", {"names": "one"}, lookup(31)])
+def test_a_lookup_may_have_50_names():
+    assert Caller("alice").send(LOOKUP, lookup(50, 6)).status_code == 200
+    never = Caller("carol").send(LOOKUP, lookup(50, 7))
+    assert (never.status_code, never["X-RateLimit-Limit"], "Retry-After" in never) == (429, "300", False)
+
+
+def test_a_refused_caller_can_read_the_limits():
+    Caller().drain(300, DOMAINS, status=401)
+    assert Caller().send("GET /limits/").status_code == 200
+
+
+@pytest.mark.parametrize("body", ["{", "[]", {"names": "one"}, lookup(51)])
 def test_a_malformed_lookup_is_the_views_to_refuse(body):
     assert Caller("alice").send(LOOKUP, body).status_code == 422
 

@@ -1,4 +1,4 @@
-// Everything shown here is read from the responses, as any client could read it.
+// Everything shown here is read from the responses. Only the name of the policy that refused is the demo's addition.
 const caller = document.getElementById("caller");
 const panel = document.getElementById("response");
 const MOST_IN_A_DRAIN = 2000;
@@ -6,7 +6,7 @@ const TRAIL = 16;
 
 function request(stop) {
   const { method, path, body } = stop.dataset;
-  const headers = { Accept: "application/json", "Content-Type": "application/json" };
+  const headers = { Accept: "application/json", "Content-Type": "application/json", "X-Demo": "1" };
   const session = caller.value === "session";
   if (session) headers["X-CSRFToken"] = document.body.dataset.csrf;
   else if (caller.value) headers.Authorization = `Token ${caller.value}`;
@@ -34,11 +34,20 @@ function countDown(stop, seconds) {
   tick();
 }
 
+// Links to the policy that refused, or else to the stop's own. Returns whether the headers describe that policy.
+function linkPolicy(stop, response) {
+  const refusing = response.headers.get("X-Demo-Policy");
+  const link = document.getElementById("policies").content.querySelector(`[data-policy="${refusing ?? stop.dataset.policy}"]`);
+  if (link) stop.querySelector(".what a")?.replaceWith(link.cloneNode(true));
+  return refusing || link?.dataset.amounts.split(" ").includes(response.headers.get("X-RateLimit-Limit"));
+}
+
 function show(stop, response, kind) {
   const limit = response.headers.get("X-RateLimit-Limit");
   const left = response.headers.get("X-RateLimit-Remaining");
   stop.dataset.kind = kind;
-  stop.querySelector(".left").textContent = limit ? `${left} of ${limit} left` : "Not counted";
+  const whose = linkPolicy(stop, response) ? "" : " (another limit)";
+  stop.querySelector(".left").textContent = limit ? `${left} of ${limit} left${whose}` : "Not counted";
   stop.querySelector(".verdict").textContent = response.status;
   stop.querySelector("progress").value = limit ? left / limit : 0;
   countDown(stop, Number(response.headers.get("Retry-After")));
