@@ -46,7 +46,7 @@ _CALLERS = {
 _UNCOUNTED = {
     fields.SUCCESSES: gettext_lazy("failed requests"),
     fields.FAILURES: gettext_lazy("successful requests"),
-    fields.BAD_CREDENTIALS: gettext_lazy("requests with no wrong password or token"),
+    fields.BAD_CREDENTIALS: gettext_lazy("requests whose credentials are right or absent"),
 }
 # Each credential, with the enforced policies that may count a caller who sends it.
 Callers = tuple[tuple[str, tuple[LivePolicy, ...]], ...]
@@ -80,7 +80,7 @@ class Covered(NamedTuple):
 
     @property
     def verdicts(self) -> list[tuple[str, bool]]:
-        """For whom it is limited and for whom not, and with each sentence whether it tells of a gap."""
+        """For whom it is limited and for whom not, and with each sentence whether it is about those who are not."""
         alike = defaultdict(list)
         for credential, policies in self.callers:
             gaps = min((_uncounted(policy, credential) for policy in policies), key=len, default=None)
@@ -97,7 +97,7 @@ class Covered(NamedTuple):
                 }
             else:
                 text = _("Limited for %s.") % who
-            verdicts.append((text, gaps != ()))
+            verdicts.append((text, gaps is None))
         return verdicts
 
     @property

@@ -13,12 +13,13 @@ from django.http import HttpResponseNotFound
 from django.urls import Resolver404, resolve
 from django.utils import translation
 from django.utils.text import get_text_list
+from django.utils.timesince import timesince
 from django.utils.translation import gettext as _
 
 from ratelimits import lockout
 from ratelimits.conf import has_middleware
 from ratelimits.core.addresses import NO_ADDRESS
-from ratelimits.core.decision import Refusal, whole_seconds
+from ratelimits.core.decision import Refusal, as_datetime, whole_seconds
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.orders import PEEK
 from ratelimits.core.policies import ANONYMOUS, OFF, SIGNED_IN, parse_text
@@ -134,7 +135,7 @@ def explain(
     result = max(
         answers.values(), key=lambda answer: (bool(answer.refused_by), len(answer.missing), len(answer.applied))
     )
-    if len({(each.refused, each.refused_by, *each.missing) for each in answers.values()}) > 1:
+    if len({(each.refused, each.refused_by, *(one.what for one in each.missing)) for each in answers.values()}) > 1:
         cases = [f"{CREDENTIALS[name]}: {' '.join([each.outcome, *each.cases])}" for name, each in answers.items()]
         _depends_on(result, Missing("credential", _("how the user signs in"), _("Choose the credential.")), cases)
     elif len(tried) > 1:
@@ -347,9 +348,10 @@ def _in_words(refusal: Refusal | None, pairs: Pairs) -> str:
         return _("Allowed now.") if pairs else _("Allowed: no policy applies.")
     details = {"status": refusal.status, "policy": refusal.policy, "reason": refusal.message}
     if refusal.status == 429 and refusal.wait_ms:
-        return _("Refused (429) by %(policy)s for another %(wait)d s.") % (
-            details | {"wait": whole_seconds(refusal.wait_ms)}
-        )
+        wait = _("%d s") % whole_seconds(refusal.wait_ms)
+        if refusal.wait_ms >= 120_000:
+            wait += f" ({timesince(as_datetime(0), as_datetime(refusal.wait_ms))})".replace("\xa0", " ")
+        return _("Refused (429) by %(policy)s for another %(wait)s.") % (details | {"wait": wait})
     if refusal.status == 403 and refusal.policy:
         return _("Refused (403) by %(policy)s: this caller is blocked under that policy.") % details
     if refusal.status == 403:

@@ -74,7 +74,7 @@ def test_explain_asks_for_what_it_needs_and_then_gives_the_real_answer(page):
     page.keyboard.type('{"sender": "shop@example.com"}')
     page.get_by_role("textbox", name="IP address").fill("127.0.0.1")
     press(page, "Explain")
-    expect(outcome).to_contain_text("Refused (429) by relay-unblocks")
+    expect(outcome).to_contain_text(re.compile(r"Refused \(429\) by relay-unblocks .*6 days, 23 hours"))
     assert "shop" not in page.url
     page.get_by_label("Body").fill('{"sender": "news@example.com"}')
     press(page, "Explain")

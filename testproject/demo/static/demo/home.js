@@ -34,12 +34,12 @@ function countDown(stop, seconds) {
   tick();
 }
 
-// Links to the policy that refused, or else to the stop's own. Returns whether the headers describe that policy.
+// Links to the policy that refused, or else to the stop's own. Returns whether the headers can describe that policy.
 function linkPolicy(stop, response) {
   const refusing = response.headers.get("X-Demo-Policy");
   const link = document.getElementById("policies").content.querySelector(`[data-policy="${refusing ?? stop.dataset.policy}"]`);
   if (link) stop.querySelector(".what a")?.replaceWith(link.cloneNode(true));
-  return refusing || link?.dataset.amounts.split(" ").includes(response.headers.get("X-RateLimit-Limit"));
+  return refusing || !link?.hasAttribute("data-unreported");
 }
 
 function show(stop, response, kind) {
