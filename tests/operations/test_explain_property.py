@@ -24,7 +24,7 @@ from tests.support.commands import run
 from tests.support.console_site import page
 from tests.support.urlconfs import api
 
-pytestmark = [pytest.mark.urls(__name__), pytest.mark.usefixtures("db", "clock", "alice", "bob")]
+pytestmark = [pytest.mark.urls(__name__), pytest.mark.usefixtures("db", "alice", "bob")]
 
 ninja = NinjaAPI(urls_namespace="explained")
 ninja.api_operation(["GET", "POST"], "/open")(ratelimit("p0")(lambda request: {}))
@@ -136,7 +136,7 @@ def refusal_of(outcome):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_explain_gives_the_real_answer_or_says_what_it_depends_on(settings, seed):
+def test_explain_gives_the_real_answer_or_says_what_it_depends_on(settings, clock, seed):
     random, sessions = Random(seed), {}
     make_site(random, settings)
     for user in User.objects.all():
@@ -144,6 +144,7 @@ def test_explain_gives_the_real_answer_or_says_what_it_depends_on(settings, seed
         sessions[user.username] = Client()
         sessions[user.username].force_login(user)
     for _ in range(30):
+        clock.tick(1)  # A worker repeats a refusal from memory for a moment.
         send, line, facts = make_request(random, sessions)
         outcome, text = ask(line, facts)
         guess, told_less = ask(line, [fact for fact in facts if random.random() < 0.5])
