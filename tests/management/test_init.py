@@ -6,6 +6,8 @@ from django.contrib import admin
 from django.contrib.auth import views as auth_views
 from django.http import HttpResponse
 from django.urls import include, path, re_path
+from ninja import NinjaAPI
+from ninja.security import django_auth
 from rest_framework.authentication import SessionAuthentication
 from rest_framework.authtoken.views import obtain_auth_token
 from rest_framework.decorators import action
@@ -20,6 +22,7 @@ from tests.helpers import statuses
 from tests.sites import Site
 from tests.support.commands import command, import_policies
 from tests.support.manual import block
+from tests.support.ninja_site import Bearer
 from tests.support.urlconfs import api, urlconf
 
 pytestmark = pytest.mark.django_db
@@ -96,6 +99,29 @@ def test_a_scope_that_is_meant_to_have_no_limit_passes_the_check(settings, drf, 
     drf([PolicyThrottle], rates)
     assert not Starter(settings, path("api/", api(throttle_scope=scope))).carried
     assert command("check", "--strict") == "No problems found.\n"
+
+
+@pytest.mark.parametrize("classes", [STOCK, [PolicyThrottle]], ids=["before the swap", "after the swap"])
+@pytest.mark.parametrize("scope", ["dj_rest_auth", "export"])
+def test_a_scope_without_a_rate_is_not_reported_as_a_lost_rate(settings, drf, classes, scope):
+    drf(classes, {"anon": "1/min", "user": "2/min"})
+    assert not Starter(settings, path("api/", api(throttle_scope=scope))).left
+
+
+def test_wrong_tokens_are_limited_on_ninja_operations_that_take_them(settings, drf, client):
+    drf([UserRateThrottle], {"user": "99/min"})
+    ninja = NinjaAPI(auth=Bearer(), urls_namespace="shop")
+    for name, options in {"orders": {}, "open": {"auth": None}, "session": {"auth": django_auth}}.items():
+        ninja.get(f"/{name}", url_name=name, **options)(lambda request: {})
+    starter = Starter(settings, path("api/shop/", ninja.urls), path("api/items/", api(authentication_classes=[])))
+    assert starter.policies["bad-credentials"]["routes"] == ["/api/**"]
+    assert starter.carried["user"]["routes"] == ["/api/items/**"]
+
+    def guess(name):
+        return client.get(f"/api/shop/{name}", headers={"Authorization": "Bearer wrong"}).status_code
+
+    assert [guess("orders") for _ in range(31)] == [401] * 30 + [429]
+    assert (guess("open"), guess("session")) == (200, 401)
 
 
 def test_views_with_their_own_classes(settings, drf):
@@ -323,6 +349,7 @@ def test_init_import_and_check_pass_with_allauth_dj_rest_auth_and_oauth_toolkit(
     assert statuses == "400 429"
     policies = tomllib.loads((tmp_path / "limits.toml").read_text())["policies"]
     assert set(policies) == OURS | set(rates)
+    assert "Not carried over" not in (tmp_path / "limits.toml").read_text()
     found = {route.removeprefix("POST view:") for route in policies["sign-in"]["routes"]}
     assert found > {
         *("account_signup", "socialaccount_signup", "mfa_authenticate", "mfa_reauthenticate"),

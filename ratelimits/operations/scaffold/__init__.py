@@ -66,7 +66,8 @@ def _guard_credentials(site: SiteMap, draft: Draft, in_code: frozenset[str]) -> 
         )
     else:
         draft.steps.append("No sign-in or password-reset view was found. If there is one, give it a tight policy.")
-    routes, exclude, _ = site.cover([*sign_in, *filter(takes_tokens, site.api)], broad=True)
+    apis = [*site.api, *site.ninja]
+    routes, exclude, _ = site.cover([*sign_in, *filter(takes_tokens, apis)], within=apis)
     if routes and has_middleware():
         draft.add(
             draft.claim("bad-credentials", in_code),

@@ -55,35 +55,38 @@ class SiteMap:
     def __init__(self) -> None:
         self.endpoints = list(all_endpoints())
         self.api = [endpoint for endpoint in self.endpoints if endpoint.is_drf]
-        self._mixed = {folder for each in self.endpoints if not each.is_drf for folder in _folders(each)}
+        # With its documentation pages, which are no operations.
+        self.ninja = [each for each in self.endpoints if any(name.startswith("ninja:") for name in each.url_names)]
         self._namesakes: defaultdict[str, list[Endpoint]] = defaultdict(list)
         for endpoint in self.endpoints:
             for name in endpoint.url_names:
                 self._namesakes[name].append(endpoint)
 
-    def _routes(self, group: set[Endpoint], *, broad: bool = False) -> list[Route]:
+    def _routes(self, group: set[Endpoint], within: Collection[Endpoint] = ()) -> list[Route]:
         found = []
+        outside = set(self.endpoints).difference(within) if within else ()
+        mixed = {folder for each in outside for folder in _folders(each)}
         for endpoint in filter(group.__contains__, self.endpoints):
-            choices = [folder for folder in _folders(endpoint) if broad and folder not in self._mixed]
+            choices = [folder for folder in _folders(endpoint) if within and folder not in mixed]
             choices += [f"view:{name}" for name in endpoint.url_names if group.issuperset(self._namesakes[name])]
             found.append(next(filter(None, map(_route, choices)), None) or _path_route(endpoint))
         return list(dict.fromkeys(filter(None, found)))
 
     def cover(
-        self, endpoints: Collection[Endpoint], named: Collection[Endpoint] = (), *, broad: bool = False
+        self, endpoints: Collection[Endpoint], named: Collection[Endpoint] = (), *, within: Collection[Endpoint] = ()
     ) -> tuple[list[str], list[str], list[Endpoint]]:
         """A policy's ``routes`` and ``exclude``, and the endpoints that those get wrong.
 
-        ``named`` name the policy themselves. ``broad`` prefers whole folders of the API, which will also
-        cover the views that the site adds later.
+        ``named`` name the policy themselves. A whole folder is preferred if all of it lies ``within``
+        the API, since that will also cover the views that the site adds later.
         """
         wanted, naming = set(endpoints), set(named)
-        routes = self._routes(wanted - naming, broad=broad)
+        routes = self._routes(wanted - naming, within)
         reached = naming | _matching(routes, self.endpoints)
         exclude = self._routes(reached - wanted)
         covered = reached - _matching(exclude, reached)
         wrong = [each for each in self.endpoints if (each in covered) != (each in wanted)]
-        if wrong and broad and len((exact := self.cover(endpoints, named))[2]) < len(wrong):
+        if wrong and within and len((exact := self.cover(endpoints, named))[2]) < len(wrong):
             return exact
         return [str(route) for route in routes], [str(route) for route in exclude], wrong
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from django.conf import settings
 from rest_framework.authentication import RemoteUserAuthentication, SessionAuthentication
 
 from ratelimits.utils.urlconf import Endpoint
@@ -58,7 +59,10 @@ def resets_or_signs_up(endpoint: Endpoint) -> bool:
 
 
 def takes_tokens(endpoint: Endpoint) -> bool:
-    """Whether a caller can try a token or a password on this DRF view."""
+    """Whether a caller can try a token or a password on this view of DRF or Django Ninja."""
+    if not endpoint.is_drf:
+        auths = [auth for operation in endpoint.operations.values() for auth in operation.auth_callbacks]
+        return any(getattr(auth, "param_name", None) != settings.SESSION_COOKIE_NAME for auth in auths)
     classes = endpoint.option("authentication_classes")
     if not isinstance(classes, list | tuple):  # Chosen at run time.
         return True

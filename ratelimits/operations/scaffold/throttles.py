@@ -137,6 +137,8 @@ class _Reading:
                 return None
             rate = Rate.parse(f"{amount}/{_UNITS.get(seconds) or f'{seconds:.0f}s'}")
         except Exception as error:  # The site's code, or a rate that DRF cannot read either.
+            if scope and scope not in throttle.THROTTLE_RATES:  # As on dj-rest-auth's views. There is nothing to carry.
+                return None
             written = getattr(throttle, "rate", None)
             self.draft.left.append(f"The rate {quote(name)} = {quote(written)} of {cls.__name__}: {error!r}")
             return None
@@ -174,7 +176,7 @@ def carry_throttles(site: SiteMap, draft: Draft) -> list[str]:
     for throttle in sorted(reading.views, key=lambda each: each not in reading.by_scope):
         name, views = draft.claim(throttle.scope), reading.views[throttle]
         named = [each for each in site.api if name in as_names(each.option("throttle_scope"))]
-        routes, exclude, wrong = site.cover(views, named, broad=bool(usual) and usual.issubset(views))
+        routes, exclude, wrong = site.cover(views, named, within=site.api if usual and usual.issubset(views) else ())
         if wrong:
             draft.left.append(misrouted(name, wrong))
         if not views:
