@@ -65,8 +65,8 @@ class SignInCounter(models.Model):
     class Meta:
         default_permissions = ("view",)
         permissions = [("unlock_signincounter", "Can unlock accounts")]
-        verbose_name = _("sign-in counter")
-        verbose_name_plural = _("sign-in counters")
+        verbose_name = _("locked account")
+        verbose_name_plural = _("locked accounts")
 
     def __str__(self) -> str:
         return self.account

@@ -34,7 +34,7 @@ def test_support_unlocks_an_administrator_and_edits_the_rule(tmp_path, chromium)
         alice.screenshot(path=tmp_path / "locked.png")
 
         sign_in(support, "support", "right")
-        support.click("text=Sign-in counters")
+        support.click("text=Locked accounts")
         support.check(".action-select")
         support.screenshot(path=tmp_path / "list.png")
         support.select_option("[name=action]", "unlock")
