@@ -1,8 +1,9 @@
 """What the admin's pages share."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from django.contrib import admin, messages
+from django.apps import apps
+from django.contrib import messages
 from django.contrib.auth import get_user_model
 from django.db.models import Q
 from django.http import HttpRequest
@@ -10,10 +11,19 @@ from django.http import HttpRequest
 from ratelimits.lockout.accounts import name_fields
 from ratelimits.operations.status import proxy_advice
 
+if not TYPE_CHECKING and apps.is_installed("unfold"):  # Its templates show no Add or Run button to Django's classes.
+    from unfold.admin import ModelAdmin, TabularInline
+else:
+    from django.contrib.admin import ModelAdmin, TabularInline
+
 _MOST_USERS = 2000
 
 
-class BaseAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+class BaseInline(TabularInline):  # type: ignore[type-arg]
+    hide_title = True  # For unfold: a heading on each row would only repeat its columns.
+
+
+class BaseAdmin(ModelAdmin):  # type: ignore[type-arg]
     class Media:
         css = {"all": ["ratelimits/policies.css"]}
 
