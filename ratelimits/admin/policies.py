@@ -12,6 +12,7 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
+from ratelimits.admin.base import BaseInline
 from ratelimits.admin.console.charts import sparklines
 from ratelimits.admin.console.views import ConsoleMixin
 from ratelimits.admin.forms import LimitFormSet, PolicyForm, as_texts
@@ -53,7 +54,7 @@ def _in_words(limit: Limit) -> str:
     return f"{limit.tier}: {words}" if limit.tier else words
 
 
-class LimitInline(admin.TabularInline):  # type: ignore[type-arg]
+class LimitInline(BaseInline):
     model = Limit
     formset = LimitFormSet
     fields = ["amount", "period", "window", "burst", "tier"]
