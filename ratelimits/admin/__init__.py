@@ -4,6 +4,7 @@ from typing import Any
 
 from django.contrib import admin
 
+from ratelimits.admin.console.index import Activity, PageAdmin, Usage
 from ratelimits.admin.history import ChangeAdmin
 from ratelimits.admin.lockout import LockoutRuleAdmin, SignInCounterAdmin
 from ratelimits.admin.overrides import OverrideAdmin
@@ -20,6 +21,8 @@ _ADMINS: dict[Any, Any] = {
     Change: ChangeAdmin,
     LockoutRule: LockoutRuleAdmin,
     SignInCounter: SignInCounterAdmin,
+    Activity: PageAdmin,
+    Usage: PageAdmin,
 }
 
 
