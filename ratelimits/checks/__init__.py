@@ -4,7 +4,7 @@ from django.core import checks
 from django.core.checks.registry import registry
 from django.db import Error
 
-from ratelimits.checks import lockout, rows, store, wiring  # noqa: F401
+from ratelimits.checks import admin, lockout, rows, store, wiring  # noqa: F401
 from ratelimits.models.revision import primary_database
 
 # Missing tables and policies. As errors they would stop the `migrate` that creates them.

@@ -1,12 +1,14 @@
 import re
 
 import pytest
+from django.contrib import admin
 from django.core.management import CommandError, call_command
 from django.core.management.base import SystemCheckError
 from django.urls import path
 from django.urls.converters import StringConverter
 from rest_framework.throttling import ScopedRateThrottle
 
+import ratelimits.admin
 from ratelimits import ratelimit
 from ratelimits.models import Limit, LockoutRule, Override, Tier
 from ratelimits.responses import Responder
@@ -45,6 +47,17 @@ def found():
 def cache(backend, **more):
     caches = {"default": {"BACKEND": backend, "LOCATION": "/unused", **more}}
     return {"CACHES": caches, "RATELIMITS": {"CACHE": "default"}}
+
+
+def test_an_admin_site_without_our_pages_is_told_how_to_get_them(serve):
+    own = admin.AdminSite(name="own")
+    too_early = path("own/", own.urls)
+    ratelimits.admin.register(own)
+    serve(too_early)
+    assert "The admin at /own has no pages" in found()["W040"]
+    assert "ratelimits.admin.register(site)" in command("check")
+    serve(path("own/", own.urls), path("customers/", admin.AdminSite(name="customers").urls))
+    assert not found()
 
 
 def test_a_new_site_has_nothing_to_report():
