@@ -19,7 +19,7 @@ for name in ("alice", "bob", "carol"):
     for _ in range(5):
         authenticate(username=name, password="wrong")
 make_policy("search", "2/day", routes=["/search"], per=["ip"])
-make_policy("wide", "1000/min", routes=["/api/**"])
+make_policy("wide", "1000/min", "9000/hour", "20000/day", routes=["/api/**"])
 """
 PAGES = [
     *("policy/", "policy/add/", "policy/1/change/", "policy/1/history/", "policy/1/delete/", "policy/import/?starter"),
@@ -167,6 +167,8 @@ def test_every_page_fits_a_phone(page):
         assert page.goto(path).ok, path
         expect(page.locator("#content")).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") <= 390, path
+        cells = page.locator("#result_list td")
+        assert not cells.evaluate_all("cells => cells.some(cell => cell.scrollHeight > cell.clientHeight + 1)"), path
 
 
 @in_both_admins
