@@ -151,6 +151,7 @@ def admin():
             waiting += [link for link in links if link.startswith("/ops/ratelimits/")]
     assert "ann@example.com" in pages["/ops/ratelimits/override/"]
     assert "cy@example.com" in pages["/ops/ratelimits/signincounter/"]
-    assert "ann@example.com" in pages["/ops/ratelimits/policy/activity/"]
-    assert all('role="alert"' not in pages[f"/ops/ratelimits/policy/{name}/"] for name in (*QUERIES, "status"))
+    assert "ann@example.com" in pages["/ops/ratelimits/activity/"]
+    by_name = {url.split("/")[-2]: text for url, text in pages.items()}
+    assert all('role="alert"' not in by_name[name] for name in (*QUERIES, "status"))
     print(*pages, sep="\n")
