@@ -20,7 +20,8 @@ _MOST_USERS = 2000
 
 
 class BaseInline(TabularInline):  # type: ignore[type-arg]
-    hide_title = True  # For unfold: a heading on each row would only repeat its columns.
+    # A heading on each row would only repeat its columns. Older and newer versions of unfold each read one of these.
+    hide_title, show_title = True, False
 
 
 class BaseAdmin(ModelAdmin):  # type: ignore[type-arg]
