@@ -43,7 +43,7 @@ def test_staff_are_linked_to_the_pages_that_they_may_open(client, admin_client, 
 
 def test_the_sidebar_and_the_tabs_mark_the_same_page(admin_client):
     page = admin_client.get(reverse("admin:ratelimits_activity"))
-    assert re.findall(r'aria-current="page">([^<]+)<', page.text) == ["Activity", "Activity"]
+    assert re.findall(r'aria-current="page">([^<]+)</a>', page.text) == ["Activity", "Activity"]
 
 
 def test_a_site_that_unregisters_policies_gets_no_links_to_the_console(admin_client, settings):

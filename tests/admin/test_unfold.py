@@ -142,7 +142,8 @@ def test_block_a_caller(web, page):
 
 def test_unlock_from_the_list_and_from_a_callers_page(page):
     look_up(page, "alice")
-    press(page, "Unlock")
+    with page.expect_navigation():
+        page.get_by_role("button", name="Unlock").click()
     page.goto("../")
     follow(page, "Locked accounts")
     run_action(page, "bob", "unlock")
