@@ -135,8 +135,10 @@ def test_look_up_a_caller_and_reset_a_budget(web, page):
 
 def test_block_a_caller(web, page):
     look_up(page, "203.0.113.3")
-    page.locator("select[name=action]").select_option("block")
-    press(page, "Apply")
+    form = page.locator("form:has(option[value=block])")
+    form.locator("[name=action]").select_option("block")
+    with page.expect_navigation():
+        form.get_by_role("button", name="Apply").click()
     wait_until(lambda: web.get("/search", headers=caller(3)).status == 403)
 
 
