@@ -67,6 +67,31 @@ def test_a_change_of_groups_is_seen_within_ten_seconds(tmp_path):
     assert Site(tmp_path, ROOT_URLCONF="tests.support.urls").set_up(story).split() == ["10", "20"]
 
 
+@pytest.mark.live
+def test_renaming_a_group_never_drops_its_members_tier(tmp_path):
+    """An update of the group alone is what a worker sees until its rules have caught up."""
+    story = """
+        from django.contrib.auth.models import Group, User
+        from django.test import Client
+        from freezegun import freeze_time
+        from ratelimits.models import Tier
+        make_policy("p", "10/min", routes="/plain", tiers={"pro": ["20/min"]})
+        Tier.objects.update(groups=["paying"])
+        client, alice = Client(), User.objects.create_user("alice")
+        alice.groups.add(group := Group.objects.create(name="paying"))
+        client.force_login(alice)
+        with freeze_time() as clock:
+            client.get("/plain")
+            group.name = "customers"
+            group.save()
+            print(client.get("/plain")["X-RateLimit-Limit"])
+            Group.objects.update(name="clients")
+            clock.tick(10)
+            print(client.get("/plain")["X-RateLimit-Limit"])
+    """
+    assert Site(tmp_path, ROOT_URLCONF="tests.support.urls").set_up(story).split() == ["20", "20"]
+
+
 def test_of_several_groups_the_tier_with_the_highest_priority_wins(client, alice):
     join(alice, "paying")
     join(alice, "golden")
