@@ -1,5 +1,7 @@
-"""The policy's form and its limits, which are validated together."""
+"""What the forms share, and the policy's form with its limits, which are validated together."""
 
+from collections.abc import Sequence
+from hashlib import sha256
 from typing import Any
 
 from django import forms
@@ -8,16 +10,43 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ratelimits.conf import read_settings
-from ratelimits.core.policies import PLAIN_PARTS
-from ratelimits.models import Policy
+from ratelimits.models import Limit, Policy
+from ratelimits.models.policies import stored_policies
+from ratelimits.operations.history import Difference
+from ratelimits.operations.policy_effects import change_effects
 
 _PARTS = {
-    "user_or_ip": _("the user, or the address of an anonymous caller"),
-    "ip": _("the address"),
-    "user": _("the user; anonymous callers are left alone"),
-    "api_key": _("the token that the API accepted"),
-    "route": _("the method and endpoint"),
+    "user_or_ip": _("Signed-in user, or IP address for everyone else"),
+    "ip": _("IP address"),
+    "user": _("Signed-in user (other callers are not counted)"),
+    "api_key": _("API key (callers without one are not counted)"),
+    "route": _("Endpoint"),
 }
+
+
+class ConfirmedForm(forms.BaseForm):
+    """Comes back unsaved, as if it had an error, until the operator has confirmed each effect that it names."""
+
+    effects: Sequence[str] = ()
+
+    def find_effects(self) -> Sequence[str]:
+        """Asked once the form has no errors."""
+        raise NotImplementedError
+
+    def is_valid(self) -> bool:
+        if not super().is_valid():
+            return False
+        self.effects = self.find_effects()
+        return set(self.confirmation.split()) <= set(self.data.get("_confirmed", "").split())
+
+    @property
+    def button(self) -> str:
+        """The admin's button that was pressed. The one beside the question takes its name, to lead to the same page."""
+        return next((name for name in ("_continue", "_addanother") if name in self.data), "_save")
+
+    @property
+    def confirmation(self) -> str:
+        return " ".join(sha256(ascii(effect).encode()).hexdigest()[:12] for effect in self.effects)
 
 
 def described(model: Any, name: str) -> dict[str, Any]:
@@ -43,6 +72,7 @@ class LinesField(forms.CharField):
 
 class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
     natural_key = ("tier", "period")  # By these a limit is known again after an import has given it a new key.
+    limits: Sequence[Limit] = ()  # All that the policy will have, once they are valid.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -65,17 +95,21 @@ class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
                 general.append(fault.message)
         if general:
             raise forms.ValidationError(general)
+        self.limits = limits
 
 
-class PolicyForm(forms.ModelForm):  # type: ignore[type-arg]
+class PolicyForm(ConfirmedForm, forms.ModelForm):  # type: ignore[type-arg]
     routes = LinesField(**described(Policy, "routes"))
     exclude = LinesField(**described(Policy, "exclude"))
     per = forms.MultipleChoiceField(widget=forms.CheckboxSelectMultiple, **described(Policy, "per"))
     per_values = forms.CharField(
-        label=_("And per value"),
+        label=_("And for each value of"),
         required=False,
         widget=forms.TextInput({"class": "vTextField"}),
-        help_text=_("Values of the request, with commas between: url:NAME, header:NAME, query:NAME or body:NAME."),
+        help_text=_(
+            "Optional. Parts of the request, with commas between them, such as body:email, query:q, header:X-Team, "
+            "or url:id for the {id} in a route."
+        ),
     )
     cost = forms.ChoiceField(**described(Policy, "cost"))
 
@@ -85,7 +119,7 @@ class PolicyForm(forms.ModelForm):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         conf, fields = read_settings()[0], dict[str, Any](self.fields)
-        parts = {part: f"{part}: {_PARTS[part]}" for part in PLAIN_PARTS} | {key: key for key in conf.keys}
+        parts = _PARTS | {key: key for key in conf.keys}
         fields["per"].choices = list(parts.items())
         self.initial["per"] = [part for part in as_texts(self.instance.per) if part in parts]
         # What the settings no longer offer stays on show, so that a save reports it and does not drop it.
@@ -103,6 +137,13 @@ class PolicyForm(forms.ModelForm):  # type: ignore[type-arg]
         self.instance.new_replaced_by = data.get("replaced_by", ())
         if any(not (row.instance.pk or row["DELETE"].data) for row in self.instance.limit_formset.initial_forms):
             self.add_error(None, gettext("The limits have changed since this page was opened. Open it again."))
+
+    def find_effects(self) -> list[str]:
+        policy, formset = self.instance, self.instance.limit_formset
+        if not formset.is_valid():
+            return []
+        saved = ({"name": name} | row.fields for name, row in stored_policies().items() if row.pk == policy.pk)
+        return change_effects([Difference(Policy, policy.name, next(saved, {}), policy.file_fields(formset.limits))])
 
     def add_error(self, field: str | None, error: Any) -> None:
         """The model's ``per`` is two fields here, and a mistake is in the one that is typed."""

@@ -2,10 +2,11 @@
 
 from contextlib import suppress
 from copy import copy
-from typing import Any
+from datetime import datetime
+from typing import Any, cast
 
 from django import forms
-from django.contrib import admin, messages
+from django.contrib import admin
 from django.db.models import Q
 from django.http import HttpRequest
 from django.utils import timezone
@@ -16,43 +17,74 @@ from django.utils.translation import gettext_lazy as _
 from django.views.decorators.debug import sensitive_post_parameters
 
 from ratelimits.admin.base import search_users
+from ratelimits.admin.forms import ConfirmedForm
 from ratelimits.admin.history import HistoryAdmin
+from ratelimits.core.addresses import parse_address
 from ratelimits.core.errors import InvalidValue
 from ratelimits.models import Override
 from ratelimits.models.overrides import USER_KEY, name_subjects, stored_subject
 from ratelimits.operations.history import Values
 from ratelimits.operations.identity import without_secret
-from ratelimits.operations.overrides import out_of_reach, unknown_key
+from ratelimits.operations.override_effects import override_effects, why_no_effect
+from ratelimits.operations.overrides import parse_until
 from ratelimits.rules.cache import get_rules
 from ratelimits.utils.tenants import user_key
 
-_KEY_HELP = _("For an API key, write api_key: and then its prefix, its client id or the key. No secret is kept.")
+
+def _has_expired(moment: datetime | None) -> bool:
+    return moment is not None and moment <= timezone.now()
 
 
-class OverrideForm(forms.ModelForm):  # type: ignore[type-arg]
+class OverrideForm(ConfirmedForm, forms.ModelForm):  # type: ignore[type-arg]
+    request: HttpRequest
+    lasts = forms.ChoiceField(
+        label=_("Ends"),
+        required=False,
+        choices=[
+            ("", _("At the time below, or never")),
+            ("1h", _("In 1 hour")),
+            ("1d", _("In 1 day")),
+            ("7d", _("In 1 week")),
+        ],
+        help_text=_("Counted from when you save. This takes the place of any time below."),
+    )
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.instance.pk:
             self.initial["subject"] = self.instance.shown_subject
         self.typed = self.data.get("subject", "")
-        if field := self.fields.get("subject"):
-            field.help_text = f"{field.help_text} {_KEY_HELP}"
-            if self.typed:  # The form may be shown again.
-                data: Any = copy(self.data)
-                self.data = data
-                try:
-                    data["subject"] = without_secret(self.typed)
-                except InvalidValue as error:
-                    data["subject"], field.error_messages["required"] = "", str(error)
+        if field := self.fields.get("expires_at"):
+            zone = gettext("The time zone is %s.") % timezone.get_current_timezone_name()
+            field.help_text = f"{zone} {field.help_text}"
+        if field := self.fields.get("policy"):
+            cast("forms.ModelChoiceField[Any]", field).empty_label = gettext("All policies")
+        if self.typed and (field := self.fields.get("subject")):  # The form may be shown again.
+            data: Any = copy(self.data)
+            self.data = data
+            try:
+                data["subject"] = without_secret(self.typed)
+            except InvalidValue as error:
+                data["subject"], field.error_messages["required"] = "", str(error)
 
     def clean_subject(self) -> Any:
-        return self.cleaned_data["subject"] if "subject" in self.changed_data else self.instance.subject
+        if "subject" not in self.changed_data:
+            return self.instance.subject
+        text = self.cleaned_data["subject"]
+        return text if ":" in text or parse_address(text.partition("/")[0]) else f"user:{text}"
 
     def clean_expires_at(self) -> Any:
-        moment = self.cleaned_data["expires_at"]
-        if moment and "expires_at" in self.changed_data and moment <= timezone.now():
+        moment = parse_until(self.cleaned_data.get("lasts", "")) or self.cleaned_data["expires_at"]
+        if "expires_at" in self.changed_data and _has_expired(moment):
             raise forms.ValidationError(gettext("This time has passed. To end an override now, delete it."))
         return moment
+
+    def find_effects(self) -> list[str]:
+        """A new reason or end for one that is in force has no effect that was not named when it was added."""
+        changed = {*self.changed_data} - {"reason", "lasts", "expires_at"}
+        if _has_expired(self.instance.expires_at) or not (changed or _has_expired(self.initial.get("expires_at"))):
+            return []
+        return override_effects(self.instance, self.typed, request=self.request)
 
 
 class ExpiryFilter(admin.SimpleListFilter):
@@ -60,7 +92,7 @@ class ExpiryFilter(admin.SimpleListFilter):
     parameter_name = "expired"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
-        return [("no", _("In force")), ("yes", _("Expired"))]
+        return [("no", _("Not expired")), ("yes", _("Expired"))]
 
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:
         expired = Q(expires_at__lte=timezone.now())
@@ -70,24 +102,28 @@ class ExpiryFilter(admin.SimpleListFilter):
 @method_decorator(sensitive_post_parameters("subject"), name="changeform_view")
 class OverrideAdmin(HistoryAdmin):
     form = OverrideForm
-    fields = ["subject", "action", "rate", "tier", "policy", "reason", "expires_at"]
     list_display = ["who", "effect", "scope", "reason", "expires_at", "in_force"]
     list_filter = ["action", ExpiryFilter]
     list_select_related = ["policy", "tier"]
     search_fields = ["subject", "reason", "policy__name", "tier__name"]
-    search_help_text = _("A user's name or e-mail address, a subject, a reason, a policy or a tier.")
-    autocomplete_fields = ["policy"]
+    search_help_text = _("A user's name or e-mail address, an IP address, a key, a reason, a policy or a tier.")
     change_list_template = "admin/ratelimits/list.html"
 
     def prepare_rows(self, rows: list[Any]) -> None:
         name_subjects(rows)
         rules = get_rules()
         for override in rows:
-            override.note = out_of_reach(override, rules) if override.policy else ""
+            override.note = gettext("Expired.") if _has_expired(override.expires_at) else why_no_effect(override, rules)
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
-        # A page that cannot be edited has no form to put the user's name in.
-        return self.fields if obj is None or self.has_change_permission(request, obj) else ["who", *self.fields[1:]]
+        if obj and not self.has_change_permission(request, obj):  # There is no form to put the user's name in.
+            return ["who", "effect", "scope", "reason", "expires_at"]
+        return ["subject", "action", "rate", "tier", "policy", "reason", "lasts", "expires_at"]
+
+    def get_form(self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:
+        form = super().get_form(request, obj, change, **kwargs)
+        form.request = request  # The class is made for this request.
+        return form
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
         found, duplicates = super().get_search_results(request, queryset, search_term)
@@ -104,13 +140,7 @@ class OverrideAdmin(HistoryAdmin):
     def read_values(self, rows: Any) -> dict[Any, Values]:
         return {row.pk: row.history_values() for row in rows.select_related("policy", "tier")}
 
-    def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
-        rules = get_rules()
-        super().save_model(request, obj, form, change)
-        for note in filter(None, [out_of_reach(obj, rules), unknown_key(form.typed)]):
-            self.message_user(request, note, messages.WARNING)
-
-    @admin.display(description=_("subject"), ordering="subject")
+    @admin.display(description=_("caller"), ordering="subject")
     def who(self, override: Override) -> str:
         return override.shown_subject
 
@@ -120,9 +150,11 @@ class OverrideAdmin(HistoryAdmin):
         return f"{override.get_action_display()}: {detail}" if detail else override.get_action_display()
 
     @admin.display(description=_("policy"), ordering="policy__name")
-    def scope(self, override: Any) -> str:
-        return format_html('{}<div class="quiet">{}</div>', override.policy or gettext("All policies"), override.note)
+    def scope(self, override: Override) -> str:
+        return str(override.policy or gettext("All policies"))
 
-    @admin.display(description=_("in force"), boolean=True)
-    def in_force(self, override: Override) -> bool:
-        return override.expires_at is None or override.expires_at > timezone.now()
+    @admin.display(description=_("in force"))
+    def in_force(self, override: Any) -> str:
+        if override.note:
+            return format_html('{}<div class="quiet">{}</div>', gettext("No"), override.note)
+        return gettext("Yes")

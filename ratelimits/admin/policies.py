@@ -17,22 +17,25 @@ from ratelimits.admin.console.charts import sparklines
 from ratelimits.admin.console.views import ConsoleMixin
 from ratelimits.admin.forms import LimitFormSet, PolicyForm, as_texts
 from ratelimits.admin.history import HistoryAdmin
+from ratelimits.admin.summary import budgets_in_words, summary
 from ratelimits.admin.transfer import TransferMixin
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import ANYONE, ENFORCE, OFF, REQUESTS, SHADOW
 from ratelimits.core.rates import ROLLING, UNLIMITED, Rate
 from ratelimits.models import Limit, Override, Policy
 from ratelimits.models.policies import stored_policies, validate_stored
-from ratelimits.operations.history import Values
+from ratelimits.operations.history import Difference, Values
 from ratelimits.operations.overrides import delete_overrides
+from ratelimits.operations.policy_effects import change_effects
 from ratelimits.operations.policy_file.exporting import policy_values
 from ratelimits.rules.cache import get_rules
 from ratelimits.utils.urlconf import named_policies
 
 _MOST_ROUTES = 4
+_NO_ROUTES = _("Only where the site's code uses it by name")
 _CALLER_PICKS = _(
-    "The caller picks header, query and body values, and gets a new budget with each. "
-    "Keep a second policy on the same routes that is counted per ip alone."
+    "A caller can get a fresh budget by sending another header, query or body value. "
+    "Keep a second policy on the same routes that counts by IP address alone."
 )
 
 
@@ -62,7 +65,8 @@ class LimitInline(BaseInline):
 
     def formfield_for_dbfield(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
         if db_field.name == "period":
-            kwargs["widget"] = forms.TextInput({"size": 10, "placeholder": "min"})
+            kwargs["widget"] = forms.TextInput({"size": 10})
+            kwargs["label"] = _("Per (min, hour, day…)")
         return super().formfield_for_dbfield(db_field, request, **kwargs)
 
     def has_view_permission(self, request: Any, obj: Any = None) -> bool:
@@ -83,18 +87,21 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
     search_fields = ["name", "description", "routes", "=mode"]
     search_help_text = _("A name, a route, words of a description, or a mode such as shadow.")
     autocomplete_fields = ["replaced_by", "capped_by"]
-    readonly_fields = ["notes"]
+    readonly_fields = ["what_it_does", "notes"]
     change_list_template = "admin/ratelimits/policy_list.html"
     change_form_template = "admin/ratelimits/policy_form.html"
 
     def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
+        where, per = ["routes", "exclude"], ["per", "per_values"]
+        if obj and not self.has_change_permission(request, obj):  # The admin would show these as JSON.
+            where, per = ["route_lines", "excluded_lines"], ["counted_for"]
         return [
-            (None, {"fields": ["name", "description", "mode", *(["notes"] if obj else [])]}),
-            (_("Where it applies"), {"fields": ["routes", "exclude"]}),
-            (_("Who is counted"), {"fields": ["per", "per_values", "who"]}),
+            (None, {"fields": ["name", "description", "mode", *(self.readonly_fields if obj else [])]}),
+            (_("Where it applies"), {"fields": where}),
+            (_("Who is counted"), {"fields": ["who", *per]}),
             (_("What counts"), {"fields": ["counts", "count_refused", "cost", "durable"]}),
             (_("Other policies"), {"fields": ["replaced_by", "capped_by"]}),
-            (_("Refusals"), {"fields": ["code", "message", "show_in_headers", "on_outage"]}),
+            (_("When it refuses a request"), {"fields": ["code", "message", "show_in_headers", "on_outage"]}),
         ]
 
     def prepare_rows(self, rows: list[Any]) -> None:
@@ -122,7 +129,10 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         deleted, counts, lacking, protected = super().get_deleted_objects(objs, request)
-        named, reason = named_policies(), gettext("%(views)s names the policy %(name)s. Change the view first.")
+        named, reason = (
+            named_policies(),
+            gettext("%(views)s names the policy %(name)s in the site's code. Change that first."),
+        )
         for name in (policy.name for policy in objs if policy.name in named):
             views = ", ".join(dict.fromkeys(endpoint.path for endpoint in named[name])) or gettext("A view")
             protected = [*protected, reason % {"views": views, "name": name}]
@@ -140,12 +150,23 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
     def counted(self, policy: Policy) -> str:
         notes = [policy.get_who_display()] if policy.who != ANYONE else []
         notes += [policy.get_counts_display()] if policy.counts != REQUESTS else []
-        parts = " + ".join(as_texts(policy.per)) or gettext("everyone together")
-        return format_html('{}<div class="quiet">{}</div>', parts, _lines(notes))
+        return format_html('{}<div class="quiet">{}</div>', self.counted_for(policy), _lines(notes))
+
+    @admin.display(description=_("counted per"))
+    def counted_for(self, policy: Policy) -> str:
+        return budgets_in_words(as_texts(policy.per)) or gettext("everyone together")
+
+    @admin.display(description=_("routes"))
+    def route_lines(self, policy: Policy) -> str:
+        return _lines(as_texts(policy.routes) or [_NO_ROUTES])
+
+    @admin.display(description=_("except these routes"))
+    def excluded_lines(self, policy: Policy) -> str:
+        return _lines(as_texts(policy.exclude) or [self.get_empty_value_display()])
 
     @admin.display(description=_("covers"))
     def covers(self, policy: Policy) -> str:
-        routes = as_texts(policy.routes) or [gettext("Whatever names it")]
+        routes = as_texts(policy.routes) or [str(_NO_ROUTES)]
         routes += [gettext("except %s") % route for route in as_texts(policy.exclude)]
         if len(routes) > _MOST_ROUTES + 1:
             routes[_MOST_ROUTES:] = [gettext("and %d more") % (len(routes) - _MOST_ROUTES)]
@@ -155,24 +176,31 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
     def activity(self, policy: Any) -> Any:
         return policy.sparkline
 
+    @admin.display(description=_("what it does now"))
+    def what_it_does(self, policy: Policy) -> str:
+        return summary(policy.pk)
+
     @admin.display(description=_("Notes"))
     def notes(self, policy: Policy) -> str:
         # The instance may hold a form's rejected values, and these notes are about what is saved.
         saved = Policy.objects.get(pk=policy.pk)
         notes: list[object] = []
         if live := get_rules().policies.get(saved.name):
-            after = gettext("It is checked once the caller's identity is known, and sees every override.")
+            after = gettext("It is checked after authentication, so overrides for users and keys apply too.")
             before = gettext(
-                "It is checked before authentication, so wrong tokens count and it sees only ip: overrides."
+                "It is checked before authentication, so requests with a wrong password or key count, "
+                "and only overrides for an address apply."
             )
             notes.append(after if live.needs_identity else before)
         if saved.name in named_policies():
-            notes.append(gettext("A view names it, so it cannot be renamed or deleted."))
+            notes.append(gettext("A view names it in the site's code, so it cannot be renamed or deleted."))
         if _caller_picks_key(saved):
             notes.append(_CALLER_PICKS)
         return _lines(notes)
 
-    @admin.action(description=_("Turn on: enforce the selected policies"), permissions=["change"])
+    @admin.action(
+        description=_("Enforce the selected policies: refuse requests over the limit"), permissions=["change"]
+    )
     def enforce(self, request: HttpRequest, queryset: Any) -> None:
         self._set_mode(request, queryset, ENFORCE)
 
@@ -193,6 +221,10 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
                 message = gettext("Nothing was changed. %s") % " ".join(map(str, faults[:5]))
                 self.message_user(request, message, messages.ERROR)
                 return
+            before = self.read_values(chosen).values()
+            effects = change_effects([Difference(Policy, row["name"], row, {**row, "mode": mode}) for row in before])
             count = chosen.update(mode=mode)
         message = ngettext("%d policy was changed.", "%d policies were changed.", count)
         self.message_user(request, message % count, messages.SUCCESS)
+        for effect in effects:
+            self.message_user(request, effect, messages.WARNING)

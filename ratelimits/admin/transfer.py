@@ -19,6 +19,7 @@ from django.utils.translation import gettext_lazy as _
 from ratelimits.admin.base import BaseAdmin
 from ratelimits.core.errors import InvalidValue
 from ratelimits.models.revision import one_change
+from ratelimits.operations.policy_effects import change_effects
 from ratelimits.operations.policy_file import export_policies, import_policies, read_text
 from ratelimits.operations.scaffold import starter_file
 
@@ -26,16 +27,20 @@ _OTHER_FIELDS = 1000  # Bytes.
 
 
 class ImportForm(forms.Form):
-    file = forms.FileField(label=_("File"), required=False, help_text=_("A policy file, in TOML."))
+    file = forms.FileField(
+        label=_("File"), required=False, help_text=_("A policy file (TOML), such as one that Export has written.")
+    )
     text = forms.CharField(
-        label=_("Or its text"),
+        label=_("Or paste it here"),
         required=False,
         strip=False,
         widget=forms.Textarea({"rows": 18, "class": "vLargeTextField ratelimits-file", "spellcheck": "false"}),
-        help_text=_("A chosen file replaces this text."),
+        help_text=_("Nothing changes until you have seen the preview and applied it."),
     )
     prune = forms.BooleanField(
-        label=_("Prune"), required=False, help_text=_("Delete the policies and tiers that the file leaves out.")
+        label=_("Delete the rest"),
+        required=False,
+        help_text=_("Also delete the policies and tiers that are not in the file. The preview lists them first."),
     )
 
 
@@ -94,9 +99,10 @@ class TransferMixin(BaseAdmin):
             if lacking := sorted(name for name in needed if not request.user.has_perm(f"ratelimits.{name}")):
                 raise InvalidValue(gettext("This import needs permissions that you lack: %s.") % ", ".join(lacking))
             # Only the very difference that the operator has seen is applied.
-            digest = sha256("\n".join(map(str, differences)).encode()).hexdigest()
+            effects = change_effects(differences)
+            digest = sha256("\n".join([*map(str, differences), *effects]).encode()).hexdigest()
             if confirmed != digest:
-                return {"differences": differences, "digest": digest, "stale": bool(confirmed)}
+                return {"differences": differences, "effects": effects, "digest": digest, "stale": bool(confirmed)}
             count = len(import_policies(text, prune=prune, user=request.user))
         message = ngettext("Imported: %d change.", "Imported: %d changes.", count)
         self.message_user(request, message % count, messages.SUCCESS)

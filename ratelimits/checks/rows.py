@@ -18,7 +18,7 @@ from ratelimits.models import LockoutRule, Override, Policy
 from ratelimits.models.overrides import USER_KEY
 from ratelimits.models.policies import stored_tiers, validate_stored
 from ratelimits.models.revision import primary_database
-from ratelimits.operations.groups import group_names
+from ratelimits.operations.policy_effects import missing_groups
 from ratelimits.utils import hooks
 
 _FIX = "Fix it in the admin, or with `manage.py ratelimits import`."
@@ -60,7 +60,8 @@ def _findings() -> Findings:
         for field, messages in error.message_dict.items():
             yield checks.Error(f"Lockout, {field}: {messages[0]}", hint=_FIX, id="ratelimits.E007")
     yield from _check_overrides()
-    yield from _check_groups(groups)
+    for effect in missing_groups(groups):
+        yield checks.Warning(effect, "Create the group, or correct its name in the tier.", id="ratelimits.W007")
     yield from check_against_urls(specs)
 
 
@@ -92,15 +93,3 @@ def _check_overrides() -> Findings:
             hint="Restore the key, or delete them in the admin.",
             id="ratelimits.W010",
         )
-
-
-def _check_groups(groups: dict[str, list[str]]) -> Findings:
-    existing = group_names() if any(groups.values()) else ()
-    for tier, names in groups.items():
-        for name in names:
-            if name not in existing:
-                yield checks.Warning(
-                    f"Tier {quote(tier)} is tied to the group {quote(name)}, which does not exist.",
-                    hint="Create the group, or correct its name in the tier.",
-                    id="ratelimits.W007",
-                )

@@ -13,6 +13,7 @@ from ratelimits.conf import Conf, has_middleware
 from ratelimits.core.errors import quote
 from ratelimits.core.policies import OFF, PolicySpec
 from ratelimits.operations.coverage import limits_itself, matches, places
+from ratelimits.operations.policy_effects import Reach, stray_routes
 from ratelimits.rules.matching import Matcher
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.urlconf import Endpoint, decorated, named_policies
@@ -25,6 +26,8 @@ def check_against_urls(specs: Mapping[str, PolicySpec]) -> Findings:
     live = {name: spec for name, spec in specs.items() if spec.mode != OFF}
     covered = _covered(live)
     middleware = has_middleware()
+    for effect in stray_routes(Reach.of(live.values())):
+        yield checks.Warning(effect, hint="Correct or remove the route.", id="ratelimits.W014")
     for name, spec in live.items():
         yield from _check_url_parts(spec, covered[name])
         if not middleware and (spec.routes or covered[name]) and not any(map(limits_itself, covered[name])):

@@ -130,7 +130,9 @@ def parse_key_part(value: object) -> str:
         return f"{kind.lower()}:{name}"
     if colon or kind.lower() in NAMED_PARTS or not _NAME.fullmatch(text):
         parts = ", ".join([*PLAIN_PARTS, *(f"{each}:NAME" for each in NAMED_PARTS)])
-        raise InvalidValue(_("This is not a key part. Use one of %(parts)s, or a name from KEYS.", parts=parts))
+        raise InvalidValue(
+            _("Requests cannot be counted by this. Use one of %(parts)s, or a name from KEYS.", parts=parts)
+        )
     return text.lower() if text.lower() in PLAIN_PARTS else text
 
 
@@ -256,7 +258,7 @@ def parse_policy(name: str, given: Mapping[str, object]) -> tuple[PolicySpec, li
         elif key != "limits":
             reader.unknown(key, value, FIELDS)
     if len(values.get("per", ())) > MAX_PARTS:
-        reader.fault("per", given["per"], _("A policy can combine at most %(most)d key parts.", most=MAX_PARTS))
+        reader.fault("per", given["per"], _("A policy can be counted by at most %(most)d things.", most=MAX_PARTS))
     return PolicySpec(reader.one("name", name, parse_name) or name, **values), reader.faults
 
 

@@ -94,7 +94,9 @@ class Rate:
             values = {"text": quote(self.window), "windows": ", ".join(WINDOWS)}
             raise InvalidValue(_("%(text)s is not a window. Use one of: %(windows)s.", **values))
         if (self.period is None) != (self.window == AT_ONCE):
-            raise InvalidValue(_("A limit needs a period, unless it is 'at once', which takes none."))
+            raise InvalidValue(
+                _("A limit needs a period such as min or day, unless it is 'at once', which takes none.")
+            )
         if self.window == CALENDAR and not self._is_calendar_period():
             raise InvalidValue(_("A calendar window needs a period of one minute, hour, day, week or month."))
         if self.burst is not None:

@@ -15,6 +15,7 @@ MAX_ROUTE_LENGTH = 500
 REST = "**"
 
 _ROUTE = re.compile(r"([A-Za-z, ]*?) ?(?:(/.*)|view: ?(\S+))", re.IGNORECASE)
+_NO_SLASH = re.compile(rf"((?:(?:{'|'.join(METHODS)})[, ]+)*+)(\w[\w.{{}}*/-]*)", re.IGNORECASE)
 _PLACEHOLDER = re.compile(r"\{[\w-]+\}")
 
 T = TypeVar("T")
@@ -37,13 +38,17 @@ class Route:
             raise InvalidValue(_("A route can have at most %(most)d characters.", most=MAX_ROUTE_LENGTH))
         tidy = " ".join(text.split())
         found = _ROUTE.fullmatch(tidy)
+        methods = tuple(dict.fromkeys(found[1].upper().replace(",", " ").split())) if found else ()
+        unknown = [method for method in methods if method not in METHODS]
+        if (unknown or not found) and (bare := _NO_SLASH.fullmatch(tidy)):
+            message = _("A path starts with a slash. Did you mean %(route)s?")
+            raise InvalidValue(message % {"route": quote(f"{bare[1]}/{bare[2]}")})
         if not found or not tidy.isprintable():
             message = _("%(text)s is not a route. Write a path like /api/** or POST /login, or view:url-name.")
             raise InvalidValue(message % {"text": quote(text)})
-        methods = tuple(dict.fromkeys(found[1].upper().replace(",", " ").split()))
-        for method in methods:
-            if method not in METHODS:
-                raise InvalidValue(_("%(text)s is not an HTTP method, and a path starts with '/'.", text=quote(method)))
+        if unknown:
+            message = _("%(text)s is not an HTTP method. Use one like GET or POST, or give the path alone.")
+            raise InvalidValue(message % {"text": quote(unknown[0])})
         if found[2]:
             _check_path(found[2])
         return cls(methods, found[2] or "", found[3] or "")
@@ -62,14 +67,16 @@ class Route:
 
 
 def _check_path(path: str) -> None:
+    if " /" in path or " view:" in path:
+        raise InvalidValue(_("This looks like several routes. Give each one separately, on its own line."))
     segments = split_path(path)
     for position, segment in enumerate(segments, 1):
         if _PLACEHOLDER.fullmatch(segment) or (segment == REST and position == len(segments)):
             continue
         if not segment or re.search(r"[*{}<>?#\s]", segment):
             message = _(
-                "%(text)s cannot be a segment of a route. Write plain text, {name} for any one "
-                "segment, or ** at the end for the rest, with no spaces and no query string."
+                "%(text)s cannot stand between the slashes of a route. Write plain text, {name} for a part that "
+                "varies, or ** at the end for everything below, with no spaces and no query string."
             )
             raise InvalidValue(message % {"text": quote(segment)})
 

@@ -31,7 +31,9 @@ class Subject(NamedTuple):
             text = f"ip:{text}"
         kind, _colon, value = (piece.strip() for piece in text.partition(":"))
         if not kind or not value or not text.isprintable():
-            message = _("%(text)s is not a subject. Write ip:203.0.113.5, ip:203.0.113.0/24, user:alice or KEY:value.")
+            message = _(
+                "%(text)s names no caller. Write one like 203.0.113.5, 203.0.113.0/24, user:alice or team:acme."
+            )
             raise InvalidValue(message % {"text": quote(text)})
         if kind.lower() == "ip":
             address = parse_address(value)

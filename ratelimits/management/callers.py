@@ -21,7 +21,8 @@ from ratelimits.management.output import (
 )
 from ratelimits.models.overrides import find_user
 from ratelimits.operations.identity import subject_in
-from ratelimits.operations.overrides import in_words, remove_overrides, set_override
+from ratelimits.operations.override_effects import override_effects
+from ratelimits.operations.overrides import in_words, new_override, remove_overrides, replaced_overrides, set_override
 from ratelimits.operations.unlocking import unlock_counters, unlock_user
 from ratelimits.operations.usage import look_up, reset
 
@@ -99,7 +100,10 @@ def override(command: BaseCommand, subject: str, policy: str, until: str, reason
         return
     action = next(name for name in ("block", "exempt", "rate", "tier") if options[name] not in (None, False))
     rate, tier = options["rate"] or "", options["tier"] or ""
-    say(command, *set_override(subject, action, rate=rate, tier=tier, policy=policy, until=until, reason=reason))
+    new = new_override(subject, action, rate=rate, tier=tier, policy=policy, until=until, reason=reason)
+    replaced = replaced_overrides(new)
+    effects = override_effects(new, subject, replaced=replaced)
+    say(command, set_override(new, replaced), *effects)
 
 
 def unlock_account(command: BaseCommand, username: str, **options: Any) -> None:

@@ -9,8 +9,10 @@ from django.core.management.base import BaseCommand, CommandError
 from django.utils.translation import ngettext
 
 from ratelimits.core.translation import gettext as _
+from ratelimits.operations.history import printable
 from ratelimits.operations.identity import current_rules
 from ratelimits.operations.limits_page import as_markdown, as_page
+from ratelimits.operations.policy_effects import change_effects
 from ratelimits.operations.policy_file import export_policies, import_policies, read_text
 from ratelimits.operations.scaffold import starter_file
 
@@ -47,6 +49,8 @@ def import_file(command: BaseCommand, *, file: str, dry_run: bool, prune: bool, 
     summary %= {"n": f"{count:,}"}
     if options["verbosity"]:
         command.stdout.write("\n".join([*map(str, differences), summary]) if differences else _("No changes."))
+    for effect in change_effects(differences):
+        command.stderr.write(_("Warning: %(effect)s", effect=printable(effect)), command.style.WARNING)
 
 
 def export_file(command: BaseCommand, **options: Any) -> None:

@@ -103,7 +103,8 @@ def key_named(kind: str, *more: str) -> str:
     kinds = ["ip", "user", "api_key", *more, *get_conf().keys]
     if found := kind if kind in kinds else {each.lower(): each for each in kinds}.get(kind.lower()):
         return found
-    raise InvalidValue(gettext("%(kind)s is not one of: %(kinds)s.", kind=quote(kind), kinds=", ".join(kinds)))
+    message = gettext("Before the colon comes the kind of caller, and %(kind)s is not one of: %(kinds)s.")
+    raise InvalidValue(message % {"kind": quote(kind), "kinds": ", ".join(kinds)})
 
 
 def _salt() -> bytes:
@@ -187,31 +188,38 @@ class OverrideManager(NotingManager):
 
 class Override(ValidatedModel):
     class Action(models.TextChoices):
-        BLOCK = "block", _("Block (403)")
-        EXEMPT = "exempt", _("Exempt")
-        RATE = "rate", _("Give its own rate")
+        BLOCK = "block", _("Block")
+        EXEMPT = "exempt", _("Exempt from limits")
+        RATE = "rate", _("Set a different rate")
         TIER = "tier", _("Put in a tier")
 
     subject = models.CharField(
-        _("subject"),
+        _("caller"),
         max_length=MAX_SUBJECT_LENGTH,
         db_index=True,
         help_text=_(
-            "ip:203.0.113.5, ip:203.0.113.0/24, user:alice, or one of the site's keys, such as team:acme. "
-            "Policies that are checked before authentication see only ip: overrides."
+            "A user's name or e-mail address, an IP address (203.0.113.5) or a range (203.0.113.0/24). For an API key, "
+            "write api_key: and then the key, its prefix or its client id; no secret is kept. For anything else that "
+            "the site counts by, write its kind and its value, such as team:acme."
         ),
     )
     action = models.CharField(
         _("action"),
         max_length=20,
         choices=Action.choices,
-        help_text=_("When several apply, a block comes first, then an exemption, an own rate and a tier."),
+        help_text=_(
+            "A blocked caller gets a 403. If a caller has several overrides, a block wins, "
+            "then an exemption, then a rate, then a tier."
+        ),
     )
     rate = models.CharField(
         _("rate"),
         max_length=200,
         blank=True,
-        help_text=_("For an own rate: such as 1000/min, or several with commas, or unlimited."),
+        help_text=_(
+            "Only for “Set a different rate”: 1000/min, several such as 1000/min, 50000/day, or unlimited. "
+            "It replaces all of the policy's limits for this caller."
+        ),
     )
     tier = models.ForeignKey(
         Tier,
@@ -220,7 +228,7 @@ class Override(ValidatedModel):
         blank=True,
         on_delete=models.PROTECT,
         related_name="overrides",
-        help_text=_("The tier to put the subject in."),
+        help_text=_("Only for “Put in a tier”."),
     )
     policy = models.ForeignKey(
         Policy,
@@ -229,13 +237,13 @@ class Override(ValidatedModel):
         blank=True,
         on_delete=models.CASCADE,
         related_name="overrides",
-        help_text=_("With none, the override holds for all policies, and a block covers the whole site."),
+        help_text=_("To raise a limit, choose its policy. A block for all policies covers the whole site."),
     )
     reason = models.CharField(
         _("reason"), max_length=500, blank=True, help_text=_("For other operators. Callers never see it.")
     )
     expires_at = models.DateTimeField(
-        _("expires at"), null=True, blank=True, help_text=_("With none, it holds until it is deleted.")
+        _("ends at"), null=True, blank=True, help_text=_("If empty, the override lasts until you delete it.")
     )
 
     objects: ClassVar[OverrideManager] = OverrideManager()
@@ -253,13 +261,15 @@ class Override(ValidatedModel):
         try:
             self.subject = str(stored_subject(self.subject))
         except InvalidValue as error:
-            errors["subject"] = str(error)
+            saved = Override.objects.filter(pk=self.pk, subject__startswith=USER_KEY).values_list("subject", flat=True)
+            if self.subject not in saved:  # One whose user has been deleted can still be edited.
+                errors["subject"] = str(error)
         try:
             self.rate = self._clean_rate()
         except InvalidValue as error:
             errors["rate"] = str(error)
         if (self.action == self.Action.TIER) != (self.tier_id is not None):
-            errors["tier"] = gettext("Choose a tier when the action is to put the subject in one, and only then.")
+            errors["tier"] = gettext("Choose a tier if the action is “Put in a tier”. Otherwise leave it empty.")
         if isinstance(self.expires_at, datetime) and self.expires_at.year > LAST_YEAR:
             errors["expires_at"] = gettext("This is too far off. For an override with no end, leave it empty.")
         if errors:
@@ -282,12 +292,14 @@ class Override(ValidatedModel):
 
     def _clean_rate(self) -> str:
         if (self.action == self.Action.RATE) != bool(self.rate):
-            raise InvalidValue(gettext("Give a rate when the action is an own rate, and only then."))
+            raise InvalidValue(
+                gettext("Give a rate if the action is “Set a different rate”. Otherwise leave it empty.")
+            )
         if not self.rate:
             return ""
         rates = parse_rates(self.rate)
         if any(rate.window == AT_ONCE for rate in rates) and not has_middleware():
-            raise InvalidValue(gettext("A slot acts after the view, so it needs RateLimitMiddleware."))
+            raise InvalidValue(gettext("An “at once” limit needs RateLimitMiddleware in the site's settings."))
         return ", ".join(map(str, rates)) or UNLIMITED
 
 

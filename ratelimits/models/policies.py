@@ -53,7 +53,8 @@ class Tier(ValidatedModel):
         _("name"),
         max_length=spec.MAX_NAME_LENGTH,
         unique=True,
-        help_text=_("Such as free or pro. A policy gives the tier its own limits."),
+        error_messages={"unique": _("A tier with this name already exists. Choose another name.")},
+        help_text=_("A class of callers, such as free or pro. Give it limits on each policy's page."),
     )
     groups = models.JSONField(
         _("groups"),
@@ -64,7 +65,7 @@ class Tier(ValidatedModel):
     priority = models.IntegerField(
         _("priority"),
         default=0,
-        help_text=_("A user whose groups reach several tiers gets the one with the highest priority."),
+        help_text=_("If a user's groups belong to several tiers, the tier with the highest number wins."),
     )
 
     class Meta:
@@ -91,31 +92,35 @@ class Policy(ValidatedModel):
         _("name"),
         max_length=spec.MAX_NAME_LENGTH,
         unique=True,
-        help_text=_("A short name, such as api or sign-in. Views and refusals use it."),
+        error_messages={"unique": _("A policy with this name already exists. Choose another name.")},
+        help_text=_("A short name with no spaces, such as api or sign-in. Callers see it when they are refused."),
     )
     description = models.TextField(
         _("description"),
         blank=True,
-        help_text=_("What the policy covers. The public limits page shows this."),
+        help_text=_("What the policy is for. Customers can read this on the public page of limits."),
     )
     mode = models.CharField(
         _("mode"),
         max_length=20,
         default=spec.ENFORCE,
         choices=[(spec.ENFORCE, _("Enforce")), (spec.SHADOW, _("Shadow")), (spec.OFF, _("Off"))],
-        help_text=_("Shadow counts and reports whom it would refuse, but refuses nobody."),
+        help_text=_(
+            "Enforce refuses requests over the limit. Shadow is a trial run: it refuses nobody, "
+            "and Activity shows whom it would have refused."
+        ),
     )
     routes = models.JSONField(
         _("routes"),
         default=list,
         blank=True,
         help_text=_(
-            "One on each line: /api/**, POST /login, GET /vps/{id}/console or view:url-name. "
-            "With none, the policy applies only to the views and code that name it."
+            "The URLs to limit, one on each line: /search, POST /login, /orders/{id} for any id, /api/** for "
+            "everything under /api, or view:url-name. Leave it empty if the site's code uses this policy by name."
         ),
     )
     exclude = models.JSONField(
-        _("exclude"), default=list, blank=True, help_text=_("Routes to leave out, one on each line.")
+        _("except these routes"), default=list, blank=True, help_text=_("URLs to leave out, written in the same way.")
     )
     replaced_by = models.ManyToManyField(
         "self",
@@ -123,19 +128,19 @@ class Policy(ValidatedModel):
         symmetrical=False,
         related_name="replaces",
         blank=True,
-        help_text=_("On a request to which one of these applies, this policy stands aside."),
+        help_text=_("This policy skips any request that one of these policies is enforced on."),
     )
     per = models.JSONField(
         _("counted per"),
         default=default_per,
         blank=True,
         help_text=_(
-            "Each combination of these has its own budget: ip, user, user_or_ip, api_key, route, url:NAME, "
-            "header:NAME, query:NAME, body:NAME or one of the site's keys. With none, everyone shares one."
+            "Each one is counted separately, and so has its own budget of requests. If you choose several, "
+            "each combination has. If you choose none, all callers share one budget."
         ),
     )
     who = models.CharField(
-        _("who"),
+        _("applies to"),
         max_length=20,
         default=spec.ANYONE,
         choices=[
@@ -144,19 +149,19 @@ class Policy(ValidatedModel):
             (spec.SIGNED_IN, _("Signed-in users")),
             (spec.API_KEY, _("Callers with an API key")),
         ],
-        help_text=_("The policy leaves all other callers alone."),
+        help_text=_("Other callers are neither counted nor refused by this policy."),
     )
     counts = models.CharField(
-        _("counts"),
+        _("what to count"),
         max_length=20,
         default=spec.REQUESTS,
         choices=[
-            (spec.REQUESTS, _("Requests")),
-            (spec.SUCCESSES, _("Successes (status under 400)")),
-            (spec.FAILURES, _("Failures (status 400 and up)")),
-            (spec.BAD_CREDENTIALS, _("Bad credentials")),
+            (spec.REQUESTS, _("All requests")),
+            (spec.SUCCESSES, _("Successful requests (status under 400)")),
+            (spec.FAILURES, _("Failed requests (status 400 and up)")),
+            (spec.BAD_CREDENTIALS, _("Wrong passwords, tokens and keys")),
         ],
-        help_text=_("Which requests use up the budget. Once it is spent, all are refused."),
+        help_text=_("Once these have reached the limit, every request is refused, whatever its result would be."),
     )
     count_refused = models.BooleanField(
         _("count refused requests"),
@@ -167,7 +172,7 @@ class Policy(ValidatedModel):
         _("cost"),
         max_length=spec.MAX_NAME_LENGTH,
         blank=True,
-        help_text=_("One of the site's cost functions. With none, each request costs 1."),
+        help_text=_("How much a request counts for. The site's developers can add other ways to work that out."),
     )
     capped_by = models.ForeignKey(
         "self",
@@ -176,41 +181,41 @@ class Policy(ValidatedModel):
         blank=True,
         on_delete=models.RESTRICT,
         related_name="caps",
-        help_text=_("A wider policy. No limit here can be saved above what that one allows."),
+        help_text=_("Optional: a wider policy. You then cannot save a limit here that is higher than that policy's."),
     )
     code = models.CharField(
-        _("code"),
+        _("error code"),
         max_length=spec.MAX_NAME_LENGTH,
         default=spec.DEFAULT_CODE,
-        help_text=_("The code in a refusal, for programs to read."),
+        help_text=_("Sent to the refused caller, for programs to read."),
     )
     message = models.TextField(
-        _("message"),
+        _("error message"),
         blank=True,
-        help_text=_("The sentence in a refusal, for people to read. With none, it says how long to wait."),
+        help_text=_("Sent to the refused caller, for people to read. If empty, it says how long to wait."),
     )
     show_in_headers = models.BooleanField(
         _("show in headers"),
         default=True,
-        help_text=_("Whether allowed requests report this policy in their X-RateLimit headers."),
+        help_text=_("Tell callers how many requests they have left, in the headers of allowed responses."),
     )
     on_outage = models.CharField(
         _("during an outage"),
         max_length=20,
         default=spec.LOCAL,
         choices=[
-            (spec.LOCAL, _("Count on each machine")),
+            (spec.LOCAL, _("Keep counting, on each server separately")),
             (spec.ALLOW, _("Allow everything")),
             (spec.REFUSE, _("Refuse everything (503)")),
         ],
-        help_text=_("What to do while the store that holds the counts cannot be reached."),
+        help_text=_("What to do while the cache or database that holds the counts cannot be reached."),
     )
     durable = models.BooleanField(
-        _("durable"),
+        _("keep counts in the database"),
         null=True,
         blank=True,
         choices=[(None, _("If a limit is longer than a week")), (True, _("Yes")), (False, _("No"))],
-        help_text=_("Keep the counts in the database, so that clearing or losing the cache does not reset them."),
+        help_text=_("Slower, but clearing or losing the cache then does not reset the counts."),
     )
 
     # Set by a form that saves more than the columns. The formset validates the limits, through `limit_faults`.
@@ -231,9 +236,7 @@ class Policy(ValidatedModel):
         saved_name = Policy.objects.filter(pk=self.pk).values_list("name", flat=True).first()
         errors = []
         if saved_name not in (None, self.name) and saved_name in named_policies():
-            errors.append(
-                ("name", gettext("A view names this policy, so it cannot be renamed. Change the view first."))
-            )
+            errors.append(("name", gettext("A view names this policy in the site's code, so it cannot be renamed.")))
         parsed, own, others = self._validate(self.saved_limits())
         for fault in own:
             if not _is_of_limits(fault):
@@ -258,6 +261,11 @@ class Policy(ValidatedModel):
         capped = [fault._replace(message=message % fault._asdict()) for fault in others if fault.cap]
         return found + [(places.get(fault.cap), fault) for fault in capped]
 
+    def file_fields(self, limits: Iterable["Limit"]) -> dict[str, Any]:
+        """Its columns and these limits, as the policy file would have them."""
+        columns = {column: getattr(self, column) for column in COLUMNS}
+        return columns | limit_fields((limit.tier.name if limit.tier else None, limit.text) for limit in limits)
+
     def _validate(self, limits: Sequence["Limit"]) -> tuple[spec.PolicySpec | None, list[spec.Fault], list[spec.Fault]]:
         """This policy as it reads with these limits, its own faults, and those that it causes in other policies."""
         rows = stored_policies()
@@ -267,8 +275,7 @@ class Policy(ValidatedModel):
         name = str(self.name) if self.name and str(self.name) not in rows else saved_name or new_uid()
         names[self.pk] = name
         stored = {names[row.pk]: _renamed(row.fields, saved_name, name) for row in rows.values()}
-        given = stored.get(name, {}) | {column: getattr(self, column) for column in COLUMNS}
-        given |= limit_fields((limit.tier.name if limit.tier else None, limit.text) for limit in limits)
+        given = stored.get(name, {}) | self.file_fields(limits)
         given["capped_by"] = names.get(self.capped_by_id, "") if self.capped_by_id else ""
         if self.new_replaced_by is not None:
             given["replaced_by"] = [names[other.pk] for other in self.new_replaced_by if other.pk in names]
@@ -279,13 +286,13 @@ class Policy(ValidatedModel):
 class Limit(ValidatedModel):
     policy = models.ForeignKey(Policy, on_delete=models.CASCADE, related_name="limits")
     amount = models.BigIntegerField(
-        _("amount"), null=True, blank=True, help_text=_("How many requests fit in the period.")
+        _("requests"), null=True, blank=True, help_text=_("How many requests are allowed in the period.")
     )
     period = models.CharField(
         _("period"),
         max_length=30,
         blank=True,
-        help_text=_("Such as 60s, min, 15min, hour, day or month. Leave it empty for 'at once'."),
+        help_text=_("The period, such as 60s, min, 15min, hour, day or month. Leave it empty for “At once”."),
     )
     window = models.CharField(
         _("window"),
@@ -301,16 +308,17 @@ class Limit(ValidatedModel):
             (rates.UNLIMITED, _("Unlimited (tiers only)")),
         ],
         help_text=_(
-            "When a request stops counting. Rolling: one period later. Sliding: the same, in six steps. "
-            "Fixed: when the period that the first request opened ends. Calendar: at the next full minute, "
-            "hour, day, week or month (UTC). Bucket: steadily. At once: when its response has been sent."
+            "When a request stops counting. Rolling, the usual choice: exactly one period later. Sliding: about one "
+            "period later, in six steps. Fixed: all together, one period after the caller's first request. "
+            "Calendar: at the next full minute, hour, day, week or month (UTC). Bucket: gradually. "
+            "At once: when it has been answered, which limits how many run at the same time."
         ),
     )
     burst = models.BigIntegerField(
         _("burst"),
         null=True,
         blank=True,
-        help_text=_("For a bucket: how many requests may come together. With none, the whole amount."),
+        help_text=_("Only for a bucket: how many requests may come together. If empty, all of them may."),
     )
     tier = models.ForeignKey(
         Tier,
@@ -319,7 +327,7 @@ class Limit(ValidatedModel):
         blank=True,
         on_delete=models.PROTECT,
         related_name="limits",
-        help_text=_("With a tier, its callers get that tier's limits instead of the ordinary ones."),
+        help_text=_("Empty for an ordinary limit. Callers in a tier get only that tier's rows, and no ordinary ones."),
     )
 
     class Meta:

@@ -74,7 +74,7 @@ def check_names(names: Iterable[str], kind: str) -> Iterator[Fault]:
     spellings: dict[str, str] = {}
     for name in names:
         if (first := spellings.setdefault(name.strip().lower(), name)) != name:
-            message = _("This differs from %(other)s only in case or spaces.", other=quote(first))
+            message = _("This name is taken: it differs from %(other)s only in case or spaces.", other=quote(first))
             yield Fault(name, "name", name, message, kind)
 
 
@@ -91,17 +91,19 @@ def _check_wiring(specs: Mapping[str, PolicySpec], tiers: Collection[str]) -> It
         for part in spec.per:
             if part not in PLAIN_PARTS and ":" not in part and part not in conf.keys:
                 known = _one_of([*PLAIN_PARTS, *conf.keys])
-                yield Fault(name, "per", part, _("This is not built in, nor in RATELIMITS['KEYS'].") + known)
+                yield Fault(
+                    name, "per", part, _("The site cannot count by this: it is not in RATELIMITS['KEYS'].") + known
+                )
         if spec.cost and spec.cost not in conf.costs:
             yield Fault(name, "cost", spec.cost, _("This is not in RATELIMITS['COSTS'].") + _one_of(conf.costs))
         for tier in spec.tiers:
             if tier not in tiers:
                 yield Fault(name, f"tiers.{tier}", tier, _("There is no such tier.") + _one_of(tiers))
         if spec.counts != REQUESTS and not middleware:
-            message = _("Counting by outcome acts after the view, so add %(path)s to MIDDLEWARE.", path=_MIDDLEWARE)
+            message = _("To count only some results, the site needs %(path)s in MIDDLEWARE.", path=_MIDDLEWARE)
             yield Fault(name, "counts", spec.counts, message)
         if spec.has_slots and not middleware:
-            message = _("A slot acts after the view, so add %(path)s to MIDDLEWARE.", path=_MIDDLEWARE)
+            message = _("For an “at once” limit, the site needs %(path)s in MIDDLEWARE.", path=_MIDDLEWARE)
             yield Fault(name, "limits", "at once", message)
 
 
@@ -112,7 +114,9 @@ def _check_references(field: str, references: Mapping[str, Collection[str]]) -> 
             if other not in references:
                 yield Fault(name, field, other, _("There is no such policy.") + _one_of(references))
             elif circles[other] == circles[name]:
-                yield Fault(name, field, other, _("This leads back to the policy itself."))
+                yield Fault(
+                    name, field, other, _("This leads back to the policy itself, directly or through other policies.")
+                )
 
 
 def _circles(references: Mapping[str, Collection[str]]) -> dict[str, str]:

@@ -5,26 +5,22 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django.conf import settings
-from django.core.exceptions import PermissionDenied, ValidationError
+from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.utils import timezone
 from django.utils.dateparse import parse_datetime
 from django.utils.translation import gettext as _
 
-from ratelimits.callers.credentials import find_key
 from ratelimits.core.errors import InvalidValue, quote
-from ratelimits.core.policies import OFF, parse_text
+from ratelimits.core.policies import parse_text
 from ratelimits.core.rates import Period
 from ratelimits.models import Override, Policy, Tier
 from ratelimits.models.overrides import LAST_YEAR, USER_KEY, stored_subject, timestamp
 from ratelimits.models.revision import primary_database
 from ratelimits.operations.history import Difference, record_change, record_changes
-from ratelimits.operations.identity import ANY_KEY, Identity, current_rules, identify, typed_key
-from ratelimits.rules.cache import get_cache, get_rules
+from ratelimits.operations.identity import ANY_KEY, Identity, current_rules, identify
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER
-
-_PRECEDENCE = (BLOCK, EXEMPT, RATE, TIER)
 
 
 def parse_until(text: str) -> datetime | None:
@@ -38,7 +34,7 @@ def parse_until(text: str) -> datetime | None:
     with suppress(ValueError):
         moment = parse_datetime(text.upper())
     if moment is None or moment.year > LAST_YEAR:
-        raise InvalidValue(_("%s is not a time. Write one like 30min, 2h, 7d or 2031-01-31 18:00.") % quote(text))
+        raise InvalidValue(_("%s is not a time. Write one like 1 hour, 7 days or 2031-01-31 18:00.") % quote(text))
     moment = timezone.make_aware(moment) if timezone.is_naive(moment) else moment
     if moment.timestamp() <= timestamp(timezone.now()):
         raise InvalidValue(_("%s is in the past.") % quote(text))
@@ -101,18 +97,10 @@ def delete_overrides(rows: Any, user: Any) -> list[Override]:
     return gone
 
 
-def set_override(
-    subject: str,
-    action: str,
-    *,
-    rate: str = "",
-    tier: str = "",
-    policy: str = "",
-    until: str = "",
-    reason: str = "",
-    user: Any = None,
-) -> list[str]:
-    """Add an override in place of the subject's like ones. Returns what was done, and then any warnings."""
+def new_override(
+    subject: str, action: str, *, rate: str = "", tier: str = "", policy: str = "", until: str = "", reason: str = ""
+) -> Override:
+    """A valid, unsaved override from what an operator typed."""
     stored, shown = _subject(subject)
     new = Override(subject=stored, action=action, rate=rate.strip(), reason=parse_text(reason))
     new.tier, new.policy, new.expires_at = _named(Tier, tier), _named(Policy, policy), parse_until(until)
@@ -120,48 +108,32 @@ def set_override(
         new.full_clean()
     except ValidationError as error:
         raise InvalidValue(" ".join(error.messages)) from error
-    told = [f"{shown}: {in_words(new)}."]
+    new.shown_subject = shown
+    return new
+
+
+def replaced_overrides(new: Override, user: Any = None) -> list[Override]:
+    """The subject's like ones. A rate or tier that outlasts the new one stays, and counts again after it."""
+    alike = list(Override.objects.filter(subject=new.subject, action=new.action, policy=new.policy))
+    longer = [old for old in alike if _end(old) > _end(new)]
+    if new.action in (RATE, TIER):
+        alike, longer = [old for old in alike if old not in longer], []
+    if user is None or user.has_perm("ratelimits.change_override"):
+        return alike
+    if longer:
+        message = _("This caller is already %s. To shorten that, you need the permission to change overrides.")
+        raise InvalidValue(message % in_words(longer[0]))
+    return []  # The new one outlasts them, so they can stay.
+
+
+def set_override(new: Override, replaced: list[Override], user: Any = None) -> str:
+    """Save it in place of the others, and say what was done."""
+    done = f"{new.shown_subject}: {in_words(new)}."
     with transaction.atomic(primary_database()):
         new.save()
         record_change(user, new, {}, new.history_values())
-        for old in Override.objects.filter(subject=stored).exclude(pk=new.pk).select_related("policy", "tier"):
-            if (old.action, old.policy) == (action, new.policy):
-                if action in (RATE, TIER) and _end(old) > _end(new):
-                    continue  # The newest counts, and this one again after it.
-                if user and not user.has_perm("ratelimits.change_override"):
-                    raise PermissionDenied
-                delete_overrides(Override.objects.filter(pk=old.pk), user)
-            elif _comes_first(old, new):
-                told.append(_("Another override comes first while it lasts: %s.") % in_words(old))
-    get_cache().expire()  # Another worker may have saved a policy a moment ago.
-    return [*told, *filter(None, [out_of_reach(new, get_rules()), unknown_key(subject)])]
-
-
-def _comes_first(old: Override, new: Override) -> bool:
-    meet = None in (old.policy, new.policy) or old.policy == new.policy
-    return meet and old.action in _PRECEDENCE[: _PRECEDENCE.index(new.action)] and _end(old) > timestamp(timezone.now())
-
-
-def out_of_reach(override: Override, rules: RuleSet) -> str:
-    """A warning if the override is meant for policies that cannot see it, else ""."""
-    if override.subject.startswith("ip:"):
-        return ""
-    if override.policy:
-        if (policy := rules.policies.get(override.policy.name)) and not policy.needs_identity:
-            return _("No effect: %s is checked before authentication, so it sees only ip: overrides.") % policy.name
-    elif override.action in (EXEMPT, RATE):
-        missed = [name for name, each in rules.policies.items() if not each.needs_identity and each.spec.mode != OFF]
-        if missed:
-            warning = _("It does not reach %s: a policy that is checked before authentication sees only ip: overrides.")
-            return warning % ", ".join(missed[:10] + ["…"] * (len(missed) > 10))
-    return ""
-
-
-def unknown_key(typed: str) -> str:
-    """A warning if the subject may be a mistyped API key, else ""."""
-    if (key := typed_key(typed)) and not find_key(key):
-        return _("No stored API key matches. The override applies only if the site accepts exactly this text as a key.")
-    return ""
+        delete_overrides(Override.objects.filter(pk__in=[old.pk for old in replaced]), user)
+    return done
 
 
 def remove_overrides(subject: str, policy: str = "", user: Any = None) -> list[str]:

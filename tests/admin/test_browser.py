@@ -12,7 +12,7 @@ from django.contrib.auth.models import Group, User
 User.objects.create_superuser("operator", password="operator")
 User.objects.create_user("alice")
 Group.objects.create(name="paying")
-make_policy("wide", "100/min")
+make_policy("wide", "100/min", routes=["/api/**"])
 """
 MARKUP = "<img src=x onerror=alert(1)>"
 
@@ -84,9 +84,9 @@ def test_a_policy_with_a_second_limit_for_a_tier(page):
 
 def test_an_override_and_its_history(page):
     page.goto("override/add/")
-    fill(page, subject="user:Alice", rate="9/min", reason=MARKUP)
+    fill(page, subject="user:Alice", rate="900/min", reason=MARKUP)
     page.locator("#id_action").select_option("rate")
-    pick(page, "policy", "wide")
+    page.locator("#id_policy").select_option(label="wide")
     press(page, "Save and continue editing")
     expect(page.locator(".messagelist")).to_contain_text("user:alice: rate")
     page.locator(".historylink").click()
@@ -109,7 +109,7 @@ def test_a_file_is_previewed_imported_and_exported(page, tmp_path):
 
 def test_a_stale_save_undoes_nothing(page):
     page.goto("policy/add/")
-    fill(page, name="shared", **{"limits-0-amount": "60", "limits-0-period": "min"})
+    fill(page, name="shared", routes="/health", **{"limits-0-amount": "60", "limits-0-period": "min"})
     press(page, "Save and continue editing")
     with page.context.browser.new_context(storage_state=page.context.storage_state()) as context:
         other = context.new_page()
@@ -119,7 +119,7 @@ def test_a_stale_save_undoes_nothing(page):
         press(other, "Save")
     fill(page, description=MARKUP, message="Mine")
     press(page, "Save")
-    for words in ('["60/min"] -> ["600/min", "9/s"]', "in place of the new ones: Message."):
+    for words in ('["60/min"] -> ["600/min", "9/s"]', "in place of the new ones: Error message."):
         expect(page.get_by_role("alert")).to_contain_text(words)
     page.get_by_text("Add another Limit").click()
     fill(page, **{"limits-2-amount": "7000", "limits-2-period": "day"})

@@ -50,7 +50,7 @@ def test_each_action_needs_a_post_and_its_own_permission(staff, alice_client, se
         assert done()
     assert Change.objects.exclude(user_pk="").count() == 4
     # Shortening a block changes it, which the right to add one does not allow.
-    assert client.post(url("set_override"), form | {"until": "1s"}).status_code == 403
+    assert "permission to change overrides" in client.post(url("set_override"), form | {"until": "1s"}).text
     assert Override.objects.get().expires_at is None
 
 
@@ -95,7 +95,8 @@ def test_junk_is_shown_as_text_and_breaks_nothing(admin_client, junk):
     for name in ("q", "subject", "action", "rate", "policy", "until", "reason", "override", "user"):
         form = {"q": "::1", "subject": "::1", "action": "rate", "rate": "1/s", name: junk}
         for action in ("reset", "set_override", "remove_override", "unlock"):
-            assert admin_client.post(url(action), form).status_code == 302
+            response = admin_client.post(url(action), form)
+            assert response.status_code in (200, 302) and "<script>x" not in response.text
     assert "<script>x" not in admin_client.get(url("usage"), {"q": "::1"}).text
 
 

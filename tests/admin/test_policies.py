@@ -11,6 +11,7 @@ from django.utils import timezone
 
 from ratelimits.models import Change, Limit, Override, Policy, Tier
 from tests.helpers import make_policy, statuses
+from tests.support.clients import save_anyway
 from tests.support.commands import export_policies, import_policies
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("policy_site")]
@@ -22,7 +23,7 @@ def text(response):
 
 
 def submit(client, url, **changes):
-    """Post the page's form as a browser would, with some fields changed. ``limits_0_x`` is ``limits-0-x``."""
+    """Post the page's form with some fields changed, and confirm it if asked. ``limits_0_x`` is ``limits-0-x``."""
     context = client.get(url).context
     forms = [context["adminform"].form]
     for inline in context["inline_admin_formsets"]:
@@ -30,7 +31,7 @@ def submit(client, url, **changes):
     data = {field.html_name: field.value() for form in forms for field in form if field.value() not in (None, False)}
     data |= {field.html_name: "0" for form in forms for field in form if str(field.value()) == "0"}
     data |= {re.sub(r"^limits_(?:(\d)_)?", lambda m: m[0].replace("_", "-"), k): v for k, v in changes.items()}
-    return client.post(url, data, follow=True)
+    return save_anyway(client, url, data)
 
 
 def edit(client, policy, **changes):
@@ -78,7 +79,7 @@ def test_saving_an_untouched_form_changes_nothing(admin_client):
         ({"name": "WIDE"}, "name", "only in case"),
         ({"name": "wide"}, "name", "already exists"),
         ({"routes": "/fine\napi/*"}, "routes", "api/*"),
-        ({"per_values": "cookie:x"}, "per_values", "not a key part"),
+        ({"per_values": "cookie:x"}, "per_values", "cannot be counted by this"),
         ({"cost": "os.getcwd"}, "cost", "valid choice"),
         ({"limits_0_amount": 0}, "limits-0-amount", "between 1 and"),
         ({"limits_0_amount": 101}, "limits-0-amount", "at most 100"),
@@ -142,9 +143,9 @@ def test_a_policy_that_a_view_names_stays(admin_client):
 
 def test_advice(admin_client):
     policy = make_policy("p", "1/s")
-    assert "counted per ip alone" in text(edit(admin_client, policy, per=[], per_values="body:email"))
+    assert "by IP address alone" in text(edit(admin_client, policy, per=[], per_values="body:email"))
     page = text(admin_client.get(f"{POLICIES}{policy.pk}/change/"))
-    assert "sees only ip: overrides" in page and 'value="team"' in page and 'value="names"' in page
+    assert "only overrides for an address" in page and 'value="team"' in page and 'value="names"' in page
 
 
 def test_history_shows_who_changed_what(admin_client):
@@ -296,8 +297,8 @@ def test_override_expiry(admin_client):
 
 def test_an_override_that_cannot_reach_an_early_policy_says_so(admin_client):
     early, url = make_policy("early", "1/s", per=["ip"]), f"{OVERRIDES}add/"
-    assert "ip: overrides" not in text(submit(admin_client, url, subject="203.0.113.5", action="exempt"))
-    assert "does not reach early" in text(submit(admin_client, url, subject="user:admin", action="exempt"))
+    assert admin_client.post(url, {"subject": "203.0.113.5", "action": "exempt"}).status_code == 302
+    assert "does not reach early" in text(admin_client.post(url, {"subject": "user:admin", "action": "exempt"}))
     submit(admin_client, url, subject="user:admin", action="block", policy=early.pk)
     assert "No effect: early" in text(admin_client.get(OVERRIDES))
 
@@ -359,4 +360,4 @@ def test_a_mistake_is_told_once(admin_client, url, fields):
     make_policy("wide", "100/min")
     response = submit(admin_client, f"{url}add/", **fields)
     assert [len(each) for each in response.context["errors"]] == [1] * len(errors(response)) != []
-    assert "no spaces" not in text(response)
+    assert "Use letters" not in text(response)

@@ -10,6 +10,7 @@ from django.utils import timezone
 from ratelimits.models import Change, Limit, LockoutRule, Override, Policy, Tier
 from tests.admin.test_policies import errors, text
 from tests.helpers import make_policy
+from tests.support.clients import confirmation
 from tests.support.commands import export_policies, import_policies
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("policy_site")]
@@ -137,6 +138,18 @@ def test_a_form_stays_protected_through_errors_and_further_changes(admin_client)
     assert Policy.objects.values_list("mode", "description", "limits__amount").get() == ("off", "Mine", 600)
 
 
+def test_a_confirmation_undoes_nothing_that_changed_while_it_was_asked(admin_client):
+    def confirm():
+        return tab.save(**confirmation(tab.response))
+
+    tab = Tab(admin_client, make_policy("p", "60/min", routes=["/page"]))
+    assert not tab.save(routes="/page\n/pgae", limits__0__amount=70) and "has changed since" not in tab.text
+    Policy.objects.update(mode="shadow")
+    assert not confirm() and "has changed since" in tab.text and "“/pgae”" in tab.text
+    assert confirm()
+    assert Policy.objects.values_list("mode", "routes", "limits__amount").get() == ("shadow", ["/page", "/pgae"], 70)
+
+
 def test_a_tier(admin_client):
     group = Group.objects.create(name="paying")
     tab = Tab(admin_client, Tier.objects.create(name="pro", groups=["paying"]))
@@ -167,7 +180,7 @@ def test_the_lockout_rule_before_it_is_first_saved(admin_client):
 
 
 def test_a_row_deleted_meanwhile_comes_back_only_when_asked(admin_client):
-    tab = Tab(admin_client, make_policy("p", "60/min", "900/hour"))
+    tab = Tab(admin_client, make_policy("p", "60/min", "900/hour", routes=["/page"]))
     Policy.objects.all().delete()
     assert not tab.save(description="Mine", limits__1__DELETE="on")
     assert "was deleted after you opened it" in tab.text and not Policy.objects.exists()

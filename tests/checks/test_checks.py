@@ -190,7 +190,16 @@ def test_a_converter_that_looks_rows_up_breaks_no_check(serve):
     serve(pattern := path("plans/<str:tier>", page))
     pattern.pattern.converters = {"tier": TierConverter()}
     make_policy("p", "1/s", routes=["/plans/gone"])
+    assert list(found()) == ["W014"]
+
+
+def test_a_route_that_matches_no_url():
+    make_policy("code-only", "1/s")
+    make_policy("off", "1/s", routes=["/gone"], mode="off")
     assert found() == {}
+    make_policy("p", "1/s", routes=["/pgae"])
+    assert found() == {"W014": "The route “/pgae” of policy p matches no URL of this site. Did you mean “/page”?"}
+    assert "Passed, with warnings" in command("check")
 
 
 def test_routes_on_a_site_with_no_urls(settings):

@@ -97,7 +97,7 @@ def test_thousands_take_few_queries(django_user_model, django_assert_max_num_que
 
 def test_one_bad_subject_writes_none(ann, django_user_model):
     django_user_model.objects.create(username="anna", email=ann.email)
-    for bad, words in ((f"user:{ann.email}", "Several users"), ("gone:1", "not one of"), ("junk", "not a subject")):
+    for bad, words in ((f"user:{ann.email}", "Several users"), ("gone:1", "not one of"), ("junk", "names no caller")):
         with pytest.raises(ValueError, match=words):
             rows.bulk_create([block("user:ann"), block(bad)], batch_size=1)
     assert subjects() == []

@@ -166,10 +166,10 @@ def test_prune_refuses_what_is_still_needed():
     Override.objects.create(subject="ip:203.0.113.5", action="exempt", policy=Policy.objects.get(name="auth"))
     Override.objects.create(subject="ip:203.0.113.5", action="tier", tier=Tier.objects.get(name="staff"))
     message = refusal('[policies.p]\nlimits = ["1/s"]\ncapped_by = "global"\ntiers = { pro = "2/s" }', "--prune")
-    assert "Policy 'reports' cannot be pruned: a view names it" in message
-    assert "Policy 'auth' cannot be pruned: it has overrides (1)" in message
-    assert "Tier 'staff' cannot be pruned: it has overrides (1)" in message
-    assert "Tier 'pro' cannot be pruned: policy 'p' has limits for it" in message
+    assert "Policy 'reports' cannot be deleted: a view names it" in message
+    assert "Policy 'auth' cannot be deleted: it has overrides (1)" in message
+    assert "Tier 'staff' cannot be deleted: it has overrides (1)" in message
+    assert "Tier 'pro' cannot be deleted: policy 'p' has limits for it" in message
     assert "capped_by = 'global': There is no such policy" in message
 
 

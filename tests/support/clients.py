@@ -1,7 +1,9 @@
 """Sending requests in this process, and reading the responses."""
 
+import re
 from collections import Counter
 from datetime import UTC, datetime
+from html import unescape
 
 from django.contrib.auth.models import User
 from django.core.signals import request_finished
@@ -74,6 +76,22 @@ def hang_up(*responses):
 
 def token_of(username):
     return Token.objects.get(user__username=username).key
+
+
+def asked(response):
+    """The effects that an admin page asks the operator to confirm."""
+    return [unescape(each) for each in re.findall('class="ratelimits-effect">(.*?)</p>', response.text)]
+
+
+def confirmation(response):
+    """What a ticked "This is what I mean" adds to the form's data."""
+    return dict(re.findall('name="(_confirmed)" value="([^"]+)"', response.text))
+
+
+def save_anyway(client, path, data):
+    """Post an admin form, and confirm it if the page asks."""
+    response = client.post(path, data, follow=True)
+    return client.post(path, data | confirmation(response), follow=True) if asked(response) else response
 
 
 def url(name):

@@ -1,16 +1,81 @@
 """What the buttons of a caller's page do. Each returns what was done, and then any warnings."""
 
+from typing import Any
+
+from django import forms
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.http import HttpRequest
+from django.utils import timezone
 from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy
 
+from ratelimits.admin.forms import ConfirmedForm
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import parse_text
-from ratelimits.models import Override
+from ratelimits.models import Override, Policy, Tier
 from ratelimits.models.overrides import find_user
-from ratelimits.operations.overrides import delete_overrides, in_words, set_override
+from ratelimits.operations.override_effects import override_effects
+from ratelimits.operations.overrides import delete_overrides, in_words, new_override, replaced_overrides, set_override
 from ratelimits.operations.unlocking import unlock_user
 from ratelimits.operations.usage import reset
+from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER
+
+
+class OverrideForm(ConfirmedForm, forms.Form):
+    """For a rate or a tier, or else for a block or an exemption, as ``action`` says."""
+
+    subject = forms.CharField(widget=forms.HiddenInput)
+    q = forms.CharField(widget=forms.HiddenInput, required=False)
+    action = forms.ChoiceField(label=gettext_lazy("Action"))
+    rate = forms.CharField(label=gettext_lazy("Rate, such as 1000/min"), required=False)
+    tier = forms.ChoiceField(label=gettext_lazy("Tier"), required=False)
+    policy = forms.ChoiceField(label=gettext_lazy("Policy"), required=False)
+    until = forms.CharField(label=gettext_lazy("Ends"), required=False, initial="1 day")
+    reason = forms.CharField(label=gettext_lazy("Reason"), required=False, max_length=500)
+
+    def __init__(self, request: HttpRequest, action: str, data: Any = None, **initial: str) -> None:
+        changes_limit = action in (RATE, TIER)
+        ids = "rl-limit-%s" if changes_limit else "rl-block-%s"
+        super().__init__(data, initial={"action": action, **initial}, auto_id=ids, label_suffix="")
+        self.request, self.title = request, _("Change a limit") if changes_limit else _("Block or exempt")
+        fields, tiers = dict[str, Any](self.fields), Tier.objects.values_list("name", "name")
+        actions = [RATE, *([TIER] if tiers else [])] if changes_limit else [BLOCK, EXEMPT]
+        fields["action"].choices = [(each, Override.Action(each).label) for each in actions]
+        fields["tier"].choices = [("", "-"), *tiers]
+        fields["policy"].choices = [("", _("All policies")), *Policy.objects.values_list("name", "name")]
+        ends = _("Ends: write 1 hour, 1 day, or a time such as 2031-01-31 18:00 (%s). If empty, it never ends.")
+        fields["until"].help_text = ends % timezone.get_current_timezone_name()
+        for name in {RATE, TIER} - {*actions}:
+            del self.fields[name]
+        for name in {"rate", "until", "reason"} & {*self.fields}:
+            fields[name].widget.attrs["size"] = 12
+
+    def clean(self) -> None:
+        if self.errors:
+            return
+        unused = {"q", RATE, TIER} - {self.cleaned_data["action"]}  # The form has a box for both.
+        try:
+            self.override = new_override(**{k: v for k, v in self.cleaned_data.items() if k not in unused})
+            self.replaced = replaced_overrides(self.override, self.request.user)
+        except InvalidValue as error:
+            raise forms.ValidationError(str(error)) from error
+
+    def find_effects(self) -> list[str]:
+        typed = self.cleaned_data["subject"]
+        return override_effects(self.override, typed, replaced=self.replaced, request=self.request)
+
+
+class FormNotSaved(Exception):
+    """The form has errors, or effects to confirm, and is to be shown again."""
+
+    def __init__(self, form: OverrideForm) -> None:
+        self.form = form
+
+
+def override_forms(request: HttpRequest, subject: str, refusing_policy: str) -> list[OverrideForm]:
+    """A rate is seldom meant for all policies, and a block is seldom meant for one."""
+    both = {"subject": subject, "q": request.GET.get("q", "")}
+    return [OverrideForm(request, RATE, policy=refusing_policy, **both), OverrideForm(request, BLOCK, **both)]
 
 
 def reset_budgets(request: HttpRequest) -> list[str]:
@@ -18,11 +83,10 @@ def reset_budgets(request: HttpRequest) -> list[str]:
 
 
 def add_override(request: HttpRequest) -> list[str]:
-    fields = {name: request.POST.get(name, "") for name in ("subject", "action", "policy", "until", "reason")}
-    for name in ("rate", "tier"):  # The form has both boxes, whatever the action.
-        if fields["action"] == name:
-            fields[name] = request.POST.get(name, "")
-    return set_override(**fields, user=request.user)
+    form = OverrideForm(request, request.POST.get("action", ""), request.POST)
+    if not form.is_valid():
+        raise FormNotSaved(form)
+    return [set_override(form.override, form.replaced, request.user)]
 
 
 def remove_override(request: HttpRequest) -> list[str]:

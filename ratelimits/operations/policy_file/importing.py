@@ -31,7 +31,7 @@ def import_policies(text: str, *, dry_run: bool = False, prune: bool = False, us
     with nullcontext() if dry_run else one_change():
         plan = _Plan(document, prune=prune)
         if faults := plan.faults:
-            count = ngettext("The file has %(n)s fault:", "The file has %(n)s faults:", len(faults))
+            count = ngettext("The file has %(n)s error:", "The file has %(n)s errors:", len(faults))
             heading = _("Nothing was imported.") + " " + count % {"n": f"{len(faults):,}"}
             raise InvalidValue("\n".join([heading, *faults]))
         if not dry_run:
@@ -47,7 +47,7 @@ class _Plan:
         pruned = [name for name in policies if prune and name not in document.policies]
         pruned_tiers = [name for name in tiers if prune and name not in document.tiers]
         if document.is_blank and (pruned or pruned_tiers):  # What a failed command leaves in a pipe.
-            self.faults.append(_("The file is empty. To prune every policy and tier, give it the line [policies]."))
+            self.faults.append(_("The file is empty. To delete every policy and tier, give it the line [policies]."))
 
         new_tiers = {name: parse_tier(name, fields) for name, fields in document.tiers.items()}
         self.faults += [str(fault) for _values, found in new_tiers.values() for fault in found]
@@ -76,12 +76,12 @@ class _Plan:
         def refusal(kind: str, name: str, reason: str) -> str:
             values = {"name": quote(name), "reason": reason}
             if kind == "Tier":
-                return _("Tier %(name)s cannot be pruned: %(reason)s, or keep it in the file.", **values)
-            return _("Policy %(name)s cannot be pruned: %(reason)s, or keep it in the file.", **values)
+                return _("Tier %(name)s cannot be deleted: %(reason)s, or keep it in the file.", **values)
+            return _("Policy %(name)s cannot be deleted: %(reason)s, or keep it in the file.", **values)
 
         for name in named_policies() if policies else ():
             if name in policies:
-                yield refusal("Policy", name, _("a view names it. Change the view first"))
+                yield refusal("Policy", name, _("a view names it in the site's code. Change that first"))
         for kind, names in (("Policy", policies), ("Tier", tiers)):
             overrides = Override.objects.order_by().values_list(f"{kind.lower()}__name")
             for name, count in overrides.annotate(Count("pk")) if names else ():

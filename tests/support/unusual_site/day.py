@@ -17,6 +17,7 @@ from django.utils import timezone
 from ratelimits import RateLimited, charge
 from ratelimits.models import Override
 from tests.servers import wait_until
+from tests.support.clients import save_anyway
 from tests.support.commands import command
 from tests.support.unusual_site.models import Member
 
@@ -128,7 +129,7 @@ def admin():
     assert 500 < int(get("ann")["Retry-After"]) <= 600
 
     def press(button, **form):
-        page = client.post(f"/ops/ratelimits/policy/{button}/", form, follow=True)
+        page = save_anyway(client, f"/ops/ratelimits/policy/{button}/", form)
         assert page.redirect_chain[0][0].startswith("/ops/")
         assert "Done." in page.content.decode(), button
 

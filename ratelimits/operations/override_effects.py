@@ -1,0 +1,241 @@
+"""What a valid override will do, or fail to do, that its author may not expect, in sentences."""
+
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from ipaddress import ip_network
+from math import ceil, inf
+from typing import Any
+
+from django.utils.translation import gettext as _
+
+from ratelimits.callers.caller import Caller
+from ratelimits.callers.credentials import find_key
+from ratelimits.core.addresses import parse_address
+from ratelimits.core.errors import InvalidValue
+from ratelimits.core.policies import ANONYMOUS, ANYONE, OFF, REQUESTS, SHADOW, SIGNED_IN
+from ratelimits.core.rates import AT_ONCE, Rate
+from ratelimits.core.subjects import Subject
+from ratelimits.engine.charges import ORDINARY, terms
+from ratelimits.models import Override, Policy, Tier
+from ratelimits.models.overrides import USER_KEY, find_user, timestamp
+from ratelimits.operations.identity import Identity, PretendCaller, typed_key
+from ratelimits.operations.overrides import in_words
+from ratelimits.operations.policy_effects import Reach, dropped_rates, rates_in_words
+from ratelimits.rules.cache import get_cache, get_rules
+from ratelimits.rules.loading import RuleSet
+from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER, LiveOverride, Overrides, Row, stored_ident
+from ratelimits.rules.policies import LiveLimit, LivePolicy
+from ratelimits.utils.tenants import local_key
+
+_PRECEDENCE = (BLOCK, EXEMPT, RATE, TIER)
+_MOST_POLICIES = 10  # That a list names.
+
+
+def override_effects(
+    override: Override, typed: str, *, replaced: Collection[Override] = (), request: Any = None
+) -> list[str]:
+    """For one that is about to be saved. ``typed`` is its subject as it was given, and ``request`` the operator's."""
+    get_cache().expire()  # Another worker may have saved a policy a moment ago.
+    if not (before := get_rules()).enabled:
+        return []
+    pk, end = override.pk or sys.maxsize, timestamp(override.expires_at) if override.expires_at else None
+    row = pk, override.subject, override.action, override.policy_id, override.rate, override.tier_id, end
+    after = replace(before, overrides=before.overrides.updated([row], [pk, *(each.pk for each in replaced)]))
+    who = _identity(Subject.parse(override.subject), before)
+    caller = PretendCaller(after, who)
+    found = caller.overrides() if who.user else _in_force(override, after)
+
+    effects = [_own_policy_fault(override, after), _unknown_key(typed)]
+    if override.action == BLOCK:
+        effects.append(_blocks_operator(override, row, after, request))
+    if override.action in (BLOCK, EXEMPT):
+        effects += [_("It replaces this caller's override: %s.") % in_words(each) for each in replaced]
+        for each in found:
+            if each.pk != pk and each.action == override.action and each.policy in (None, override.policy_id):
+                copy = _("This caller is already %s. That override stays, even when this one ends or is deleted.")
+                effects.append(copy % _words(each, after))
+    if override.action in (RATE, TIER):
+        effects += _limit_changes(override, pk, PretendCaller(before, who), caller)
+    effects += [*(_comes_first(each, after) for each in _ahead_of(pk, found)), _out_of_reach(override, after)]
+    return list(dict.fromkeys(filter(None, effects)))
+
+
+def why_no_effect(override: Override, rules: RuleSet) -> str:
+    """For a saved one that has not expired, or "". It makes no query, so it knows nothing of a user's keys."""
+    if override.shown_subject.startswith(USER_KEY) and local_key(override.subject.removeprefix(USER_KEY)):
+        return _("No effect: this user has been deleted.")
+    for each in _ahead_of(override.pk, _in_force(override, rules)):
+        if each.policy in (None, override.policy_id):
+            return _comes_first(each, rules)
+    return _own_policy_fault(override, rules)
+
+
+def _identity(subject: Subject, rules: RuleSet) -> Identity:
+    if subject.kind == "ip":
+        return Identity(network=subject.value)
+    try:
+        user = find_user(subject.value) if str(subject).startswith(USER_KEY) else None
+    except InvalidValue:  # The user has been deleted, or is another tenant's.
+        user = None
+    return Identity(user=user, idents={subject.kind: stored_ident(subject, rules.salt)})
+
+
+def _in_force(override: Override, rules: RuleSet) -> list[LiveOverride]:
+    """Those that hold for all of the override's subject, in the limiter's order."""
+    kind, _colon, value = override.subject.partition(":")
+    if kind != "ip":
+        return rules.overrides.find(None, [stored_ident(Subject(kind, value), rules.salt)])
+    try:
+        network = ip_network(value)
+    except ValueError:  # Raw SQL wrote it.
+        return []
+    first, last = (rules.overrides.find(parse_address(str(network[end])), ()) for end in (0, -1))
+    return [each for each in first if each in last]
+
+
+def _ahead_of(pk: int, found: Sequence[LiveOverride]) -> Iterator[LiveOverride]:
+    """Those that take this one's place under at least one policy."""
+    known = (each for each in found if each.action in _PRECEDENCE)
+    ranked = sorted(known, key=lambda each: (_PRECEDENCE.index(each.action), each.policy is None))
+    if not (own := next((each for each in ranked if each.pk == pk), None)):
+        return
+    for each in ranked[: ranked.index(own)]:
+        meet = None in (each.policy, own.policy) or each.policy == own.policy
+        agree = each.action == own.action in (BLOCK, EXEMPT)
+        # For all policies, a rate and an `at once` limit each go to the policies of their own kind.
+        apart = each.action == own.action and not each.policy and (AT_ONCE in each.rate) != (AT_ONCE in own.rate)
+        if meet and not agree and not apart:
+            yield each
+
+
+def _words(override: LiveOverride, rules: RuleSet) -> str:
+    row = Override(action=override.action, rate=override.rate)
+    row.policy = next((Policy(name=each.name) for each in rules.policies.values() if each.pk == override.policy), None)
+    row.tier = Tier(name=rules.tier_names.get(override.tier or 0, ""))
+    row.expires_at = datetime.fromtimestamp(override.until, UTC) if override.until else None
+    return in_words(row)
+
+
+def _comes_first(other: LiveOverride, rules: RuleSet) -> str:
+    return _("Another override comes first while it lasts: %s.") % _words(other, rules)
+
+
+def _policies(override: Override, rules: RuleSet) -> list[LivePolicy]:
+    """Those that the override is meant for, and that are not off."""
+    live = (each for each in rules.policies.values() if each.spec.mode != OFF)
+    return [each for each in live if override.policy_id in (None, each.pk)]
+
+
+def _own_policy_fault(override: Override, rules: RuleSet) -> str:
+    if policy := rules.policies.get(override.policy.name if override.policy else ""):
+        if policy.spec.mode == OFF:
+            return _("No effect: policy %s is turned off.") % policy.name
+        if policy.spec.mode == SHADOW and override.action == BLOCK:
+            return _("No effect: policy %s is in shadow mode, so a block under it blocks nothing.") % policy.name
+        if not (policy.needs_identity or override.subject.startswith("ip:")):
+            effect = _("No effect: %s is checked before authentication, so it sees only overrides for an address.")
+            return effect % policy.name
+    if override.tier and not any(override.tier.name in each.tiers for each in _policies(override, rules)):
+        return _("No effect on limits: no policy that it applies to has limits for tier %s.") % override.tier
+    return ""
+
+
+def _out_of_reach(override: Override, rules: RuleSet) -> str:
+    missed = [each.name for each in _policies(override, rules) if not each.needs_identity]
+    if override.policy or override.subject.startswith("ip:") or override.action not in (EXEMPT, RATE) or not missed:
+        return ""
+    effect = _("It does not reach %s: a policy that is checked before authentication sees only addresses.")
+    return effect % ", ".join(missed[:_MOST_POLICIES] + ["…"] * (len(missed) > _MOST_POLICIES))
+
+
+def _unknown_key(typed: str) -> str:
+    if (key := typed_key(typed)) and not find_key(key):
+        return _("No stored API key matches. The override applies only if the site accepts exactly this text as a key.")
+    return ""
+
+
+def _blocks_operator(override: Override, row: Row, rules: RuleSet, request: Any) -> str:
+    policy = None
+    if override.policy:
+        policy = rules.policies.get(override.policy.name)
+        if not (policy and policy.enforced and any(r.in_admin for r in Reach.of([policy.spec]).endpoints[policy.name])):
+            return ""
+    if request is None:  # A command cannot know from where its operator opens the admin.
+        effect = _("Staff in this range are blocked too: the admin and its sign-in page will answer them 403.")
+        return effect if _identity(Subject.parse(override.subject), rules).is_range else ""
+    operator = Caller(replace(rules, overrides=Overrides(rules.salt).updated([row])), request)
+    operator.identify()
+    if not operator.overrides(policy):
+        return ""
+    if operator.address and override.subject.startswith("ip:"):
+        effect = _("This blocks your own address, %s: the admin and its sign-in page will answer you 403.")
+        effect %= operator.address.text
+    else:
+        effect = _("This blocks your own account: the admin will answer you 403.")
+    if request.user.is_superuser:
+        return effect + " " + _("As a superuser you keep the rate limit pages, but only until you are signed out.")
+    return effect + " " + _("You will not be able to undo it here.")
+
+
+def _rates(limits: Sequence[LiveLimit]) -> list[Rate]:
+    return [limit.rate for limit in limits]
+
+
+def _most(rates: Sequence[Rate], seconds: int) -> float:
+    """The most requests that the rates let through in that time or, for 0 seconds, at once."""
+    alike = (rate for rate in rates if bool(rate.seconds) == bool(seconds))
+    return min((rate.amount * (ceil(seconds / rate.seconds) if seconds else 1) for rate in alike), default=inf)
+
+
+def _allows_more(rates: Sequence[Rate], others: Sequence[Rate]) -> bool:
+    return any(_most(rates, other.seconds) > other.amount for other in others)
+
+
+def _limit_changes(override: Override, pk: int, before: PretendCaller, after: PretendCaller) -> list[str]:
+    """A raise under the one policy that was chosen is what its author expects. Any other change is named."""
+    lowered, others, raised = [], [], {}
+    for policy in _policies(override, after.rules):
+        old, new = terms(policy, before), terms(policy, after)
+        if not new.override or new.override.pk != pk or (policy.spec.who == ANONYMOUS and after.who.user):
+            continue
+        rates, usual = _rates(new.limits), {policy.name: old.limits}
+        if old.basis == ORDINARY and not after.who.user:  # Whoever uses this address or key may be in any tier.
+            label = _("%(policy)s (for tier %(tier)s)")
+            usual |= {label % {"policy": policy.name, "tier": tier}: each for tier, each in policy.tiers.items()}
+        for name, was in ((name, _rates(limits)) for name, limits in usual.items()):
+            values = {"policy": name, "old": rates_in_words(was), "new": rates_in_words(rates)}
+            lowers, raises = _allows_more(was, rates), _allows_more(rates, was)
+            if raises:
+                raised[policy] = rates
+            if lowers and not raises:
+                lowered.append(_("It lowers this caller's limit under %(policy)s from %(old)s to %(new)s.") % values)
+            elif lowers or (override.action == RATE and dropped_rates(was, rates)):
+                others.append(
+                    _("It replaces all of this caller's limits under %(policy)s (%(old)s) with %(new)s.") % values
+                )
+            elif raises and override.action == RATE and not override.policy:
+                others.append(_("It raises this caller's limit under %(policy)s from %(old)s to %(new)s.") % values)
+    effects = lowered + others
+    if effects and override.action == RATE and not override.policy:
+        effects.insert(0, _("No policy is chosen, so this rate is for all policies. To change only one, choose it."))
+    return effects + list(_caps(raised, after))
+
+
+def _caps(raised: dict[LivePolicy, list[Rate]], caller: PretendCaller) -> Iterator[str]:
+    """The wider policies that will not let the caller reach a raised limit."""
+    live = [each for each in caller.rules.policies.values() if each.spec.mode != OFF] if raised else []
+    reach = Reach.of(each.spec for each in live)
+    covered = {each: set(map(str, reach.endpoints[each.name])) for each in live}
+    for wider in (each for each in live if each.enforced and each.spec.counts == REQUESTS and not each.spec.cost):
+        allowed = _rates(terms(wider, caller).limits)
+        for policy, rates in raised.items():
+            own, other = covered[policy], covered[wider]
+            is_wider = wider.name == policy.spec.capped_by or (own & other and len(other) >= len(own))
+            applies = wider.spec.who in (ANYONE, policy.spec.who, caller.who.user and SIGNED_IN)
+            replaces = policy.name in wider.spec.replaced_by or wider.name in policy.spec.replaced_by
+            too_high = any(rate.amount > _most(allowed, rate.seconds) for rate in rates) if rates else allowed
+            if is_wider and applies and too_high and not replaces:
+                effect = _("Policy %(policy)s covers these requests too, and still allows this caller only %(rates)s.")
+                yield effect % {"policy": wider.name, "rates": rates_in_words(allowed)}

@@ -1,0 +1,163 @@
+"""What a valid change to policies and tiers will do that its author may not expect, in sentences."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+from typing import NamedTuple
+
+from django.db.models import Count
+from django.utils import timezone
+from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
+
+from ratelimits.conf import Conf
+from ratelimits.core.policies import ENFORCE, PolicySpec, parse_policy
+from ratelimits.core.rates import Rate
+from ratelimits.core.routes import REST, Route
+from ratelimits.models import Override, Policy, Tier
+from ratelimits.operations.coverage import Covered, coverage
+from ratelimits.operations.groups import group_names
+from ratelimits.operations.history import Difference
+from ratelimits.rules.matching import Matcher
+from ratelimits.rules.policies import LivePolicy
+from ratelimits.utils.urlconf import Endpoint, all_endpoints, named_policies
+
+_MOST_SUGGESTIONS = 50  # Each compares a route with every URL of the site.
+# These are read as plain text. A URL's argument may well accept that text, but no request will send it.
+_COLON_ARGUMENT = re.compile(r"(?<=/):(\w+)")
+_SECOND_ROUTE = re.compile(r"[,;|](?=/|view:)")
+
+
+class Reach(NamedTuple):
+    """By policy, what it covers when it is on and nothing replaces it."""
+
+    endpoints: defaultdict[str, list[Covered]]
+    stray_routes: defaultdict[str, list[Route]]
+
+    @staticmethod
+    def of(specs: Iterable[PolicySpec]) -> "Reach":
+        policies = {spec.name: LivePolicy(0, "", replace(spec, mode=ENFORCE, replaced_by=())) for spec in specs}
+        found, reach = coverage(Matcher(policies, Conf())), Reach(defaultdict(list), defaultdict(list))
+        strays = set(found.stray_routes)
+        for name, policy in policies.items():
+            for route in dict.fromkeys((*policy.spec.routes, *policy.spec.exclude)):
+                if (policy, route) in strays or _COLON_ARGUMENT.search(route.path) or _SECOND_ROUTE.search(route.path):
+                    reach.stray_routes[name].append(route)
+        for row in found.rows:
+            for policy in row.policies:
+                reach.endpoints[policy.name].append(row)
+        return reach
+
+
+def rates_in_words(rates: Iterable[Rate]) -> str:
+    return ", ".join(rate.in_words() for rate in rates) or _("unlimited")
+
+
+def dropped_rates(old: Iterable[Rate], new: Collection[Rate]) -> list[Rate]:
+    """Those for whose period the new ones have no limit. ``unlimited`` drops them on purpose."""
+    return [rate for rate in old if new and rate.seconds not in {each.seconds for each in new}]
+
+
+def change_effects(differences: Sequence[Difference]) -> list[str]:
+    """Of a policy, only what the change brings about: what was so before has been named then."""
+    changed = [each for each in differences if each.model is Policy and each.after]
+    before = [parse_policy(each.name, each.before)[0] for each in changed if each.before]
+    after = [parse_policy(each.name, each.after)[0] for each in changed]
+    effects = [*policy_effects(after, before), *_lifted_blocks(changed)]
+    tiers = {each.name: each.after["groups"] for each in differences if each.model is Tier and each.after}
+    return effects + list(missing_groups(tiers))
+
+
+def policy_effects(specs: Collection[PolicySpec], before: Collection[PolicySpec] = ()) -> list[str]:
+    if not specs:
+        return []
+    reach, old = Reach.of(specs), Reach.of(before)
+    for spec in before:
+        known = old.stray_routes[spec.name]
+        reach.stray_routes[spec.name] = [route for route in reach.stray_routes[spec.name] if route not in known]
+    known_effects = {*_covering_nothing(before, old), *_dropped_by_tiers(before)}
+    effects = [*stray_routes(reach), *_covering_nothing(specs, reach), *_dropped_by_tiers(specs)]
+    return [each for each in effects if each not in known_effects]
+
+
+def stray_routes(reach: Reach) -> Iterator[str]:
+    endpoints = list(all_endpoints())
+    strays = [(name, route) for name, routes in reach.stray_routes.items() for route in routes]
+    for number, (name, route) in enumerate(strays if endpoints else ()):
+        values = {"policy": name, "route": route}
+        effect = _("The route “%(route)s” of policy %(policy)s matches no URL of this site.") % values
+        yield f"{effect} {_advice(route, endpoints) if number < _MOST_SUGGESTIONS else ''}".rstrip()
+
+
+def _advice(route: Route, endpoints: list[Endpoint]) -> str:
+    if _SECOND_ROUTE.search(str(route)):
+        return _("It looks like several routes: give each one separately.")
+    if route.view:
+        names = {name for endpoint in endpoints for name in endpoint.url_names}
+        unqualified = sorted(name for name in names if name.endswith(f":{route.view}"))
+        near = [replace(route, view=name) for name in unqualified or get_close_matches(route.view, names, 1)]
+        same = [endpoint for endpoint in endpoints if route.view in endpoint.url_names]
+    else:
+        paths = {endpoint.path for endpoint in endpoints}
+        if route.path.endswith(REST):
+            paths = {"/".join([*path.split("/")[: len(route.segments)], REST]) for path in paths}
+        typed = _COLON_ARGUMENT.sub(r"{\1}", route.path).removesuffix("/") or "/"
+        near = [replace(route, path=path) for path in get_close_matches(typed, paths, 1)]
+        same = [endpoint for endpoint in endpoints if endpoint.path == route.path.removesuffix("/")]
+    if methods := dict.fromkeys(method for endpoint in same for method in endpoint.methods):
+        return _("That URL answers only %s.") % ", ".join(methods)
+    if near and near[0] != route:
+        return _("Did you mean “%s”?") % near[0]
+    return _("Write {name} for a part of the path that varies.") if _COLON_ARGUMENT.search(route.path) else ""
+
+
+def _covering_nothing(specs: Iterable[PolicySpec], reach: Reach) -> Iterator[str]:
+    named = named_policies()
+    for spec in specs:
+        if not reach.endpoints[spec.name] and (spec.routes or spec.name not in named):
+            effect = _("Policy %s covers no URL, so it limits nothing unless the site's code uses it by name.")
+            yield effect % spec.name
+
+
+def _dropped_by_tiers(specs: Iterable[PolicySpec]) -> Iterator[str]:
+    for spec in specs:
+        for tier, rates in spec.tiers.items():
+            if dropped := dropped_rates(spec.limits, rates):
+                effect = _(
+                    "Under policy %(policy)s, tier %(tier)s is not held to %(dropped)s: a tier's limits replace all "
+                    "of the ordinary ones. To keep that limit, give it to the tier too."
+                )
+                yield effect % {"policy": spec.name, "tier": tier, "dropped": rates_in_words(dropped)}
+
+
+def _lifted_blocks(changed: Iterable[Difference]) -> Iterator[str]:
+    enforced = [each for each in changed if each.before.get("mode") == ENFORCE != each.after["mode"]]
+    stopped = {each.before.get("name", each.name) for each in enforced}
+    blocks = Override.objects.filter(action=Override.Action.BLOCK).exclude(expires_at__lte=timezone.now())
+    for name, count in blocks.order_by("policy__name").values_list("policy__name").annotate(Count("pk")):
+        if name in stopped:
+            effect = ngettext(
+                "Policy %(policy)s is no longer enforced, so the %(count)d block under it blocks nothing.",
+                "Policy %(policy)s is no longer enforced, so the %(count)d blocks under it block nothing.",
+                count,
+            )
+            yield effect % {"policy": name, "count": count}
+
+
+def missing_groups(tiers: dict[str, list[str]]) -> Iterator[str]:
+    existing = group_names() if any(tiers.values()) else set()
+    for tier, groups in tiers.items():
+        for group in (name for name in groups if name not in existing):
+            effect = _(
+                "Tier %(tier)s lists the group '%(group)s', which does not exist, so it puts nobody in the tier."
+            )
+            advice = [_("Did you mean “%s”?") % name for name in get_close_matches(group, existing, 1)]
+            yield " ".join([effect % {"tier": tier, "group": group}, *advice])
+
+
+def group_deletion_effects(groups: Iterable[str]) -> list[str]:
+    effect = _("The group “%(group)s” puts its members in the rate limit tier %(tier)s. Deleting it ends that.")
+    tiers = [tier for tier in Tier.objects.all() if isinstance(tier.groups, list)]
+    return [effect % {"group": group, "tier": tier} for group in groups for tier in tiers if group in tier.groups]
