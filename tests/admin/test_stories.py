@@ -133,8 +133,8 @@ def test_browser_a_customer_gets_429s(browser):
     expect(page.get_by_text("5 of 5 left")).to_be_visible()
     assert web.flood("/api/items", 20, headers=ALICE) == {200: 5, 429: 15}
     page.reload()
-    page.get_by_label("Rate", exact=True).fill("9999/day")
-    page.get_by_role("button", name="Apply").click()
+    page.get_by_label("Rate, such as").fill("9999/day")
+    page.get_by_role("form", name="Change a limit").get_by_role("button", name="Apply").click()
     expect(page.get_by_role("table", name="Overrides")).to_contain_text("own rate 9999/day under api, until")
     expect(page.get_by_text("9,994 of 9,999 left")).to_be_visible()
     until_all(web, "/api/items", 200, ALICE)
@@ -149,8 +149,7 @@ def test_browser_a_scraper_hammers_one_endpoint(browser):
     worst = page.get_by_role("table", name="Refused most").locator("tbody tr").first
     reload_until(page, worst.get_by_role("cell", name="190", exact=True))
     worst.get_by_role("link", name="ip:203.0.113.66").click()
-    page.get_by_role("combobox", name="Action").select_option("block")
-    page.get_by_role("button", name="Apply").click()
+    page.get_by_role("form", name="Block or exempt").get_by_role("button", name="Apply").click()
     expect(page.get_by_role("table", name="Overrides")).to_contain_text("blocked")
     until_all(web, "/search", 403, SCRAPER)
     assert web.get("/search", headers=VISITOR).status == 200

@@ -8,11 +8,11 @@ from typing import Any
 from django.core.paginator import Paginator
 from django.http import HttpRequest
 
+from ratelimits.admin.console.actions import override_forms
 from ratelimits.admin.console.charts import chart, sparklines
 from ratelimits.checks import all_findings, is_failure
 from ratelimits.core.policies import SHADOW
 from ratelimits.engine.activity import MOST_CALLERS, Refused
-from ratelimits.models import Override
 from ratelimits.operations.activity import SPANS, Tally, activity, describe
 from ratelimits.operations.budgets import find_source
 from ratelimits.operations.coverage import coverage
@@ -83,11 +83,11 @@ def usage_page(request: HttpRequest) -> Context:
         "reach": reach_in_words(overridable(rules, usage.who)),
         "overrides": [(each, in_words(each)) for each in usage.overrides],
         "subject": overridable(rules, usage.who),
-        "override_actions": sorted(Override.Action.choices, key=lambda choice: choice[0] != Override.Action.RATE),
-        "policies": list(rules.policies),
-        # An own rate for all policies is seldom what is meant, so the form starts on the one that refuses.
-        "tightest": next((gauge.policy.name for gauge in usage.gauges if gauge.policy.enforced and gauge.wait), ""),
-        "tiers": list(rules.tier_names.values()),
+        "override_forms": override_forms(
+            request,
+            overridable(rules, usage.who),
+            next((gauge.policy.name for gauge in usage.gauges if gauge.policy.enforced and gauge.wait), ""),
+        ),
     }
 
 

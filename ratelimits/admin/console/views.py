@@ -101,6 +101,11 @@ class ConsoleMixin(BaseAdmin):
             raise PermissionDenied
         try:
             done, *warnings = act(request)
+        except actions.FormNotSaved as unsaved:
+            request.current_app = self.admin_site.name
+            title = _("Override for %s") % request.POST.get("subject", "")
+            context = self.admin_site.each_context(request) | {"title": title, "form": unsaved.form}
+            return TemplateResponse(request, "admin/ratelimits/console/override.html", context)
         except (InvalidValue, StoreError) as error:
             messages.error(request, _reason(error))
         else:
