@@ -157,7 +157,7 @@ def test_the_tier_and_why_and_the_lock(alice_client, settings):
     ("typed", "cause"),
     [
         ("nobody", "No user has"),
-        ("", "not a subject"),
+        ("", "names no caller"),
         ("ip:300.1.1.1", "300.1.1.1"),
         ("club:x", "not one of"),
         ("body:email", "name and then the value"),
