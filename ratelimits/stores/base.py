@@ -29,7 +29,7 @@ class StoreError(Exception):
 
 
 class StoreDown(StoreError):
-    """The store is known to be unavailable, and the call was not sent."""
+    """The store is unavailable, and the call was certainly not carried out."""
 
 
 class Store(ABC):

@@ -22,7 +22,7 @@ import hiredis
 import redis
 from redis.exceptions import AskError, ClusterCrossSlotError, NoScriptError, TryAgainError
 
-from ratelimits.stores.base import StoreError
+from ratelimits.stores.base import StoreDown, StoreError
 
 Command = tuple[Any, ...]
 
@@ -38,10 +38,11 @@ class NotRun(StoreError):
     """The server lacks the script, or is a cluster's node that lacks the keys. The ``__cause__`` says which."""
 
 
-def _store_error(error: Exception) -> StoreError:
+def _store_error(error: Exception, *, is_sent: bool = True) -> StoreError:
     if isinstance(error, redis.AuthenticationError):
-        return StoreError(f"Redis rejects the user name or password in the settings: {error}")
-    return StoreError(str(error) or type(error).__name__)
+        return StoreDown(f"Redis rejects the user name or password in the settings: {error}")
+    may_have_run = is_sent and not isinstance(error, redis.ReadOnlyError | redis.OutOfMemoryError)
+    return (StoreError if may_have_run else StoreDown)(str(error) or type(error).__name__)
 
 
 def _input_check(connection: Any, socket: Any) -> Callable[[], object]:
@@ -162,7 +163,7 @@ class Pool:
 
     async def call(self, command: Command, aio: bool, *, asking: bool = False) -> Any:
         """Send one command, once. ``asking`` tells a cluster's node that another node sent us."""
-        failures = self._failures
+        failures, is_sent = self._failures, False
         with self._lock:
             connection = self._idle.pop() if self._idle else None
         connection = connection or await self._wait_for_turn(aio)
@@ -173,13 +174,14 @@ class Pool:
                 await connection.open(aio)
             if asking:
                 await connection.call(("ASKING",), aio)
+            is_sent = True
             return await connection.call(command, aio)
         except (NoScriptError, AskError, TryAgainError, ClusterCrossSlotError) as error:
             raise NotRun(f"{type(error).__name__}: {error}") from error
         except Exception as error:  # The site's credential provider or connection class may raise anything.
             if failures == self._failures:
                 self._fail()
-            raise _store_error(error) from error
+            raise _store_error(error, is_sent=is_sent) from error
         except BaseException:
             connection.close()  # The call was cancelled. Its reply may yet come, and must not answer another.
             raise

@@ -15,7 +15,7 @@ from redis.exceptions import NoScriptError
 from ratelimits.core.ledger import Bucket, Ledger
 from ratelimits.core.orders import Entry, Verdict
 from ratelimits.core.translation import Translatable
-from ratelimits.stores.base import FORMAT, PROBE, Answer, Change, Store, sealed, unsealed
+from ratelimits.stores.base import FORMAT, PROBE, Answer, Change, Store, StoreDown, StoreError, sealed, unsealed
 from ratelimits.stores.redis.cluster import Cluster
 from ratelimits.stores.redis.connections import Command, NotRun, Pool
 from ratelimits.utils.aio import run_sync
@@ -107,7 +107,12 @@ class RedisStore(Store):
         verdicts: list[Verdict] = []
         for _, group in groupby(entries, _stage_and_hash_tag):
             part = list(group)
-            moment, answered = await self._run_script(part, aio, now)
+            try:
+                moment, answered = await self._run_script(part, aio, now)
+            except StoreDown as error:
+                if verdicts:  # The earlier parts have run, and must not be sent again.
+                    raise StoreError(str(error)) from error
+                raise
             verdicts += answered
             if any(verdict[0] and not order.shadow for (_, order), verdict in zip(part, answered, strict=True)):
                 break
