@@ -1,6 +1,7 @@
 """What the limiter answers: the budgets that counted a request and, perhaps, a refusal."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -37,6 +38,7 @@ class Budget:
     wait_ms: int = 0  # Until another request of this cost fits.
     reset_ms: int = 0  # When all of its charges have expired, in Unix milliseconds.
     receipt: int = 0
+    store: str = ""  # The description of the store that answered, unless that is the site's main one.
 
     @property
     def limit(self) -> int:
@@ -119,6 +121,8 @@ class Decision:
     now_ms: int
     budgets: list[Budget]
     refusal: Refusal | None = None
+    # What `settle` may replace: a budget for each charge, those of shadow policies too.
+    counted: Sequence[Budget] = field(default=(), repr=False, compare=False)
 
     @property
     def allowed(self) -> bool:

@@ -12,8 +12,10 @@ from ratelimits.core.orders import Order, Verdict
 DAY = 86_400_000
 EXACT_CHARGES = 5000  # Past this many entries, expiries are rounded up so that charges share them.
 GROUPS = 2500
-MOST_USED = 2**47  # Refusals that count stop here, which keeps every sum exact in Lua's floats.
+MOST_USED = 2**47  # Settling, and refusals that count, stop here, which keeps every sum exact in Lua's floats.
 SHORT_WAIT = 1000  # What we tell a caller who waits for requests in progress.
+LONGEST_DEBT = 732 * DAY  # No bucket takes longer than this to drain.
+OVERDRAWN = -1  # As a bucket's `unsettled_until`: what is above its brim is a debt, which must all drain.
 
 # What to keep under a key, and until when. No bytes means that the key can go.
 Write = tuple[bytes, int]
@@ -139,39 +141,62 @@ class Ledger:
             return calendar_end(period, now)
         if order.window == o.FIXED and self.used:
             return int(self.newest)
-        if self.stop - self.first >= EXACT_CHARGES:
-            return now + period + -(now + period) % math.ceil(period / GROUPS)
-        return now + period
+        return self._rounded(now + period, order)
+
+    def _rounded(self, expiry: int, order: Order) -> int:
+        if self.stop - self.first < EXACT_CHARGES:
+            return expiry
+        return expiry + -expiry % math.ceil(order.period / GROUPS)
 
     def add(self, order: Order, now: int) -> int:
         """Make the charge and return its receipt. One made on a slow clock expires with the newest."""
-        expiry = self._new_expiry(order, now)
+        return self._append(self._new_expiry(order, now), order.cost)
+
+    def _append(self, expiry: int, cost: int) -> int:
         if self.used and expiry <= self.newest:
             gap, amount = self._entry(self.stop - 1)
-            self._put(self.stop - 1, gap, amount + order.cost)
+            self._put(self.stop - 1, gap, amount + cost)
         else:
             if not self.used:
                 self.oldest = self.newest = expiry
-            self._put(self.stop, expiry - self.newest, order.cost)
+            self._put(self.stop, expiry - self.newest, cost)
             self.stop, self.newest = self.stop + 1, expiry
-        self.used += order.cost
+        self.used += cost
         return int(self.newest)
 
-    def remove(self, order: Order, now: int) -> None:
-        """Take back the charge with the order's receipt, unless it has expired or been cleared."""
+    def cut(self, expiry: int) -> list[tuple[int, int]]:
+        """Take off the charges that expire at this time or later. Returns each expiry and amount, the last first."""
+        later = []
+        while self.used and self.newest >= expiry:
+            gap, amount = self._entry(self.stop - 1)
+            later.append((self.newest, amount))
+            self.stop, self.newest, self.used = self.stop - 1, self.newest - gap, self.used - amount
+        return later
+
+    def amend(self, order: Order, change: int, now: int) -> int:
+        """Change the amount of the charge with the order's receipt, unless it has expired. Returns its receipt."""
+        change, receipt = min(change, max(MOST_USED - self.used, 0)), order.receipt
         index, expiry = self.stop - 1, self.newest
-        while index > self.first and expiry > order.receipt:
+        while index > self.first and expiry > receipt > 0:
             index, expiry = index - 1, expiry - self._entry(index)[0]
-        if not self.used or expiry != order.receipt:
-            return
+        if not self.used or expiry != receipt:
+            if change <= 0 or 0 < receipt <= now:
+                return receipt
+            if not receipt:
+                return self._append(self._new_expiry(order, now), change)
+            later = self.cut(receipt := self._rounded(receipt, order))  # Its entry went when it came to nothing.
+            for each in (receipt, change), *reversed(later):
+                self._append(*each)
+            return receipt
         gap, amount = self._entry(index)
-        self._put(index, gap, max(amount - order.cost, 0))
-        self.used -= min(amount, order.cost)
+        self._put(index, gap, max(amount + change, 0))
+        self.used += max(change, -amount)
         while self.stop > self.first and not (last := self._entry(self.stop - 1))[1]:
             self.stop, self.newest = self.stop - 1, self.newest - last[0]
         while self.used and not self._entry(self.first)[1]:
             self.first += 1
             self.oldest += self._entry(self.first)[0]
+        return receipt
 
 
 class Bucket:
@@ -183,12 +208,16 @@ class Bucket:
     def __init__(self, data: bytes | None, order: Order, now: int) -> None:
         head = self.HEAD.unpack(data) if data else (0.0, now, now, 0, 0)
         level, at, empty_at, self.unsettled, self.unsettled_until = head
-        # After a lower rate takes over, the level may be above the brim. It is still empty within one refill.
-        empty_at = min(empty_at, at + math.ceil(float(order.capacity) * order.period / order.amount))
+        brim = float(order.capacity) * order.period
+        if self.unsettled_until != OVERDRAWN:
+            # After a lower rate takes over, the level may be above the brim. It is still empty within one refill.
+            empty_at = min(empty_at, at + math.ceil(brim / order.amount))
         if empty_at <= now:
             level, at, empty_at = 0.0, now, now
         self.at: int = max(at, now)
         self._fill(level - float(self.at - at) * order.amount, order, empty_at)
+        if self.unsettled_until == OVERDRAWN and self.level <= brim:
+            self.unsettled_until = 0
 
     def _fill(self, level: float, order: Order, empty_by: int) -> None:
         self.level = max(0.0, level)
@@ -211,10 +240,22 @@ class Bucket:
             self._fill(level, order, self.at + math.ceil(level / order.amount))
         return self.newest
 
-    def remove(self, order: Order, now: int) -> None:
-        """Take back as much of the charge as has not drained yet."""
-        undrained = float(max(order.receipt - self.at, 0)) * order.amount
-        self._fill(self.level - min(float(order.cost) * order.period, undrained), order, self.newest)
+    def _overfill(self, extra: float, order: Order) -> int:
+        """Raise the level, whether or not there is room. Returns the time that the extra takes to drain."""
+        extra = min(extra, float(self.at + LONGEST_DEBT - self.newest) * order.amount)
+        span = math.ceil(extra / order.amount)
+        self._fill(self.level + extra, order, self.newest + span)
+        if self.level > float(order.capacity) * order.period:
+            self.unsettled_until = OVERDRAWN
+        return span
+
+    def amend(self, order: Order, change: int, now: int) -> int:
+        """Add to the charge, or take back as much as has not drained yet. A receipt is when its charge has drained."""
+        if change > 0:
+            return max(order.receipt or self.newest, self.at) + self._overfill(float(change) * order.period, order)
+        taken = min(float(-change) * order.period, float(max(order.receipt - self.at, 0)) * order.amount)
+        self._fill(self.level - taken, order, self.newest)
+        return order.receipt - math.floor(taken / order.amount)
 
 
 def _open(data: bytes | None, order: Order, now: int) -> Ledger | Bucket:
@@ -279,9 +320,14 @@ def _settle(book: Ledger | Bucket, order: Order, now: int, verdicts: list[Verdic
     if order.action == o.CLEAR:
         book = _open(None, order, now)
     if order.action in (o.GIVE_BACK, o.RENEW):
-        book.remove(order, now)
+        book.amend(order, -order.cost, now)
     if order.unsettled:
-        book.unsettled = max(book.unsettled - order.cost, 0)
+        change = order.cost if order.action == o.SETTLE else -order.cost
+        book.unsettled = max(book.unsettled + change, 0)
+        if change > 0:
+            book.unsettled_until = now + o.LEASE
     receipt = book.add(order, now) if order.action == o.RENEW else 0
+    if order.action == o.SETTLE:
+        receipt, order = book.amend(order, order.cost, now), order._replace(cost=1)  # The wait is for any room at all.
     writes[len(verdicts)] = book.dump()
     verdicts.append(_verdict(book, order, now, receipt, refused=False))

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 from ratelimits.core.rates import WINDOWS, Rate
 
 # Actions. One call holds only charges and peeks, or only the others.
-CHARGE, PEEK, GIVE_BACK, KEEP, RENEW, CLEAR = range(6)
+CHARGE, PEEK, GIVE_BACK, KEEP, RENEW, CLEAR, SETTLE = range(7)
 # Windows, numbered as in `rates.WINDOWS`.
 ROLLING, SLIDING, FIXED, CALENDAR, BUCKET, AT_ONCE = range(6)
 
@@ -19,8 +19,8 @@ class Order(NamedTuple):
     amount: int
     capacity: int
     period: int
-    cost: int = 1
-    receipt: int = 0  # Which charge to give back or renew.
+    cost: int = 1  # To settle, the difference from what was charged, which may be negative.
+    receipt: int = 0  # Which charge to give back, renew or settle.
     policy: int = 0  # The orders of one policy refuse together.
     stage: int = 0  # A refusal leaves earlier stages charged, and later ones unanswered.
     shadow: bool = False  # Its refusal binds no other policy.

@@ -14,7 +14,7 @@ from typing import TypeVar
 from django.core.cache import caches
 from django.db import connections, router
 
-from ratelimits.core.ledger import DAY, Bucket, Ledger, Write
+from ratelimits.core.ledger import DAY, OVERDRAWN, Bucket, Ledger, Write
 from ratelimits.core.orders import AT_ONCE, CHARGE, GIVE_BACK, ROLLING, Order
 from ratelimits.stores.base import FORMAT, PROBE, Change, LockingStore, StoreError, sealed, unsealed
 from ratelimits.stores.failover import FailoverStore
@@ -196,4 +196,5 @@ def _sum_buckets(held: bytes | None, old: bytes | None, taken: bytes | None, now
         return (level * (empty_at - now) / max(empty_at - at, 1), empty_at - now) if empty_at > now else (0, 0)
 
     level, span = (ours + max(new - had, 0) for ours, new, had in zip(left(held), left(old), left(taken), strict=True))
-    return Bucket.HEAD.pack(level, now, empty_at := now + math.ceil(span), 0, 0), empty_at
+    debt = OVERDRAWN if any(data and Bucket.HEAD.unpack(data)[-1] == OVERDRAWN for data in (held, old)) else 0
+    return Bucket.HEAD.pack(level, now, empty_at := now + math.ceil(span), 0, debt), empty_at

@@ -126,39 +126,60 @@ local function Ledger()
     return expiry
   end
 
-  local function new_expiry(book, order)
+  -- With `exact`, it only rounds that expiry.
+  local function new_expiry(book, order, exact)
     local SLIDING, FIXED, CALENDAR, EXACT_CHARGES, GROUPS = 1, 2, 3, 5000, 2500
-    local window, period = order.window, order.period
+    local window, period, expiry = not exact and order.window, order.period, exact or now + order.period
     if window == SLIDING then return math.ceil(math.floor(now * 6 / period) * period / 6) + period end
     if window == CALENDAR then return calendar_end(period) end
     if window == FIXED and book.used > 0 then return book.newest end
-    if book.stop - book.first < EXACT_CHARGES then return now + period end
-    return now + period + -(now + period) % math.ceil(period / GROUPS)
+    if book.stop - book.first < EXACT_CHARGES then return expiry end
+    return expiry + -expiry % math.ceil(period / GROUPS)
   end
 
-  local function add(book, order)
-    local expiry = new_expiry(book, order)
+  -- With `expiry` and `cost`, it is Python's `_append`.
+  local function add(book, order, expiry, cost)
+    expiry, cost = expiry or new_expiry(book, order), cost or order.cost
     if book.used > 0 and expiry <= book.newest then
       local gap, amount = entry(book, book.stop - 1)
-      put(book, book.stop - 1, gap, amount + order.cost)
+      put(book, book.stop - 1, gap, amount + cost)
     else
       if book.used == 0 then book.oldest, book.newest = expiry, expiry end
-      put(book, book.stop, expiry - book.newest, order.cost)
+      put(book, book.stop, expiry - book.newest, cost)
       book.stop, book.newest = book.stop + 1, expiry
     end
-    book.used = book.used + order.cost
+    book.used = book.used + cost
     return book.newest
   end
 
-  local function remove(book, order)
-    local index, expiry = book.stop - 1, book.newest
-    while index > book.first and expiry > order.receipt do
+  local function cut(book, expiry)
+    local later = {}
+    while book.used > 0 and book.newest >= expiry do
+      local gap, amount = entry(book, book.stop - 1)
+      later[#later + 1] = { book.newest, amount }
+      book.stop, book.newest, book.used = book.stop - 1, book.newest - gap, book.used - amount
+    end
+    return later
+  end
+
+  local function amend(book, order, change)
+    local MOST_USED, receipt, index, expiry = 2 ^ 47, order.receipt, book.stop - 1, book.newest
+    change = math.min(change, math.max(MOST_USED - book.used, 0))
+    while index > book.first and expiry > receipt and receipt > 0 do
       index, expiry = index - 1, expiry - entry(book, index)
     end
-    if book.used == 0 or expiry ~= order.receipt then return end
+    if book.used == 0 or expiry ~= receipt then
+      if change <= 0 or (0 < receipt and receipt <= now) then return receipt end
+      if receipt == 0 then return add(book, order, nil, change) end
+      receipt = new_expiry(book, order, receipt)
+      local later = cut(book, receipt)
+      add(book, order, receipt, change)
+      for i = #later, 1, -1 do add(book, order, later[i][1], later[i][2]) end
+      return receipt
+    end
     local gap, amount = entry(book, index)
-    put(book, index, gap, math.max(amount - order.cost, 0))
-    book.used = book.used - math.min(amount, order.cost)
+    put(book, index, gap, math.max(amount + change, 0))
+    book.used = book.used + math.max(change, -amount)
     while book.stop > book.first and select(2, entry(book, book.stop - 1)) == 0 do
       book.stop, book.newest = book.stop - 1, book.newest - entry(book, book.stop - 1)
     end
@@ -166,9 +187,10 @@ local function Ledger()
       book.first = book.first + 1
       book.oldest = book.oldest + entry(book, book.first)
     end
+    return receipt
   end
 
-  return { open = open, dump = dump, fits_at = fits_at, add = add, remove = remove }
+  return { open = open, dump = dump, fits_at = fits_at, add = add, amend = amend, cut = cut }
 end
 
 local function Bucket()
@@ -179,16 +201,17 @@ local function Bucket()
   end
 
   local function open(order, data)
-    local DAY = 86400000
+    local DAY, OVERDRAWN, brim = 86400000, -1, order.capacity * order.period
     local level, at, empty_at, unsettled, unsettled_until = 0, now, now, 0, 0
     if #data == 40 then level, at, empty_at, unsettled, unsettled_until = struct.unpack('<ddddd', data) end
-    empty_at = math.min(empty_at, at + math.ceil(order.capacity * order.period / order.amount))
+    if unsettled_until ~= OVERDRAWN then empty_at = math.min(empty_at, at + math.ceil(brim / order.amount)) end
     if not (empty_at > now and at < now + DAY) then level, at, empty_at = 0, now, now end
     local book = {
       at = math.max(at, now), level = 0, used = 0, newest = 0,
       unsettled = unsettled, unsettled_until = unsettled_until,
     }
     fill(book, order, level - (book.at - at) * order.amount, empty_at)
+    if unsettled_until == OVERDRAWN and book.level <= brim then book.unsettled_until = 0 end
     return book
   end
 
@@ -202,18 +225,32 @@ local function Bucket()
     return math.min(book.at + math.max(math.ceil(excess / order.amount), 1), book.newest)
   end
 
+  local function overfill(book, order, extra)
+    local LONGEST_DEBT, OVERDRAWN = 732 * 86400000, -1
+    extra = math.min(extra, (book.at + LONGEST_DEBT - book.newest) * order.amount)
+    local span = math.ceil(extra / order.amount)
+    fill(book, order, book.level + extra, book.newest + span)
+    if book.level > order.capacity * order.period then book.unsettled_until = OVERDRAWN end
+    return span
+  end
+
   local function add(book, order)
     local brim = order.capacity * order.period
     if book.level < brim then fill(book, order, math.min(book.level + order.cost * order.period, brim), math.huge) end
     return book.newest
   end
 
-  local function remove(book, order)
-    local undrained = math.max(order.receipt - book.at, 0) * order.amount
-    fill(book, order, book.level - math.min(order.cost * order.period, undrained), book.newest)
+  local function amend(book, order, change)
+    if change > 0 then
+      local drained_at = math.max(order.receipt > 0 and order.receipt or book.newest, book.at)
+      return drained_at + overfill(book, order, change * order.period)
+    end
+    local taken = math.min(-change * order.period, math.max(order.receipt - book.at, 0) * order.amount)
+    fill(book, order, book.level - taken, book.newest)
+    return order.receipt - math.floor(taken / order.amount)
   end
 
-  return { open = open, dump = dump, fits_at = fits_at, add = add, remove = remove }
+  return { open = open, dump = dump, fits_at = fits_at, add = add, amend = amend }
 end
 
 local ledger, bucket
@@ -288,10 +325,15 @@ local function decide(stage)
 end
 
 local function settle(book, order)
-  local GIVE_BACK, RENEW = 2, 4
-  if order.action == GIVE_BACK or order.action == RENEW then order.class.remove(book, order) end
-  if order.unsettled then book.unsettled = math.max(book.unsettled - order.cost, 0) end
+  local GIVE_BACK, RENEW, SETTLE, LEASE = 2, 4, 6, 60000
+  if order.action == GIVE_BACK or order.action == RENEW then order.class.amend(book, order, -order.cost) end
+  if order.unsettled then
+    local change = order.action == SETTLE and order.cost or -order.cost
+    book.unsettled = math.max(book.unsettled + change, 0)
+    if change > 0 then book.unsettled_until = now + LEASE end
+  end
   local receipt = order.action == RENEW and order.class.add(book, order) or 0
+  if order.action == SETTLE then receipt, order.cost = order.class.amend(book, order, order.cost), 1 end
   write(book, order)
   return verdict(book, order, false, receipt)
 end
