@@ -13,7 +13,7 @@ from rest_framework.permissions import SAFE_METHODS
 
 from ratelimits.exceptions import REFUSALS, RateLimited
 from ratelimits.http import credentials, flow
-from ratelimits.http.state import ATTRIBUTE, RequestState, current_request, state_of
+from ratelimits.http.state import RequestState, current_request, forget_state, state_of
 from ratelimits.utils.internals import unwrap
 
 
@@ -155,5 +155,5 @@ class _Watcher:
 
     def finalize_response(self, *args: Any, **kwargs: Any) -> HttpResponseBase:
         response = flow.close(request := unwrap(self._view.request), self._finalize(*args, **kwargs))
-        del request.__dict__[ATTRIBUTE]
+        forget_state(request)
         return response

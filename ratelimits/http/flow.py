@@ -23,7 +23,7 @@ from ratelimits.engine.reservations import Reservation
 from ratelimits.exceptions import PolicyMissing, RateLimited, missing_policy
 from ratelimits.http import credentials
 from ratelimits.http.headers import add_headers, refusal_response, take_place
-from ratelimits.http.state import ATTRIBUTE, RequestState, Stage, current_request, state_of
+from ratelimits.http.state import RequestState, Stage, current_request, forget_state, state_of
 from ratelimits.http.streaming import is_small, release_when_sent
 from ratelimits.http.unresolved import as_drf_request, is_redirected_by_django, resolve_late
 from ratelimits.signals import request_refused
@@ -47,7 +47,7 @@ def serve(request: HttpRequest, get_response: Callable[[HttpRequest], HttpRespon
         raise
     finally:
         current_request.reset(token)
-        del request.__dict__[ATTRIBUTE]
+        forget_state(request)
 
 
 async def aserve(
@@ -65,7 +65,7 @@ async def aserve(
         raise
     finally:
         current_request.reset(token)
-        del request.__dict__[ATTRIBUTE]
+        forget_state(request)
 
 
 def is_plain(view: Any) -> bool:

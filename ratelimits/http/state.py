@@ -8,7 +8,7 @@ from typing import Any
 from django.http import HttpRequest, HttpResponseBase
 
 from ratelimits.callers.caller import Caller
-from ratelimits.core.decision import Decision, Refusal
+from ratelimits.core.decision import Budget, Decision, Refusal
 from ratelimits.engine.charges import Charges
 from ratelimits.engine.limiter import Limiter
 from ratelimits.engine.reservations import Reservation
@@ -17,6 +17,7 @@ from ratelimits.utils.clock import now_ms
 from ratelimits.utils.internals import unwrap
 
 ATTRIBUTE = "_ratelimits"  # Removed when the request closes, since a test may hand it to a view again.
+_CLOSED = "_ratelimits_decision"  # What is left of it then, for a stream that settles its cost.
 
 # The request that the middleware or a decorator is serving, for code that is not handed it.
 current_request: ContextVar[HttpRequest | None] = ContextVar("ratelimits_request", default=None)
@@ -61,7 +62,11 @@ class RequestState:
             refusal = decision.refusal
             if refusal and refusal.budget:  # The retry has to pass the earlier budgets too.
                 refusal = Refusal.over_budget(refusal.budget, budgets, refusal.request_id)
-            decision = Decision(decision.now_ms, budgets, refusal or self.refusal)
+            counted = [
+                *self.decision.counted,
+                *(each for each in decision.counted if each not in self.decision.counted),
+            ]
+            decision = Decision(decision.now_ms, budgets, refusal or self.refusal, counted)
         self.decision, self.refusal = decision, decision.refusal
 
     def reopen(self) -> None:
@@ -76,7 +81,8 @@ class RequestState:
 
     def set_refusal(self, refusal: Refusal | None) -> None:
         """Answer with this, whatever the view returns. None withdraws a refusal."""
-        self.decision = Decision(now_ms(), self.decision.budgets if self.decision else [], refusal)
+        before = self.decision or Decision(0, [])
+        self.decision = Decision(now_ms(), before.budgets, refusal, before.counted)
         self.refusal = refusal
 
 
@@ -87,3 +93,14 @@ def state_of(request: Any) -> RequestState:
         state = RequestState() if (inner := unwrap(request)) is request else state_of(inner)
         request.__dict__[ATTRIBUTE] = state
     return state
+
+
+def forget_state(request: HttpRequest) -> None:
+    request.__dict__[_CLOSED] = request.__dict__.pop(ATTRIBUTE).decision
+
+
+def counted_for(request: Any) -> list[Budget]:
+    """A budget for each charge that has been made for the request, even if its response has begun."""
+    state = state_of(request)
+    closed = None if state.will_close else vars(unwrap(request)).get(_CLOSED)
+    return list(dict.fromkeys(budget for each in (closed, state.decision) if each for budget in each.counted))
