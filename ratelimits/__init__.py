@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ratelimits.api import acharge, ahold, apeek, areset, charge, hold, peek, reset
+    from ratelimits.api import acharge, ahold, apeek, areset, asettle, charge, hold, peek, reset, settle
     from ratelimits.core.decision import Decision
     from ratelimits.decorators import ratelimit
     from ratelimits.exceptions import PolicyMissing, RateLimited
@@ -17,11 +17,13 @@ __all__ = [
     "ahold",
     "apeek",
     "areset",
+    "asettle",
     "charge",
     "hold",
     "peek",
     "ratelimit",
     "reset",
+    "settle",
 ]
 _HOMES = {
     "Decision": "core.decision",

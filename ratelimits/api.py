@@ -9,8 +9,8 @@ from asgiref.sync import sync_to_async
 from django.core.handlers.asgi import ASGIRequest
 
 from ratelimits.callers.caller import Caller
-from ratelimits.core.decision import Decision
-from ratelimits.core.orders import AT_ONCE, CHARGE, PEEK, Entry
+from ratelimits.core.decision import Budget, Decision
+from ratelimits.core.orders import AT_ONCE, CHARGE, PEEK, SETTLE, Entry
 from ratelimits.core.policies import FAILURES, OFF, SUCCESSES
 from ratelimits.core.rates import MAX_AMOUNT
 from ratelimits.engine.charges import Charges, applicable, terms
@@ -18,7 +18,7 @@ from ratelimits.engine.limiter import aget_limiter, get_limiter
 from ratelimits.engine.reservations import Reservation
 from ratelimits.exceptions import REFUSALS, PolicyMissing, RateLimited
 from ratelimits.http.flow import signal_refusal
-from ratelimits.http.state import current_request, state_of
+from ratelimits.http.state import counted_for, current_request, state_of
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.internals import unwrap
@@ -73,6 +73,26 @@ async def ahold(
     await reservation.aclose([SUCCESSES])
 
 
+def settle(
+    policy: str, *, cost: int, key: Any = None, request: Any = None, decision: Decision | None = None
+) -> Decision:
+    """Make the true cost of some work count, whether or not it fits. It never raises `RateLimited`.
+
+    The cost replaces the charge that made the ``decision``, or all that the ``request`` was charged under the policy.
+    With only a ``key``, it is added.
+    """
+    call, limiter = _Call(policy, key, request, cost, SETTLE), get_limiter()
+    return call.settled(limiter.settle(call.to_settle(limiter.rules, decision), call.cost or 0))
+
+
+async def asettle(
+    policy: str, *, cost: int, key: Any = None, request: Any = None, decision: Decision | None = None
+) -> Decision:
+    call, limiter = _Call(policy, key, request, cost, SETTLE), await aget_limiter()
+    charges = (key is None and call.earlier(decision)) or await sync_to_async(call.to_settle)(limiter.rules, decision)
+    return call.settled(await limiter.asettle(charges, call.cost or 0))
+
+
 def reset(policy: str, *, key: Any = None, request: Any = None) -> None:
     """Empty a caller's budgets under the policy."""
     limiter = get_limiter()
@@ -104,7 +124,7 @@ class _Call:
         action: int = CHARGE,
         reservation: Reservation | None = None,
     ) -> None:
-        if cost is not None and (not isinstance(cost, int) or cost < 0):
+        if (cost is not None or action == SETTLE) and (not isinstance(cost, int) or cost < 0):
             raise ValueError(f"A cost is a whole number of 0 or more, not {cost!r}.")
         self.url_arguments: dict[str, Any] = {}
         if isinstance(request, dict):
@@ -129,6 +149,29 @@ class _Call:
         if decision.refusal:  # Its signal's receivers may too.
             return await sync_to_async(self._result)(charges, decision)
         return self._result(charges, decision)
+
+    def earlier(self, decision: Decision | None) -> list[Budget]:
+        """The budgets that have counted the decision, or else the request, under the policy."""
+        counted = decision.counted if decision else [] if self.request is None else counted_for(self.request)
+        return [budget for budget in counted if budget.policy.name == self.name]
+
+    def to_settle(self, rules: RuleSet, decision: Decision | None) -> Charges | list[Budget]:
+        """The earlier charges that the cost replaces or, if there are none, new ones."""
+        earlier = self.earlier(decision)
+        if decision and self.key is not None:
+            raise ValueError("Give decision= to replace a charge, or key= to add a cost, but not both.")
+        if decision and not earlier and self._policy(rules) and decision.counted:
+            raise ValueError(f"This decision was not made by the policy {self.name!r}.")
+        if decision or (earlier and self.key is None):
+            return earlier
+        charges = self._charges(rules)
+        keys = {budget.key for budget in charges.budgets}
+        return [budget for budget in earlier if budget.key in keys] or charges
+
+    def settled(self, decision: Decision) -> Decision:
+        if self.request is not None:
+            state_of(self.request).add(decision)
+        return decision
 
     def entries(self, rules: RuleSet) -> list[Entry]:
         """Every budget that the caller may have under the policy, in any tier."""
@@ -164,12 +207,12 @@ class _Call:
             return Charges(Caller(rules), [])
         caller = self._caller(rules, policy)
         charges = Charges(caller, applicable(caller, (policy,), set()), self.cost, self.action)
-        if charges.needs_settling and self.action == CHARGE and not self.reservation:
+        if charges.needs_settling and self.action != PEEK and not self.reservation:
             # Nothing will settle a plain charge: it stays whatever the policy counts, and takes no slot.
             charges.budgets = [budget for budget in charges.budgets if budget.order.window != AT_ONCE]
             for budget in charges.budgets:
                 budget.order = budget.order._replace(unsettled=False)
-            if not (charges.budgets or charges.refusal):
+            if self.action == CHARGE and not (charges.budgets or charges.refusal):
                 raise ValueError(f"The policy {self.name!r} has only slots. Use hold(), which gives them back.")
         return charges
 

@@ -1,6 +1,7 @@
 import gc
 import os
 from collections import Counter
+from contextlib import ExitStack
 
 import pytest
 from django.contrib.auth.models import Permission
@@ -20,6 +21,7 @@ from tests.servers import Memcached, Redis, program
 from tests.support import internals, views
 from tests.support.clients import MIDDLEWARE, START, token
 from tests.support.lockout import LOCKOUT, MODEL
+from tests.support.stores import database_alias
 
 hypothesis_settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -158,6 +160,24 @@ def count_in(settings):
 
     yield use
     testing.reset()
+
+
+@pytest.fixture(params=["file", "redis_server", "memcached", "postgres", "mariadb", "durable"])
+def each_store(request, settings, tmp_path, django_db_blocker):
+    """Count in each kind of store. ``durable`` is Redis, with the local file for durable policies."""
+    name = request.param
+    settings.RATELIMITS = getattr(settings, "RATELIMITS", {}) | {"TIMEOUT": 20}
+    with ExitStack() as stack:
+        if name in ("postgres", "mariadb"):
+            database = database_alias(request.getfixturevalue(name).create(), django_db_blocker)
+            internals.use_database_store(stack.enter_context(database))
+        elif name == "file":
+            internals.use_file_store(tmp_path / "counts")
+        else:
+            settings.CACHES = {"default": request.getfixturevalue(name.replace("durable", "redis_server")).cache}
+            internals.use_configured_store()
+        yield name
+        testing.reset()
 
 
 @pytest.fixture

@@ -8,17 +8,17 @@ from operator import attrgetter
 from django.utils.translation import gettext as _
 
 from ratelimits.core.decision import Budget, Decision, Refusal, longest_wait
-from ratelimits.core.orders import CHARGE, CLEAR, Entry
+from ratelimits.core.orders import AT_ONCE, CHARGE, CLEAR, GIVE_BACK, SETTLE, Entry
 from ratelimits.core.policies import LOCAL, REFUSE
 from ratelimits.engine.activity import Recorder, recorder
 from ratelimits.engine.charges import Charges
 from ratelimits.engine.durable import DurableCounts, durable_counts
 from ratelimits.engine.refusals import RecentRefusals
-from ratelimits.engine.reservations import Reservation
+from ratelimits.engine.reservations import Reservation, settle_at
 from ratelimits.engine.two_stores import charge_both
 from ratelimits.rules.cache import aget_rules, get_rules
 from ratelimits.rules.loading import RuleSet
-from ratelimits.stores import get_store
+from ratelimits.stores import all_stores, get_store
 from ratelimits.stores.base import StoreError
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.utils.aio import run_sync, run_to_the_end
@@ -75,9 +75,15 @@ class Limiter:
             recalled = self._refusals.recall(entries)
             if durable and not recalled:
                 await durable.catch_up(entries, aio=aio)
+            if store is not self.store:
+                for budget in charges.budgets:
+                    budget.store = store.store.description
             try:
                 now, verdicts = recalled or await store.run(entries, aio, self._clock() if self._clock else 0)
-            except StoreError:
+            except StoreError as error:
+                if charges.action == SETTLE and charges.budgets[0].policy.on_outage != LOCAL:
+                    store.owe(entries, error)  # The work has been done, so there is nothing to allow or refuse.
+                    break
                 _follow_on_outage(charges)
                 store = store.fallback
                 continue
@@ -90,11 +96,39 @@ class Limiter:
 
     def _conclude(self, charges: Charges, now: int) -> Decision:
         """Leave out the shadow policies, name the refusal, and tell the activity record."""
-        decision = Decision(now, [*filterfalse(_IS_SHADOW, charges.budgets)], charges.refusal)
+        decision = Decision(now, [*filterfalse(_IS_SHADOW, charges.budgets)], charges.refusal, charges.budgets)
         request_ids = self._recorder.record(charges, now) if self._recorder and charges.action == CHARGE else {}
         if charges.refused and (worst := longest_wait(decision.budgets)):
             decision.refusal = Refusal.over_budget(worst, decision.budgets, request_ids.get(worst.policy.name, ""))
         return decision
+
+    def settle(self, charges: Charges | list[Budget], cost: int) -> Decision:
+        """Make a cost count, whether or not it fits: as new charges, or in place of those that these budgets took."""
+        return run_sync(self._settle(charges, cost, aio=False))
+
+    async def asettle(self, charges: Charges | list[Budget], cost: int) -> Decision:
+        return await run_to_the_end(self._settle(charges, cost, aio=True))
+
+    async def _settle(self, charges: Charges | list[Budget], cost: int, *, aio: bool) -> Decision:
+        if isinstance(charges, Charges):
+            counted = charges.budgets
+            now, shown = await self._charge(charges, None, aio=aio), charges.budgets
+        else:
+            # Under a shadow policy that would have refused, there would have been no cost.
+            refused = any(each.refused and each.order.shadow for each in charges)
+            counted = [
+                each
+                for each in charges
+                if each.order.window != AT_ONCE and each.order.action != GIVE_BACK and (each.receipt or not refused)
+            ]
+            await settle_at([(self._store_of(budget), budget) for budget in counted], cost, aio=aio)
+            now, shown = self._now(), list({budget.key: budget for budget in counted}.values())
+        self._refusals.clear()
+        return Decision(now, [*filterfalse(_IS_SHADOW, shown)], None, counted)
+
+    def _store_of(self, budget: Budget) -> FailoverStore:
+        stores = [*all_stores(self.store), *([self.durable.database] if self.durable else [])]
+        return next((each for each in stores if each.store.description == budget.store), self.store)
 
     def clear(self, entries: Sequence[Entry]) -> bool:
         """Empty budgets. False if the store is unavailable: then only its fallback is cleared now."""

@@ -1,14 +1,14 @@
-"""What a request or a ``hold`` block has yet to settle: charges that await an outcome, and slots."""
+"""Settling charges after they were made: by their outcome, at their true cost, or by releasing their slots."""
 
 import time
 import weakref
-from collections import defaultdict, deque
-from collections.abc import Collection
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from copy import copy
 
 from ratelimits.core.decision import Budget
-from ratelimits.core.orders import AT_ONCE, GIVE_BACK, KEEP, LEASE, RENEW
+from ratelimits.core.orders import AT_ONCE, GIVE_BACK, KEEP, LEASE, RENEW, SETTLE, Order
 from ratelimits.core.policies import BAD_CREDENTIALS, FAILURES, SUCCESSES
 from ratelimits.stores.base import StoreError
 from ratelimits.stores.failover import FailoverStore
@@ -19,7 +19,7 @@ OUTCOMES = (SUCCESSES, FAILURES, BAD_CREDENTIALS)
 RENEW_AFTER = LEASE / 3000  # Seconds.
 
 Held = tuple[FailoverStore, Budget]  # A charge settles in the store that took it.
-Settlement = list[tuple[Held, int]]  # With the action for each.
+Settlement = list[tuple[Held, Order]]
 _leases: set["Reservation"] = set()
 
 
@@ -35,7 +35,7 @@ class Reservation:
 
     def add(self, store: FailoverStore, budgets: list[Budget]) -> None:
         for budget in budgets:
-            if budget.receipt and budget.order.unsettled:
+            if budget.order.unsettled and (budget.receipt or not budget.order.cost):  # A free one may get a cost.
                 self._charges.append((store, budget))
             elif budget.receipt and budget.order.window == AT_ONCE:
                 self._slots.append((store, copy(budget)))  # The headers show the slot as taken.
@@ -79,12 +79,13 @@ class Reservation:
 
     def _outcomes(self, happened: Collection[str]) -> Settlement:
         due, self._charges = self._charges, []
-        return [(held, KEEP if held[1].policy.counts in happened else GIVE_BACK) for held in due]
+        kept = [held for held in due if held[1].policy.counts in happened]
+        return _orders(kept, KEEP) + _orders([held for held in due if held not in kept], GIVE_BACK)
 
     def _closing(self, happened: Collection[str]) -> Settlement:
         self._released = True
         _leases.discard(self)
-        return [(held, GIVE_BACK) for held in self._take_slots()] + self._outcomes(happened)
+        return _orders(self._take_slots(), GIVE_BACK) + self._outcomes(happened)
 
     def _take_slots(self) -> list[Held]:
         """Whoever pops a slot owns it, so a release and a renewal need no lock between them."""
@@ -100,27 +101,59 @@ class Reservation:
             self._renewed_at = time.monotonic()
             slots = self._take_slots()
             with suppress(StoreError):
-                run_sync(_send([(held, RENEW) for held in slots], aio=False))
+                run_sync(_send(_orders(slots, RENEW), aio=False))
             self._slots.extend(slots)
         if abandoned or self._released:
             self.close()
 
 
 async def give_back(store: FailoverStore, budgets: list[Budget], *, aio: bool) -> None:
-    await _send([((store, budget), GIVE_BACK) for budget in budgets if budget.receipt], aio=aio)
+    await _send(_orders([(store, budget) for budget in budgets], GIVE_BACK), aio=aio)
+
+
+async def settle_at(charges: Sequence[Held], cost: int, *, aio: bool) -> None:
+    """Make the charges to each budget add up to the cost. Where there are several, the last changes first."""
+    last, left = {budget.key: budget for _, budget in charges}, {budget.key: cost for _, budget in charges}
+    settlement: Settlement = []
+    for store, budget in charges:
+        order = budget.order
+        charged = order.cost if budget.receipt or order.action == SETTLE else 0  # Not so for a peek or a refusal.
+        share = left[budget.key] if budget is last[budget.key] else min(charged, left[budget.key])
+        left[budget.key] -= share
+        awaits_outcome = order.unsettled and charged == order.cost
+        budget.order = order._replace(action=SETTLE, cost=share, unsettled=awaits_outcome)
+        if share != charged or budget is last[budget.key]:
+            settlement.append(((store, budget), budget.order._replace(cost=share - charged, receipt=budget.receipt)))
+    await _send(settlement, aio=aio)
+
+
+def _orders(charges: Sequence[Held], action: int) -> Settlement:
+    """The orders for the store. Each budget notes what has become of its charge, in case its cost is settled later."""
+    settlement = []
+    for store, budget in charges:
+        if budget.receipt:
+            settlement.append(((store, budget), budget.order._replace(action=action, receipt=budget.receipt)))
+        if action == KEEP:
+            budget.order = budget.order._replace(unsettled=False)
+        elif action == GIVE_BACK:
+            budget.order, budget.receipt = budget.order._replace(action=GIVE_BACK), 0
+    return settlement
 
 
 async def _send(settlement: Settlement, *, aio: bool) -> None:
-    """One call for each store. It leaves each budget as it then stands."""
-    by_store: defaultdict[FailoverStore, list[tuple[Budget, int]]] = defaultdict(list)
-    for (store, budget), action in settlement:
-        by_store[store].append((budget, action))
-    for store, pairs in by_store.items():
-        entries = [(each.key, each.order._replace(action=action, receipt=each.receipt)) for each, action in pairs]
+    """One call for each store, unless a budget comes twice. It leaves each budget as it then stands."""
+    calls: defaultdict[tuple[FailoverStore, int], list[tuple[Budget, Order]]] = defaultdict(list)
+    seen: Counter[str] = Counter()
+    for (store, budget), order in settlement:
+        calls[store, seen[budget.key]].append((budget, order))
+        seen[budget.key] += 1
+    for (store, _), pairs in calls.items():
+        entries = [(budget.key, order) for budget, order in pairs]
         # A renewal must not wait for the store's return, when it would take a slot that nobody holds any more.
-        answer = await (store.run if pairs[0][1] == RENEW else store.settle)(entries, aio)
+        answer = await (store.run if pairs[0][1].action == RENEW else store.settle)(entries, aio)
         for (budget, _), verdict in zip(pairs, answer[1] if answer else (), strict=False):
-            _, budget.remaining, budget.wait_ms, budget.reset_ms, budget.receipt = verdict
+            _, budget.remaining, budget.wait_ms, budget.reset_ms, receipt = verdict
+            budget.receipt = receipt or budget.receipt
 
 
 def _renew_leases() -> bool:

@@ -55,14 +55,17 @@ class FailoverStore:
             raise
 
     async def settle(self, entries: Sequence[Entry], aio: bool) -> Answer | None:
-        """Run orders that only this store can carry out. Those that were never sent wait for its return."""
+        """Run orders that only this store can carry out. If it is unavailable, they wait for its return."""
         try:
             return await self.run(entries, aio)
-        except StoreDown:
-            self._owed.append(entries)
-        except StoreError:
-            pass  # They may have run. If not, the charges expire by themselves.
+        except StoreError as error:
+            self.owe(entries, error)
         return None
+
+    def owe(self, entries: Sequence[Entry], error: StoreError) -> None:
+        """Keep failed orders for the store's return, unless they may have run."""
+        if isinstance(error, StoreDown):
+            self._owed.append(entries)
 
     async def clear(self, entries: Sequence[Entry], *, aio: bool) -> bool:
         """Run orders to clear. False if the store is unavailable: then only its fallback is cleared now."""

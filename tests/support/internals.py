@@ -20,6 +20,20 @@ def use_configured_store():
     stores.use_store(stores.guard(shared_store(get_conf()), stores.get_store()))
 
 
+def use_database_store(alias):
+    from ratelimits import stores
+    from ratelimits.stores.database import DatabaseStore
+
+    stores.use_store(stores.guard(DatabaseStore(alias, 20)))
+
+
+def use_file_store(path):
+    from ratelimits import stores
+    from ratelimits.stores.sqlite import LocalStore
+
+    stores.use_store(stores.guard(LocalStore(path)))
+
+
 def worker_state():
     """Which of this process's stores are unavailable, and when it last built its rules."""
     from ratelimits.rules.cache import get_rules
