@@ -9,7 +9,7 @@ from asgiref.sync import sync_to_async
 from django.core.handlers.asgi import ASGIRequest
 
 from ratelimits.callers.caller import Caller
-from ratelimits.core.decision import Budget, Decision
+from ratelimits.core.decision import Budget, Decision, Origin
 from ratelimits.core.orders import AT_ONCE, CHARGE, PEEK, SETTLE, Entry
 from ratelimits.core.policies import FAILURES, OFF, SUCCESSES
 from ratelimits.core.rates import MAX_AMOUNT
@@ -207,6 +207,8 @@ class _Call:
             return Charges(Caller(rules), [])
         caller = self._caller(rules, policy)
         charges = Charges(caller, applicable(caller, (policy,), set()), self.cost, self.action)
+        for budget in charges.budgets if policy.spec.warn_at else ():
+            budget.origin = Origin(caller.http, self.key)
         if charges.needs_settling and self.action != PEEK and not self.reservation:
             # Nothing will settle a plain charge: it stays whatever the policy counts, and takes no slot.
             charges.budgets = [budget for budget in charges.budgets if budget.order.window != AT_ONCE]

@@ -4,6 +4,8 @@ from django.dispatch import Signal
 
 # For each refusal by a policy or a block. Arguments: `request` (None for a call given `key=`) and `decision`.
 request_refused = Signal()
+# When a budget reaches its policy's `warn_at`. Arguments: `request` and `key` (or None), `decision` and `budget`.
+budget_low = Signal()
 
 # When an account's count reaches the rule's limit. Arguments: `user`, `request` (or None) and `locked_until`.
 account_locked = Signal()

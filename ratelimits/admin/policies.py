@@ -99,7 +99,7 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
             (None, {"fields": ["name", "description", "mode", *(self.readonly_fields if obj else [])]}),
             (_("Where it applies"), {"fields": where}),
             (_("Who is counted"), {"fields": ["who", *per]}),
-            (_("What counts"), {"fields": ["counts", "count_refused", "cost", "durable"]}),
+            (_("What counts"), {"fields": ["counts", "count_refused", "cost", "durable", "warn_at"]}),
             (_("Other policies"), {"fields": ["replaced_by", "capped_by"]}),
             (_("When it refuses a request"), {"fields": ["code", "message", "show_in_headers", "on_outage"]}),
         ]

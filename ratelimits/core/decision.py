@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import lru_cache
+from typing import Any
+from weakref import ref
 
 from django.utils.translation import get_language, gettext, ngettext
 
@@ -25,6 +27,16 @@ def new_request_id() -> str:
     return f"{random.getrandbits(128):032x}"
 
 
+class Origin:
+    """The request and the ``key=`` that a charge was made for. It neither keeps the request alive nor pickles it."""
+
+    def __init__(self, request: Any, key: Any = None) -> None:
+        self.request, self.key = request and ref(request), key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Origin, (None, self.key)
+
+
 @dataclass(slots=True, eq=False)
 class Budget:
     """One limit for one caller. The fields after ``order`` are the store's verdict."""
@@ -39,6 +51,8 @@ class Budget:
     reset_ms: int = 0  # When all of its charges have expired, in Unix milliseconds.
     receipt: int = 0
     store: str = ""  # The description of the store that answered, unless that is the site's main one.
+    origin: Origin | None = None  # Only under a policy that warns.
+    ran_low: bool = False  # It has reached `warn_at`, and nobody has been told yet.
 
     @property
     def limit(self) -> int:

@@ -40,8 +40,10 @@ class Ledger:
     """
 
     HEAD = struct.Struct("<qqqqqHHBB")
+    before: int  # How much it held when it was opened, apart from charges that await an outcome.
     __slots__ = (
         "amount_width",
+        "before",
         "first",
         "gap_width",
         "newest",
@@ -203,7 +205,8 @@ class Bucket:
     """A token bucket. Its level counts tokens times the period, so it drains by ``amount`` each millisecond."""
 
     HEAD = struct.Struct("<dqqqq")
-    __slots__ = ("at", "level", "newest", "unsettled", "unsettled_until", "used")
+    before: int
+    __slots__ = ("at", "before", "level", "newest", "unsettled", "unsettled_until", "used")
 
     def __init__(self, data: bytes | None, order: Order, now: int) -> None:
         head = self.HEAD.unpack(data) if data else (0.0, now, now, 0, 0)
@@ -262,6 +265,7 @@ def _open(data: bytes | None, order: Order, now: int) -> Ledger | Bucket:
     book = (Bucket if order.window == o.BUCKET else Ledger)(data, order, now)
     # A charge that nobody settled within a lease was made by a worker that died, and stays.
     book.unsettled = min(book.unsettled, book.used) if now < book.unsettled_until else 0
+    book.before = book.used - book.unsettled
     return book
 
 
@@ -284,7 +288,10 @@ def run(orders: Sequence[Order], stored: Sequence[bytes | None], now: int) -> tu
     books = [(order, _open(data, order, now)) for order, data in zip(orders, stored, strict=True)]
     if orders[0].action > o.PEEK:
         for order, book in books:
-            _settle(book, order, now, verdicts, writes)
+            if order.window == o.WARNING:
+                _warn(book, order, books[len(verdicts) - 1][1], now, verdicts, writes)
+            else:
+                _settle(book, order, now, verdicts, writes)
     else:
         for _, stage in groupby(books, lambda pair: pair[0].stage):
             if not _decide(list(stage), now, verdicts, writes):
@@ -298,7 +305,10 @@ def _decide(
     """Charge all of a stage, or none of it but the policies whose own refusals count."""
     full = [order for order, book in stage if order.cost and book.used + order.cost > order.capacity]
     admitted = all(order.shadow for order in full)
-    for order, book in stage:
+    for at, (order, book) in enumerate(stage):
+        if order.window == o.WARNING:
+            _warn(book, order, stage[at - 1][1], now, verdicts, writes)
+            continue
         refused = bool(order.cost) and book.used + order.cost > order.capacity
         own = [other for other in full if other.policy == order.policy]
         if own:
@@ -331,3 +341,22 @@ def _settle(book: Ledger | Bucket, order: Order, now: int, verdicts: list[Verdic
         receipt, order = book.amend(order, order.cost, now), order._replace(cost=1)  # The wait is for any room at all.
     writes[len(verdicts)] = book.dump()
     verdicts.append(_verdict(book, order, now, receipt, refused=False))
+
+
+def _warn(
+    note: Ledger | Bucket,
+    order: Order,
+    book: Ledger | Bucket,
+    now: int,
+    verdicts: list[Verdict],
+    writes: dict[int, Write],
+) -> None:
+    """A warning stands until the budget is under half of the mark, or all that it last held at the mark has expired."""
+    used = book.used - book.unsettled
+    is_warned, is_low = note.used and 2 * min(book.before, used) >= order.capacity, used >= order.capacity
+    until = book.newest if is_low else note.newest if is_warned else now
+    if until != note.newest:
+        note = Ledger(None, order, now)
+        note.amend(order._replace(receipt=until), 1, now)
+        writes[len(verdicts)] = note.dump()
+    verdicts.append((0, 0, 0, now, int(is_low and not is_warned)))

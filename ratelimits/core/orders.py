@@ -8,6 +8,9 @@ from ratelimits.core.rates import WINDOWS, Rate
 CHARGE, PEEK, GIVE_BACK, KEEP, RENEW, CLEAR, SETTLE = range(7)
 # Windows, numbered as in `rates.WINDOWS`.
 ROLLING, SLIDING, FIXED, CALENDAR, BUCKET, AT_ONCE = range(6)
+# In place of a window: the key notes that the budget of the order before has reached the mark in `capacity`.
+# The verdict's receipt is 1 if that is news.
+WARNING = 6
 
 LEASE = 60_000
 NEVER = -1

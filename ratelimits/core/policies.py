@@ -70,6 +70,7 @@ class PolicySpec:
     show_in_headers: bool = True
     on_outage: str = LOCAL
     durable: bool | None = None  # None leaves it to the limits.
+    warn_at: int | None = None  # A percentage.
 
     @property
     def is_durable(self) -> bool:
@@ -146,6 +147,12 @@ def _flag(value: object) -> bool:
     return value
 
 
+def _percentage(value: object) -> int | None:
+    if value is None or (type(value) is int and 1 <= value <= 100):
+        return value
+    raise InvalidValue(_("This must be a whole number from 1 to 100, without quotes or a percent sign."))
+
+
 def _choice(choices: tuple[str, ...]) -> Callable[[object], str]:
     def parse(value: object) -> str:
         choice = re.sub("[ -]", "_", parse_text(value).lower())
@@ -179,6 +186,7 @@ _SINGLE: dict[str, Callable[[object], object]] = {
     "show_in_headers": _flag,
     "on_outage": _choice(ON_OUTAGE),
     "durable": lambda value: None if value is None else _flag(value),
+    "warn_at": _percentage,
 }
 _LISTS: dict[str, Callable[[object], object]] = {
     "routes": _route,

@@ -7,12 +7,13 @@ from operator import attrgetter
 
 from django.utils.translation import gettext as _
 
-from ratelimits.core.decision import Budget, Decision, Refusal, longest_wait
+from ratelimits.core.decision import Budget, Decision, Origin, Refusal, longest_wait
 from ratelimits.core.orders import AT_ONCE, CHARGE, CLEAR, GIVE_BACK, SETTLE, Entry
 from ratelimits.core.policies import LOCAL, REFUSE
 from ratelimits.engine.activity import Recorder, recorder
 from ratelimits.engine.charges import Charges
 from ratelimits.engine.durable import DurableCounts, durable_counts
+from ratelimits.engine.low_budgets import asignal_low, signal_low, take_warnings, with_warnings
 from ratelimits.engine.refusals import RecentRefusals
 from ratelimits.engine.reservations import Reservation, settle_at
 from ratelimits.engine.two_stores import charge_both
@@ -35,26 +36,38 @@ class Limiter:
         clock: Callable[[], int] | None = None,
         recorder: Recorder | None = None,
         durable: DurableCounts | None = None,
+        *,
+        warns: bool = False,
     ) -> None:
         """``clock`` gives Unix milliseconds. With none, each store keeps its own time.
 
-        With no ``durable``, the one store counts every policy.
+        With no ``durable``, the one store counts every policy. Only one that ``warns`` sends `budget_low`.
         """
-        self.durable = durable
+        self.durable, self._warns = durable, warns and any(each.spec.warn_at for each in rules.policies.values())
         self.rules, self.store, self._clock, self._recorder = rules, store, clock, recorder
         self._now = clock or now_ms
         self._refusals = RecentRefusals(self._now)
 
     def decide(self, charges: Charges, reservation: Reservation | None = None) -> Decision:
         """Make all of the charges or none. Those that must be settled later go into the reservation."""
-        return self._conclude(charges, run_sync(self._charge(charges, reservation, aio=False)))
+        decision = self._conclude(charges, run_sync(self._charge(charges, reservation, aio=False)))
+        if self._warns:
+            signal_low(decision)
+        return decision
 
     async def adecide(self, charges: Charges, reservation: Reservation | None = None) -> Decision:
         work = self._charge(charges, reservation, aio=True)
-        return self._conclude(charges, await (run_to_the_end(work) if charges.needs_settling else work))
+        decision = self._conclude(charges, await (run_to_the_end(work) if charges.needs_settling else work))
+        if self._warns:
+            await asignal_low(decision)
+        return decision
 
     async def _charge(self, charges: Charges, reservation: Reservation | None, *, aio: bool) -> int:
         """Fill in each budget's verdict. Returns the time of the verdicts."""
+        if self._warns:
+            for budget in charges.budgets:
+                if budget.policy.warn_at and not budget.origin:
+                    budget.origin = Origin(charges.caller.http)
         durable = self.durable
         if durable and await durable.is_in_use(aio=aio) and durable.concerns(map(_ORDER, charges.budgets)):
             now = await charge_both(charges, durable, partial(self._charge_in, durable=durable, aio=aio), aio=aio)
@@ -78,8 +91,9 @@ class Limiter:
             if store is not self.store:
                 for budget in charges.budgets:
                     budget.store = store.store.description
+            sent = with_warnings(charges.budgets, entries) if self._warns and not recalled else entries
             try:
-                now, verdicts = recalled or await store.run(entries, aio, self._clock() if self._clock else 0)
+                now, verdicts = recalled or await store.run(sent, aio, self._clock() if self._clock else 0)
             except StoreError as error:
                 if charges.action == SETTLE and charges.budgets[0].policy.on_outage != LOCAL:
                     store.owe(entries, error)  # The work has been done, so there is nothing to allow or refuse.
@@ -87,6 +101,8 @@ class Limiter:
                 _follow_on_outage(charges)
                 store = store.fallback
                 continue
+            if sent is not entries:
+                verdicts = take_warnings(charges.budgets, sent, verdicts)
             charges.take(verdicts, store)
             if charges.refused and not recalled:
                 self._refusals.remember(entries, now, verdicts, eagerly=durable is not None)
@@ -104,10 +120,12 @@ class Limiter:
 
     def settle(self, charges: Charges | list[Budget], cost: int) -> Decision:
         """Make a cost count, whether or not it fits: as new charges, or in place of those that these budgets took."""
-        return run_sync(self._settle(charges, cost, aio=False))
+        signal_low(decision := run_sync(self._settle(charges, cost, aio=False)))
+        return decision
 
     async def asettle(self, charges: Charges | list[Budget], cost: int) -> Decision:
-        return await run_to_the_end(self._settle(charges, cost, aio=True))
+        await asignal_low(decision := await run_to_the_end(self._settle(charges, cost, aio=True)))
+        return decision
 
     async def _settle(self, charges: Charges | list[Budget], cost: int, *, aio: bool) -> Decision:
         if isinstance(charges, Charges):
@@ -166,7 +184,7 @@ def get_limiter(rules: RuleSet | None = None) -> Limiter:
     limiter, rules, store = _current, rules or get_rules(), get_store()
     if limiter is None or limiter.rules is not rules or limiter.store is not store:
         durable = durable_counts(rules, store, limiter.durable if limiter else None)
-        limiter = _current = Limiter(rules, store, recorder=recorder, durable=durable)
+        limiter = _current = Limiter(rules, store, recorder=recorder, durable=durable, warns=True)
     return limiter
 
 

@@ -2,17 +2,19 @@
 
 import time
 import weakref
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from copy import copy
 
-from ratelimits.core.decision import Budget
+from ratelimits.core.decision import Budget, Decision
 from ratelimits.core.orders import AT_ONCE, GIVE_BACK, KEEP, LEASE, RENEW, SETTLE, Order
 from ratelimits.core.policies import BAD_CREDENTIALS, FAILURES, SUCCESSES
+from ratelimits.engine.low_budgets import asignal_low, signal_low, take_warnings, with_warnings
 from ratelimits.stores.base import StoreError
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.utils.aio import run_sync, run_to_the_end
+from ratelimits.utils.clock import now_ms
 from ratelimits.utils.threads import Job, after_fork
 
 OUTCOMES = (SUCCESSES, FAILURES, BAD_CREDENTIALS)
@@ -60,7 +62,7 @@ class Reservation:
     def settle(self, happened: Collection[str]) -> None:
         """Keep the charges of the policies that count what has happened, and give the others back."""
         if self._charges:
-            run_sync(_send(self._outcomes(happened), aio=False))
+            signal_low(run_sync(_send(self._outcomes(happened), aio=False)))
 
     def cancel(self, store: FailoverStore, budgets: list[Budget]) -> None:
         """Give these charges back, whether or not they are among ours."""
@@ -71,11 +73,12 @@ class Reservation:
 
     def close(self, happened: Collection[str] = OUTCOMES) -> None:
         """Settle all, and give the slots back. While the outcome is unknown, every charge stays."""
-        run_sync(_send(self._closing(happened), aio=False))
+        if settlement := self._closing(happened):
+            signal_low(run_sync(_send(settlement, aio=False)))
 
     async def aclose(self, happened: Collection[str] = OUTCOMES) -> None:
         if settlement := self._closing(happened):
-            await run_to_the_end(_send(settlement, aio=True))
+            await asignal_low(await run_to_the_end(_send(settlement, aio=True)))
 
     def _outcomes(self, happened: Collection[str]) -> Settlement:
         due, self._charges = self._charges, []
@@ -140,20 +143,23 @@ def _orders(charges: Sequence[Held], action: int) -> Settlement:
     return settlement
 
 
-async def _send(settlement: Settlement, *, aio: bool) -> None:
+async def _send(settlement: Settlement, *, aio: bool) -> Decision:
     """One call for each store, unless a budget comes twice. It leaves each budget as it then stands."""
     calls: defaultdict[tuple[FailoverStore, int], list[tuple[Budget, Order]]] = defaultdict(list)
-    seen: Counter[str] = Counter()
+    seen: dict[str, int] = {}
     for (store, budget), order in settlement:
-        calls[store, seen[budget.key]].append((budget, order))
-        seen[budget.key] += 1
+        times = seen[budget.key] = seen.get(budget.key, 0) + 1
+        calls[store, times].append((budget, order))
     for (store, _), pairs in calls.items():
-        entries = [(budget.key, order) for budget, order in pairs]
+        budgets = [budget for budget, _ in pairs]
+        entries = with_warnings(budgets, [(budget.key, order) for budget, order in pairs])
         # A renewal must not wait for the store's return, when it would take a slot that nobody holds any more.
         answer = await (store.run if pairs[0][1].action == RENEW else store.settle)(entries, aio)
-        for (budget, _), verdict in zip(pairs, answer[1] if answer else (), strict=False):
+        for budget, verdict in zip(budgets, take_warnings(budgets, entries, answer[1] if answer else []), strict=False):
             _, budget.remaining, budget.wait_ms, budget.reset_ms, receipt = verdict
             budget.receipt = receipt or budget.receipt
+    budgets = [budget for (_, budget), _ in settlement]
+    return Decision(now_ms(), budgets, None, budgets)
 
 
 def _renew_leases() -> bool:

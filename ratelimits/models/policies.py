@@ -217,6 +217,15 @@ class Policy(ValidatedModel):
         choices=[(None, _("If a limit is longer than a week")), (True, _("Yes")), (False, _("No"))],
         help_text=_("Slower, but clearing or losing the cache then does not reset the counts."),
     )
+    warn_at = models.SmallIntegerField(
+        _("warn at"),
+        null=True,
+        blank=True,
+        help_text=_(
+            "A percentage, such as 80. A caller who has used this much of a limit is listed under Activity, "
+            "and the site's code gets the budget_low signal."
+        ),
+    )
 
     # Set by a form that saves more than the columns. The formset validates the limits, through `limit_faults`.
     limit_formset: Any = None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from ratelimits.core.orders import Entry
+from ratelimits.core.orders import WARNING, Entry
 from ratelimits.stores.base import Answer, Store, StoreDown, StoreError
 from ratelimits.utils.aio import run_sync
 from ratelimits.utils.log import logger
@@ -63,9 +63,9 @@ class FailoverStore:
         return None
 
     def owe(self, entries: Sequence[Entry], error: StoreError) -> None:
-        """Keep failed orders for the store's return, unless they may have run."""
+        """Keep failed orders for the store's return, unless they may have run. A later call will give any warning."""
         if isinstance(error, StoreDown):
-            self._owed.append(entries)
+            self._owed.append([entry for entry in entries if entry[1].window != WARNING])
 
     async def clear(self, entries: Sequence[Entry], *, aio: bool) -> bool:
         """Run orders to clear. False if the store is unavailable: then only its fallback is cleared now."""

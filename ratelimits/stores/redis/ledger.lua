@@ -271,7 +271,7 @@ local function open(index)
   local data = action == CLEAR and '' or redis.pcall('GETRANGE', order.key, '0', '255') -- An error has length 0.
   local book = order.class.open(order, data)
   book.unsettled = now < book.unsettled_until and math.min(book.unsettled, book.used) or 0
-  order.book = book
+  order.book, book.before = book, book.used - book.unsettled
   return order
 end
 
@@ -294,9 +294,21 @@ local function verdict(book, order, refused, receipt)
   return struct.pack('<i8i8i8i8i8', refused and 1 or 0, left, wait, reset_at, receipt)
 end
 
+local function warn(note, order, book)
+  local used = book.used - book.unsettled
+  local is_warned, is_low = note.used > 0 and 2 * math.min(book.before, used) >= order.capacity, used >= order.capacity
+  order.receipt = is_low and book.newest or is_warned and note.newest or now
+  if order.receipt ~= note.newest then
+    note = ledger.open(order, '')
+    ledger.amend(note, order, 1)
+    write(note, order)
+  end
+  return struct.pack('<i8i8i8i8i8', 0, 0, 0, now, is_low and not is_warned and 1 or 0)
+end
+
 -- Returns the stage's verdicts, and whether it was admitted.
 local function decide(stage)
-  local CHARGE, LEASE, MOST_USED = 0, 60000, 2 ^ 47
+  local CHARGE, WARNING, LEASE, MOST_USED = 0, 6, 60000, 2 ^ 47
   local verdicts, admitted, can_fit = '', true, nil -- `can_fit` has an answer for each policy that refuses.
   for i = 1, #stage do
     local order = stage[i]
@@ -319,7 +331,8 @@ local function decide(stage)
       end
       write(book, order)
     end
-    verdicts = verdicts .. verdict(book, order, order.refused, own_refusal and 0 or receipt)
+    verdicts = verdicts .. (order.window == WARNING and warn(book, order, stage[i - 1].book)
+      or verdict(book, order, order.refused, own_refusal and 0 or receipt))
   end
   return verdicts, admitted
 end
@@ -340,11 +353,12 @@ end
 
 -- Run.
 local PEEK, ORDER_SIZE, FIRST_STAGE_AT = 1, 54, 59
-local reply, stage = struct.pack('<i8', now), nil
+local WARNING, reply, stage, previous = 6, struct.pack('<i8', now), nil, nil
 for index = 1, #KEYS do
   local order = open(index)
   if order.action > PEEK then
-    reply = reply .. settle(order.book, order)
+    reply = reply .. (order.window == WARNING and warn(order.book, order, previous) or settle(order.book, order))
+    previous = order.book
   else
     if stage then stage[#stage + 1] = order else stage = { order } end
     local next_stage_at = FIRST_STAGE_AT + index * ORDER_SIZE
