@@ -12,7 +12,7 @@ from ratelimits.callers.caller import Caller
 from ratelimits.core.decision import Budget, Decision, Origin
 from ratelimits.core.orders import AT_ONCE, CHARGE, PEEK, SETTLE, Entry
 from ratelimits.core.policies import FAILURES, OFF, SUCCESSES
-from ratelimits.core.rates import MAX_AMOUNT
+from ratelimits.core.rates import MAX_AMOUNT, MAX_PERIOD
 from ratelimits.engine.charges import Charges, applicable, terms
 from ratelimits.engine.limiter import aget_limiter, get_limiter
 from ratelimits.engine.reservations import Reservation
@@ -25,18 +25,23 @@ from ratelimits.utils.internals import unwrap
 from ratelimits.utils.tenants import django_tenants
 
 
-def charge(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Decision:
+def charge(
+    policy: str, *, key: Any = None, request: Any = None, cost: int | None = None, wait: float | None = None
+) -> Decision:
     """Spend from a budget, or raise `RateLimited`.
 
     ``key`` is the value of the policy's ``per``, or a tuple for several parts; ``request`` works them out, and
     may be a Channels consumer's ``scope``.
     The cost is 1 unless it is given, or the policy has a cost function and there is a request.
+    With ``wait``, it waits up to so many seconds for room, and raises at once if that cannot be enough.
     """
-    return _Call(policy, key, request, cost).decide()
+    return _Call(policy, key, request, cost, wait=wait).decide()
 
 
-async def acharge(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Decision:
-    return await _Call(policy, key, request, cost).adecide()
+async def acharge(
+    policy: str, *, key: Any = None, request: Any = None, cost: int | None = None, wait: float | None = None
+) -> Decision:
+    return await _Call(policy, key, request, cost, wait=wait).adecide()
 
 
 def peek(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Decision:
@@ -49,11 +54,13 @@ async def apeek(policy: str, *, key: Any = None, request: Any = None, cost: int 
 
 
 @contextmanager
-def hold(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Iterator[Decision]:
+def hold(
+    policy: str, *, key: Any = None, request: Any = None, cost: int | None = None, wait: float | None = None
+) -> Iterator[Decision]:
     """Charge the policy and keep its slots until the block ends. An exception is a failure; none, a success."""
     reservation = Reservation()
     try:
-        yield _Call(policy, key, request, cost, CHARGE, reservation).decide()
+        yield _Call(policy, key, request, cost, CHARGE, reservation, wait).decide()
     except BaseException as error:
         reservation.close([] if isinstance(error, REFUSALS) else [FAILURES])
         raise
@@ -62,11 +69,11 @@ def hold(policy: str, *, key: Any = None, request: Any = None, cost: int | None 
 
 @asynccontextmanager
 async def ahold(
-    policy: str, *, key: Any = None, request: Any = None, cost: int | None = None
+    policy: str, *, key: Any = None, request: Any = None, cost: int | None = None, wait: float | None = None
 ) -> AsyncIterator[Decision]:
     reservation = Reservation()
     try:
-        yield await _Call(policy, key, request, cost, CHARGE, reservation).adecide()
+        yield await _Call(policy, key, request, cost, CHARGE, reservation, wait).adecide()
     except BaseException as error:
         await reservation.aclose([] if isinstance(error, REFUSALS) else [FAILURES])
         raise
@@ -123,9 +130,13 @@ class _Call:
         cost: int | None = None,
         action: int = CHARGE,
         reservation: Reservation | None = None,
+        wait: float | None = None,
     ) -> None:
         if (cost is not None or action == SETTLE) and (not isinstance(cost, int) or cost < 0):
             raise ValueError(f"A cost is a whole number of 0 or more, not {cost!r}.")
+        if wait is not None and (isinstance(wait, bool) or not isinstance(wait, int | float) or not wait >= 0):
+            raise ValueError(f"A wait is a number of seconds, 0 or more, not {wait!r}.")
+        self.wait = min(wait, MAX_PERIOD) if wait else 0
         self.url_arguments: dict[str, Any] = {}
         if isinstance(request, dict):
             self.url_arguments, request = request.get("url_route", {}).get("kwargs", {}), _socket_request(request)
@@ -135,7 +146,7 @@ class _Call:
     def decide(self) -> Decision:
         limiter = get_limiter()
         charges = self._charges(limiter.rules)
-        return self._result(charges, limiter.decide(charges, self.reservation))
+        return self._result(charges, limiter.decide(charges, self.reservation, self.wait))
 
     async def adecide(self) -> Decision:
         limiter = await aget_limiter()
@@ -145,7 +156,7 @@ class _Call:
             charges = await sync_to_async(self._charges)(limiter.rules)
         else:
             charges = self._charges(limiter.rules)
-        decision = await limiter.adecide(charges, self.reservation)
+        decision = await limiter.adecide(charges, self.reservation, self.wait)
         if decision.refusal:  # Its signal's receivers may too.
             return await sync_to_async(self._result)(charges, decision)
         return self._result(charges, decision)
@@ -207,6 +218,8 @@ class _Call:
             return Charges(Caller(rules), [])
         caller = self._caller(rules, policy)
         charges = Charges(caller, applicable(caller, (policy,), set()), self.cost, self.action)
+        if charges.refusal or not policy.enforced:
+            self.wait = 0
         for budget in charges.budgets if policy.spec.warn_at else ():
             budget.origin = Origin(caller.http, self.key)
         if charges.needs_settling and self.action != PEEK and not self.reservation:

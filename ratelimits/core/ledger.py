@@ -141,7 +141,7 @@ class Ledger:
             return (now * 6 // period * period + 5) // 6 + period
         if order.window == o.CALENDAR:
             return calendar_end(period, now)
-        if order.window == o.FIXED and self.used:
+        if order.window == o.FIXED and self.used and self.newest > now:
             return int(self.newest)
         return self._rounded(now + period, order)
 
@@ -238,7 +238,10 @@ class Bucket:
 
     def add(self, order: Order, now: int) -> int:
         brim = float(order.capacity) * order.period
-        if self.level < brim:
+        if now > self.at:  # A charge that waits until then must not drain sooner, whichever limit it waits for.
+            idle = max(float(now - self.at - 1) * order.amount - self.level, 0)
+            self._overfill(idle + float(order.cost) * order.period, order)
+        elif self.level < brim:
             level = min(self.level + float(order.cost) * order.period, brim)
             self._fill(level, order, self.at + math.ceil(level / order.amount))
         return self.newest
@@ -263,15 +266,19 @@ class Bucket:
 
 def _open(data: bytes | None, order: Order, now: int) -> Ledger | Bucket:
     book = (Bucket if order.window == o.BUCKET else Ledger)(data, order, now)
+    if order.receipt and order.action == o.PEEK and isinstance(book, Ledger):
+        book.cut(order.receipt)
     # A charge that nobody settled within a lease was made by a worker that died, and stays.
     book.unsettled = min(book.unsettled, book.used) if now < book.unsettled_until else 0
     book.before = book.used - book.unsettled
     return book
 
 
-def _verdict(book: Ledger | Bucket, order: Order, now: int, receipt: int, *, refused: bool) -> Verdict:
+def _verdict(book: Ledger | Bucket, order: Order, now: int, receipt: int, *, refused: bool, start: int = 0) -> Verdict:
     allowed, wait = order.capacity - order.cost, 0
-    if allowed < 0:
+    if start:
+        wait = start - now
+    elif allowed < 0:
         wait = o.NEVER
     elif order.cost and book.used > allowed:
         wait = SHORT_WAIT if order.window == o.AT_ONCE else book.fits_at(order) - now
@@ -299,17 +306,35 @@ def run(orders: Sequence[Order], stored: Sequence[bytes | None], now: int) -> tu
     return verdicts, writes
 
 
+def _start(stage: list[tuple[Order, Ledger | Bucket]], now: int) -> int:
+    """When a charge that may wait will fit, or 0 if that is too late or depends on work in progress."""
+    start = now
+    for order, book in stage:
+        if order.cost and book.used > (allowed := order.capacity - order.cost):
+            if allowed < 0 or order.window == o.AT_ONCE:
+                return 0
+            fits_at = book.fits_at(order)
+            if fits_at > now + order.receipt or (book.before <= allowed and fits_at > now + SHORT_WAIT):
+                return 0
+            start = max(start, fits_at)
+    return start
+
+
 def _decide(
     stage: list[tuple[Order, Ledger | Bucket]], now: int, verdicts: list[Verdict], writes: dict[int, Write]
 ) -> bool:
-    """Charge all of a stage, or none of it but the policies whose own refusals count."""
-    full = [order for order, book in stage if order.cost and book.used + order.cost > order.capacity]
+    """Charge all of a stage, or none of it but the policies whose own refusals count.
+
+    A charge that waits is made now for the time when it fits, so those who come later queue behind it.
+    """
+    start = _start(stage, now) if stage[0][0].receipt and stage[0][0].action == o.CHARGE else 0
+    full = [order for order, book in stage if order.cost and book.used + order.cost > order.capacity and not start]
     admitted = all(order.shadow for order in full)
     for at, (order, book) in enumerate(stage):
         if order.window == o.WARNING:
             _warn(book, order, stage[at - 1][1], now, verdicts, writes)
             continue
-        refused = bool(order.cost) and book.used + order.cost > order.capacity
+        refused = bool(order.cost) and book.used + order.cost > order.capacity and not start
         own = [other for other in full if other.policy == order.policy]
         if own:
             can_fit = all(other.cost <= other.capacity for other in own)
@@ -318,11 +343,11 @@ def _decide(
             charged = admitted
         receipt = 0
         if charged and order.cost and order.action == o.CHARGE:
-            receipt = book.add(order, now)
             if order.unsettled and not own:
                 book.unsettled, book.unsettled_until = book.unsettled + order.cost, now + o.LEASE
+            receipt = book.add(order, start if start and order.window != o.AT_ONCE else now)
             writes[len(verdicts)] = book.dump()
-        verdicts.append(_verdict(book, order, now, 0 if own else receipt, refused=refused))
+        verdicts.append(_verdict(book, order, now, 0 if own else receipt, refused=refused, start=start))
     return admitted
 
 

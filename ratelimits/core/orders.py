@@ -23,7 +23,9 @@ class Order(NamedTuple):
     capacity: int
     period: int
     cost: int = 1  # To settle, the difference from what was charged, which may be negative.
-    receipt: int = 0  # Which charge to give back, renew or settle.
+    # Which charge to give back, renew or settle. A peek at slots counts only the charges before it.
+    # A new charge has none, and gives how long it may wait for room. Its verdict's wait is then how long it must.
+    receipt: int = 0
     policy: int = 0  # The orders of one policy refuse together.
     stage: int = 0  # A refusal leaves earlier stages charged, and later ones unanswered.
     shadow: bool = False  # Its refusal binds no other policy.

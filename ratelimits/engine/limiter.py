@@ -17,6 +17,7 @@ from ratelimits.engine.low_budgets import asignal_low, signal_low, take_warnings
 from ratelimits.engine.refusals import RecentRefusals
 from ratelimits.engine.reservations import Reservation, settle_at
 from ratelimits.engine.two_stores import charge_both
+from ratelimits.engine.waiting import Waiter
 from ratelimits.rules.cache import aget_rules, get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.stores import all_stores, get_store
@@ -48,16 +49,29 @@ class Limiter:
         self._now = clock or now_ms
         self._refusals = RecentRefusals(self._now)
 
-    def decide(self, charges: Charges, reservation: Reservation | None = None) -> Decision:
-        """Make all of the charges or none. Those that must be settled later go into the reservation."""
-        decision = self._conclude(charges, run_sync(self._charge(charges, reservation, aio=False)))
+    def decide(self, charges: Charges, reservation: Reservation | None = None, wait: float = 0) -> Decision:
+        """Make all of the charges or none. Those that must be settled later go into the reservation.
+
+        The charges of one enforced policy may ``wait`` so many seconds for room.
+        """
+        if wait:
+            charges, now = run_sync(
+                Waiter(charges, wait, partial(self._charge, aio=False), aio=False).wait(reservation)
+            )
+        else:
+            now = run_sync(self._charge(charges, reservation, aio=False))
+        decision = self._conclude(charges, now)
         if self._warns:
             signal_low(decision)
         return decision
 
-    async def adecide(self, charges: Charges, reservation: Reservation | None = None) -> Decision:
-        work = self._charge(charges, reservation, aio=True)
-        decision = self._conclude(charges, await (run_to_the_end(work) if charges.needs_settling else work))
+    async def adecide(self, charges: Charges, reservation: Reservation | None = None, wait: float = 0) -> Decision:
+        if wait:
+            charges, now = await Waiter(charges, wait, partial(self._charge, aio=True), aio=True).wait(reservation)
+        else:
+            work = self._charge(charges, reservation, aio=True)
+            now = await (run_to_the_end(work) if charges.needs_settling else work)
+        decision = self._conclude(charges, now)
         if self._warns:
             await asignal_low(decision)
         return decision

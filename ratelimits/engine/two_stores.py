@@ -31,7 +31,7 @@ async def charge_both(charges: Charges, durable: DurableCounts, charge_in: Charg
         if not (cached.is_admitted and lasting.is_admitted):
             for part in cached, lasting:
                 if part.store:
-                    await give_back(part.store, part.budgets, aio=aio)
+                    await give_back(part.store, [budget for budget in part.budgets if budget.receipt], aio=aio)
             break
     answered = {budget for part in parts for budget in part.budgets}
     charges.parts, charges.budgets = parts, [budget for budget in charges.budgets if budget in answered]

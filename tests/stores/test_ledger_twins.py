@@ -1,7 +1,8 @@
 """The Lua ledger, the Python ledger and a naive model agree on random timelines.
 
 ``ledger_rl1.lua`` is the first released script for keys under ``rl1:``, and is never edited. Each call must leave
-the very bytes that it leaves, so that either reads the other's counts during a deploy.
+the very bytes that it leaves, so that either reads the other's counts during a deploy, as long as it is of a kind
+that the released script knew.
 """
 
 import random
@@ -33,6 +34,8 @@ class Twins:
     def run(self, now, *entries):
         answer = run_sync(self.python.run(entries, False, now))
         assert run_sync(self.lua.run(entries, False, now)) == answer
+        if not self.released:
+            return answer[1]
         ours, theirs = ([prefix + key for key, _ in entries] for prefix in ("rl1:", "released:"))
         orders = b"".join(struct.pack("<BBddddddB???", *order) for _, order in entries)
         self.released(theirs, [struct.pack("<d", now) + orders])
@@ -44,6 +47,13 @@ class Twins:
 @pytest.fixture
 def twins(redis_server):
     return Twins(redis_server)
+
+
+@pytest.fixture
+def new_twins(twins):
+    """For orders that the released script does not know."""
+    twins.released = None
+    return twins
 
 
 def next_calendar(rate, now):
@@ -157,6 +167,84 @@ def test_the_twins_agree_on_any_mix_of_orders_edits_and_clocks(twins, seed):
         for (key, order), verdict in zip(entries, twins.run(now, *entries), strict=False):
             if verdict[4]:
                 held.append((key, order._replace(receipt=verdict[4])))
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("text", [text for text in RATES if "once" not in text])
+def test_settling_is_as_if_the_true_cost_had_been_charged(new_twins, text, seed):
+    rate, dice = Rate.parse(text), random.Random(seed)
+    model, base, now, held = Model(rate), Order.of(rate), START + dice.randrange(10**11), []
+    for _ in range(600):
+        now += dice.choice([0, 1, dice.randrange(base.period // min(rate.amount, 60))])
+        if held and dice.random() < 0.4:
+            receipt, charge = dice.choice(held[-40:])
+            cost = dice.choice([0, 0, 1, 2, dice.randrange(rate.amount // 10 + 9)]) or int(rate.window == "fixed")
+            order, charge[1] = base._replace(action=o.SETTLE, cost=cost - charge[1], receipt=receipt), cost
+            [(refused, remaining, wait, reset_at, same)] = new_twins.run(now, ("k", order))
+            assert (refused, same) == (0, receipt)
+        else:
+            order = base._replace(action=dice.choice([o.CHARGE] * 9 + [o.SETTLE]))
+            [(refused, remaining, wait, reset_at, receipt)] = new_twins.run(now, ("k", order))
+            assert refused == (order.action == o.CHARGE and model.used(now) >= rate.amount)
+            if not refused:
+                held.append((receipt, model.charge(now, 1)))
+        assert remaining == max(rate.amount - model.used(now), 0)
+        assert reset_at == max([now] + [expiry for expiry, amount in model.charges if amount])
+        assert not wait or model.used(now + wait - 1) >= rate.amount > model.used(now + wait)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("other", ["9/min", "9/min sliding", "9/min fixed", "9/min calendar", "9/min bucket"])
+def test_charges_that_wait_keep_their_order_and_every_limit(new_twins, other, seed):
+    """A budget that knows nothing of the waiting admits each charge at the time that it was told to wait for."""
+    dice, now, starts = random.Random(seed), START, []
+    entries = [(text, Order.of(Rate.parse(text))) for text in (other, "1/s bucket burst 3")]
+    for _ in range(300):
+        now, cost, patience = now + dice.choice([0, 0, 900, 40_000]), dice.randrange(1, 4), dice.randrange(1, 200_000)
+        verdicts = new_twins.run(now, *((key, order._replace(cost=cost, receipt=patience)) for key, order in entries))
+        wait = max(verdict[2] for verdict in verdicts)
+        assert any(verdict[0] for verdict in verdicts) == (wait > patience)
+        if wait <= patience:
+            starts.append((now + wait, cost))
+    assert sum(cost for _, cost in starts) > 0.7 * 9 * (now - START) / 60_000
+    for step, (start, cost) in enumerate(starts):
+        assert start >= starts[max(step - 1, 0)][0]
+        late = [(f"late {key}", order._replace(cost=cost)) for key, order in entries]
+        assert all(not refused or wait <= 1 for refused, _, wait, _, _ in new_twins.run(start, *late))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_twins_agree_on_any_mix_of_settling_waiting_and_warnings(new_twins, seed):
+    dice, now, held = random.Random(seed), START, []
+    for _ in range(900):
+        now += dice.choice([0, 3, 200, 4000, -50])
+        if held and dice.random() < 0.45:
+            key, order = held.pop(dice.randrange(len(held)))
+            action = dice.choice([o.SETTLE] * 6 + [o.GIVE_BACK, o.KEEP, o.PEEK])
+            change = dice.choice([0, -order.cost, -1, 1, 40, 70_000, 10**12]) if action == o.SETTLE else order.cost
+            entries = [(key, order._replace(action=action, cost=change))]
+        else:
+            entries, action, patience = [], dice.choice([o.CHARGE] * 5 + [o.SETTLE]), dice.choice([0, 900, 10**7])
+            cost, unsettled = dice.choice([0, 1, 1, 7, 300]), dice.random() < 0.3
+            for period in (60_000, 600_000):
+                window, amount = dice.randrange(6), dice.choice([5, 40, 300, 70_000])
+                order = Order(action, window, amount, amount, period, cost, patience * (action == o.CHARGE))
+                entries.append((f"{now // 90_000}:{period}:{window == o.BUCKET}", order._replace(unsettled=unsettled)))
+        key, order = entries[-1]
+        entries.append((f"warned:{key}", order._replace(window=o.WARNING, capacity=dice.choice([4, 300]), cost=0)))
+        for (key, order), verdict in zip(entries[:-1], new_twins.run(now, *entries), strict=False):
+            if verdict[4]:
+                held.append((key, order._replace(cost=abs(order.cost), receipt=verdict[4])))
+
+
+def test_a_long_ledger_is_settled_anywhere(new_twins):
+    order, dice = Order.of(Rate.parse("10000000/hour")), random.Random(0)
+    costs = {new_twins.run(START + 97 * step, ("k", order))[0][4]: 1 for step in range(700)}
+    for _ in range(300):
+        receipt, cost = dice.choice([*list(costs)[-3:], dice.choice(list(costs))]), dice.choice([0, 0, 5, 300, 70_000])
+        settling = order._replace(action=o.SETTLE, cost=cost - costs[receipt], receipt=receipt)
+        costs[receipt] = cost
+        assert new_twins.run(START + 70_000, ("k", settling))[0][1] == order.amount - sum(costs.values())
 
 
 def test_a_rolling_ledger_is_exact_to_5000_charges_and_never_generous_past_them(twins):

@@ -132,7 +132,7 @@ local function Ledger()
     local window, period, expiry = not exact and order.window, order.period, exact or now + order.period
     if window == SLIDING then return math.ceil(math.floor(now * 6 / period) * period / 6) + period end
     if window == CALENDAR then return calendar_end(period) end
-    if window == FIXED and book.used > 0 then return book.newest end
+    if window == FIXED and book.used > 0 and book.newest > now then return book.newest end
     if book.stop - book.first < EXACT_CHARGES then return expiry end
     return expiry + -expiry % math.ceil(period / GROUPS)
   end
@@ -236,7 +236,11 @@ local function Bucket()
 
   local function add(book, order)
     local brim = order.capacity * order.period
-    if book.level < brim then fill(book, order, math.min(book.level + order.cost * order.period, brim), math.huge) end
+    if now > book.at then
+      overfill(book, order, math.max((now - book.at - 1) * order.amount - book.level, 0) + order.cost * order.period)
+    elseif book.level < brim then
+      fill(book, order, math.min(book.level + order.cost * order.period, brim), math.huge)
+    end
     return book.newest
   end
 
@@ -269,7 +273,8 @@ local function open(index)
     class = window == BUCKET and bucket or ledger,
   }
   local data = action == CLEAR and '' or redis.pcall('GETRANGE', order.key, '0', '255') -- An error has length 0.
-  local book = order.class.open(order, data)
+  local book, PEEK = order.class.open(order, data), 1
+  if receipt > 0 and action == PEEK and window ~= BUCKET then ledger.cut(book, receipt) end
   book.unsettled = now < book.unsettled_until and math.min(book.unsettled, book.used) or 0
   order.book, book.before = book, book.used - book.unsettled
   return order
@@ -280,10 +285,12 @@ local function write(book, order)
   order.class.dump(book, order.key, string.format('%d', book.newest - now + 1000))
 end
 
-local function verdict(book, order, refused, receipt)
+local function verdict(book, order, refused, receipt, start)
   local NEVER, SHORT_WAIT = -1, 1000
   local used, allowed, wait = book.used, order.capacity - order.cost, 0
-  if allowed < 0 then
+  if start then
+    wait = start - now
+  elseif allowed < 0 then
     wait = NEVER
   elseif order.cost > 0 and used > allowed then
     wait = order.at_once and SHORT_WAIT or order.class.fits_at(book, order) - now
@@ -310,9 +317,18 @@ end
 local function decide(stage)
   local CHARGE, WARNING, LEASE, MOST_USED = 0, 6, 60000, 2 ^ 47
   local verdicts, admitted, can_fit = '', true, nil -- `can_fit` has an answer for each policy that refuses.
+  local start = stage[1].receipt > 0 and stage[1].action == CHARGE and now
+  for i = 1, start and #stage or 0 do -- Python's `_start`.
+    local order, book, allowed, SHORT_WAIT = stage[i], stage[i].book, stage[i].capacity - stage[i].cost, 1000
+    if start and order.cost > 0 and book.used > allowed then
+      local fits_at = allowed >= 0 and not order.at_once and order.class.fits_at(book, order)
+      start = fits_at and fits_at <= now + order.receipt and (book.before > allowed or fits_at <= now + SHORT_WAIT)
+        and math.max(start, fits_at)
+    end
+  end
   for i = 1, #stage do
     local order = stage[i]
-    order.refused = order.cost > 0 and order.book.used + order.cost > order.capacity
+    order.refused = order.cost > 0 and order.book.used + order.cost > order.capacity and not start
     if order.refused then
       admitted, can_fit = admitted and order.shadow, can_fit or {}
       can_fit[order.policy] = can_fit[order.policy] ~= false and order.cost <= order.capacity
@@ -325,14 +341,16 @@ local function decide(stage)
       charged = order.count_refused and can_fit[order.policy] and not order.at_once and book.used < MOST_USED
     end
     if charged and order.cost > 0 and order.action == CHARGE then
-      receipt = order.class.add(book, order)
       if order.unsettled and not own_refusal then
         book.unsettled, book.unsettled_until = book.unsettled + order.cost, now + LEASE
       end
+      local present = now
+      now = not order.at_once and start or now -- Where Python passes `add` the time.
+      receipt, now = order.class.add(book, order), present
       write(book, order)
     end
     verdicts = verdicts .. (order.window == WARNING and warn(book, order, stage[i - 1].book)
-      or verdict(book, order, order.refused, own_refusal and 0 or receipt))
+      or verdict(book, order, order.refused, own_refusal and 0 or receipt, start))
   end
   return verdicts, admitted
 end
