@@ -13,6 +13,7 @@ nav:
   - Getting started:
       - tutorial.md
       - recipes.md
+      - metered.md
       - ninja.md
       - examples.md
       - moving.md

@@ -1,11 +1,8 @@
-"""The manual's examples for Python, Celery, allowlists and uninstalling do what their pages say."""
+"""The manual's examples for Python, allowlists and uninstalling do what their pages say."""
 
 import re
 import shlex
-import sys
 from pathlib import Path
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 from django.core.management import CommandError, call_command
@@ -76,22 +73,6 @@ def test_the_allowlist_and_the_blocklist(db, client):
         assert two_requests("192.0.2.9") == [404, 404]
         assert two_requests("203.0.113.5") == [403, 403]
         assert two_requests("198.51.100.1") == [404, 429]
-
-
-def test_a_celery_task_is_retried_when_the_budget_is_spent(db, monkeypatch, mailoutbox):
-    class Retry(Exception):
-        pass
-
-    monkeypatch.setitem(sys.modules, "celery", SimpleNamespace(shared_task=lambda **options: lambda function: function))
-    exec(example("recipes.md", "shared_task"), tasks := {})
-    task = mock.Mock(**{"retry.side_effect": Retry})
-    with override_policy("mail-provider", "10/s", per=[]), freeze_time():
-        for _ in range(10):
-            tasks["send_receipt"](task, "ann@example.com")
-        with pytest.raises(Retry):
-            tasks["send_receipt"](task, "ann@example.com")
-    task.retry.assert_called_once_with(countdown=1)
-    assert len(mailoutbox) == 10
 
 
 SIGN_IN = """

@@ -204,9 +204,9 @@ def test_a_cooldown(follow, clock):
     assert Caller().send("POST /servers/1/rebuild").status_code == 200
 
 
-def test_a_limit_in_a_background_task(follow, clock):
+def test_a_limit_in_a_background_task(follow, clock, monkeypatch):
     tasks = follow("A limit in a background task")
-    tasks.time = SimpleNamespace(sleep=clock.tick)
+    monkeypatch.setattr("time.sleep", clock.tick)
     seconds = []
     tasks.send_all([SimpleNamespace(send=lambda: seconds.append(clock().second))] * 25)
     assert seconds == [0] * 10 + [1] * 10 + [2] * 5
