@@ -89,7 +89,8 @@ def settle(
     With only a ``key``, it is added.
     """
     call, limiter = _Call(policy, key, request, cost, SETTLE), get_limiter()
-    return call.settled(limiter.settle(call.to_settle(limiter.rules, decision), call.cost or 0))
+    charges = call.to_settle(limiter.rules, decision)
+    return call.settled(charges, limiter.settle(charges, call.cost or 0))
 
 
 async def asettle(
@@ -97,7 +98,7 @@ async def asettle(
 ) -> Decision:
     call, limiter = _Call(policy, key, request, cost, SETTLE), await aget_limiter()
     charges = (key is None and call.earlier(decision)) or await sync_to_async(call.to_settle)(limiter.rules, decision)
-    return call.settled(await limiter.asettle(charges, call.cost or 0))
+    return call.settled(charges, await limiter.asettle(charges, call.cost or 0))
 
 
 def reset(policy: str, *, key: Any = None, request: Any = None) -> None:
@@ -122,6 +123,8 @@ def _socket_request(scope: dict[str, Any]) -> ASGIRequest:
 
 
 class _Call:
+    wait = 0.0
+
     def __init__(
         self,
         name: str,
@@ -134,9 +137,10 @@ class _Call:
     ) -> None:
         if (cost is not None or action == SETTLE) and (not isinstance(cost, int) or cost < 0):
             raise ValueError(f"A cost is a whole number of 0 or more, not {cost!r}.")
-        if wait is not None and (isinstance(wait, bool) or not isinstance(wait, int | float) or not wait >= 0):
-            raise ValueError(f"A wait is a number of seconds, 0 or more, not {wait!r}.")
-        self.wait = min(wait, MAX_PERIOD) if wait else 0
+        if wait is not None:
+            if isinstance(wait, bool) or not isinstance(wait, int | float) or not wait >= 0:
+                raise ValueError(f"A wait is a number of seconds, 0 or more, not {wait!r}.")
+            self.wait = min(wait, MAX_PERIOD)
         self.url_arguments: dict[str, Any] = {}
         if isinstance(request, dict):
             self.url_arguments, request = request.get("url_route", {}).get("kwargs", {}), _socket_request(request)
@@ -179,8 +183,8 @@ class _Call:
         keys = {budget.key for budget in charges.budgets}
         return [budget for budget in earlier if budget.key in keys] or charges
 
-    def settled(self, decision: Decision) -> Decision:
-        if self.request is not None:
+    def settled(self, charges: Charges | list[Budget], decision: Decision) -> Decision:
+        if self.request is not None and isinstance(charges, Charges):  # Earlier budgets have been changed in place.
             state_of(self.request).add(decision)
         return decision
 
@@ -218,10 +222,11 @@ class _Call:
             return Charges(Caller(rules), [])
         caller = self._caller(rules, policy)
         charges = Charges(caller, applicable(caller, (policy,), set()), self.cost, self.action)
-        if charges.refusal or not policy.enforced:
+        if self.wait and (charges.refusal or not policy.enforced):
             self.wait = 0
-        for budget in charges.budgets if policy.spec.warn_at else ():
-            budget.origin = Origin(caller.http, self.key)
+        if policy.spec.warn_at:
+            for budget in charges.budgets:
+                budget.origin = Origin(caller.http, self.key)
         if charges.needs_settling and self.action != PEEK and not self.reservation:
             # Nothing will settle a plain charge: it stays whatever the policy counts, and takes no slot.
             charges.budgets = [budget for budget in charges.budgets if budget.order.window != AT_ONCE]

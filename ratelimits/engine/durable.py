@@ -45,6 +45,7 @@ class DurableCounts:
         self._seen: dict[str, tuple[int, int]] = {}  # How each budget last stood in the other store.
         self._finished: set[str] = set()  # Budgets to which the database will add no more.
         self._started, self._is_loaded = time.monotonic(), False
+        self.is_idle = False  # It is known that no policy is or has been durable.
         self._threads = ThreadPoolExecutor(4, "ratelimits-durable")
         self._copying = Job("durable", 0, self._copy_all)
         self._just_durable = {previous._uids[pk] for pk in previous._durable} if previous else set[str]()
@@ -115,7 +116,7 @@ class DurableCounts:
                 self._note_durable(pk)
             if pk in self._durable_at:
                 self._write(f"all-copied:{self._uids[pk]}", b"no")
-        self._is_loaded = True
+        self._is_loaded, self.is_idle = True, not (self._durable or self._durable_at)
         if self._durable:
             self._copying.ask()
 

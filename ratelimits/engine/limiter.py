@@ -55,9 +55,7 @@ class Limiter:
         The charges of one enforced policy may ``wait`` so many seconds for room.
         """
         if wait:
-            charges, now = run_sync(
-                Waiter(charges, wait, partial(self._charge, aio=False), aio=False).wait(reservation)
-            )
+            charges, now = run_sync(Waiter(charges, wait, self._charge, aio=False).wait(reservation))
         else:
             now = run_sync(self._charge(charges, reservation, aio=False))
         decision = self._conclude(charges, now)
@@ -67,7 +65,7 @@ class Limiter:
 
     async def adecide(self, charges: Charges, reservation: Reservation | None = None, wait: float = 0) -> Decision:
         if wait:
-            charges, now = await Waiter(charges, wait, partial(self._charge, aio=True), aio=True).wait(reservation)
+            charges, now = await Waiter(charges, wait, self._charge, aio=True).wait(reservation)
         else:
             work = self._charge(charges, reservation, aio=True)
             now = await (run_to_the_end(work) if charges.needs_settling else work)
@@ -82,7 +80,7 @@ class Limiter:
             for budget in charges.budgets:
                 if budget.policy.warn_at and not budget.origin:
                     budget.origin = Origin(charges.caller.http)
-        durable = self.durable
+        durable = None if not self.durable or self.durable.is_idle else self.durable
         if durable and await durable.is_in_use(aio=aio) and durable.concerns(map(_ORDER, charges.budgets)):
             now = await charge_both(charges, durable, partial(self._charge_in, durable=durable, aio=aio), aio=aio)
         else:
@@ -99,7 +97,7 @@ class Limiter:
         """Ask this store or, while it is unavailable, those that stand in for it."""
         while store and charges.budgets and not charges.refusal:
             entries = [*map(_ENTRY, charges.budgets)]
-            recalled = self._refusals.recall(entries)
+            recalled = self._refusals.recall(entries) if self._refusals.answers else None
             if durable and not recalled:
                 await durable.catch_up(entries, aio=aio)
             if store is not self.store:

@@ -14,16 +14,16 @@ class RecentRefusals:
     def __init__(self, clock: Callable[[], int]) -> None:
         self._clock = clock
         # By its entries: when it was remembered, for how long it holds, and the store's answer.
-        self._answers: dict[tuple[Entry, ...], tuple[int, int, int, list[Verdict]]] = {}
-        self.clear = self._answers.clear
+        self.answers: dict[tuple[Entry, ...], tuple[int, int, int, list[Verdict]]] = {}
+        self.clear = self.answers.clear
 
     def recall(self, entries: list[Entry]) -> Answer | None:
-        if not (self._answers and (found := self._answers.get(tuple(entries)))):
+        if not (found := self.answers.get(tuple(entries))):
             return None
         since, good_for, now, verdicts = found
         if 0 <= (passed := self._clock() - since) < good_for:
             return now + passed, [(no, left, wait and wait - passed, reset, 0) for no, left, wait, reset, _ in verdicts]
-        self._answers.pop(tuple(entries), None)
+        self.answers.pop(tuple(entries), None)
         return None
 
     def remember(self, entries: list[Entry], now: int, verdicts: list[Verdict], *, eagerly: bool = False) -> None:
@@ -39,7 +39,7 @@ class RecentRefusals:
             may_come_back = order.unsettled or order.window == AT_ONCE
             if receipt or order.count_refused or order.action != CHARGE or (may_come_back and not is_spent):
                 return
-        if len(self._answers) >= _MOST_REMEMBERED:
+        if len(self.answers) >= _MOST_REMEMBERED:
             self.clear()
         good_for = min(REMEMBER_MS, *(wait for refused, _, wait, _, _ in verdicts if refused))
-        self._answers[tuple(entries)] = self._clock(), good_for, now, verdicts
+        self.answers[tuple(entries)] = self._clock(), good_for, now, verdicts

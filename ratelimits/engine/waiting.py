@@ -19,7 +19,7 @@ from ratelimits.utils.aio import run_to_the_end
 # Milliseconds between two looks at a queue: for those at its head, and at the most.
 POLL, SLOWEST_POLL = 50, 1000
 
-Charge = Callable[[Charges, Reservation | None], Coroutine[Any, Any, int]]
+Charge = Callable[..., Coroutine[Any, Any, int]]  # The limiter's one attempt.
 
 
 class Waiter:
@@ -101,7 +101,7 @@ class Waiter:
         return min(POLL * rounds, SLOWEST_POLL)
 
     async def _send(self, charges: Charges, reservation: Reservation | None) -> int:
-        work = self._charge(charges, reservation)
+        work = self._charge(charges, reservation, aio=self._aio)
         now = await (run_to_the_end(work) if self._aio else work)
         self._spend(0)
         return now

@@ -19,6 +19,7 @@ from tests.helpers import make_policy
 from tests.servers import wait_until
 from tests.support.clients import hang_up, left
 from tests.support.commands import import_policies
+from tests.support.internals import instead_of_waiting
 from tests.support.manual import block, read_blocks
 
 pytestmark = pytest.mark.django_db
@@ -74,7 +75,7 @@ def test_from_the_estimate_to_the_next_month(billing, client, alice, mailoutbox,
 
 
 def test_calls_to_a_partner_reach_its_rate(billing, clock, monkeypatch):
-    monkeypatch.setattr("time.sleep", clock.tick)
+    instead_of_waiting(monkeypatch, clock.tick)
     began, partner = timezone.now(), SimpleNamespace(translate=lambda text: (timezone.now() - began).total_seconds())
     assert list(billing.partner.translate_all(partner, "a" * 30)) == pytest.approx(
         [n / 10 for n in range(30)], abs=0.002
@@ -110,7 +111,7 @@ def test_a_django_task_waits_for_a_near_turn_and_is_enqueued_for_a_far_one(
 ):
     package = "django.tasks" if django.VERSION >= (6,) else "django_tasks"
     settings.TASKS = {"default": {"BACKEND": f"{package}.backends.dummy.DummyBackend"}}
-    monkeypatch.setattr("time.sleep", clock.tick)
+    instead_of_waiting(monkeypatch, clock.tick)
     code = block("docs/recipes.md", "python", "django.tasks").replace("django.tasks", package)
     task = module("shop_tasks", code).send_receipt
     make_policy("mail-provider", "1/5s", "2/min", per=[])

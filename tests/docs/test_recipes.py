@@ -19,6 +19,7 @@ from strawberry.django.views import GraphQLView
 
 from tests.support.clients import Caller, budget, hang_up, wait
 from tests.support.commands import import_policies, run
+from tests.support.internals import instead_of_waiting
 from tests.support.manual import read_blocks
 
 BLOCKS = read_blocks("docs/recipes.md")
@@ -206,7 +207,7 @@ def test_a_cooldown(follow, clock):
 
 def test_a_limit_in_a_background_task(follow, clock, monkeypatch):
     tasks = follow("A limit in a background task")
-    monkeypatch.setattr("time.sleep", clock.tick)
+    instead_of_waiting(monkeypatch, clock.tick)
     seconds = []
     tasks.send_all([SimpleNamespace(send=lambda: seconds.append(clock().second))] * 25)
     assert seconds == [0] * 10 + [1] * 10 + [2] * 5

@@ -281,8 +281,9 @@ def test_a_key_picks_among_a_requests_charges(settle):
 
 def test_a_request_that_a_test_hands_to_a_view_twice_is_two_requests():
     tokens()
-    request = RequestFactory().get("/?used=300")
-    assert [left(answer(request)) for _ in range(2)] == [700, 400]
+    request = RequestFactory().get("/?used=200")
+    assert [left(answer(request)) for _ in range(2)] == [800, 600]
+    assert [stream(request).getvalue() and remaining() for _ in range(2)] == [400, 200]
 
 
 @pytest.mark.parametrize("view", ["answer", "stream"])

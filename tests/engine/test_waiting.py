@@ -13,6 +13,7 @@ from ratelimits.signals import request_refused
 from tests.helpers import make_policy
 from tests.servers import free_port, wait_until
 from tests.support.clients import START
+from tests.support.internals import instead_of_waiting
 
 pytestmark = pytest.mark.django_db
 KEY = "192.0.2.1"
@@ -26,13 +27,7 @@ def partner(*limits, **fields):
 @pytest.fixture
 def naps(clock, monkeypatch):
     """The length of each sleep. None takes any time, so the callers all come at the same instant."""
-    lengths = []
-
-    async def sleep(seconds):
-        lengths.append(seconds)
-
-    monkeypatch.setattr("ratelimits.engine.waiting.time.sleep", lengths.append)
-    monkeypatch.setattr("ratelimits.engine.waiting.asyncio.sleep", sleep)
+    instead_of_waiting(monkeypatch, (lengths := []).append)
     return lengths
 
 
@@ -105,8 +100,7 @@ def test_a_bad_wait(pace, wait):
 
 def test_parallel_waiters_each_get_a_turn_of_their_own(each_store, monkeypatch):
     partner("1/hour bucket", durable=each_store == "durable")
-    naps, sleep = [], time.sleep
-    monkeypatch.setattr(time, "sleep", lambda seconds: naps.append(seconds) if seconds > 60 else sleep(seconds))
+    instead_of_waiting(monkeypatch, (naps := []).append)
     with ThreadPoolExecutor(16) as threads:
         list(threads.map(lambda _: charge("partner", wait=86_400), range(16)))
     assert sorted(round(seconds / 3600) for seconds in naps) == [*range(1, 16)]

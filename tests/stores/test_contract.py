@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ratelimits.core.orders import CLEAR, GIVE_BACK, KEEP, LEASE, NEVER, PEEK, RENEW
+from ratelimits.core.orders import CLEAR, GIVE_BACK, KEEP, LEASE, NEVER, PEEK, RENEW, SETTLE, WARNING
 from ratelimits.stores.database import DatabaseStore
 from ratelimits.stores.sqlite import LocalStore
 from ratelimits.utils.aio import run_sync
@@ -100,6 +100,20 @@ def test_costs_refunds_peeks_and_clearing(run, rate):
     assert run(0, order(rate, cost=50, action=GIVE_BACK, receipt=first.receipt)).left == 50
     assert run(0, order(rate, action=CLEAR)).left == 60
     assert run(0, order(rate)).left == 59
+
+
+@every_store
+def test_settling_warning_and_waiting(run):
+    rate, warning = "60/min bucket", order("48/min", window=WARNING, cost=0)
+    first, warned = run(0, order(rate, cost=10), warning)
+    assert not warned.receipt
+    settling = order(rate, action=SETTLE, cost=80, receipt=first.receipt), warning._replace(action=SETTLE)
+    assert [(each.left, each.wait, each.receipt) for each in run(0, *settling)] == [
+        (0, 31 * SECOND, START + 90 * SECOND),
+        (0, 0, 1),
+    ]
+    waiting, warned = run(SECOND, order(rate, receipt=MINUTE), warning)
+    assert (waiting.refused, waiting.wait, warned.receipt) == (0, 30 * SECOND, 0)
 
 
 def test_a_refund_that_comes_after_its_charge_expired_takes_no_other(run):

@@ -34,6 +34,17 @@ def use_file_store(path):
     stores.use_store(stores.guard(LocalStore(path)))
 
 
+def instead_of_waiting(monkeypatch, sleep):
+    """``wait=`` calls this with the seconds that it would sleep. Background threads still sleep."""
+    from ratelimits.engine.waiting import Waiter
+
+    async def _sleep(waiter, milliseconds):
+        sleep(milliseconds / 1000)
+        waiter._spend(milliseconds)
+
+    monkeypatch.setattr(Waiter, "_sleep", _sleep)
+
+
 def worker_state():
     """Which of this process's stores are unavailable, and when it last built its rules."""
     from ratelimits.rules.cache import get_rules

@@ -3,8 +3,8 @@
 -- The reply packs the time and then the verdicts.
 --
 -- Redis allocates each function, table and shared variable anew for every call, which is much of a call's cost.
--- So `Ledger` and `Bucket` are built only when an order needs them, a constant is declared where it is used, and
--- a table gets all its fields at once.
+-- So `Ledger` and `Bucket` are built only when an order needs them, and `in_full` only for more than a plain charge.
+-- A constant is declared where it is used, and a table gets all its fields at once.
 
 local now = struct.unpack('<d', ARGV[1])
 if now == 0 then
@@ -27,7 +27,7 @@ end
 
 -- A ledger's entries are in `tape`, from `base` on. A long one has no `tape`: it is read by the page and
 -- written in place, so that its length costs nothing.
-local function Ledger()
+local function Ledger(in_full)
   local HEAD, HEAD_SIZE = '<dddddHHHBB', 48
 
   local function entry(book, index)
@@ -152,6 +152,8 @@ local function Ledger()
     return book.newest
   end
 
+  if not in_full then return { open = open, dump = dump, fits_at = fits_at, add = add } end
+
   local function cut(book, expiry)
     local later = {}
     while book.used > 0 and book.newest >= expiry do
@@ -190,10 +192,23 @@ local function Ledger()
     return receipt
   end
 
-  return { open = open, dump = dump, fits_at = fits_at, add = add, amend = amend, cut = cut }
+  local function warn(note, order, book, write)
+    local used = book.used - book.unsettled
+    local is_warned = note.used > 0 and 2 * math.min(book.before, used) >= order.capacity
+    local is_low = used >= order.capacity
+    order.receipt = is_low and book.newest or is_warned and note.newest or now
+    if order.receipt ~= note.newest then
+      note = open(order, '')
+      amend(note, order, 1)
+      write(note, order)
+    end
+    return struct.pack('<i8i8i8i8i8', 0, 0, 0, now, is_low and not is_warned and 1 or 0)
+  end
+
+  return { open = open, dump = dump, fits_at = fits_at, add = add, amend = amend, cut = cut, warn = warn }
 end
 
-local function Bucket()
+local function Bucket(in_full)
   local function fill(book, order, level, empty_by)
     book.level = math.max(level, 0)
     book.used = math.min(math.ceil(book.level / order.period), order.capacity)
@@ -225,14 +240,7 @@ local function Bucket()
     return math.min(book.at + math.max(math.ceil(excess / order.amount), 1), book.newest)
   end
 
-  local function overfill(book, order, extra)
-    local LONGEST_DEBT, OVERDRAWN = 732 * 86400000, -1
-    extra = math.min(extra, (book.at + LONGEST_DEBT - book.newest) * order.amount)
-    local span = math.ceil(extra / order.amount)
-    fill(book, order, book.level + extra, book.newest + span)
-    if book.level > order.capacity * order.period then book.unsettled_until = OVERDRAWN end
-    return span
-  end
+  local overfill
 
   local function add(book, order)
     local brim = order.capacity * order.period
@@ -242,6 +250,17 @@ local function Bucket()
       fill(book, order, math.min(book.level + order.cost * order.period, brim), math.huge)
     end
     return book.newest
+  end
+
+  if not in_full then return { open = open, dump = dump, fits_at = fits_at, add = add } end
+
+  function overfill(book, order, extra)
+    local LONGEST_DEBT, OVERDRAWN = 732 * 86400000, -1
+    extra = math.min(extra, (book.at + LONGEST_DEBT - book.newest) * order.amount)
+    local span = math.ceil(extra / order.amount)
+    fill(book, order, book.level + extra, book.newest + span)
+    if book.level > order.capacity * order.period then book.unsettled_until = OVERDRAWN end
+    return span
   end
 
   local function amend(book, order, change)
@@ -265,7 +284,12 @@ local function open(index)
   local ORDER, ORDER_SIZE, CLEAR, BUCKET, AT_ONCE = '<BBddddddBBBB', 54, 5, 4, 5
   local action, window, amount, capacity, period, cost, receipt, policy, _, shadow, count_refused, unsettled =
     struct.unpack(ORDER, ARGV[1], 9 + (index - 1) * ORDER_SIZE)
-  if window == BUCKET then bucket = bucket or Bucket() else ledger = ledger or Ledger() end
+  local PEEK, WARNING, class = 1, 6, ledger
+  if window == BUCKET then class = bucket end
+  local in_full = action > PEEK or receipt > 0 or window == WARNING
+  if not class or (in_full and not class.amend) then
+    if window == BUCKET then bucket = Bucket(in_full) else ledger = Ledger(in_full) end
+  end
   local order = {
     key = KEYS[index], action = action, window = window, amount = amount, capacity = capacity, period = period,
     cost = cost, receipt = receipt, policy = policy, at_once = window == AT_ONCE,
@@ -273,7 +297,7 @@ local function open(index)
     class = window == BUCKET and bucket or ledger,
   }
   local data = action == CLEAR and '' or redis.pcall('GETRANGE', order.key, '0', '255') -- An error has length 0.
-  local book, PEEK = order.class.open(order, data), 1
+  local book = order.class.open(order, data)
   if receipt > 0 and action == PEEK and window ~= BUCKET then ledger.cut(book, receipt) end
   book.unsettled = now < book.unsettled_until and math.min(book.unsettled, book.used) or 0
   order.book, book.before = book, book.used - book.unsettled
@@ -301,29 +325,19 @@ local function verdict(book, order, refused, receipt, start)
   return struct.pack('<i8i8i8i8i8', refused and 1 or 0, left, wait, reset_at, receipt)
 end
 
-local function warn(note, order, book)
-  local used = book.used - book.unsettled
-  local is_warned, is_low = note.used > 0 and 2 * math.min(book.before, used) >= order.capacity, used >= order.capacity
-  order.receipt = is_low and book.newest or is_warned and note.newest or now
-  if order.receipt ~= note.newest then
-    note = ledger.open(order, '')
-    ledger.amend(note, order, 1)
-    write(note, order)
-  end
-  return struct.pack('<i8i8i8i8i8', 0, 0, 0, now, is_low and not is_warned and 1 or 0)
-end
-
 -- Returns the stage's verdicts, and whether it was admitted.
 local function decide(stage)
   local CHARGE, WARNING, LEASE, MOST_USED = 0, 6, 60000, 2 ^ 47
   local verdicts, admitted, can_fit = '', true, nil -- `can_fit` has an answer for each policy that refuses.
   local start = stage[1].receipt > 0 and stage[1].action == CHARGE and now
-  for i = 1, start and #stage or 0 do -- Python's `_start`.
-    local order, book, allowed, SHORT_WAIT = stage[i], stage[i].book, stage[i].capacity - stage[i].cost, 1000
-    if start and order.cost > 0 and book.used > allowed then
-      local fits_at = allowed >= 0 and not order.at_once and order.class.fits_at(book, order)
-      start = fits_at and fits_at <= now + order.receipt and (book.before > allowed or fits_at <= now + SHORT_WAIT)
-        and math.max(start, fits_at)
+  if start then -- Python's `_start`.
+    for _, order in ipairs(stage) do
+      local SHORT_WAIT, book, allowed = 1000, order.book, order.capacity - order.cost
+      if start and order.cost > 0 and book.used > allowed then
+        local fits_at = allowed >= 0 and not order.at_once and order.class.fits_at(book, order)
+        start = fits_at and fits_at <= now + order.receipt and (book.before > allowed or fits_at <= now + SHORT_WAIT)
+          and math.max(start, fits_at)
+      end
     end
   end
   for i = 1, #stage do
@@ -345,28 +359,14 @@ local function decide(stage)
         book.unsettled, book.unsettled_until = book.unsettled + order.cost, now + LEASE
       end
       local present = now
-      now = not order.at_once and start or now -- Where Python passes `add` the time.
+      if start and not order.at_once then now = start end -- Where Python passes `add` the time.
       receipt, now = order.class.add(book, order), present
       write(book, order)
     end
-    verdicts = verdicts .. (order.window == WARNING and warn(book, order, stage[i - 1].book)
+    verdicts = verdicts .. (order.window == WARNING and ledger.warn(book, order, stage[i - 1].book, write)
       or verdict(book, order, order.refused, own_refusal and 0 or receipt, start))
   end
   return verdicts, admitted
-end
-
-local function settle(book, order)
-  local GIVE_BACK, RENEW, SETTLE, LEASE = 2, 4, 6, 60000
-  if order.action == GIVE_BACK or order.action == RENEW then order.class.amend(book, order, -order.cost) end
-  if order.unsettled then
-    local change = order.action == SETTLE and order.cost or -order.cost
-    book.unsettled = math.max(book.unsettled + change, 0)
-    if change > 0 then book.unsettled_until = now + LEASE end
-  end
-  local receipt = order.action == RENEW and order.class.add(book, order) or 0
-  if order.action == SETTLE then receipt, order.cost = order.class.amend(book, order, order.cost), 1 end
-  write(book, order)
-  return verdict(book, order, false, receipt)
 end
 
 -- Run.
@@ -374,13 +374,24 @@ local PEEK, ORDER_SIZE, FIRST_STAGE_AT = 1, 54, 59
 local WARNING, reply, stage, previous = 6, struct.pack('<i8', now), nil, nil
 for index = 1, #KEYS do
   local order = open(index)
-  if order.action > PEEK then
-    reply = reply .. (order.window == WARNING and warn(order.book, order, previous) or settle(order.book, order))
-    previous = order.book
+  if order.action > PEEK and order.window == WARNING then
+    reply = reply .. ledger.warn(order.book, order, previous, write)
+  elseif order.action > PEEK then -- Python's `_settle`.
+    local GIVE_BACK, RENEW, SETTLE, LEASE, book = 2, 4, 6, 60000, order.book
+    if order.action == GIVE_BACK or order.action == RENEW then order.class.amend(book, order, -order.cost) end
+    if order.unsettled then
+      local change = order.action == SETTLE and order.cost or -order.cost
+      book.unsettled = math.max(book.unsettled + change, 0)
+      if change > 0 then book.unsettled_until = now + LEASE end
+    end
+    local receipt = order.action == RENEW and order.class.add(book, order) or 0
+    if order.action == SETTLE then receipt, order.cost = order.class.amend(book, order, order.cost), 1 end
+    write(book, order)
+    reply, previous = reply .. verdict(book, order, false, receipt), book
   else
     if stage then stage[#stage + 1] = order else stage = { order } end
-    local next_stage_at = FIRST_STAGE_AT + index * ORDER_SIZE
-    if string.byte(ARGV[1], next_stage_at) ~= string.byte(ARGV[1], next_stage_at - ORDER_SIZE) then
+    local orders, next_stage_at = ARGV[1], FIRST_STAGE_AT + index * ORDER_SIZE
+    if next_stage_at > #orders or orders:byte(next_stage_at) ~= orders:byte(next_stage_at - ORDER_SIZE) then
       local verdicts, admitted = decide(stage)
       reply, stage = reply .. verdicts, nil
       if not admitted then break end
