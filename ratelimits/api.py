@@ -9,12 +9,13 @@ from asgiref.sync import sync_to_async
 from django.core.handlers.asgi import ASGIRequest
 
 from ratelimits.callers.caller import Caller
-from ratelimits.core.decision import Budget, Decision, Origin
+from ratelimits.core.decision import Budget, Decision
 from ratelimits.core.orders import AT_ONCE, CHARGE, PEEK, SETTLE, Entry
 from ratelimits.core.policies import FAILURES, OFF, SUCCESSES
 from ratelimits.core.rates import MAX_AMOUNT, MAX_PERIOD
 from ratelimits.engine.charges import Charges, applicable, terms
 from ratelimits.engine.limiter import aget_limiter, get_limiter
+from ratelimits.engine.low_budgets import watch
 from ratelimits.engine.reservations import Reservation
 from ratelimits.exceptions import REFUSALS, PolicyMissing, RateLimited
 from ratelimits.http.flow import signal_refusal
@@ -225,8 +226,7 @@ class _Call:
         if self.wait and (charges.refusal or not policy.enforced):
             self.wait = 0
         if policy.spec.warn_at:
-            for budget in charges.budgets:
-                budget.origin = Origin(caller.http, self.key)
+            watch(charges, self.key)
         if charges.needs_settling and self.action != PEEK and not self.reservation:
             # Nothing will settle a plain charge: it stays whatever the policy counts, and takes no slot.
             charges.budgets = [budget for budget in charges.budgets if budget.order.window != AT_ONCE]

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
-from weakref import ref
 
 from django.utils.translation import get_language, gettext, ngettext
 
@@ -27,13 +26,14 @@ def new_request_id() -> str:
     return f"{random.getrandbits(128):032x}"
 
 
+@dataclass(slots=True)
 class Origin:
-    """The request and the ``key=`` that a charge was made for. It neither keeps the request alive nor pickles it."""
+    """The `Caller` and the ``key=`` that a charge was made for."""
 
-    def __init__(self, request: Any, key: Any = None) -> None:
-        self.request, self.key = request and ref(request), key
+    caller: Any
+    key: Any = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Any, ...]:  # A caller holds its request, which cannot be pickled.
         return Origin, (None, self.key)
 
 
@@ -51,7 +51,7 @@ class Budget:
     reset_ms: int = 0  # When all of its charges have expired, in Unix milliseconds.
     receipt: int = 0
     store: str = ""  # The description of the store that answered, unless that is the site's main one.
-    origin: Origin | None = None  # Only under a policy that warns.
+    origin: Origin | None = field(default=None, repr=False)  # Only where it has a warning.
     ran_low: bool = False  # It has reached `warn_at`, and nobody has been told yet.
 
     @property

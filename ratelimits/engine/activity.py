@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from hashlib import blake2b
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.http import HttpRequest
 from django.utils.crypto import salted_hmac
@@ -23,7 +23,7 @@ from ratelimits.callers import credentials
 from ratelimits.callers.addresses import client_address, get_monitor
 from ratelimits.callers.caller import Caller
 from ratelimits.conf import get_conf
-from ratelimits.core.decision import Refusal
+from ratelimits.core.decision import Budget, Refusal
 from ratelimits.core.subjects import Subject
 from ratelimits.engine.charges import Charges
 from ratelimits.rules.policies import LivePolicy
@@ -36,8 +36,9 @@ ALLOWED, REFUSED, WOULD_REFUSE = range(3)
 MINUTE, HOUR = 60_000, 3_600_000
 KEEP_SECONDS = {MINUTE: 2 * 3600, HOUR: 8 * 86_400}
 FLUSH_EVERY = 2.0
-MOST_CALLERS = 200  # In each hour's document, and in the list of recent refusals.
-RECENT = "activity:recent"
+MOST_CALLERS = 200  # In each hour's document, and in the lists of recent refusals and of low budgets.
+RECENT, LOW = "activity:recent", "activity:low"
+_KEEP_LOW_SECONDS = 32 * 86_400
 ID_LENGTH = 16  # Of a record's id: too long for two callers to meet on one, by chance or by design.
 # In place of a policy's uid, for the refusals that no policy makes.
 SITE_BLOCK, LOCKOUT, MISSING_POLICY = "", "lockout", "missing"
@@ -78,6 +79,18 @@ _ROW = attrgetter(*Refused.__slots__[:-1])
 SAME_ANSWER = attrgetter(
     "policy", "idents", "shadow", "status"
 )  # An hour's list sums these, and names the last caller.
+
+
+class LowBudget(NamedTuple):
+    """A budget as it stood when it reached its policy's ``warn_at``."""
+
+    key: str
+    values: dict[str, str]  # As in `Refused`.
+    rate: str
+    capacity: int
+    left: int
+    at_ms: int
+    reset_ms: int
 
 
 def document_name(span: int, number: int) -> str:
@@ -152,6 +165,7 @@ class Recorder:
         # By the minute's number, how often each event happened. `_totals` says what each kind of event adds to.
         self.events: defaultdict[int, defaultdict[Any, int]] = defaultdict(partial(defaultdict, int))
         self.refused: dict[object, Refused] = {}
+        self._low: dict[str, LowBudget] = {}
         self._unsent: list[_Edit] = []
         get_monitor.cache_clear()
 
@@ -241,15 +255,26 @@ class Recorder:
         if not self.job.due:
             self.job.ask()
 
+    def record_low(self, budget: Budget, caller: Caller | None, now: int) -> None:
+        if len(self._low) < MOST_CALLERS * 5:
+            values = {name: value for name, value in (readable_values(caller) if caller else ()) if name in budget.key}
+            figures = str(budget.rate), budget.limit, budget.remaining, now, budget.reset_ms
+            self._low[budget.key] = LowBudget(budget.key, values, *figures)
+        if not self.job.due:
+            self.job.ask()
+
     def flush(self) -> bool:
         """Send what has been counted. What the store cannot take now is kept for its return."""
         events, self.events = self.events, defaultdict(partial(defaultdict, int))
         refused, self.refused = self.refused, {}
+        low, self._low = self._low, {}
         totals, counts = _totals(events)
         for observe in count_observers:
             observe(counts)
         unsent, self._unsent = self._unsent, []
         unsent += _edits(totals, list(refused.values()))
+        if low:
+            unsent.append((LOW, partial(_merge_low, list(low.values())), _KEEP_LOW_SECONDS))
         if counts and (monitor := get_monitor(get_conf().proxies)).unsent:
             monitor.unsent, document = False, json.dumps({"diagnosis": monitor.diagnosis}).encode()
             unsent.append((proxies_document_name(), lambda _: document, KEEP_SECONDS[MINUTE]))
@@ -328,6 +353,17 @@ def _merge(
         document["callers"] = [*map(_ROW, kept)]
         document["values"] = values_in(kept)
     return json.dumps(document, separators=(",", ":")).encode()
+
+
+def low_budgets_in(document: dict[str, Any]) -> list[LowBudget]:
+    """The latest first."""
+    return [LowBudget(*row) for row in document.get("budgets", ())]
+
+
+def _merge_low(new: list[LowBudget], data: bytes | None) -> bytes:
+    known = sorted(low_budgets_in(parse_document(data)) + new, key=attrgetter("at_ms"))
+    kept = sorted({each.key: each for each in known}.values(), key=attrgetter("at_ms"), reverse=True)
+    return json.dumps({"budgets": kept[:MOST_CALLERS]}, separators=(",", ":")).encode()
 
 
 recorder = Recorder()

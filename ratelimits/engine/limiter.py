@@ -7,13 +7,13 @@ from operator import attrgetter
 
 from django.utils.translation import gettext as _
 
-from ratelimits.core.decision import Budget, Decision, Origin, Refusal, longest_wait
+from ratelimits.core.decision import Budget, Decision, Refusal, longest_wait
 from ratelimits.core.orders import AT_ONCE, CHARGE, CLEAR, GIVE_BACK, SETTLE, Entry
 from ratelimits.core.policies import LOCAL, REFUSE
 from ratelimits.engine.activity import Recorder, recorder
 from ratelimits.engine.charges import Charges
 from ratelimits.engine.durable import DurableCounts, durable_counts
-from ratelimits.engine.low_budgets import asignal_low, signal_low, take_warnings, with_warnings
+from ratelimits.engine.low_budgets import asignal_low, signal_low, take_warnings, watch, with_warnings
 from ratelimits.engine.refusals import RecentRefusals
 from ratelimits.engine.reservations import Reservation, settle_at
 from ratelimits.engine.two_stores import charge_both
@@ -77,9 +77,7 @@ class Limiter:
     async def _charge(self, charges: Charges, reservation: Reservation | None, *, aio: bool) -> int:
         """Fill in each budget's verdict. Returns the time of the verdicts."""
         if self._warns:
-            for budget in charges.budgets:
-                if budget.policy.warn_at and not budget.origin:
-                    budget.origin = Origin(charges.caller.http)
+            watch(charges)
         durable = None if not self.durable or self.durable.is_idle else self.durable
         if durable and await durable.is_in_use(aio=aio) and durable.concerns(map(_ORDER, charges.budgets)):
             now = await charge_both(charges, durable, partial(self._charge_in, durable=durable, aio=aio), aio=aio)
@@ -102,7 +100,7 @@ class Limiter:
                 await durable.catch_up(entries, aio=aio)
             if store is not self.store:
                 for budget in charges.budgets:
-                    budget.store = store.store.description
+                    budget.store = str(store.store.description)
             sent = with_warnings(charges.budgets, entries) if self._warns and not recalled else entries
             try:
                 now, verdicts = recalled or await store.run(sent, aio, self._clock() if self._clock else 0)

@@ -1,12 +1,22 @@
 """``warn_at``: the call that charges a budget also asks whether it has just run low, so only one worker is told."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from asgiref.sync import sync_to_async
 
-from ratelimits.core.decision import Budget, Decision
+from ratelimits.core.decision import Budget, Decision, Origin
 from ratelimits.core.orders import AT_ONCE, CHARGE, KEEP, SETTLE, WARNING, Entry, Verdict
+from ratelimits.engine.activity import recorder
+from ratelimits.engine.charges import Charges
 from ratelimits.signals import budget_low
+
+
+def watch(charges: Charges, key: Any = None) -> None:
+    """Pick the budgets that have a warning, and note whom it would be about."""
+    for budget in charges.budgets:
+        if budget.policy.warn_at and not (budget.origin or budget.order.shadow or budget.order.window == AT_ONCE):
+            budget.origin = Origin(charges.caller, key)
 
 
 def with_warnings(budgets: Sequence[Budget], entries: Sequence[Entry]) -> list[Entry]:
@@ -14,8 +24,7 @@ def with_warnings(budgets: Sequence[Budget], entries: Sequence[Entry]) -> list[E
     extended = []
     for budget, (key, order) in zip(budgets, entries, strict=True):
         extended.append((key, order))
-        counts = order.action in (CHARGE, KEEP, SETTLE) and order.window != AT_ONCE and not order.shadow
-        if counts and budget.origin and budget.policy.warn_at:
+        if budget.origin and budget.policy.warn_at and order.action in (CHARGE, KEEP, SETTLE):
             mark = -(-order.capacity * budget.policy.warn_at // 100)
             # The key has the mark in it, so a caller whose limit is raised is warned again.
             extended.append((f"warned:{mark}:{key}", order._replace(window=WARNING, capacity=mark, cost=0)))
@@ -36,7 +45,8 @@ def take_warnings(budgets: Sequence[Budget], entries: Sequence[Entry], verdicts:
 def signal_low(decision: Decision) -> None:
     for budget in decision.counted:
         if budget.ran_low and (origin := budget.origin):
-            budget.ran_low, request = False, origin.request and origin.request()
+            budget.ran_low, request = False, origin.caller and origin.caller.http
+            recorder.record_low(budget, origin.caller, decision.now_ms)
             budget_low.send_robust(Decision, request=request, key=origin.key, decision=decision, budget=budget)
 
 

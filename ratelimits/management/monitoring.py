@@ -6,8 +6,8 @@ from django.core.management.base import BaseCommand, CommandError
 
 from ratelimits.checks import all_findings, is_failure
 from ratelimits.core.translation import gettext as _
-from ratelimits.management.output import MOST_REFUSALS, local_time, policy_label, refusals_table, say, table
-from ratelimits.operations.activity import SPANS, activity
+from ratelimits.management.output import MOST_REFUSALS, local_time, policy_label, refusals_table, say, say_more, table
+from ratelimits.operations.activity import SPANS, activity, near_a_limit
 from ratelimits.operations.budgets import find_source
 from ratelimits.operations.coverage import CREDENTIALS
 from ratelimits.operations.explain import explain
@@ -58,7 +58,8 @@ def show_status(command: BaseCommand, **options: Any) -> None:
 def show_activity(command: BaseCommand, last: str, policy: str | None, **options: Any) -> None:
     """Show what each policy has allowed and refused, and whom it refused, over all workers."""
     rules = current_rules()
-    found = activity(rules, SPANS[last], find_policy(rules, policy) if policy else None)
+    only = find_policy(rules, policy) if policy else None
+    found, near = activity(rules, SPANS[last], only), near_a_limit(rules, SPANS[last], only)
     modes = {"enforce": _("enforce"), "shadow": _("shadow"), "off": _("off")}
     rows = [
         (each.name, modes[each.spec.mode], *tally) if isinstance(each, LivePolicy) else (each, "-", *tally)
@@ -83,6 +84,14 @@ def show_activity(command: BaseCommand, last: str, policy: str | None, **options
         say(command, "  " + _("Counted since %(time)s.", time=local_time(found.most_refused_since)))
     if found.unlisted:
         say(command, "  " + _("Refusals of callers who were too many to keep: %(count)d.", count=found.unlisted))
+    warned = (
+        (" ".join(subjects) or _("everyone"), warning.name, budget.rate, local_time(at), budget.left)
+        for budget, warning, subjects, at in near[:most]
+    )
+    table(
+        command, _("Near a limit"), (_("Counted for"), _("Policy"), _("Limit"), _("Warned at"), _("Left then")), warned
+    )
+    say_more(command, near, most)
     refusals_table(command, _("Recent refusals"), found.recent, most)
     say(command, "", *find_source().notes)
 

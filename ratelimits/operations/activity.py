@@ -17,14 +17,17 @@ from ratelimits.engine.activity import (
     ALLOWED,
     HOUR,
     LOCKOUT,
+    LOW,
     MINUTE,
     MISSING_POLICY,
     RECENT,
     SAME_ANSWER,
     SITE_BLOCK,
     WOULD_REFUSE,
+    LowBudget,
     Refused,
     document_name,
+    low_budgets_in,
     parse_document,
     recorder,
     records_in,
@@ -132,6 +135,13 @@ class RefusedCaller(NamedTuple):
         return _("would refuse (was allowed)") if self.record.shadow else str(_ANSWERS[self.record.status])
 
 
+class NearLimit(NamedTuple):
+    budget: LowBudget
+    policy: LivePolicy
+    subjects: list[str]
+    at: datetime
+
+
 @dataclass
 class Activity:
     span: Span
@@ -226,6 +236,21 @@ def activity(rules: RuleSet, span: Span, only: LivePolicy | None = None) -> Acti
         [each for each in records if each.last_ms >= since],  # The last document read was RECENT.
         uncounted.among(each for each in policies.values() if isinstance(each, LivePolicy)),
     )
+
+
+def near_a_limit(rules: RuleSet, span: Span, only: LivePolicy | None = None) -> list[NearLimit]:
+    """The budgets that reached their ``warn_at`` in the span, or before it and have not expired since."""
+    policies, since, now = {only.uid: only} if only else by_uid(rules), span.numbers()[0] * span.step, now_ms()
+    found = [
+        (each, policy, each.key.partition("{")[2][:-1])
+        for each in low_budgets_in(*read_documents([LOW]))
+        if (policy := policies.get(each.key.partition(":")[0])) and (each.at_ms >= since or each.reset_ms > now)
+    ]
+    names = user_names(ident for *_, idents in found for ident in idents.split(","))
+    return [
+        NearLimit(each, policy, subjects_of(policy, idents, ChainMap(each.values, names)), as_datetime(each.at_ms))
+        for each, policy, idents in found
+    ]
 
 
 def by_uid(rules: RuleSet) -> dict[str, LivePolicy]:

@@ -19,7 +19,8 @@ from ratelimits.testing import override_policy
 from tests.admin.test_stale_forms import Tab
 from tests.helpers import make_policy, statuses
 from tests.servers import free_port, wait_until
-from tests.support.commands import export_policies, import_policies
+from tests.support.clients import url
+from tests.support.commands import export_policies, import_policies, run
 
 pytestmark = pytest.mark.django_db
 WINDOWS = ["rolling", "sliding", "fixed", "calendar", "bucket"]
@@ -177,6 +178,27 @@ def test_a_crossing_during_an_outage_is_signalled_by_the_next_charge(warnings, c
     wait_until(lambda: "is back" in caplog.text)
     spend()
     assert [each.left for each in warnings] == [1]
+
+
+def test_activity_lists_who_is_near_a_limit(admin_client, alice, clock):
+    quota("10/month")
+    make_policy("short", "5/min", per="user", warn_at=100)
+    make_policy("mail", "1/day", per="body:email", warn_at=50)
+    spend(7, "calm")
+    settle("quota", decision=spend(1, "<b>acme"), cost=9)
+    charge("short", key=alice.pk, cost=5)
+    charge("mail", key="ann@example.com")
+    shown = run("activity")
+    assert "url:team:<b>acme quota 10/month calendar 2030-01-01 12:00:00 UTC 1" in shown
+    assert "user:alice short 5/min" in shown
+    assert ("body:email:#" in shown, "ann@" in shown, "calm" in shown) == (True, False, False)
+    assert "alice" not in run("activity", "--policy", "quota")
+    clock.tick(2 * 3600)
+    assert ("acme" in run("activity"), "alice" in run("activity")) == (True, False)
+    assert "alice" in run("activity", "--last", "day")
+    admin_client.force_login(User.objects.get(username="admin"))  # At the clock's time.
+    page = admin_client.get(url("activity")).text
+    assert ("url:team:&lt;b&gt;acme</a>" in page, "1 of 10 left" in page) == (True, True)
 
 
 def test_the_file_and_the_test_helper_have_the_field(warnings):
