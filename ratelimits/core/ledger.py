@@ -21,7 +21,9 @@ OVERDRAWN = -1  # As a bucket's `unsettled_until`: what is above its brim is a d
 Write = tuple[bytes, int]
 
 
-def calendar_end(period: int, now: int) -> int:
+def calendar_end(period: int, anchor: int, now: int) -> int:
+    if anchor:
+        return now - (now - anchor) % period + period
     if period <= 7 * DAY:
         return now - (now + 3 * DAY) % period + period  # 1970 began on a Thursday; weeks begin on Monday.
     today = datetime.fromtimestamp(now // 1000, UTC)
@@ -140,7 +142,7 @@ class Ledger:
         if order.window == o.SLIDING:
             return (now * 6 // period * period + 5) // 6 + period
         if order.window == o.CALENDAR:
-            return calendar_end(period, now)
+            return calendar_end(period, order.anchor, now)
         if order.window == o.FIXED and self.used and self.newest > now:
             return int(self.newest)
         return self._rounded(now + period, order)
@@ -152,9 +154,13 @@ class Ledger:
 
     def add(self, order: Order, now: int) -> int:
         """Make the charge and return its receipt. One made on a slow clock expires with the newest."""
-        return self._append(self._new_expiry(order, now), order.cost)
+        return self._append(order, self._new_expiry(order, now), order.cost)
 
-    def _append(self, expiry: int, cost: int) -> int:
+    def _append(self, order: Order, expiry: int, cost: int) -> int:
+        if order.anchor and self.used and expiry < self.newest and (self.newest - expiry) % order.period:
+            # The billing day has moved, and earlier charges must not outlast it. A whole number of periods
+            # is no move: that is a charge that waits, or one made on a faster clock.
+            cost, self.used, self.first = cost + self.used, 0, self.stop
         if self.used and expiry <= self.newest:
             gap, amount = self._entry(self.stop - 1)
             self._put(self.stop - 1, gap, amount + cost)
@@ -185,10 +191,10 @@ class Ledger:
             if change <= 0 or 0 < receipt <= now:
                 return receipt
             if not receipt:
-                return self._append(self._new_expiry(order, now), change)
+                return self._append(order, self._new_expiry(order, now), change)
             later = self.cut(receipt := self._rounded(receipt, order))  # Its entry went when it came to nothing.
             for each in (receipt, change), *reversed(later):
-                self._append(*each)
+                self._append(order, *each)
             return receipt
         gap, amount = self._entry(index)
         self._put(index, gap, max(amount + change, 0))

@@ -31,6 +31,7 @@ class Order(NamedTuple):
     shadow: bool = False  # Its refusal binds no other policy.
     count_refused: bool = False
     unsettled: bool = False  # The charge may yet be given back.
+    anchor: int = 0  # When a calendar window turns over, if not in UTC. `period` is then the time to the next turn.
 
     @classmethod
     def of(cls, rate: Rate, action: int = CHARGE) -> Self:

@@ -2,7 +2,10 @@
 
 import re
 import unicodedata
+from calendar import monthrange
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
 from typing import Self
 
 from django.utils.translation import ngettext_lazy
@@ -19,6 +22,7 @@ DAY = 86_400
 MAX_AMOUNT = 10**12
 MAX_PERIOD = 366 * DAY
 MAX_LIMITS = 20
+_EPOCH, _MILLISECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(milliseconds=1)
 
 # Seconds, the full name and the other spellings. A month is 30 days unless the window is `calendar`.
 _UNITS = (
@@ -145,6 +149,29 @@ class Rate:
             return _("%(amount)s at once", amount=f"{self.amount:,}")
         rate = _IN_WORDS[self.period.unit] % {"amount": f"{self.amount:,}", "count": self.period.count}
         return _("%(rate)s, in bursts of up to %(burst)s", rate=rate, burst=f"{self.burst:,}") if self.burst else rate
+
+
+def billing_period(seconds: int, started: datetime, now: int) -> tuple[int, int]:
+    """The start and the length of the calendar period that starts nearest to ``now``, all in milliseconds.
+
+    It may not have begun yet. Either way, a store whose clock differs from ours can tell when its own period ends.
+    """
+    today = datetime.fromtimestamp(now // 1000, started.tzinfo)
+
+    def start(periods_from_now: int) -> int:
+        if seconds > 7 * DAY:
+            year, month = divmod(today.year * 12 + today.month - 1 + periods_from_now, 12)
+            moment = started.replace(year, month + 1, min(started.day, monthrange(year, month + 1)[1]), fold=0)
+        else:
+            # Within one zone, Python's arithmetic follows the wall clock. Minutes and hours must not.
+            step = timedelta(seconds=seconds)
+            first = started if seconds >= DAY else _EPOCH + (started - _EPOCH) % step
+            moment = first + ((today - first) // step + periods_from_now) * step
+        return (moment - _EPOCH) // _MILLISECOND
+
+    starts = sorted({*map(start, range(-1, 4))})
+    begin, end = min(pairwise(starts), key=lambda period: abs(period[0] - now))
+    return begin, end - begin
 
 
 def _number(text: str) -> int:

@@ -89,6 +89,14 @@ def test_each_window_refuses_until_the_wait_that_it_gave(run, rate, free_at, lef
     assert run(free_at, order(rate))[:2] == (0, left_then)
 
 
+@every_store
+def test_a_calendar_window_turns_over_at_its_anchor(run):
+    monthly = order("1/month", anchor=START + 3 * DAY, period=31 * DAY)
+    assert run(0, monthly)[:2] == (0, 0)
+    assert run(3 * DAY - 1, monthly)[:3] == (1, 0, 1)
+    assert run(3 * DAY, monthly)[:4] == (0, 0, 31 * DAY, START + 34 * DAY)
+
+
 @pytest.mark.parametrize("rate", ["60/min", "60/min sliding", "60/min fixed", "60/min calendar", "60/min bucket"])
 def test_costs_refunds_peeks_and_clearing(run, rate):
     first = run(0, order(rate, cost=50))

@@ -9,6 +9,7 @@ import random
 import struct
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import pytest
 from django.test import override_settings
@@ -16,7 +17,7 @@ from django.test import override_settings
 from ratelimits.conf import get_conf
 from ratelimits.core import orders as o
 from ratelimits.core.orders import Order
-from ratelimits.core.rates import Rate
+from ratelimits.core.rates import Rate, billing_period
 from ratelimits.stores.config import shared_store
 from ratelimits.stores.sqlite import LocalStore
 from ratelimits.utils.aio import run_sync
@@ -37,7 +38,7 @@ class Twins:
         if not self.released:
             return answer[1]
         ours, theirs = ([prefix + key for key, _ in entries] for prefix in ("rl1:", "released:"))
-        orders = b"".join(struct.pack("<BBddddddB???", *order) for _, order in entries)
+        orders = b"".join(struct.pack("<BBddddddB???", *order[:12]) for _, order in entries)
         self.released(theirs, [struct.pack("<d", now) + orders])
         values = self.client.mget(ours + theirs)
         assert values[: len(ours)] == values[len(ours) :]
@@ -266,6 +267,41 @@ def test_months_end_where_the_calendar_says(twins):
             first = int(datetime(year, month, 1, tzinfo=UTC).timestamp()) * 1000
             for now in (first - 1, first):
                 assert twins.run(now, (str(now), Order.of(rate)))[0][3] == next_calendar(rate, now)
+
+
+@pytest.mark.parametrize("unit", ["min", "hour", "day", "week", "month"])
+def test_the_twins_agree_while_billing_days_come_and_go(new_twins, unit):
+    rate, dice, now = Rate.parse(f"70000/{unit} calendar"), random.Random(unit), START
+    base, zone, started, held = Order.of(rate), ZoneInfo("America/Santiago"), None, []
+    for _ in range(600):
+        now += dice.choice([0, 1, -50, dice.randrange(base.period // 8)])
+        if dice.random() < 0.1:
+            started = dice.choice([None, datetime.fromtimestamp(dice.randrange(2 * 10**9), zone)])
+        if held and dice.random() < 0.2:
+            new_twins.run(now, ("k", held.pop(dice.randrange(len(held)))))
+        anchor, period = billing_period(rate.seconds, started, now) if started else (0, base.period)
+        order = base._replace(cost=dice.choice([1, 300]), anchor=anchor, period=period)
+        [(_, before, *_)] = new_twins.run(now, ("k", order._replace(action=o.PEEK)))
+        [(_, after, _, reset_at, receipt)] = new_twins.run(now, ("k", order))
+        assert after == before - order.cost and now < reset_at
+        held.append(order._replace(action=o.GIVE_BACK, receipt=receipt))
+
+
+@pytest.mark.parametrize("skew", [-10_000, 10_000])
+def test_a_worker_whose_clock_is_wrong_gains_nothing_on_billing_day(new_twins, skew):
+    def ms(month, day):
+        return int(datetime(2030, month, day, tzinfo=UTC).timestamp()) * 1000
+
+    def charge(store_clock, worker_clock):
+        anchor, period = billing_period(rate.seconds, datetime(2029, 1, 31, tzinfo=UTC), worker_clock)
+        order = Order.of(rate)._replace(anchor=anchor, period=period)
+        [(_, remaining, _, reset_at, _)] = new_twins.run(store_clock, ("k", order))
+        return remaining, reset_at
+
+    rate, turn = Rate.parse("9/month"), ms(2, 28)
+    assert charge(turn - 1, turn - 1 + skew) == (8, turn)
+    assert charge(turn, turn + skew) == (8, ms(3, 31))
+    assert charge(turn - 5000, turn - 5000) == (7, ms(3, 31))  # A store that has no clock of its own.
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ if now == 0 then
 end
 
 -- Days are counted in 400-year eras of years that begin on 1 March, so a leap day comes last.
-local function calendar_end(period)
+local function calendar_end(period, anchor)
+  if anchor ~= 0 then return now - (now - anchor) % period + period end
   local DAY = 86400000
   if period <= 7 * DAY then return now - (now + 3 * DAY) % period + period end
   local floor, today = math.floor, math.floor(now / DAY)
@@ -131,7 +132,7 @@ local function Ledger(in_full)
     local SLIDING, FIXED, CALENDAR, EXACT_CHARGES, GROUPS = 1, 2, 3, 5000, 2500
     local window, period, expiry = not exact and order.window, order.period, exact or now + order.period
     if window == SLIDING then return math.ceil(math.floor(now * 6 / period) * period / 6) + period end
-    if window == CALENDAR then return calendar_end(period) end
+    if window == CALENDAR then return calendar_end(period, order.anchor) end
     if window == FIXED and book.used > 0 and book.newest > now then return book.newest end
     if book.stop - book.first < EXACT_CHARGES then return expiry end
     return expiry + -expiry % math.ceil(period / GROUPS)
@@ -140,6 +141,9 @@ local function Ledger(in_full)
   -- With `expiry` and `cost`, it is Python's `_append`.
   local function add(book, order, expiry, cost)
     expiry, cost = expiry or new_expiry(book, order), cost or order.cost
+    if order.anchor ~= 0 and book.used > 0 and expiry < book.newest and (book.newest - expiry) % order.period ~= 0 then
+      cost, book.used, book.first = cost + book.used, 0, book.stop
+    end
     if book.used > 0 and expiry <= book.newest then
       local gap, amount = entry(book, book.stop - 1)
       put(book, book.stop - 1, gap, amount + cost)
@@ -281,8 +285,8 @@ local ledger, bucket
 -- Returns an order, with the `book` that its key holds and the `class` of that book.
 -- A key of another type, or a string that is not ours, reads as empty and is overwritten.
 local function open(index)
-  local ORDER, ORDER_SIZE, CLEAR, BUCKET, AT_ONCE = '<BBddddddBBBB', 54, 5, 4, 5
-  local action, window, amount, capacity, period, cost, receipt, policy, _, shadow, count_refused, unsettled =
+  local ORDER, ORDER_SIZE, CLEAR, BUCKET, AT_ONCE = '<BBddddddBBBBd', 62, 5, 4, 5
+  local action, window, amount, capacity, period, cost, receipt, policy, _, shadow, count_refused, unsettled, anchor =
     struct.unpack(ORDER, ARGV[1], 9 + (index - 1) * ORDER_SIZE)
   local PEEK, WARNING, class = 1, 6, ledger
   if window == BUCKET then class = bucket end
@@ -292,7 +296,7 @@ local function open(index)
   end
   local order = {
     key = KEYS[index], action = action, window = window, amount = amount, capacity = capacity, period = period,
-    cost = cost, receipt = receipt, policy = policy, at_once = window == AT_ONCE,
+    cost = cost, receipt = receipt, policy = policy, at_once = window == AT_ONCE, anchor = anchor,
     shadow = shadow == 1, count_refused = count_refused == 1, unsettled = unsettled == 1,
     class = window == BUCKET and bucket or ledger,
   }
@@ -370,7 +374,7 @@ local function decide(stage)
 end
 
 -- Run.
-local PEEK, ORDER_SIZE, FIRST_STAGE_AT = 1, 54, 59
+local PEEK, ORDER_SIZE, FIRST_STAGE_AT = 1, 62, 59
 local WARNING, reply, stage, previous = 6, struct.pack('<i8', now), nil, nil
 for index = 1, #KEYS do
   local order = open(index)
