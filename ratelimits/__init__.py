@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ratelimits.api import acharge, ahold, apeek, areset, asettle, charge, hold, peek, reset, settle
+    from ratelimits.callers.plans import Plan
     from ratelimits.core.decision import Decision
     from ratelimits.decorators import ratelimit
     from ratelimits.exceptions import PolicyMissing, RateLimited
 
 __all__ = [
     "Decision",
+    "Plan",
     "PolicyMissing",
     "RateLimited",
     "acharge",
@@ -27,6 +29,7 @@ __all__ = [
 ]
 _HOMES = {
     "Decision": "core.decision",
+    "Plan": "callers.plans",
     "PolicyMissing": "exceptions",
     "RateLimited": "exceptions",
     "ratelimit": "decorators",

@@ -157,7 +157,8 @@ class _Call:
         limiter = await aget_limiter()
         policy = self._policy(limiter.rules)
         # These may read the database.
-        if self.request or django_tenants() or (policy and (policy.tiers or "api_key" in policy.parts)):
+        varies = policy and (policy.varies or (policy.plans and limiter.rules.overrides.any))
+        if self.request or django_tenants() or varies or (policy and "api_key" in policy.parts):
             charges = await sync_to_async(self._charges)(limiter.rules)
         else:
             charges = self._charges(limiter.rules)

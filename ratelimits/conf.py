@@ -43,6 +43,7 @@ class Conf:
     keys: Mapping[str, Callable[[Any], str | int | None]] = field(default_factory=dict)
     costs: Mapping[str, Callable[[Any], int]] = field(default_factory=dict)
     tier: Callable[[Any], str | None] | None = None
+    plans: Mapping[str, Callable[[str], object]] = field(default_factory=dict)
     find_account: Callable[[Any, dict[str, Any]], Any] | None = None
     responders: Mapping[Route, type[Any]] = field(default_factory=dict)
 
@@ -150,6 +151,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "KEYS": _keys,
     "COSTS": _functions,
     "TIER": _function,
+    "PLANS": _functions,
     "FIND_ACCOUNT": _function,
     "RESPONDERS": _responders,
 }
@@ -172,6 +174,13 @@ def read_settings() -> tuple[Conf, list[str]]:
                 values[key.lower()] = _READERS[key](value)
             except InvalidValue as error:
                 problems.append(f"RATELIMITS[{key!r}] is not valid. {error}")
+    if "keys" in values or "KEYS" not in given:
+        known = ["user", *values.get("keys", ())]
+        for name in sorted(values.get("plans", {}).keys() - known):
+            problems.append(
+                f"RATELIMITS['PLANS'] is not valid. {quote(name)} must be 'user' or a name from KEYS. "
+                f"Use one of: {', '.join(known)}."
+            )
     drf_count = getattr(settings, "REST_FRAMEWORK", {}).get("NUM_PROXIES")
     if "TRUSTED_PROXY_COUNT" not in given and drf_count is not None:
         try:

@@ -1,5 +1,6 @@
 """The caller of one request, and the idents that pick its budgets: one for each part of a policy's ``per``."""
 
+from collections.abc import Mapping
 from ipaddress import IPv4Address, IPv6Address
 from itertools import product
 from math import prod
@@ -12,6 +13,7 @@ from rest_framework.exceptions import AuthenticationFailed, ParseError, Unsuppor
 from ratelimits.callers import credentials
 from ratelimits.callers.addresses import client_address
 from ratelimits.callers.fields import MAX_VALUES, fold, read_field
+from ratelimits.callers.plans import NO_PLAN, UNKNOWN_PLAN, Plan, find_plan
 from ratelimits.callers.tiers import tier_by_groups
 from ratelimits.core.addresses import parse_address
 from ratelimits.core.errors import quote
@@ -24,10 +26,11 @@ from ratelimits.rules.overrides import LiveOverride
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.internals import is_plainly_anonymous, unwrap
 from ratelimits.utils.log import report
-from ratelimits.utils.tenants import tenant_suffix
+from ratelimits.utils.tenants import local_key, tenant_suffix
 from ratelimits.utils.urlconf import plain_argument
 
 EVERYONE = "all"
+UNKNOWN = "unknown"  # In place of what chose a tier, where only a real request could tell.
 _FIELDS = ("header:", "query:", "body:")
 
 
@@ -48,6 +51,7 @@ class Caller:
     missed: tuple[tuple[LivePolicy, str], ...] = ()  # Policies that could not count it, and the part that each lacked.
     values: tuple[tuple[str, str, str], ...] = ()  # Each fingerprint that was made, with its key part and its value.
     current_request: Any = None  # The one being served, where code charges a key and gives no request.
+    customers: Mapping[str, str] = {}  # By ident, the values of the keys that are in `PLANS`.
     _overrides: list[LiveOverride] | None = None
     _in_any_tenant: tuple[str, ...] = ()  # Idents that the public schema's overrides may name.
 
@@ -165,12 +169,13 @@ class Caller:
     def _by_value(self, part: str, value: str | None) -> str:
         if value is None:
             return self._by_address()
-        if part != "route" and (suffix := tenant_suffix()):
+        if suffix := "" if part == "route" else tenant_suffix():
             self._in_any_tenant += (ident(part, value, self.rules.salt),)
-            value += suffix
-        fingerprint = ident(part, value, self.rules.salt)
-        self.values += ((fingerprint, part, value),)
-        return fingerprint
+        found = ident(part, value + suffix, self.rules.salt)
+        self.values += ((found, part, value + suffix),)
+        if part in self.rules.conf.plans:
+            self.customers = {**self.customers, found: value}
+        return found
 
     def _is_field(self, part: str) -> bool:
         return part.startswith(_FIELDS) and part not in self.idents and self.request is not None
@@ -216,8 +221,22 @@ class Caller:
             self._overrides = index.find(self.address, dict.fromkeys(idents))
         return self._overrides
 
+    def plan(self, name: str, customer: str) -> Plan:
+        """The plan of the customer with this ident, under a name in ``PLANS``."""
+        if customer.startswith("ip:"):  # The address stands in for the key.
+            return NO_PLAN
+        if name != "user":
+            value = self.customers.get(customer)
+        elif customer.startswith("user:"):
+            value = local_key(customer.removeprefix("user:"))
+        else:
+            value = self.user_pk if customer == self._by_user() else None
+        if value is None:  # An operator has only its fingerprint.
+            return UNKNOWN_PLAN
+        return find_plan(name, self.rules.conf.plans[name], customer, value)
+
     def tier(self) -> tuple[str | None, str]:
-        """The tier that no override chose, and what chose it: ``TIER`` or ``group NAME``."""
+        """The tier that no override or plan chose, and what chose it: ``TIER`` or ``group NAME``."""
         if self.request is not None and (choose := self.rules.conf.tier):
             try:
                 if tier := choose(self.request):

@@ -11,7 +11,7 @@ from ratelimits.checks.urls import check_against_urls
 from ratelimits.checks.wiring import Findings
 from ratelimits.conf import read_settings
 from ratelimits.core.errors import InvalidValue, quote
-from ratelimits.core.policies import parse_tier
+from ratelimits.core.policies import PolicySpec, parse_tier
 from ratelimits.core.rates import parse_rates
 from ratelimits.core.subjects import Subject
 from ratelimits.models import LockoutRule, Override, Policy
@@ -62,6 +62,7 @@ def _findings() -> Findings:
     yield from _check_overrides()
     for effect in missing_groups(groups):
         yield checks.Warning(effect, "Create the group, or correct its name in the tier.", id="ratelimits.W007")
+    yield from _check_plans(specs.values())
     yield from check_against_urls(specs)
 
 
@@ -92,4 +93,14 @@ def _check_overrides() -> Findings:
             f"Overrides for {quote(kind)} subjects have no effect, since RATELIMITS['KEYS'] has no such key.",
             hint="Restore the key, or delete them in the admin.",
             id="ratelimits.W010",
+        )
+
+
+def _check_plans(specs: Iterable[PolicySpec]) -> Findings:
+    parts = {"user" if part == "user_or_ip" else part for spec in specs for part in spec.per}
+    for name in sorted(read_settings()[0].plans.keys() - parts) if parts else ():
+        yield checks.Warning(
+            f"RATELIMITS['PLANS'][{name!r}] has no effect, since no policy is counted per {name}.",
+            hint=f"Add {name} to `per` in the policies whose limits depend on the plan.",
+            id="ratelimits.W012",
         )

@@ -13,7 +13,7 @@ from django.core.signals import setting_changed
 from django.db import connections
 
 from ratelimits import stores
-from ratelimits.callers import tiers
+from ratelimits.callers import plans, tiers
 from ratelimits.engine import activity
 from ratelimits.lockout import saving
 from ratelimits.models.revision import primary_database
@@ -56,6 +56,7 @@ def clear_counts() -> None:
     stores.use_store(None)
     activity.recorder.clear()
     saving.discard()
+    plans.forget()
     log.clear_quotas()
 
 
@@ -72,6 +73,7 @@ def _isolate() -> None:
     stores.open_store = stores.open_memory
     rules_cache.use(_TestRuleCache)
     tiers.REMEMBER_SECONDS = 0  # Tests reuse primary keys, so one user's groups would be taken for another's.
+    plans.REMEMBER_SECONDS = 0
     activity.recorder.job.stop()  # Whoever reads the activity flushes it first.
     saving.job.stop()  # A test's rows must go with its transaction.
     hooks.in_transaction = _in_transaction

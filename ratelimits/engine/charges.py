@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from django.utils.translation import gettext as _
 
-from ratelimits.callers.caller import Caller
+from ratelimits.callers.caller import UNKNOWN, Caller
+from ratelimits.callers.plans import UNKNOWN_PLAN, Plan
 from ratelimits.core.decision import Budget, Refusal
 from ratelimits.core.orders import AT_ONCE, CHARGE, Verdict
 from ratelimits.core.policies import ANONYMOUS, ANYONE, SIGNED_IN
+from ratelimits.core.rates import CALENDAR
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER, LiveOverride
 from ratelimits.rules.policies import LiveLimit, LivePolicy
 from ratelimits.stores.failover import FailoverStore
@@ -22,27 +24,53 @@ UNREADABLE = ""  # In place of a key that cannot be told.
 class Terms(NamedTuple):
     """What one policy holds one caller to, and why."""
 
-    basis: str  # BLOCK, EXEMPT, RATE, TIER or ORDINARY.
+    basis: str  # BLOCK, EXEMPT, RATE, TIER, ORDINARY, or UNKNOWN for the ordinary limits where the tier cannot be told.
     limits: tuple[LiveLimit, ...] = ()
     override: LiveOverride | None = None
     tier: str | None = None
 
 
-def terms(policy: LivePolicy, caller: Caller) -> Terms:
-    """Precedence: a block, an exemption, an own rate, a tier, the ordinary limits."""
+def terms(policy: LivePolicy, caller: Caller, key: str | None = None) -> Terms:
+    """Precedence: a block, an exemption, an own rate, a tier, the ordinary limits.
+
+    Plans belong to the budget's ``key``, by default the caller's own, so they are the same for whoever asks.
+    """
     found = _overrides(policy, caller)
     if BLOCK in found:
         return Terms(BLOCK, (), found[BLOCK])
     if EXEMPT in found:
         return Terms(EXEMPT, (), found[EXEMPT])
+    held, plans = Terms(ORDINARY, policy.limits), None
     if RATE in found:
-        return Terms(RATE, policy.own_limits(found[RATE].rate), found[RATE])
-    if policy.tiers:
-        override = found.get(TIER)
-        tier = caller.rules.tier_names.get(override.tier or 0) if override else caller.tier()[0]
-        if tier in policy.tiers:
-            return Terms(TIER, policy.tiers[tier], override, tier)
-    return Terms(ORDINARY, policy.limits)
+        held = Terms(RATE, policy.own_limits(found[RATE].rate), found[RATE])
+    elif policy.tiers:
+        plans = _plans(policy, caller, key) if policy.plans else ()
+        held = _in_tier(policy, caller, found.get(TIER), plans)
+    if policy.plans and any(limit.rate.window == CALENDAR for limit in held.limits):
+        for plan in plans or _plans(policy, caller, key):
+            if plan.started:
+                return held._replace(limits=tuple(limit.counted_from(plan.started) for limit in held.limits))
+    return held
+
+
+def _plans(policy: LivePolicy, caller: Caller, key: str | None) -> list[Plan]:
+    key = key or caller.key(policy)
+    return [caller.plan(name, key.split(",")[position]) for name, position in policy.plans.items()] if key else []
+
+
+def _in_tier(policy: LivePolicy, caller: Caller, override: LiveOverride | None, plans: Sequence[Plan]) -> Terms:
+    """Precedence: an override, a plan, the ``TIER`` function, the user's groups."""
+    why = ""
+    if override:
+        tier = caller.rules.tier_names.get(override.tier or 0)
+    elif plans and (named := [plan.tier for plan in plans if plan.tier]):
+        tier = str(named[0])
+    else:
+        tier, why = caller.tier()
+    if tier in policy.tiers:
+        return Terms(TIER, policy.tiers[tier], override, tier)
+    is_unknown = why == UNKNOWN or (not tier and any(plan is UNKNOWN_PLAN for plan in plans))
+    return Terms(UNKNOWN if is_unknown else ORDINARY, policy.limits)
 
 
 def _overrides(policy: LivePolicy, caller: Caller) -> dict[str, LiveOverride]:
@@ -121,8 +149,8 @@ class Charges:
 
     def _add(self, policy: LivePolicy, key: str, cost: int | None) -> Refusal | None:
         caller, spec, limits = self.caller, policy.spec, policy.limits
-        if policy.tiers or (caller.rules.overrides.any and caller.overrides(policy)):
-            basis, limits, override, _tier = terms(policy, caller)
+        if policy.varies or (caller.rules.overrides.any and caller.overrides(policy)):
+            basis, limits, override, _tier = terms(policy, caller, key)
             if override and basis == BLOCK and policy.enforced:
                 return _blocked(override, policy.name)
         if key == UNREADABLE:

@@ -110,7 +110,7 @@ def with_policies(old: RuleSet, stored: Mapping[str, StoredPolicy], tiers: Seque
     for _, name, groups in tiers:
         for group in groups if isinstance(groups, list) else ():
             group_tiers.setdefault(str(group), name)
-    policies, unreadable = compile_policies(stored, old.policies)
+    policies, unreadable = compile_policies(stored, old.policies, old.conf.plans)
     return replace(
         old,
         matcher=Matcher(policies, old.conf, unreadable),

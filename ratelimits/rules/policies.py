@@ -1,14 +1,16 @@
 """Policies compiled for the request path."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 from ratelimits.core.orders import Order
 from ratelimits.core.policies import ENFORCE, PLAIN_PARTS, REQUESTS, SHADOW, PolicySpec, parse_policy
-from ratelimits.core.rates import AT_ONCE, BUCKET, Rate, parse_rates
+from ratelimits.core.rates import AT_ONCE, BUCKET, CALENDAR, Rate, billing_period, parse_rates
 from ratelimits.core.routes import Route
 from ratelimits.models.policies import StoredPolicy
+from ratelimits.utils.clock import now_ms
 from ratelimits.utils.log import report
 
 
@@ -23,6 +25,13 @@ class LiveLimit:
         """The key of one caller's budget. The braces make the idents a cluster's hash tag."""
         return f"{self.prefix}{{{idents}}}"
 
+    def counted_from(self, started: datetime) -> "LiveLimit":
+        """This limit as it stands now for a customer whose plan began then."""
+        if self.rate.window != CALENDAR:
+            return self
+        anchor, period = billing_period(self.rate.seconds, started, now_ms())
+        return replace(self, order=self.order._replace(anchor=anchor, period=period))
+
 
 def budget_prefix(uid: str, rate: Rate) -> str:
     """It leaves out the amount and the window, so that changing them keeps the counts."""
@@ -30,15 +39,23 @@ def budget_prefix(uid: str, rate: Rate) -> str:
 
 
 class LivePolicy:
-    def __init__(self, pk: int, uid: str, spec: PolicySpec, *, needs_identity: bool = False) -> None:
+    def __init__(
+        self, pk: int, uid: str, spec: PolicySpec, *, needs_identity: bool = False, plans: Collection[str] = ()
+    ) -> None:
+        """``plans`` are the names in ``PLANS``."""
         self.pk, self.uid, self.spec = pk, uid, spec
         self.needs_identity = needs_identity  # It is checked after authentication.
         self.name = spec.name
         self.enforced = spec.mode == ENFORCE
         self.parts = tuple(sorted(spec.per))  # Reordering `per` keeps the counts.
         self.only_part = spec.per[0] if len(spec.per) == 1 and ":" not in spec.per[0] else ""
+        # The names in `PLANS` that it is counted per, each with its position among the parts.
+        kinds = ["user" if part == "user_or_ip" else part for part in self.parts]
+        self.plans = {name: kinds.index(name) for name in plans if name in kinds}
+        # Whether callers with no override may have different limits or billing days.
+        self.varies = bool(spec.tiers or (self.plans and any(rate.window == CALENDAR for rate in spec.limits)))
         # Whether working out its charges may run the site's code, query the database or parse a body.
-        self.may_block = bool(spec.cost or spec.tiers) or any(
+        self.may_block = bool(spec.cost or self.varies) or any(
             part.startswith("body:") or (part not in PLAIN_PARTS and ":" not in part) for part in spec.per
         )
         self.limits = self._compile(spec.limits)
@@ -84,7 +101,7 @@ def _needing_identity(specs: Mapping[str, PolicySpec]) -> set[str]:
 
 
 def compile_policies(
-    stored: Mapping[str, StoredPolicy], previous: Mapping[str, LivePolicy]
+    stored: Mapping[str, StoredPolicy], previous: Mapping[str, LivePolicy], plans: Collection[str]
 ) -> tuple[dict[str, LivePolicy], dict[str, PolicySpec]]:
     """The policies, and the enforced ones whose limits cannot be read. No fault in a row makes anything unlimited."""
     specs: dict[str, PolicySpec] = {}
@@ -108,6 +125,6 @@ def compile_policies(
             specs[name] = replace(spec, name=name, tiers=tiers)
     identified = _needing_identity(specs)
     return {
-        name: LivePolicy(stored[name].pk, stored[name].uid, spec, needs_identity=name in identified)
+        name: LivePolicy(stored[name].pk, stored[name].uid, spec, needs_identity=name in identified, plans=plans)
         for name, spec in specs.items()
     }, unreadable
