@@ -8,6 +8,7 @@ from itertools import product
 from django.utils.timesince import timesince
 from django.utils.translation import gettext as _
 
+from ratelimits.callers.caller import UNKNOWN
 from ratelimits.core.decision import as_datetime, whole_seconds
 from ratelimits.core.orders import PEEK
 from ratelimits.core.policies import OFF
@@ -73,7 +74,8 @@ class Gauge:
 def terms_in_words(held: Terms) -> str:
     if held.basis == TIER:
         return (_("tier %s") if held.limits else _("unlimited in tier %s")) % held.tier
-    return {BLOCK: _("blocked"), EXEMPT: _("exempt"), RATE: _("own rate")}.get(held.basis, "")
+    words = {BLOCK: _("blocked"), EXEMPT: _("exempt"), RATE: _("own rate"), UNKNOWN: _("tier unknown")}
+    return words.get(held.basis, "")
 
 
 @dataclass
@@ -187,5 +189,5 @@ def find_keys(
 def gauges_for(caller: PretendCaller, policy: LivePolicy, idents: str) -> list[Gauge]:
     if policy.spec.mode == OFF:
         return []
-    held = terms(policy, caller.holding(idents.split(",")))
+    held = terms(policy, caller.holding(idents.split(",")), idents)
     return [Gauge(policy, idents, limit, held) for limit in held.limits]

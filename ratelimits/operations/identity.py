@@ -18,7 +18,7 @@ from django.utils.translation import gettext as _
 from rest_framework.request import Request
 
 from ratelimits.callers import credentials
-from ratelimits.callers.caller import Caller
+from ratelimits.callers.caller import UNKNOWN, Caller
 from ratelimits.core.addresses import NO_ADDRESS, Address, Network, parse_address
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import NAMED_PARTS, parse_key_part, parse_text
@@ -69,6 +69,7 @@ class Identity:
     key: Any = None  # The row of an API key.
     network: str = ""  # An address or a range.
     idents: dict[str, str] = field(default_factory=dict)  # By key part.
+    customers: dict[str, str] = field(default_factory=dict)  # As `Caller` has them.
     own: set[str] = field(default_factory=set)  # The idents that name this caller, and not a group that it is in.
     fields: dict[str, str] = field(default_factory=dict)  # By ident, key parts that may hold the caller's name.
     values: dict[str, str] = field(default_factory=dict)  # By ident, for the operator's eyes only: never to be kept.
@@ -209,6 +210,7 @@ def _add_subject(who: Identity, rules: RuleSet, subject: Subject) -> None:
                 raise InvalidValue(str(error)) from error
             who.idents[kind] = supplied.idents[kind] or ""
             who.values |= {ident: text for ident, _part, text in supplied.values}
+            who.customers |= supplied.customers
         who.own.add(who.idents[kind])
         if kind == "user":
             who.idents["user_or_ip"] = value
@@ -315,6 +317,10 @@ class PretendCaller(Caller):
         super().__init__(rules, wrapper, match)
         self.unanswered: set[str] = set()  # Those of the site's functions that need a real request.
         self.identify()
+        self.customers = who.customers
+        for name in rules.conf.plans.keys() & idents.keys() if who.user else ():
+            self.ident(name)  # A refusal has only the key's fingerprint, but its user may give the value again.
+        self.unanswered.clear()
         self.idents |= idents
         self.who, self.own = who, set(who.own)
         if who.user:
@@ -323,7 +329,11 @@ class PretendCaller(Caller):
         for name in rules.conf.keys:
             self.ident(name)
         self.idents |= dict.fromkeys(self.unanswered)
-        self._tier = super().tier()
+        self._tier = tier, why = super().tier()
+        # This request has no headers, and does not come from a team, say, just because an operator has named one.
+        is_stranger = not (who.user or key) and not rules.conf.keys.keys().isdisjoint(idents)
+        if rules.conf.tier and (tier is None or (why == "TIER" and is_stranger)):
+            self._tier = None, UNKNOWN
 
     def _failed(self, error: Exception, message: str, *args: str) -> None:
         self.unanswered.add(args[0] if args else "TIER")

@@ -96,12 +96,13 @@ def _lockout(page: Markdown | Html, rule: LockoutRule) -> None:
     page.paragraph(" ".join(filter(None, sentences)))
 
 
-def _rates(limits: tuple[rates.Rate, ...]) -> str:
+def _rates(policy: LivePolicy, limits: tuple[rates.Rate, ...]) -> str:
+    calendar = _("from the start of your plan, or else in UTC") if policy.plans else _("by the calendar, in UTC")
     windows = {
         rates.ROLLING: _("rolling window"),
         rates.SLIDING: _("sliding window"),
         rates.FIXED: _("window opens with the first request"),
-        rates.CALENDAR: _("by the calendar, in UTC"),
+        rates.CALENDAR: calendar,
         rates.BUCKET: _("refills steadily"),
         rates.AT_ONCE: _("requests in progress"),
     }
@@ -111,8 +112,11 @@ def _rates(limits: tuple[rates.Rate, ...]) -> str:
 def _describe(page: Markdown | Html, policy: LivePolicy, replaced_by: list[str]) -> None:
     spec = policy.spec
     facts = [
-        _("Limit: %s") % _rates(spec.limits),
-        *(_("Tier %(tier)s: %(limits)s") % {"tier": tier, "limits": _rates(own)} for tier, own in spec.tiers.items()),
+        _("Limit: %s") % _rates(policy, spec.limits),
+        *(
+            _("Tier %(tier)s: %(limits)s") % {"tier": tier, "limits": _rates(policy, own)}
+            for tier, own in spec.tiers.items()
+        ),
         *map(capfirst, whom_it_counts(policy)),
         spec.cost and _("How much a request counts depends on what it asks for"),
         _("Refused requests count too") if spec.count_refused else "",

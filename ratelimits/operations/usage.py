@@ -10,7 +10,8 @@ from typing import Any
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
-from ratelimits.callers.caller import Caller
+from ratelimits.callers.caller import UNKNOWN, Caller
+from ratelimits.callers.plans import UNKNOWN_PLAN
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import NAMED_PARTS, PLAIN_PARTS, parse_text
 from ratelimits.core.routes import METHODS
@@ -71,7 +72,16 @@ def tier_in_words(caller: Caller) -> str:
     for each in caller.overrides():
         if each.action == TIER and each.policy is None:
             return _("%s, by an override") % caller.rules.tier_names.get(each.tier or 0)
+    plans = {name: caller.plan(name, ident) for name in caller.rules.conf.plans if (ident := caller.ident(name))}
+    words = _("%(tier)s, by the plan, in policies counted per %(key)s")
+    if planned := [words % {"tier": plan.tier, "key": name} for name, plan in plans.items() if plan.tier]:
+        return "; ".join(planned)
+    for name in caller.rules.conf.plans:
+        if name in caller.unanswered or plans.get(name) is UNKNOWN_PLAN:
+            return _("unknown: RATELIMITS['PLANS'] needs the value of %s, or its function has failed") % name
     tier, why = caller.tier()
+    if why == UNKNOWN:
+        return _("unknown: only RATELIMITS['TIER'] can tell, from a real request")
     if tier is None:
         return _("none")
     words = _("%(tier)s, by RATELIMITS['TIER']") if why == "TIER" else _("%(tier)s, by group %(group)s")
