@@ -16,7 +16,7 @@ from ratelimits.engine.durable import DurableCounts, durable_counts
 from ratelimits.engine.low_budgets import asignal_low, signal_low, take_warnings, watch, with_warnings
 from ratelimits.engine.refusals import RecentRefusals
 from ratelimits.engine.reservations import Reservation, settle_at
-from ratelimits.engine.two_stores import charge_both
+from ratelimits.engine.two_stores import charge_both, read_both
 from ratelimits.engine.waiting import Waiter
 from ratelimits.rules.cache import aget_rules, get_rules
 from ratelimits.rules.loading import RuleSet
@@ -157,6 +157,19 @@ class Limiter:
     def _store_of(self, budget: Budget) -> FailoverStore:
         stores = [*all_stores(self.store), *([self.durable.database] if self.durable else [])]
         return next((each for each in stores if each.store.description == budget.store), self.store)
+
+    def read(self, charges: Charges) -> int:
+        """Fill in the verdicts of peeks that cannot refuse, with one call to each store. Returns their time."""
+        return run_sync(self._read(charges, aio=False))
+
+    async def aread(self, charges: Charges) -> int:
+        return await self._read(charges, aio=True)
+
+    async def _read(self, charges: Charges, *, aio: bool) -> int:
+        durable = self.durable
+        if durable and await durable.is_in_use(aio=aio) and durable.concerns(map(_ORDER, charges.budgets)):
+            return await read_both(charges, durable, partial(self._charge_in, aio=aio), aio=aio)
+        return await self._charge_in(self.store, charges, aio=aio)
 
     def clear(self, entries: Sequence[Entry]) -> bool:
         """Empty budgets. False if the store is unavailable: then only its fallback is cleared now."""

@@ -40,6 +40,20 @@ async def charge_both(charges: Charges, durable: DurableCounts, charge_in: Charg
     return now
 
 
+async def read_both(charges: Charges, durable: DurableCounts, charge_in: ChargeIn, *, aio: bool) -> int:
+    """The cache is asked about all the budgets, so the same call tells whether the database has any to take over."""
+    cached = [budget for budget in charges.budgets if durable.store_for(budget.order) is durable.cache]
+    lasting = charges.part([budget for budget in charges.budgets if budget not in cached])
+    if cached:
+        await durable.catch_up([(budget.key, budget.order) for budget in cached], aio=aio)
+    now = await charge_in(durable.cache, charges)
+    if behind := [(budget.key, budget.order) for budget in lasting.budgets if budget.remaining < budget.limit]:
+        await durable.catch_up(behind, aio=aio)
+    await charge_in(durable.database, lasting)
+    charges.budgets = [budget for budget in charges.budgets if budget in cached] + lasting.budgets
+    return now
+
+
 async def _keep_own_refusals(charges: Charges, store: FailoverStore, charge_in: ChargeIn) -> None:
     """Once the cache has refused, the database hears only of policies that refuse too and count their refusals."""
     counting = [budget for budget in charges.budgets if budget.order.count_refused]
