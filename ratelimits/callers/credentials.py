@@ -15,6 +15,7 @@ from django.apps import apps
 from django.contrib.auth import get_user_model
 from django.db.models import Model
 from django.http import HttpRequest
+from django.utils.module_loading import import_string
 from django.utils.translation import gettext as _
 from django.views.decorators.debug import sensitive_variables
 
@@ -65,6 +66,15 @@ def watch_api_keys(current_request: ContextVar[HttpRequest | None]) -> None:
 
     AbstractAPIKey.is_valid = is_valid  # type: ignore[method-assign]
     BaseHasAPIKey.has_permission = has_permission  # type: ignore[method-assign]
+
+
+def verify_api_key(request: Any, view: Any) -> None:
+    """djangorestframework-api-key finds a request's key only in a permission. This is for a view that has none."""
+    for table in _tables(_API_KEY):
+        permission = import_string("rest_framework_api_key.permissions.BaseHasAPIKey")()
+        permission.model = table.model
+        if permission.has_permission(request, view):
+            return
 
 
 def is_user(auth: object) -> bool:

@@ -390,6 +390,8 @@ def _why_not(
         return (
             _("None of its routes matches.") if spec.routes else _("It has no routes, and the view does not name it.")
         )
+    if name in match.spared:
+        return _("Looking at one's usage spends none of it.")
     if name in match.excluded:
         return _("It excludes %s.") % match.excluded[name]
     if not caller.is_among(spec.who):

@@ -6,7 +6,7 @@ from uuid import UUID
 from django.http import HttpRequest
 
 from ratelimits.conf import Conf
-from ratelimits.core.policies import BAD_CREDENTIALS, OFF, PolicySpec
+from ratelimits.core.policies import BAD_CREDENTIALS, OFF, REQUESTS, SUCCESSES, PolicySpec
 from ratelimits.core.routes import Route, RouteTable, split_path
 from ratelimits.responses import Responder
 from ratelimits.rules.policies import LivePolicy
@@ -44,6 +44,13 @@ class RouteMatch:
                 self.matched.setdefault(name, (route, index))
         self.excluded = {name: route for route, name in matcher.exclusions.find(methods, paths, views)}
         covering = {*self.matched, *self.names} - set(self.excluded)
+        # Looking at a budget spends none of it, and works when it is spent, unless its policy names that very view.
+        self.spared: set[str] = set()
+        if endpoint and endpoint.option("shows_usage"):
+            routes = matcher.routes.find(methods, paths, views)
+            named = self.names | {name for route, name in routes if "*" not in route.path and "{" not in route.path}
+            self.spared = {name for name in covering - named if _is_spent_by_looking(matcher.policies.get(name))}
+            covering -= self.spared
 
         # A policy that should apply and cannot never means "unlimited". The admin stays open, to fix it.
         needed = {*naming.required, *required} if matcher.loaded else {*self.names}
@@ -81,6 +88,10 @@ class RouteMatch:
                 paths = self.paths(request)
                 return plain_argument(split_path(paths[min(index, len(paths) - 1)])[position])
         return None
+
+
+def _is_spent_by_looking(policy: LivePolicy | None) -> bool:
+    return bool(policy and policy.is_in_usage and policy.spec.counts in (REQUESTS, SUCCESSES))
 
 
 class Matcher:

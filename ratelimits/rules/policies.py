@@ -58,6 +58,10 @@ class LivePolicy:
         self.may_block = bool(spec.cost or self.varies) or any(
             part.startswith("body:") or (part not in PLAIN_PARTS and ":" not in part) for part in spec.per
         )
+        # Whether `usage` may show it: a budget for everyone, or for a value that a request names, is not one's own.
+        self.is_in_usage = (
+            spec.show_in_headers and bool(spec.per) and not any(part == "route" or ":" in part for part in spec.per)
+        )
         self.limits = self._compile(spec.limits)
         self.tiers = {tier: self._compile(rates) for tier, rates in spec.tiers.items()}
         self._own: dict[str, tuple[LiveLimit, ...]] = {}
