@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from ratelimits.callers.plans import Plan
     from ratelimits.core.decision import Decision
     from ratelimits.decorators import ratelimit
+    from ratelimits.engine.usage import ausage, usage
     from ratelimits.exceptions import PolicyMissing, RateLimited
 
 __all__ = [
@@ -20,19 +21,23 @@ __all__ = [
     "apeek",
     "areset",
     "asettle",
+    "ausage",
     "charge",
     "hold",
     "peek",
     "ratelimit",
     "reset",
     "settle",
+    "usage",
 ]
 _HOMES = {
     "Decision": "core.decision",
     "Plan": "callers.plans",
     "PolicyMissing": "exceptions",
     "RateLimited": "exceptions",
+    "ausage": "engine.usage",
     "ratelimit": "decorators",
+    "usage": "engine.usage",
 }
 
 

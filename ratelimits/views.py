@@ -1,11 +1,28 @@
 """Views that a site may mount."""
 
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
+from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
+from rest_framework.authentication import BaseAuthentication, SessionAuthentication
+from rest_framework.renderers import JSONRenderer
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
 
+from ratelimits.callers.credentials import api_key, verify_api_key
+from ratelimits.core.policies import FAILURES
+from ratelimits.engine.usage import Usage, usage
+from ratelimits.http import flow
+from ratelimits.http.state import state_of
 from ratelimits.operations.limits_page import as_markdown, as_page
 from ratelimits.rules.cache import get_rules
+from ratelimits.utils.internals import unwrap
 
 
 @require_safe
@@ -17,3 +34,51 @@ def limits_page(request: HttpRequest) -> HttpResponse:
     if request.GET.get("format") == "markdown":
         return HttpResponse(as_markdown(rules), "text/markdown; charset=utf-8")
     return HttpResponse(as_page(rules))
+
+
+class UsageView(APIView):
+    """The caller's own budgets."""
+
+    shows_usage = True  # `RouteMatch` spares them.
+    permission_classes = ()
+    renderer_classes = [JSONRenderer]
+    versioning_class = None
+    schema = None
+    budgets: Sequence[Usage] = ()
+
+    def get_authenticators(self) -> list[BaseAuthentication]:
+        return [*super().get_authenticators(), SessionAuthentication()]
+
+    def check_permissions(self, request: Request) -> None:
+        verify_api_key(request, self)
+        super().check_permissions(request)
+
+    def get(self, request: Request, *args: Any, **kwargs: Any) -> Response:
+        if reservation := state_of(request).reservation:  # Or this request would show as a failure.
+            reservation.split_off(FAILURES).settle(())
+        self.budgets = usage(request=request)
+        return Response({"budgets": [_as_json(each) for each in self.budgets]})
+
+    def finalize_response(self, request: Request, response: Any, *args: Any, **kwargs: Any) -> Response:
+        """An address's budgets still stop guessing: wrong credentials spend them, and then right ones are refused."""
+        state = state_of(request)
+        if state.limiter and state.match.spared and "Authorization" in request.headers:
+            names = [name for name in state.match.spared if not state.limiter.rules.policies[name].needs_identity]
+            if request.successful_authenticator or api_key(unwrap(request), None):
+                names = [each.policy for each in self.budgets if each.policy in names and not each.remaining]
+            flow.check(request, authenticated=False, scopes=tuple(sorted(names)))
+        return super().finalize_response(request, response, *args, **kwargs)
+
+
+def _as_json(budget: Usage) -> dict[str, Any]:
+    return {
+        "policy": budget.policy,
+        "rate": str(budget.rate),
+        "limit": budget.limit,
+        "used": budget.used,
+        "remaining": budget.remaining,
+        "reset": math.ceil(budget.reset_at.timestamp() if budget.reset_at else time.time()),
+    }
+
+
+my_usage = never_cache(UsageView.as_view())

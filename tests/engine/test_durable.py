@@ -11,7 +11,7 @@ from django.core.cache import cache
 from django.db import connections
 from django.test import RequestFactory
 
-from ratelimits import RateLimited, acharge, charge, hold, peek, reset, stores
+from ratelimits import RateLimited, acharge, ausage, charge, hold, peek, reset, stores, usage
 from ratelimits.callers.caller import Caller
 from ratelimits.conf import get_conf
 from ratelimits.core.orders import PEEK
@@ -118,6 +118,25 @@ def test_a_refusal_by_either_store_leaves_the_other_uncharged(both, client, burs
     assert statuses(lambda: client.get("/nowhere"), 5) == [404, 404, 429, 429, 429]
     assert (peek("burst", key=KEY).budgets[0].remaining, left()) == expected
     assert peek("burst", key=KEY).budgets[1].remaining == 1
+
+
+def test_usage_makes_one_call_to_each_store(both, monkeypatch):
+    for name, rate in {"burst": "10/min", "daily": "10/day", "quota": "10/month", "yearly": "10/year"}.items():
+        make_policy(name, rate, per="ip")
+    spend(2, "burst"), spend(3)
+    in_database, in_cache, run_in_cache = watch_database(monkeypatch), [], stores.get_store().store.run
+    monkeypatch.setattr(stores.get_store().store, "run", lambda *args: in_cache.append(args) or run_in_cache(*args))
+    assert [each.used for each in usage(request=RequestFactory().get("/"))] == [2, 0, 3, 0]
+    assert (len(in_cache), len(in_database)) == (1, 2)
+
+
+@pytest.mark.parametrize("now_durable", [True, False])
+def test_usage_shows_counts_that_are_still_in_the_other_store(both, monkeypatch, now_durable):
+    monkeypatch.setattr(durable.DurableCounts, "_copy_all", lambda self: None)
+    make_policy("quota", "10/month", per="ip", durable=not now_durable)
+    spend(3)
+    make_policy("quota", "10/month", per="ip", durable=now_durable)
+    assert [each.used for each in async_to_sync(ausage)(request=RequestFactory().get("/"))] == [3]
 
 
 def test_stages_shadows_and_counted_refusals_keep_their_meaning(both, client):

@@ -25,6 +25,7 @@ from rest_framework_api_key.permissions import BaseHasAPIKey, HasAPIKey
 
 from ratelimits import acharge, charge, peek
 from ratelimits.models import Change, Override
+from ratelimits.views import my_usage
 from tests.helpers import make_policy
 from tests.support.clients import Caller, budget, left, token, url
 from tests.support.commands import import_policies, run
@@ -66,6 +67,7 @@ def _site(db, settings):
         path("o/", include("oauth2_provider.urls")),
         path("api/orders", views["orders"]),
         path("api/oauth", views["Orders"].as_view()),
+        path("usage", my_usage),
         path("api/partners", api(permission_classes=[HasPartnerKey])),
         path("api/either", api(permission_classes=[HasPartnerKey | HasAPIKey | IsAuthenticated])),
         path("api/both", api(permission_classes=[HasAPIKey & IsAuthenticated])),
@@ -84,6 +86,15 @@ def _site(db, settings):
 def key():
     import_policies(block(PAGE, "toml", "[policies.no-key]"))
     return issue()
+
+
+@pytest.mark.parametrize("model", [APIKey, PartnerKey])
+def test_a_key_sees_its_own_usage(client, model):
+    make_policy("keys", "5/min", routes="/**", per="api_key")
+    ours, theirs = ({"Authorization": f"Api-Key {issue(model).secret}"} for _ in range(2))
+    client.get("/api/either", headers=ours)
+    answers = [client.get("/usage", headers=each) for each in (ours, theirs, {"Authorization": "Api-Key a.b"})]
+    assert [[each["used"] for each in answer.json()["budgets"]] for answer in answers] == [[1], [0], []]
 
 
 def issue(model=APIKey, **fields):
