@@ -29,6 +29,7 @@ nav:
   - Reference:
       - policies.md
       - tiers.md
+      - metered-plans.md
       - lockout.md
       - code.md
       - responses.md
