@@ -1,11 +1,14 @@
 from django.urls import include, path
 
-from testproject.monitoring import views
+from ratelimits.views import my_usage
+from testproject.demo.views import usage_bar
+from testproject.monitoring import metering, views
 from testproject.views import mcp, stand_in
 
 api = [
     path("hosts", views.Hosts.as_view()),
     path("hosts/<int:id>", views.Host.as_view()),
+    path("usage", my_usage),
     path("billing", views.Billing.as_view()),
     path("alerts/<uuid:uuid>/test", views.SendTestAlert.as_view()),
     path("certificate-agent/report", views.AgentReport.as_view()),
@@ -28,6 +31,7 @@ portal = [
 urlpatterns = [
     path("api/v1/", include(api)),
     path("portal/", include(portal)),
+    path("ai/ask", metering.Ask.as_view()),
     path("mcp", mcp),
     path("login", views.SignIn.as_view()),
     path("two-factor", views.TwoFactor.as_view()),
@@ -37,5 +41,6 @@ urlpatterns = [
     path("badges/<slug:host>", stand_in("GET", public=True)),
     path("status/<slug:team>", stand_in("GET", public=True)),
     path("check", stand_in("GET", "POST", public=True)),
+    path("usage-bar", usage_bar, name="usage-bar"),
     path("", include("testproject.demo.urls")),
 ]

@@ -125,3 +125,20 @@ def test_a_visitor_is_refused_raises_the_limit_and_keeps_the_edit(tmp_path, chro
     assert "77/60s sliding" in manage(tmp_path, "ratelimits", "export")
     assert "answered 200" in manage(tmp_path, "traffic", "--seconds", "0.5")
     assert "strict" in manage(tmp_path, "ratelimits", "activity")
+
+
+@pytest.mark.browser
+def test_the_usage_bar_shows_what_the_models_answers_cost(tmp_path, chromium):
+    port, settings = free_port(), {"DJANGO_SETTINGS_MODULE": "testproject.monitoring.settings"}
+    command = [sys.executable, ROOT / "manage.py", "demo", "--port", port]
+    with Server(command, port, tmp_path, env=demo_environment(tmp_path) | settings):
+        page = chromium.new_page()
+        page.goto(f"http://127.0.0.1:{port}/")
+        bar, ask = page.locator("#usage"), page.locator('[data-path="/ai/ask"]')
+        expect(bar).to_contain_text("0 of 2,000 used")
+        ask.get_by_role("button", name="Send").click()
+        expect(bar).not_to_contain_text("2,000 left")
+        answer = page.locator("#response").inner_text().partition("\n\n")[2]
+        expect(bar.locator("meter")).to_have_attribute("value", str(4 + len(answer.split())))
+        page.get_by_label("Call as").select_option(label="carol, with a token")
+        expect(bar).to_contain_text("0 of 500 used")

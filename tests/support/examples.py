@@ -10,7 +10,7 @@ from tests.support.commands import import_policies
 
 def install(name, settings):
     site = import_module(f"testproject.{name}.settings")
-    for setting in ("DEMO_SITE", "ROOT_URLCONF", "AUTHENTICATION_BACKENDS"):
+    for setting in ("DEMO_SITE", "ROOT_URLCONF", "AUTHENTICATION_BACKENDS", "TOKEN_PAUSE"):
         if hasattr(site, setting):
             setattr(settings, setting, getattr(site, setting))
     settings.RATELIMITS = site.RATELIMITS | {"TRUSTED_PROXY_COUNT": 0}

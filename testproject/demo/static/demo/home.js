@@ -1,6 +1,7 @@
 // Everything shown here is read from the responses. Only the name of the policy that refused is the demo's addition.
 const caller = document.getElementById("caller");
 const panel = document.getElementById("response");
+const usage = document.getElementById("usage");
 const MOST_IN_A_DRAIN = 2000;
 const TRAIL = 16;
 
@@ -57,9 +58,20 @@ async function describe(response) {
   const headers = [...response.headers].filter(([name]) => /^(x-ratelimit|retry-after|content-type)/.test(name));
   const head = [`${response.status} ${response.statusText}`, ...headers.map((pair) => pair.join(": "))].join("\n");
   panel.textContent = head;
-  let body = await response.text();
-  if (response.headers.get("Content-Type").includes("json")) body = JSON.stringify(JSON.parse(body), null, 2);
-  if (panel.textContent === head) panel.textContent += `\n\n${body}`;
+  let shown = head;
+  const append = (text) => panel.textContent === shown && (panel.textContent = shown += text);
+  append("\n\n");
+  if (response.headers.get("Content-Type").includes("json")) return append(JSON.stringify(await response.json(), null, 2));
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let part; !(part = await reader.read()).done; ) append(part.value);
+}
+
+async function showUsage() {
+  if (!usage) return;
+  const asked = (usage.asked = {});
+  const response = await request(usage);
+  const bars = response.ok ? (await response.text()).trim() : "";
+  if (usage.asked === asked) usage.innerHTML = bars || "<p>This caller has no such budget.</p>";
 }
 
 // Resolves to whether there is any point in sending another. `batch` keeps a refusal on show among parallel answers.
@@ -77,6 +89,7 @@ async function send(stop, batch = {}) {
       batch.refused = refused;
       show(stop, response, kind);
       await describe(response);
+      await showUsage();
     }
     return !refused && response.headers.has("X-RateLimit-Limit");
   } catch (error) {
@@ -100,6 +113,8 @@ async function drain(stop, button) {
   stop.run = null;
 }
 
+showUsage();
+caller.addEventListener("change", showUsage);
 for (const stop of document.querySelectorAll(".stop")) {
   stop.querySelector(".once").addEventListener("click", () => send(stop));
   stop.querySelector(".drain")?.addEventListener("click", (event) => drain(stop, event.target));
