@@ -40,17 +40,19 @@ def terms(policy: LivePolicy, caller: Caller, key: str | None = None) -> Terms:
         return Terms(BLOCK, (), found[BLOCK])
     if EXEMPT in found:
         return Terms(EXEMPT, (), found[EXEMPT])
-    held, plans = Terms(ORDINARY, policy.limits), None
+    basis, limits, override, tier, plans = ORDINARY, policy.limits, None, None, None
     if RATE in found:
-        held = Terms(RATE, policy.own_limits(found[RATE].rate), found[RATE])
+        basis, limits, override = RATE, policy.own_limits(found[RATE].rate), found[RATE]
     elif policy.tiers:
         plans = _plans(policy, caller, key) if policy.plans else ()
-        held = _in_tier(policy, caller, found.get(TIER), plans)
-    if policy.plans and any(limit.rate.window == CALENDAR for limit in held.limits):
-        for plan in plans or _plans(policy, caller, key):
-            if plan.started:
-                return held._replace(limits=tuple(limit.counted_from(plan.started) for limit in held.limits))
-    return held
+        name, why = _tier(caller, found.get(TIER), plans)
+        if name in policy.tiers:
+            basis, limits, override, tier = TIER, policy.tiers[name], found.get(TIER), name
+        elif why == UNKNOWN:
+            basis = UNKNOWN
+    if policy.plans and any(limit.rate.window == CALENDAR for limit in limits):
+        limits = _from_billing_day(limits, plans or _plans(policy, caller, key))
+    return Terms(basis, limits, override, tier)
 
 
 def _plans(policy: LivePolicy, caller: Caller, key: str | None) -> list[Plan]:
@@ -58,19 +60,22 @@ def _plans(policy: LivePolicy, caller: Caller, key: str | None) -> list[Plan]:
     return [caller.plan(name, key.split(",")[position]) for name, position in policy.plans.items()] if key else []
 
 
-def _in_tier(policy: LivePolicy, caller: Caller, override: LiveOverride | None, plans: Sequence[Plan]) -> Terms:
-    """Precedence: an override, a plan, the ``TIER`` function, the user's groups."""
-    why = ""
+def _tier(caller: Caller, override: LiveOverride | None, plans: Sequence[Plan]) -> tuple[str | None, str]:
+    """Precedence: an override, a plan, the ``TIER`` function, the user's groups. The answer is as `Caller.tier`'s."""
     if override:
-        tier = caller.rules.tier_names.get(override.tier or 0)
-    elif plans and (named := [plan.tier for plan in plans if plan.tier]):
-        tier = str(named[0])
-    else:
-        tier, why = caller.tier()
-    if tier in policy.tiers:
-        return Terms(TIER, policy.tiers[tier], override, tier)
-    is_unknown = why == UNKNOWN or (not tier and any(plan is UNKNOWN_PLAN for plan in plans))
-    return Terms(UNKNOWN if is_unknown else ORDINARY, policy.limits)
+        return caller.rules.tier_names.get(override.tier or 0), "override"
+    is_unknown = False
+    for plan in plans:
+        if plan.tier:
+            return str(plan.tier), "plan"
+        is_unknown |= plan is UNKNOWN_PLAN
+    found = caller.tier()
+    return (None, UNKNOWN) if is_unknown and not found[0] else found
+
+
+def _from_billing_day(limits: tuple[LiveLimit, ...], plans: Sequence[Plan]) -> tuple[LiveLimit, ...]:
+    started = next((plan.started for plan in plans if plan.started), None)
+    return tuple(limit.counted_from(started) for limit in limits) if started else limits
 
 
 def _overrides(policy: LivePolicy, caller: Caller) -> dict[str, LiveOverride]:
@@ -150,7 +155,7 @@ class Charges:
     def _add(self, policy: LivePolicy, key: str, cost: int | None) -> Refusal | None:
         caller, spec, limits = self.caller, policy.spec, policy.limits
         if policy.varies or (caller.rules.overrides.any and caller.overrides(policy)):
-            basis, limits, override, _tier = terms(policy, caller, key)
+            basis, limits, override, _name = terms(policy, caller, key)
             if override and basis == BLOCK and policy.enforced:
                 return _blocked(override, policy.name)
         if key == UNREADABLE:
