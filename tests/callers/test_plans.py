@@ -9,7 +9,7 @@ from django.contrib.auth.models import Group
 from django.core.management import call_command
 from django.core.management.base import SystemCheckError
 
-from ratelimits import Plan, RateLimited, acharge, apeek, charge, peek, reset
+from ratelimits import Plan, RateLimited, acharge, apeek, asettle, charge, peek, reset, settle
 from ratelimits.models import Override, Tier
 from tests.helpers import make_policy, statuses
 from tests.sites import Site
@@ -271,6 +271,17 @@ def test_an_override_keeps_the_billing_day_in_async_code_too(clock, alice, limit
     subscriptions[str(alice.pk)] = Plan(started=datetime(2029, 6, 15, tzinfo=UTC))
     decision = async_to_sync(acharge)("p", key=alice.pk)
     assert (decision.limit, decision.reset_at) == (50, datetime(2030, 1, 15, tzinfo=UTC))
+
+
+def test_a_cost_is_settled_in_the_billing_period_of_its_charge(clock):
+    make_policy("p", "10/month", per="team")
+    subscriptions["acme"] = Plan(started=datetime(2029, 6, 15, tzinfo=UTC))
+    decision = charge("p", key="acme", cost=2)
+    assert settle("p", decision=decision, cost=50).reset_at == datetime(2030, 1, 15, tzinfo=UTC)
+    clock.move_to(datetime(2030, 1, 15, tzinfo=UTC))
+    settle("p", decision=decision, cost=60)
+    added = async_to_sync(asettle)("p", key="acme", cost=3)
+    assert (added.remaining, added.reset_at) == (7, datetime(2030, 2, 15, tzinfo=UTC))
 
 
 def test_a_new_billing_day_keeps_the_count_and_governs_at_once(clock):

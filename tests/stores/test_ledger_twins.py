@@ -278,7 +278,8 @@ def test_the_twins_agree_while_billing_days_come_and_go(new_twins, unit):
         if dice.random() < 0.1:
             started = dice.choice([None, datetime.fromtimestamp(dice.randrange(2 * 10**9), zone)])
         if held and dice.random() < 0.2:
-            new_twins.run(now, ("k", held.pop(dice.randrange(len(held)))))
+            settling = {"action": o.SETTLE, "cost": dice.randrange(-300, 300)} if dice.random() < 0.5 else {}
+            new_twins.run(now, ("k", held.pop(dice.randrange(len(held)))._replace(**settling)))
         anchor, period = billing_period(rate.seconds, started, now) if started else (0, base.period)
         order = base._replace(cost=dice.choice([1, 300]), anchor=anchor, period=period)
         [(_, before, *_)] = new_twins.run(now, ("k", order._replace(action=o.PEEK)))
