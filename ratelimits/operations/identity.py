@@ -332,7 +332,8 @@ class PretendCaller(Caller):
         self._tier = tier, why = super().tier()
         # This request has no headers, and does not come from a team, say, just because an operator has named one.
         is_stranger = not (who.user or key) and not rules.conf.keys.keys().isdisjoint(idents)
-        if rules.conf.tier and (tier is None or (why == "TIER" and is_stranger)):
+        needs_request = rules.conf.tier or (who.user and not self.unanswered.isdisjoint(rules.conf.plans))
+        if needs_request and (tier is None or (why == "TIER" and is_stranger)):
             self._tier = None, UNKNOWN
 
     def _failed(self, error: Exception, message: str, *args: str) -> None:

@@ -76,12 +76,12 @@ def tier_in_words(caller: Caller) -> str:
     words = _("%(tier)s, by the plan, in policies counted per %(key)s")
     if planned := [words % {"tier": plan.tier, "key": name} for name, plan in plans.items() if plan.tier]:
         return "; ".join(planned)
-    for name in caller.rules.conf.plans:
-        if name in caller.unanswered or plans.get(name) is UNKNOWN_PLAN:
+    for name, plan in plans.items():
+        if plan is UNKNOWN_PLAN:
             return _("unknown: RATELIMITS['PLANS'] needs the value of %s, or its function has failed") % name
     tier, why = caller.tier()
     if why == UNKNOWN:
-        return _("unknown: only RATELIMITS['TIER'] can tell, from a real request")
+        return _("unknown: only the site's TIER or key function can tell, from a real request")
     if tier is None:
         return _("none")
     words = _("%(tier)s, by RATELIMITS['TIER']") if why == "TIER" else _("%(tier)s, by group %(group)s")

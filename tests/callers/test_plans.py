@@ -159,8 +159,14 @@ def test_where_only_the_tier_function_could_tell_the_console_says_unknown(config
     configure(TIER=f"{views.HERE}.plan")
     tiered()
     shown = run("usage", "team:acme")
-    assert "Tier: unknown: only RATELIMITS['TIER'] can tell" in shown
+    assert "Tier: unknown: only the site's TIER or key function can tell" in shown
     assert "2/day (tier unknown)" in shown
+    assert "Tier: unknown" in run("usage", "alice")
+
+
+def test_a_members_tier_is_unknown_if_the_team_takes_a_real_request_to_find(configure, alice):
+    configure(KEYS={"team": "tests.support.console_site.team_of_token"})
+    tiered()
     assert "Tier: unknown" in run("usage", "alice")
 
 

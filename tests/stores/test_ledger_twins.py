@@ -288,6 +288,13 @@ def test_the_twins_agree_while_billing_days_come_and_go(new_twins, unit):
         held.append(order._replace(action=o.GIVE_BACK, receipt=receipt))
 
 
+def test_charges_that_wait_fill_one_billing_period_after_another(new_twins):
+    order = Order.of(Rate.parse("1/min calendar"))._replace(anchor=START + 7000, receipt=600_000)
+    assert [new_twins.run(START, ("k", order))[0][2] for _ in range(4)] == [0, 7000, 67_000, 127_000]
+    added = new_twins.run(START, ("k", order._replace(action=o.SETTLE, receipt=0)))
+    assert added[0][3] == START + 187_000
+
+
 @pytest.mark.parametrize("skew", [-10_000, 10_000])
 def test_a_worker_whose_clock_is_wrong_gains_nothing_on_billing_day(new_twins, skew):
     def ms(month, day):
