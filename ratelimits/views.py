@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse
+from django.utils.cache import add_never_cache_headers
 from django.utils.translation import gettext as _
-from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
 from rest_framework.authentication import BaseAuthentication, SessionAuthentication
 from rest_framework.renderers import JSONRenderer
@@ -67,6 +67,7 @@ class UsageView(APIView):
             if request.successful_authenticator or api_key(unwrap(request), None):
                 names = [each.policy for each in self.budgets if each.policy in names and not each.remaining]
             flow.check(request, authenticated=False, scopes=tuple(sorted(names)))
+        add_never_cache_headers(response)
         return super().finalize_response(request, response, *args, **kwargs)
 
 
@@ -81,4 +82,4 @@ def _as_json(budget: Usage) -> dict[str, Any]:
     }
 
 
-my_usage = never_cache(UsageView.as_view())
+my_usage = UsageView.as_view()

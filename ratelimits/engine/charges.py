@@ -56,8 +56,10 @@ def terms(policy: LivePolicy, caller: Caller, key: str | None = None) -> Terms:
 
 
 def _plans(policy: LivePolicy, caller: Caller, key: str | None) -> list[Plan]:
-    key = key or caller.key(policy)
-    return [caller.plan(name, key.split(",")[position]) for name, position in policy.plans.items()] if key else []
+    idents = (key or caller.key(policy) or "").split(",")
+    if not idents[0] or len(idents) != len(policy.parts):  # The console may have a key from before `per` was edited.
+        return []
+    return [caller.plan(name, idents[position]) for name, position in policy.plans.items()]
 
 
 def _tier(caller: Caller, override: LiveOverride | None, plans: Sequence[Plan]) -> tuple[str | None, str]:

@@ -190,6 +190,13 @@ def test_the_console_finds_the_plan_from_a_member_or_a_refusal(configure, alice_
         assert "(tier pro) 0 of 4" in run("usage", subject)
 
 
+def test_the_console_survives_a_refusal_from_before_the_policy_was_counted_per_user(client, alice):
+    tiered("ip")
+    refusal = [client.get("/api", **token(alice)) for _ in range(3)][-1]
+    tiered(["ip", "user"])
+    assert "p 2/day" in run("usage", refusal.json()["requestId"])
+
+
 def test_a_fingerprint_alone_does_not_tell_the_plan(client):
     tiered()
     subscriptions["acme"] = Plan("pro")
