@@ -14,7 +14,7 @@ end
 
 -- Days are counted in 400-year eras of years that begin on 1 March, so a leap day comes last.
 local function calendar_end(period, anchor)
-  if anchor ~= 0 then return now - (now - anchor) % period + period end
+  if anchor then return now - (now - anchor) % period + period end
   local DAY = 86400000
   if period <= 7 * DAY then return now - (now + 3 * DAY) % period + period end
   local floor, today = math.floor, math.floor(now / DAY)
@@ -141,7 +141,7 @@ local function Ledger(in_full)
   -- With `expiry` and `cost`, it is Python's `_append`.
   local function add(book, order, expiry, cost)
     expiry, cost = expiry or new_expiry(book, order), cost or order.cost
-    if order.anchor ~= 0 and book.used > 0 and expiry < book.newest and (book.newest - expiry) % order.period ~= 0 then
+    if order.anchor and book.used > 0 and expiry < book.newest and (book.newest - expiry) % order.period ~= 0 then
       cost, book.used, book.first = cost + book.used, 0, book.stop
     end
     if book.used > 0 and expiry <= book.newest then
@@ -296,10 +296,11 @@ local function open(index)
   end
   local order = {
     key = KEYS[index], action = action, window = window, amount = amount, capacity = capacity, period = period,
-    cost = cost, receipt = receipt, policy = policy, at_once = window == AT_ONCE, anchor = anchor,
+    cost = cost, receipt = receipt, policy = policy, at_once = window == AT_ONCE,
     shadow = shadow == 1, count_refused = count_refused == 1, unsettled = unsettled == 1,
     class = window == BUCKET and bucket or ledger,
   }
+  if anchor ~= 0 then order.anchor = anchor end -- A seventeenth field would make every order's table grow.
   local data = action == CLEAR and '' or redis.pcall('GETRANGE', order.key, '0', '255') -- An error has length 0.
   local book = order.class.open(order, data)
   if receipt > 0 and action == PEEK and window ~= BUCKET then ledger.cut(book, receipt) end
