@@ -29,7 +29,6 @@ nav:
   - Reference:
       - policies.md
       - tiers.md
-      - metered-plans.md
       - lockout.md
       - code.md
       - responses.md

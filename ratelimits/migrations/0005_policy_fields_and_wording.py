@@ -30,6 +30,16 @@ class Migration(migrations.Migration):
                 verbose_name="keep counts in the database",
             ),
         ),
+        migrations.AddField(
+            model_name="policy",
+            name="warn_at",
+            field=models.SmallIntegerField(
+                blank=True,
+                help_text="A percentage, such as 80. A caller who has used this much of a limit is listed under Activity, and the site's code gets the budget_low signal.",
+                null=True,
+                verbose_name="warn at",
+            ),
+        ),
         migrations.AlterField(
             model_name="change",
             name="action",

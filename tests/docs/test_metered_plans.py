@@ -15,7 +15,7 @@ from tests.support.commands import import_policies
 from tests.support.manual import block
 from tests.support.urlconfs import urlconf
 
-PAGE = "docs/metered-plans.md"
+PAGE = "docs/metered.md"
 
 
 def test_plans_and_usage(db, settings, monkeypatch, client, clock):
