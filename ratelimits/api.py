@@ -170,7 +170,7 @@ class _Call:
     def earlier(self, decision: Decision | None) -> list[Budget]:
         """The budgets that have counted the decision, or else the request, under the policy."""
         counted = decision.counted if decision else [] if self.request is None else counted_for(self.request)
-        return [budget for budget in counted if budget.policy.name == self.name]
+        return [budget for budget in dict.fromkeys(counted) if budget.policy.name == self.name]
 
     def to_settle(self, rules: RuleSet, decision: Decision | None) -> Charges | list[Budget]:
         """The earlier charges that the cost replaces or, if there are none, new ones."""

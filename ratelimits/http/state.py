@@ -42,6 +42,7 @@ class RequestState:
     decision: Decision | None = None
     refusal: Refusal | None = None
     reservation: Reservation | None = None
+    _counted: list[Budget] | None = None  # Of all decisions. It grows in place, since a view may charge in a loop.
 
     # For the way out.
     will_close = False  # An entry point around the view will call `close`.
@@ -62,11 +63,9 @@ class RequestState:
             refusal = decision.refusal
             if refusal and refusal.budget:  # The retry has to pass the earlier budgets too.
                 refusal = Refusal.over_budget(refusal.budget, budgets, refusal.request_id)
-            counted = [
-                *self.decision.counted,
-                *(each for each in decision.counted if each not in self.decision.counted),
-            ]
-            decision = Decision(decision.now_ms, budgets, refusal or self.refusal, counted)
+            self._counted = self._counted or list(self.decision.counted)
+            self._counted += decision.counted
+            decision = Decision(decision.now_ms, budgets, refusal or self.refusal, self._counted)
         self.decision, self.refusal = decision, decision.refusal
 
     def reopen(self) -> None:
@@ -100,7 +99,7 @@ def forget_state(request: HttpRequest) -> None:
 
 
 def counted_for(request: Any) -> list[Budget]:
-    """A budget for each charge that has been made for the request, even if its response has begun."""
+    """The budgets of all charges that have been made for the request, even if its response has begun."""
     state = state_of(request)
     closed = None if state.will_close else vars(unwrap(request)).get(_CLOSED)
-    return list(dict.fromkeys(budget for each in (closed, state.decision) if each for budget in each.counted))
+    return [budget for each in (closed, state.decision) if each for budget in each.counted]
