@@ -23,21 +23,21 @@ from ratelimits.utils.clock import now_ms
 
 T = TypeVar("T")
 
-_LOCK_SECONDS = 600  # Only to tidy up: whoever waits for an abandoned lock breaks it long before.
+LOCK_SECONDS = 600  # Only to tidy up: whoever waits for an abandoned lock breaks it long before.
 _LONGEST_QUEUE = 3.0
 _MOST_LAG = 60_000
-_CLOCK = f"{FORMAT}clock"
+CLOCK = f"{FORMAT}clock"
 
 
-class _Busy(NamedTuple):
+class Busy(NamedTuple):
     lock: str
     holder: str
 
 
-_NO_HOLDER = _Busy("", "")  # The lock was released at once, or the cache takes no writes.
+NO_HOLDER = Busy("", "")  # The lock was released at once, or the cache takes no writes.
 
 
-def _bytes(value: Any) -> bytes | None:
+def only_bytes(value: Any) -> bytes | None:
     return value if isinstance(value, bytes) else None
 
 
@@ -49,7 +49,7 @@ class CacheStore(LockingStore):
 
     reach = gettext_noop("every process that uses that cache")
 
-    def __init__(self, alias: str, timeout: float) -> None:
+    def __init__(self, alias: str, timeout: float, **pymemcache_options: Any) -> None:
         super().__init__()
         params: dict[str, Any] = dict(settings.CACHES[alias])
         backend, options = import_string(params.pop("BACKEND")), params.get("OPTIONS", {})
@@ -57,7 +57,8 @@ class CacheStore(LockingStore):
         if issubclass(backend, PyMemcacheCache):
             # By default pymemcache waits for ever, and then passes over a failed server in silence.
             ours = {"timeout": timeout, "connect_timeout": timeout, "retry_attempts": 0}
-            params["OPTIONS"] = {**options, **ours, "ignore_exc": False, "default_noreply": False}
+            ours |= {"ignore_exc": False, "default_noreply": False, "no_delay": True}
+            params["OPTIONS"] = pymemcache_options | options | ours
         elif issubclass(backend, LocMemCache):
             params["OPTIONS"] = {"MAX_ENTRIES": 100_000, **options}  # Django drops live entries past 300.
             self.shared, self.reach = False, gettext_noop("this process")
@@ -65,24 +66,30 @@ class CacheStore(LockingStore):
         self._open()  # It imports its library, which should not count towards a timeout.
         self._timeout = timeout
         self._threads = ThreadPoolExecutor(8, "ratelimits-cache")
-        self._local = threading.local()
         self._lag = 0
+        self._forget_connections()
 
-    def _call(self, work: Callable[[BaseCache], T]) -> T:
+    def _forget_connections(self) -> None:
+        self._local = threading.local()
+
+    def _wait_for(self, work: Callable[[BaseCache], T]) -> T:
         def on_thread(local: threading.local) -> T:
             if not hasattr(local, "cache"):
                 local.cache = self._open()
             return work(local.cache)
 
+        future = self._threads.submit(on_thread, self._local)
         try:
-            future = self._threads.submit(on_thread, self._local)
-            try:
-                return future.result(self._timeout)
-            finally:
-                future.cancel()
+            return future.result(self._timeout)
+        finally:
+            future.cancel()
+
+    def _call(self, work: Callable[[BaseCache], T]) -> T:
+        try:
+            return self._wait_for(work)
         except Exception as error:  # Each backend raises errors of its own.
             self._failures += 1
-            self._local = threading.local()  # The other threads' connections would each fail once too.
+            self._forget_connections()  # The others would each fail once too.
             silent = isinstance(error, TimeoutError)
             raise StoreError(f"No answer within {self._timeout} s" if silent else str(error) or repr(error)) from error
 
@@ -93,23 +100,23 @@ class CacheStore(LockingStore):
             self._lag = latest - now
         now += self._lag
         if abs(now - latest) > 1000:
-            cache.set(_CLOCK, now, 3600)
+            cache.set(CLOCK, now, 3600)
         return now
 
-    def _attempt(self, keys: list[str], change: Change[T], now: int, cache: BaseCache) -> tuple[T] | set[_Busy]:
+    def _attempt(self, keys: list[str], change: Change[T], now: int, cache: BaseCache) -> tuple[T] | set[Busy]:
         """The result, or else the locks in the way: all of them, so that abandoned ones age together."""
         wanted = sorted({f"{key}!" for key in keys})
         locks: list[str] = []
         deadline, holder = time.monotonic() + self._timeout, token_hex(8)
         try:
             for lock in wanted:
-                if not cache.add(lock, holder, _LOCK_SECONDS):
+                if not cache.add(lock, holder, LOCK_SECONDS):
                     held = cache.get_many(wanted[len(locks) :])
-                    return {_Busy(name, str(other)) for name, other in held.items()} or {_NO_HOLDER}
+                    return {Busy(name, str(other)) for name, other in held.items()} or {NO_HOLDER}
                 locks.append(lock)
-            found = cache.get_many([_CLOCK, *keys])
-            now = now or self._clock(cache, found.get(_CLOCK))
-            result, writes = change([_bytes(found.get(key)) for key in keys], now)
+            found = cache.get_many([CLOCK, *keys])
+            now = now or self._clock(cache, found.get(CLOCK))
+            result, writes = change([only_bytes(found.get(key)) for key in keys], now)
             for position, (value, expiry) in writes.items():
                 if time.monotonic() >= deadline:
                     raise TimeoutError
@@ -119,12 +126,18 @@ class CacheStore(LockingStore):
                     cache.delete(keys[position])
             return (result,)
         finally:
-            while locks and time.monotonic() < deadline + self._timeout / 2:  # Later, it may be another's.
-                cache.delete(locks.pop())
+            self._release(cache, locks, deadline)
 
-    def _break(self, busy: _Busy, cache: BaseCache) -> None:
+    def _release(self, cache: BaseCache, locks: list[str], deadline: float) -> None:
+        while locks and time.monotonic() < deadline + self._timeout / 2:  # Later, it may be another's.
+            self._unlock(cache, locks.pop())
+
+    def _unlock(self, cache: BaseCache, lock: str) -> None:
+        cache.delete(lock)
+
+    def _break(self, busy: Busy, cache: BaseCache) -> None:
         """Remove the lock of a worker that died or was cut off. Of all who wait for it, only one may."""
-        if busy is _NO_HOLDER:
+        if busy is NO_HOLDER:
             raise StoreError("The cache takes no writes.")
         turn = f"{FORMAT}break:{crc32(repr(busy).encode())}"
         if cache.add(turn, 1, int(self._timeout) + 2) and str(cache.get(busy.lock)) == busy.holder:
@@ -133,14 +146,14 @@ class CacheStore(LockingStore):
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
         attempt, failures = partial(self._attempt, [FORMAT + key for key in keys], change, now), self._failures
         started = time.monotonic()
-        first_seen: dict[_Busy, float] = {}
+        first_seen: dict[Busy, float] = {}
         while isinstance(outcome := self._call(attempt), set):
             self._give_up_if_failed(failures)
             moment = time.monotonic()
             if moment - started > _LONGEST_QUEUE + 2 * self._timeout:
                 raise StoreError("A lock could not be taken.")
-            if _NO_HOLDER not in outcome:
-                first_seen.pop(_NO_HOLDER, None)
+            if NO_HOLDER not in outcome:
+                first_seen.pop(NO_HOLDER, None)
             for busy in outcome:
                 if moment - first_seen.setdefault(busy, moment) > 2 * self._timeout:
                     self._call(partial(self._break, busy))
@@ -156,4 +169,4 @@ class CacheStore(LockingStore):
 
     def read(self, names: Sequence[str]) -> list[bytes | None]:
         found = self._call(lambda cache: cache.get_many([FORMAT + name for name in names]))
-        return [_bytes(found.get(FORMAT + name)) for name in names]
+        return [only_bytes(found.get(FORMAT + name)) for name in names]

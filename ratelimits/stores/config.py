@@ -10,7 +10,7 @@ from urllib.request import url2pathname
 from django.apps import apps
 from django.conf import settings
 from django.core.cache.backends.db import DatabaseCache
-from django.core.cache.backends.memcached import BaseMemcachedCache
+from django.core.cache.backends.memcached import BaseMemcachedCache, PyMemcacheCache
 from django.db import connections, router
 from django.utils.module_loading import import_string
 from django.utils.translation import gettext_noop
@@ -47,8 +47,12 @@ def shared_store(conf: Conf) -> Store | None:
 def _shared_store(conf: Conf, alias: str) -> Store | None:
     if store := redis_store(conf, alias):
         return store
-    named = conf.cache and not _names_database_cache(conf)
-    if named or issubclass(import_string(settings.CACHES[alias]["BACKEND"]), BaseMemcachedCache):
+    backend = import_string(settings.CACHES[alias]["BACKEND"])
+    if backend is PyMemcacheCache:  # A subclass may store its values in a way of its own.
+        from ratelimits.stores.memcached import MemcachedStore
+
+        return MemcachedStore(alias, conf.timeout)
+    if issubclass(backend, BaseMemcachedCache) or (conf.cache and not issubclass(backend, DatabaseCache)):
         return CacheStore(alias, conf.timeout)
     return None
 

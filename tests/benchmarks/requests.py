@@ -51,23 +51,30 @@ def asgi(server, folder):
 
 def stores(server, folder):
     from django.conf import settings
+    from django.test import override_settings
+    from django_smart_ratelimit.backends import get_backend
 
-    from ratelimits.stores import get_store, guard, use_store
-    from ratelimits.stores.cache import CacheStore
+    from ratelimits.stores import get_store, use_store
     from tests.benchmarks.contenders import Traffic
 
     traffic, redis, ours = Traffic(), get_store(), []
+    for name, store in {"Redis": redis, "local": redis.fallback}.items():
+        ours.append(traffic.ours("middleware", one(), f"ours, {name}"))
+        ours[-1].before = partial(use_store, store)
+    yield from compare("Stores", traffic.peers(PEER_RATES[:1]), ours)
+
     with Memcached(folder) as memcached:
-        settings.CACHES["memcached"] = memcached.cache
-        for name, store in {
-            "Redis": redis,
-            "local": redis.fallback,
-            "memcached": guard(CacheStore("memcached", 1)),
-        }.items():
-            ours.append(traffic.ours("middleware", one(), f"ours, {name}"))
-            ours[-1].before = partial(use_store, store)
-        yield from compare("Stores", traffic.peers(PEER_RATES[:1]), ours)
-        use_store(redis)
+        patient = settings.RATELIMITS | {"TIMEOUT": 5}
+        smart = {"RATELIMIT_BACKEND": "memcached", "RATELIMIT_MEMCACHED": {"PORT": memcached.port}}
+        with override_settings(CACHES={"default": memcached.cache}, RATELIMITS=patient, **smart):
+            assert get_backend().name == "memcached"
+            for work, rates, policies in (
+                ("one limit", PEER_RATES[:1], one()),
+                ("three policies", PEER_RATES, several(3)),
+            ):
+                ours = [traffic.ours(entry, policies) for entry in ENTRY_POINTS[:2]]
+                yield from compare(f"memcached, {work}", traffic.peers(rates), ours)
+            assert not get_store().error, get_store().error
 
 
 def windows(server, folder):
