@@ -4,11 +4,10 @@ import atexit
 import socket
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from hashlib import blake2b
-from itertools import chain
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -23,6 +22,7 @@ SWEEP_ROWS = 1000
 IDLE_SECONDS = 200  # Then the connection is closed, before a NAT forgets it.
 _OPENING_SECONDS = 1.0  # With TLS and a password, opening takes a dozen round trips.
 _TICKS_PER_TIMEOUT = 5
+_PLACES = "({}, {}, {}, {}, {})"
 
 
 class Row(NamedTuple):
@@ -36,6 +36,10 @@ ABSENT = Row(0, 0, b"")
 
 def _id(key: str) -> int:
     return int.from_bytes(blake2b((FORMAT + key).encode(), digest_size=8).digest()) >> 1
+
+
+def _columns(key: str, row: Row) -> tuple[int | bytes, ...]:
+    return _id(key), row.version, row.expires_ms, (FORMAT + key).encode(), row.value
 
 
 class Table:
@@ -129,14 +133,26 @@ class Table:
             socket.close(self._socket)
             self._socket = 0
 
+    def _ask(self, send: Callable[..., Any], *arguments: Any) -> Any:
+        """One round trip, which the connection's thread cuts short if it takes too long."""
+        with self._lock:
+            self._asked_at, self._is_waiting = time.monotonic(), True
+        answer = send(*arguments)
+        self._is_waiting = False
+        return answer
+
     def _execute(self, *statements: str) -> Any:
         """Returns the cursor, with the last one's result."""
         for statement in statements:
-            with self._lock:
-                self._asked_at, self._is_waiting = time.monotonic(), True
-            self._cursor.execute(statement)
-            self._is_waiting = False
+            self._ask(self._cursor.execute, statement)
         return self._cursor
+
+    def _run(self, statement: str, *values: int | bytes) -> Any:
+        """Like `_execute`, for a statement with a ``{}`` for each value."""
+        return self._execute(self._fill(statement, *values))
+
+    def _fill(self, statement: str, *values: int | bytes) -> str:
+        return statement.format(*(self._bytes(value) if isinstance(value, bytes) else value for value in values))
 
     def _read_clock(self) -> None:
         [(now,)] = self._execute(f"SELECT {self.CLOCK}").fetchall()
@@ -150,54 +166,42 @@ class Table:
         """Write all of ``new`` if the table holds all of ``old``, and otherwise none. Returns what it then holds."""
         if time.monotonic() - self._clock[1] > 60:
             self._read_clock()
-        return {**old, **new} if new and self._execute(*self._write(old, new)).rowcount else self._read(old)
+        return {**old, **new} if new and self._write(old, new).rowcount else self._read(old)
 
     def _read(self, keys: Iterable[str]) -> dict[str, Row]:
         ids = {_id(key): key for key in keys}
         places = ", ".join(["{}"] * len(ids))
-        select = f"SELECT id, version, expires_ms, value FROM {self._table} WHERE id IN ({places})"
-        rows = self._execute(self._fill(select, *ids))
+        rows = self._run(f"SELECT id, version, expires_ms, value FROM {self._table} WHERE id IN ({places})", *ids)
         found = {pk: Row(version, expires_ms, bytes(value)) for pk, version, expires_ms, value in rows.fetchall()}
         return {key: found.get(pk, ABSENT) for pk, key in ids.items()}
-
-    def _fill(self, statement: str, *values: object) -> str:
-        return statement.format(*values)
-
-    def _insert(self, rows: Mapping[str, Row]) -> str:
-        values = sorted(
-            (_id(key), row.version, row.expires_ms, self._bytes((FORMAT + key).encode()), self._bytes(row.value))
-            for key, row in rows.items()
-        )
-        insert = self.INSERT.format(self._table, ", ".join(["({}, {}, {}, {}, {})"] * len(rows)))
-        return self._fill(insert, *chain(*values))
 
     def _bytes(self, value: bytes) -> str:
         return self.BYTES.format(value.hex())
 
-    def _write(self, old: Mapping[str, Row], new: Mapping[str, Row]) -> list[str]:
-        ids, first = [*map(_id, old)], []
-        versions = sum(row.version for row in old.values())
-        absent = [key for key, row in old.items() if row is ABSENT]
-        if len(old) == 1 and absent:
-            write = self._insert(new)
-        elif len(old) == 1:
-            [row] = new.values()
-            columns = "version = {}, expires_ms = {}, value = {}"
-            update = f"UPDATE {self._table} SET {columns} WHERE id = {{}} AND version = {{}}"
-            write = self._fill(update, row.version, row.expires_ms, self._bytes(row.value), *ids, versions)
-        else:
-            if absent:  # Only rows can be locked, so empty ones stand in.
-                first = [self._insert(dict.fromkeys(absent, Row(1, self.now() + 60_000, b"")))]
-            cells = {_id(key): (row.version, row.expires_ms, self._bytes(row.value)) for key, row in new.items()}
-            columns = ", ".join(
-                f"{column} = CASE id {' '.join(f'WHEN {pk} THEN {row[at]}' for pk, row in cells.items())} END"
-                for at, column in enumerate(Row._fields)
-            )
-            # Versions are random, so their sum stands for them all. Locks taken in order cannot deadlock.
-            held = f"SELECT version FROM {self._table} WHERE id IN ({_listed(ids)}) ORDER BY id LIMIT {len(ids)}"
-            unchanged = f"(SELECT SUM(version) FROM ({held} FOR UPDATE) held) = {versions + len(absent)}"
-            write = f"UPDATE {self._table} SET {columns} WHERE id IN ({_listed(cells)}) AND {unchanged}"
-        return [*first, write]
+    def _write(self, old: Mapping[str, Row], new: Mapping[str, Row]) -> Any:
+        if len(old) > 1:
+            return self._write_several(old, new)
+        [(key, row)] = new.items()
+        if old[key] is ABSENT:
+            return self._run(self.INSERT.format(self._table, _PLACES), *_columns(key, row))
+        update = f"UPDATE {self._table} SET version = {{}}, expires_ms = {{}}, value = {{}}"
+        return self._run(update + " WHERE id = {} AND version = {}", *row, _id(key), old[key].version)
+
+    def _write_several(self, old: Mapping[str, Row], new: Mapping[str, Row]) -> Any:
+        empty = Row(1, self.now() + 60_000, b"")  # Only rows can be locked, so these stand in for absent ones.
+        absent = [self._fill(_PLACES, *_columns(key, empty)) for key in sorted(old, key=_id) if old[key] is ABSENT]
+        first = [self.INSERT.format(self._table, _listed(absent))] if absent else []
+        cells = {_id(key): (row.version, row.expires_ms, self._bytes(row.value)) for key, row in new.items()}
+        columns = ", ".join(
+            f"{column} = CASE id {' '.join(f'WHEN {pk} THEN {row[at]}' for pk, row in cells.items())} END"
+            for at, column in enumerate(Row._fields)
+        )
+        # Versions are random, so their sum stands for them all. Locks taken in order cannot deadlock.
+        held = f"SELECT version FROM {self._table} WHERE id IN ({_listed(map(_id, old))}) ORDER BY id LIMIT {len(old)}"
+        versions = sum(row.version for row in old.values()) + len(absent)
+        unchanged = f"(SELECT SUM(version) FROM ({held} FOR UPDATE) held) = {versions}"
+        write = f"UPDATE {self._table} SET {columns} WHERE id IN ({_listed(cells)}) AND {unchanged}"
+        return self._execute(*first, write)
 
     def find(self, text: str, most: int) -> list[str]:
         prefix, wanted = self._bytes(FORMAT.encode()), self._bytes(text.encode())
@@ -243,20 +247,43 @@ class PostgresTable(Table):
         else:  # A pooler would pass a session's settings on to the site, so these end with each statement.
             self._prefix = "; ".join(settings).format("LOCAL", "")
 
-    def _fill(self, statement: str, *values: object) -> str:
+    def _run(self, statement: str, *values: int | bytes) -> Any:
         """Planning takes as long as running, so short statements are prepared where the session is our own."""
         if self._prefix or len(values) > 5:
-            return statement.format(*values)
+            return super()._run(statement, *values)
         if not (name := self._prepared.get(statement)):
             name = self._prepared[statement] = f"ratelimits_{len(self._prepared)}"
             self._execute(f"PREPARE {name} AS {statement.format('$1', '$2', '$3', '$4', '$5')}")
-        return f"EXECUTE {name}({_listed(values)})"
+        if self._database.Database.__name__ == "psycopg":
+            return self._ask(self._send_prepared, name, values)
+        return super()._run(f"EXECUTE {name}({_listed(['{}'] * len(values))})", *values)
+
+    def _send_prepared(self, name: str, values: Iterable[int | bytes]) -> "_Result":
+        """Through psycopg 3's libpq wrapper, in binary: its cursors take as long as the server does."""
+        psycopg, connection = self._database.Database, self._database.connection
+        binary = [value if isinstance(value, bytes) else value.to_bytes(8) for value in values]
+        connection.pgconn.send_query_prepared(name.encode(), binary, [1] * len(binary), 1)
+        for result in connection.wait(psycopg.generators.execute(connection.pgconn)):
+            if result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
+                raise psycopg.DatabaseError(result.error_message.decode(errors="replace"))
+        return _Result(result)
 
     def _execute(self, *statements: str) -> Any:
         cursor = super()._execute(self._prefix + "; ".join(statements))
         while self._database.Database.__name__ == "psycopg" and cursor.nextset():
             pass  # psycopg 2 starts at the last statement's result, and psycopg 3 at the first.
         return cursor
+
+
+class _Result:
+    """A cursor's view of a libpq result. Its rows are `Table._read`'s: three numbers and a value."""
+
+    def __init__(self, result: Any) -> None:
+        self._cell, self.rowcount = result.get_value, result.command_tuples
+
+    def fetchall(self) -> list[tuple[int | bytes, ...]]:
+        cell = self._cell
+        return [(*[int.from_bytes(cell(row, at)) for at in range(3)], cell(row, 3)) for row in range(self.rowcount)]
 
 
 def _listed(values: Iterable[object]) -> str:

@@ -58,18 +58,17 @@ def decide(store, *keys, rate="100/hour", now=0, **fields):
 
 
 def watch(store):
-    """The list to which each of the store's round trips is added."""
+    """The list to which each of the store's round trips is added, but for those that prepare or add empty rows."""
     store.probe()
-    sent, execute = [], store._table._execute
+    sent, ask = [], store._table._ask
 
-    def note(*statements):
-        kind, name = statements[-1].partition("(")[0].split()[:2]
-        if kind == "EXECUTE":
-            [kind] = [text.split()[0] for text, each in store._table._prepared.items() if each == name]
-        sent.extend([] if kind == "PREPARE" else [kind])
-        return execute(*statements)
+    def note(send, text, *values):
+        prepared = {name: statement for statement, name in store._table._prepared.items()} if values else {}
+        kind = prepared.get(text, text).rpartition("; ")[2].split()[0]
+        sent.extend([] if kind == "PREPARE" or text.endswith("x'')") else [kind])
+        return ask(send, text, *values)
 
-    store._table._execute = note
+    store._table._ask = note
     return sent
 
 
@@ -279,14 +278,14 @@ def test_a_connection_that_was_cut_while_idle_is_no_outage(alias):
 
 def test_a_write_whose_answer_is_lost_charges_once(alias):
     charge(store := DatabaseStore(alias, 20), "key")
-    execute = store._table._execute
+    ask = store._table._ask
 
-    def lose_the_answer(*statements):
-        execute(*statements)
-        if not statements[0].startswith("PREPARE"):
+    def lose_the_answer(send, text, *values):
+        ask(send, text, *values)
+        if not text.startswith("PREPARE"):
             raise ConnectionResetError
 
-    store._table._execute = lose_the_answer
+    store._table._ask = lose_the_answer
     assert [charge(store, "key").left for _ in range(2)] == [98, 97]
 
 
@@ -305,6 +304,20 @@ def test_a_connection_may_be_slow_to_open_and_an_idle_one_is_closed(alias, monke
     monkeypatch.setattr(database_table, "IDLE_SECONDS", 0)
     wait_until(lambda: store._table.is_closed)
     wait_until(lambda: recovers(store))
+
+
+def test_a_value_larger_than_the_sockets_buffer_is_written_and_read(alias):
+    value = os.urandom(3_000_000)
+    DatabaseStore(alias, 20).edit("name", lambda old: value, 60)
+    assert DatabaseStore(alias, 20).read(["name"]) == [value]
+
+
+def test_a_table_that_is_dropped_under_an_open_connection_is_reported(alias):
+    store = DatabaseStore(alias, 20)
+    assert [charge(store, "key").left for _ in range(2)] == [99, 98]
+    query(alias, "DROP TABLE ratelimits_count")
+    with pytest.raises(StoreError, match=r"ratelimits_count.*Run `migrate`"):
+        charge(store, "key")
 
 
 def test_a_site_that_has_not_migrated_is_told(server, django_db_blocker):
