@@ -57,7 +57,8 @@ class DatabaseStore(LockingStore):
         self._table: Table | None = None
         self._proven: Table | None = None  # The last connection on which a statement succeeded.
         self._queue: list[_Call] = []
-        self._turn, self._is_busy = threading.Condition(), False
+        self._lock, self._is_busy = threading.Lock(), False
+        self._turn = threading.Condition(self._lock)
         self._seen: dict[str, Row] = {}
         self._seen_bytes = 0
         self._contested: set[str] = set()  # Keys that other processes write too, so that reading first is quicker.
@@ -65,9 +66,15 @@ class DatabaseStore(LockingStore):
 
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
         call = _Call(keys, change, now)
-        with self._turn:
-            self._queue.append(call)
-        while calls := self._wait_for_turn(call):
+        with self._lock:
+            is_free = not (self._is_busy or self._queue)
+            if is_free:
+                self._is_busy = True
+            else:
+                self._queue.append(call)
+        if is_free:
+            self._answer([call])
+        while not call.is_done and (calls := self._wait_for_turn(call)):
             self._answer(calls)
         if call.error:
             raise call.error
@@ -100,7 +107,7 @@ class DatabaseStore(LockingStore):
             self._end_turn(calls, failure, were_sent=table is not None)
 
     def _end_turn(self, calls: list[_Call], failure: str, *, were_sent: bool) -> None:
-        with self._turn:
+        with self._lock:
             if failure:
                 self._failures += 1
                 for call in calls:
@@ -116,7 +123,8 @@ class DatabaseStore(LockingStore):
     def _connected(self) -> Table:
         if not self._table or self._table.is_closed:
             self._table = self._open(self._timeout)
-        self._table.wait_until_open()
+        if self._table is not self._proven:
+            self._table.wait_until_open()
         return self._table
 
     def _exchange(self, old: dict[str, Row], new: dict[str, Row]) -> dict[str, Row]:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -34,6 +35,7 @@ class Row(NamedTuple):
 ABSENT = Row(0, 0, b"")
 
 
+@lru_cache(64)  # A decision asks for each key several times.
 def _id(key: str) -> int:
     return int.from_bytes(blake2b((FORMAT + key).encode(), digest_size=8).digest()) >> 1
 
@@ -282,8 +284,8 @@ class _Result:
         self._cell, self.rowcount = result.get_value, result.command_tuples
 
     def fetchall(self) -> list[tuple[int | bytes, ...]]:
-        cell = self._cell
-        return [(*[int.from_bytes(cell(row, at)) for at in range(3)], cell(row, 3)) for row in range(self.rowcount)]
+        cell, number = self._cell, int.from_bytes
+        return [(number(cell(n, 0)), number(cell(n, 1)), number(cell(n, 2)), cell(n, 3)) for n in range(self.rowcount)]
 
 
 def _listed(values: Iterable[object]) -> str:
