@@ -63,8 +63,9 @@ def watch(store):
     sent, ask = [], store._table._ask
 
     def note(send, text, *values):
-        prepared = {name: statement for statement, name in store._table._prepared.items()} if values else {}
-        kind = prepared.get(text, text).rpartition("; ")[2].split()[0]
+        prepared = {name: statement for statement, name in getattr(store._table, "_prepared", {}).items()}
+        name = text.removeprefix("EXECUTE ").partition("(")[0]
+        kind = prepared.get(name, text).rpartition("; ")[2].split()[0]
         sent.extend([] if kind == "PREPARE" or text.endswith("x'')") else [kind])
         return ask(send, text, *values)
 
