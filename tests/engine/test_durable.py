@@ -215,7 +215,7 @@ def test_the_released_versions_counts_are_added_once(both, rate):
 
     def released(times):
         for _ in range(times):
-            reply = script([f"rl1:{limit.key(f'ip:{KEY}')}"], [struct.pack("<dBBddddddB???", 0, *limit.order)])
+            reply = script([f"rl1:{limit.key(f'ip:{KEY}')}"], [struct.pack("<dBBddddddB???", 0, *limit.order[:12])])
             time.sleep(0.001)
         return struct.unpack("<6q", reply)[2]
 

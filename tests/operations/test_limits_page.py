@@ -62,7 +62,7 @@ def test_on_the_monitoring_site_only_a_refusal_has_a_reset(settings):
     assert "X-RateLimit-Reset on a refusal: when to try again, in Unix seconds." in page
     assert "X-RateLimit-Reset: when" not in page
     assert "Counted per account that is signing in" in page
-    assert "Split the request" not in page
+    assert "Split the request" in page
 
 
 def test_on_the_hosting_site_the_headers_leave_limits_out(settings):
