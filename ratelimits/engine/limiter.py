@@ -16,6 +16,7 @@ from ratelimits.engine.durable import DurableCounts, durable_counts
 from ratelimits.engine.low_budgets import asignal_low, signal_low, take_warnings, watch, with_warnings
 from ratelimits.engine.refusals import RecentRefusals
 from ratelimits.engine.reservations import Reservation, settle_at
+from ratelimits.engine.room import AddressesWithRoom
 from ratelimits.engine.two_stores import charge_both, read_both
 from ratelimits.engine.waiting import Waiter
 from ratelimits.rules.cache import aget_rules, get_rules
@@ -48,6 +49,7 @@ class Limiter:
         self.rules, self.store, self._clock, self._recorder = rules, store, clock, recorder
         self._now = clock or now_ms
         self._refusals = RecentRefusals(self._now)
+        self.addresses_with_room = AddressesWithRoom()
 
     def decide(self, charges: Charges, reservation: Reservation | None = None, wait: float = 0) -> Decision:
         """Make all of the charges or none. Those that must be settled later go into the reservation.

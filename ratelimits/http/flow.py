@@ -13,6 +13,7 @@ from django.http import HttpRequest, HttpResponseBase
 from rest_framework.exceptions import AuthenticationFailed
 from rest_framework.permissions import SAFE_METHODS
 
+from ratelimits.callers.addresses import client_address
 from ratelimits.callers.caller import Caller
 from ratelimits.core.decision import Decision
 from ratelimits.core.policies import BAD_CREDENTIALS, FAILURES, SUCCESSES
@@ -86,6 +87,8 @@ def check(request: Any, *, authenticated: bool, scopes: Names = (), required: Na
     for stage in _stages(state, limiter, request, scopes, required, authenticated=authenticated):
         if not state.refusal and (charges := _charges(state, limiter, request, stage)):
             state.add(limiter.decide(charges, state.reservation))
+            if state.address_key:
+                limiter.addresses_with_room.note(state.address_key, charges)
             if state.refusal or state.match.counts_credentials:
                 _follow_up(state, request)
     return not state.refusal
@@ -103,6 +106,8 @@ async def acheck(request: HttpRequest, *, authenticated: bool, required: Names =
             charges = _charges(state, limiter, request, stage)
         if charges:
             state.add(await limiter.adecide(charges, state.reservation))
+            if state.address_key:
+                limiter.addresses_with_room.note(state.address_key, charges)
             if state.match.counts_credentials or (state.refusal and request_refused.receivers):
                 await sync_to_async(_follow_up)(state, request)
     return not state.refusal
@@ -134,6 +139,9 @@ def _charges(state: RequestState, limiter: Limiter, request: Any, stage: Stage) 
         state.set_refusal(missing_policy(match.missing))
         return None
     policies = match.policies if stage is Stage.IDENTITY_CHECKED else match.address_policies
+    if stage is Stage.ADDRESS_CHECKED and match.may_join_checks:
+        state.address_key = policies, client_address(request, limiter.rules.conf).caller
+        policies = () if state.address_key in limiter.addresses_with_room else policies
     if state.applied:  # One that did not apply stays open: a later entry point may yet know a token's user.
         policies = tuple(policy for policy in policies if policy.name not in state.applied)
     identify = stage is Stage.IDENTITY_CHECKED and (match.needs_identity or overrides.blocks_by_identity)

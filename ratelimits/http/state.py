@@ -36,6 +36,7 @@ class RequestState:
     match: RouteMatch = NO_MATCH
     caller: Caller | None = None
     charges: Charges | None = None  # The last stage's.
+    address_key: object = None  # In the limiter's `addresses_with_room`, where the two checks may be joined.
     api_request: Any = None  # As the API framework has it, and as the site's functions expect it from then on.
 
     # What they have decided.

@@ -70,6 +70,10 @@ class RouteMatch:
         self.address_may_block = needs_thread or any(policy.may_block for policy in self.address_policies)
         self.may_block = needs_thread or any(policy.may_block for policy in self.policies)
 
+        # Whether one call after authentication could check all of the policies. No guess may be tried before its check.
+        has_both = self.address_policies and self.address_policies != self.policies
+        self.may_join_checks = bool(has_both) and not (self.counts_credentials or self.address_may_block)
+
         first = min(matcher.responders.find(methods, paths, views), key=lambda found: found[1][0], default=None)
         self.responder: Responder = first[1][1]() if first else Responder()
 
