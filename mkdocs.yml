@@ -21,6 +21,7 @@ nav:
       - proxies.md
       - stores.md
       - tenants.md
+      - replay.md
       - console.md
       - runbook.md
       - monitoring.md

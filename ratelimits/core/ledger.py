@@ -100,12 +100,14 @@ class Ledger:
         return divmod(int.from_bytes(self.tape[index * size : index * size + size]), amounts)
 
     def _put(self, index: int, gap: int, amount: int) -> None:
-        gap_width, amount_width = max(self.gap_width, _width(gap)), max(self.amount_width, _width(amount))
+        gap_width, amount_width = self.gap_width, self.amount_width
+        if gap >> 8 * gap_width or amount >> 8 * amount_width:
+            gap_width, amount_width = max(gap_width, _width(gap)), max(amount_width, _width(amount))
         size = gap_width + amount_width
         if size != self.gap_width + self.amount_width or index * size >= len(self.tape):
             index -= self.first
             self._repack(gap_width, amount_width)
-        self.tape[index * size : index * size + size] = (gap * 256**amount_width + amount).to_bytes(size)
+        self.tape[index * size : index * size + size] = (gap << 8 * amount_width | amount).to_bytes(size)
 
     def _repack(self, gap_width: int, amount_width: int) -> None:
         """Drop expired entries, widen the fields if asked, and make room."""
@@ -298,13 +300,15 @@ def run(orders: Sequence[Order], stored: Sequence[bytes | None], now: int) -> tu
     """Carry out the orders on what their keys hold. Returns the verdicts, and the writes by position."""
     verdicts: list[Verdict] = []
     writes: dict[int, Write] = {}
-    books = [(order, _open(data, order, now)) for order, data in zip(orders, stored, strict=True)]
+    books = [(order, _open(stored[at], order, now)) for at, order in enumerate(orders)]
     if orders[0].action > o.PEEK:
         for order, book in books:
             if order.window == o.WARNING:
                 _warn(book, order, books[len(verdicts) - 1][1], now, verdicts, writes)
             else:
                 _settle(book, order, now, verdicts, writes)
+    elif len(books) == 1:
+        _decide(books, now, verdicts, writes)
     else:
         for _, stage in groupby(books, lambda pair: pair[0].stage):
             if not _decide(list(stage), now, verdicts, writes):
@@ -335,13 +339,13 @@ def _decide(
     """
     start = _start(stage, now) if stage[0][0].receipt and stage[0][0].action == o.CHARGE else 0
     full = [order for order, book in stage if order.cost and book.used + order.cost > order.capacity and not start]
-    admitted = all(order.shadow for order in full)
+    admitted = not full or all(order.shadow for order in full)
     for at, (order, book) in enumerate(stage):
         if order.window == o.WARNING:
             _warn(book, order, stage[at - 1][1], now, verdicts, writes)
             continue
         refused = bool(order.cost) and book.used + order.cost > order.capacity and not start
-        own = [other for other in full if other.policy == order.policy]
+        own = full and [other for other in full if other.policy == order.policy]
         if own:
             can_fit = all(other.cost <= other.capacity for other in own)
             charged = order.count_refused and can_fit and order.window != o.AT_ONCE and book.used < MOST_USED

@@ -25,6 +25,12 @@ Settlement = list[tuple[Held, Order]]
 _leases: set["Reservation"] = set()
 
 
+def outcomes_of(status: int | None, *, wrong_credentials: bool) -> list[str]:
+    """What has happened to a request, to settle its charges by. One that was refused has no ``status``."""
+    happened = [] if status is None else [SUCCESSES if status < 400 else FAILURES]
+    return [*happened, BAD_CREDENTIALS] if wrong_credentials else happened
+
+
 class Reservation:
     # If this is set and dies, nobody is left who could release the slots.
     owner: weakref.ref[object] | None = None

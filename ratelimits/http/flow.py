@@ -16,11 +16,10 @@ from rest_framework.permissions import SAFE_METHODS
 from ratelimits.callers.addresses import client_address
 from ratelimits.callers.caller import Caller
 from ratelimits.core.decision import Decision
-from ratelimits.core.policies import BAD_CREDENTIALS, FAILURES, SUCCESSES
 from ratelimits.engine.activity import recorder
 from ratelimits.engine.charges import Charges, applicable
 from ratelimits.engine.limiter import Limiter, aget_limiter, get_limiter
-from ratelimits.engine.reservations import Reservation
+from ratelimits.engine.reservations import Reservation, outcomes_of
 from ratelimits.exceptions import PolicyMissing, RateLimited, missing_policy
 from ratelimits.http import credentials
 from ratelimits.http.headers import add_headers, refusal_response, take_place
@@ -220,8 +219,8 @@ def close(request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
     if state.refusal and state.refusal is not state.rendered:
         response = take_place(request, response, refuse(request))
     if state.reservation:
-        happened = [] if state.refusal else [SUCCESSES if response.status_code < 400 else FAILURES]
-        happened += [BAD_CREDENTIALS] if state.wrong_guesses else []
+        status = None if state.refusal else response.status_code
+        happened = outcomes_of(status, wrong_credentials=bool(state.wrong_guesses))
         if state.reservation.has_slots and not is_small(response):
             state.reservation.settle(happened)
             release_when_sent(state.reservation, request, response)

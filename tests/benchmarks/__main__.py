@@ -7,6 +7,7 @@ import sys
 from importlib.metadata import version
 
 NAMES = ("requests", "profile", "api", "storage", "database", "throughput", "lockout", "console", "scale", "faults")
+NAMES += ("replay",)
 PACKAGES = ("Django", "djangorestframework", "django-redis", "redis", "django-ratelimit", "django-smart-ratelimit")
 PACKAGES += ("django-axes", "limits", "throttled-py")
 

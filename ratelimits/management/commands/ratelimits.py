@@ -10,7 +10,7 @@ from django.db import Error
 
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.translation import gettext as _
-from ratelimits.management import callers, monitoring, policies
+from ratelimits.management import callers, monitoring, policies, replay
 from ratelimits.stores.base import StoreError
 
 
@@ -37,7 +37,7 @@ class Command(BaseCommand):
             own.set_defaults(run=run)
             return own
 
-        for module in (policies, callers, monitoring):
+        for module in (policies, replay, callers, monitoring):
             module.add_subcommands(add)
 
     def run_from_argv(self, argv: list[str]) -> None:

@@ -1,0 +1,1 @@
+"""Playing access logs against policies, and choosing policies from them."""

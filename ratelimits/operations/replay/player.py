@@ -1,0 +1,143 @@
+"""Deciding logged requests with the code that decides live ones, on the log's clock."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from heapq import nlargest
+
+from ratelimits.callers.caller import Caller
+from ratelimits.conf import get_conf
+from ratelimits.core.addresses import Address
+from ratelimits.core.policies import ANONYMOUS, ANYONE, BAD_CREDENTIALS, ENFORCE, OFF, PLAIN_PARTS, parse_policy
+from ratelimits.core.rates import Rate
+from ratelimits.core.translation import gettext as _
+from ratelimits.engine.charges import Charges, applicable
+from ratelimits.engine.limiter import Limiter
+from ratelimits.engine.reservations import Reservation, outcomes_of
+from ratelimits.models.policies import StoredPolicy
+from ratelimits.operations.policy_file import import_policies
+from ratelimits.operations.policy_file.reading import read_document
+from ratelimits.operations.replay.traffic import IN_THE_URL, MOST_REMEMBERED, Page, Traffic
+from ratelimits.rules.cache import get_cache
+from ratelimits.rules.loading import RuleSet, load, with_policies
+from ratelimits.rules.policies import LivePolicy
+from ratelimits.stores import guard
+from ratelimits.stores.memory import MemoryStore
+
+_MOST_NEAR = 500
+
+
+def rules_to_replay(policy_file: str | None) -> RuleSet:
+    """The file's policies or else the live ones, all enforced, with the overrides that are in force."""
+    live = load(RuleSet.empty(replace(get_conf(), tier=None), enabled=True), get_cache().schemas)
+    specs = [policy.spec for policy in live.policies.values()]
+    if policy_file is not None:
+        import_policies(policy_file, dry_run=True)  # For its faults.
+        specs = [parse_policy(name, fields)[0] for name, fields in read_document(policy_file).policies.items()]
+    stored = {}
+    for number, spec in enumerate(spec for spec in specs if spec.mode != OFF):
+        pk = live.policies[spec.name].pk if spec.name in live.policies else 2**63 + number  # Overrides go by this.
+        stored[spec.name] = StoredPolicy(pk, str(number), spec.to_fields() | {"mode": ENFORCE})
+    return with_policies(live, stored, live.tier_rows)
+
+
+def _unlogged(policy: LivePolicy) -> list[str]:
+    """The key parts for which the address stands in."""
+    return [part for part in policy.parts if part not in PLAIN_PARTS and not part.startswith(IN_THE_URL)]
+
+
+def assumptions(policy: LivePolicy) -> Iterator[str]:
+    """What a log cannot tell of this policy, and what is done instead."""
+    spec = policy.spec
+    if spec.who not in (ANYONE, ANONYMOUS) or {"user", "api_key"} & {*spec.per}:
+        yield _("A log shows no users or API keys, so this counted nobody. For an estimate, try it for anyone, per ip.")
+        return
+    if spec.who == ANONYMOUS or "user_or_ip" in spec.per:
+        yield _("A log shows no users, so every caller was taken as anonymous and known by its address.")
+    if parts := _unlogged(policy):
+        yield _("A log does not show %(parts)s, so the address was used instead.", parts=", ".join(parts))
+    if spec.tiers:
+        yield _("A log shows no tiers, so the ordinary limits applied.")
+    if spec.cost:
+        yield _("A log shows no costs, so each request cost 1.")
+    if spec.has_slots:
+        yield _("A log does not show which requests overlapped, so slots refused nobody.")
+    if spec.counts == BAD_CREDENTIALS:
+        yield _("A log shows no credentials, so each 401 counted as a wrong one, and a failed sign-in form did not.")
+
+
+@dataclass(slots=True)
+class Refused:
+    route: str  # Of the first refusal.
+    first_ms: int
+    last_ms: int = 0
+    count: int = 0
+
+
+@dataclass
+class Tally:
+    """What one policy did. Of the callers that it never refused, only those who came nearest are kept."""
+
+    allowed: int = 0
+    refused: dict[str, Refused] = field(default_factory=dict)
+    peaks: dict[str, tuple[float, Rate, int]] = field(default_factory=dict)  # The share used, of what, and when.
+    least_share: float = 0.0
+
+    def refuse(self, caller: str, route: str, now: int) -> None:
+        record = self.refused.get(caller) or self.refused.setdefault(caller, Refused(route, now))
+        record.count, record.last_ms = record.count + 1, now
+        self.peaks.pop(caller, None)
+
+    def reach(self, caller: str, share: float, rate: Rate, now: int) -> None:
+        if caller not in self.refused and (caller not in self.peaks or share > self.peaks[caller][0]):
+            self.peaks[caller] = share, rate, now
+            if len(self.peaks) > 2 * _MOST_NEAR:
+                self.peaks = self.nearest(_MOST_NEAR)
+                self.least_share = min(peak[0] for peak in self.peaks.values())
+
+    def nearest(self, most: int) -> dict[str, tuple[float, Rate, int]]:
+        return dict(nlargest(most, self.peaks.items(), lambda item: item[1][0]))
+
+
+class Player:
+    def __init__(self, rules: RuleSet) -> None:
+        self.rules, self.now = rules, 0
+        self.tallies = {name: Tally() for name in rules.policies}
+        self.refused = self.blocked = self.logged_refusals = 0
+        self._unlogged = {part for policy in rules.policies.values() for part in _unlogged(policy)}
+
+    def _charges(self, address: Address, page: Page) -> Charges:
+        """None of the site's functions is called, since the request that they would be given is not the real one."""
+        caller = Caller(self.rules)
+        caller.request = caller.http = page.request
+        caller.match, caller.address = page.match, address
+        caller.idents = dict.fromkeys(self._unlogged, caller.ident("ip"))
+        return Charges(caller, applicable(caller, page.match.policies, set()), cost=1)
+
+    def play(self, traffic: Traffic) -> None:
+        limiter = Limiter(self.rules, guard(MemoryStore(lambda: self.now)), lambda: self.now)
+        reusable: dict[Hashable, Charges] = {}  # A decision that admits and is final changes only their verdicts.
+        for self.now, address, page, status in traffic:
+            charges = reusable.pop(key := (address.text, page.owes), None) or self._charges(address, page)
+            reservation = Reservation() if charges.needs_settling else None
+            refusal, last = limiter.decide(charges, reservation).refusal, None
+            # As in the console, a policy counts a request as neither if another refuses it at the same stage.
+            for budget in charges.budgets:
+                if budget.policy is not last and budget.receipt:
+                    self.tallies[(last := budget.policy).name].allowed += 1
+                elif budget.policy is not last and budget.refused:
+                    self.tallies[(last := budget.policy).name].refuse(address.caller, page.match.route, self.now)
+            if reservation:
+                answered = None if refusal else status
+                reservation.close(outcomes_of(answered, wrong_credentials=answered == 401))
+            for budget in charges.budgets:
+                tally, share = self.tallies[budget.policy.name], 1 - budget.remaining / budget.order.capacity
+                if share > tally.least_share:
+                    tally.reach(address.caller, share, budget.rate, self.now)
+            self.logged_refusals += status == 429
+            if refusal:
+                self.refused += 1
+                self.blocked += refusal.status == 403
+            elif len(reusable) > MOST_REMEMBERED:
+                reusable.clear()
+            elif not reservation:
+                reusable[key] = charges

@@ -1,0 +1,53 @@
+"""Counts in a dictionary, on a clock that the caller keeps."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from django.utils.translation import gettext_noop
+
+from ratelimits.core import ledger
+from ratelimits.core.orders import Entry
+from ratelimits.core.translation import Translatable
+from ratelimits.stores.base import Answer, Change, LockingStore
+
+T = TypeVar("T")
+
+_NOTHING = None, 0
+_FEWEST_SWEPT = 10_000
+
+
+class MemoryStore(LockingStore):
+    """For one thread. Expired budgets are dropped whenever the number of keys has doubled."""
+
+    description, reach, shared = Translatable(gettext_noop("memory")), gettext_noop("this process"), False
+
+    def __init__(self, clock: Callable[[], int]) -> None:
+        super().__init__()
+        self._clock, self._sweep_at = clock, _FEWEST_SWEPT
+        self._values: dict[str, ledger.Write] = {}
+
+    async def run(self, entries: Sequence[Entry], aio: bool, now: int = 0) -> Answer:
+        """Nothing else writes here, so the values need no checksum."""
+        now, values, orders, stored = now or self._clock(), self._values, [], []
+        for key, order in entries:
+            orders.append(order)
+            stored.append(values.get(key, _NOTHING)[0])
+        verdicts, writes = ledger.run(orders, stored, now)
+        for position in writes:
+            values[entries[position][0]] = writes[position]
+        if len(values) > self._sweep_at:
+            self._values = {key: value for key, value in values.items() if value[1] > now}
+            self._sweep_at = max(2 * len(self._values), _FEWEST_SWEPT)
+        return now, verdicts
+
+    def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
+        result, writes = change(self.read(keys), now or self._clock())
+        self._values.update((keys[position], write) for position, write in writes.items())
+        return result
+
+    def find(self, text: str, most: int) -> list[str]:
+        return [key for key, (_, expiry) in self._values.items() if text in key and expiry > self._clock()][:most]
+
+    def read(self, names: Sequence[str]) -> list[bytes | None]:
+        found = [self._values.get(name, _NOTHING) for name in names]
+        return [value if expiry > self._clock() else None for value, expiry in found]
