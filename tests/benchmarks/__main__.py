@@ -6,8 +6,8 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-NAMES = ("requests", "profile", "api", "storage", "database", "throughput", "lockout", "console", "scale", "faults")
-NAMES += ("replay",)
+NAMES = ("requests", "distant", "profile", "api", "storage", "database", "throughput", "lockout")
+NAMES += ("console", "scale", "faults", "replay")
 PACKAGES = ("Django", "djangorestframework", "django-redis", "redis", "django-ratelimit", "django-smart-ratelimit")
 PACKAGES += ("django-axes", "limits", "throttled-py")
 

@@ -2,11 +2,14 @@
 
 import os
 import random
+import signal
 import statistics
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from multiprocessing import SimpleQueue, get_context
 from pathlib import Path
 
 import django
@@ -15,6 +18,7 @@ from django.core.management import call_command
 
 from tests import settings as base
 from tests.servers import Redis
+from tests.topologies import Relay
 
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", "120"))
 BLOCK = 25
@@ -32,17 +36,39 @@ OURS = "ratelimits.middleware.RateLimitMiddleware"
 
 
 @contextmanager
-def site_on_redis(**changes):
-    """Yields the Redis server and a scratch folder. Our settings are the defaults, but for the local file's place."""
-    with tempfile.TemporaryDirectory() as name, Redis(folder := Path(name)) as server:
+def reached(server, delay):
+    """Yields the port of the server, or of a relay. That has a process of its own, so its CPU time is not ours."""
+    if not delay:
+        yield server.port
+        return
+    ports = SimpleQueue()
+
+    def relay():
+        ports.put(Relay(server, delay).server_address[1])
+        signal.pause()
+
+    (process := get_context("fork").Process(target=relay, daemon=True)).start()
+    try:
+        yield ports.get()
+    finally:
+        process.kill()
+
+
+@contextmanager
+def site_on_redis(*, delay=0, **changes):
+    """Yields the Redis server and a scratch folder. Our settings are the defaults, but for the local file's place.
+
+    With a ``delay``, each of the server's replies takes so many seconds longer.
+    """
+    with tempfile.TemporaryDirectory() as name, Redis(folder := Path(name)) as server, reached(server, delay) as port:
         values = {key: getattr(base, key) for key in dir(base) if key.isupper()}
         values |= {
             "DATABASES": {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": folder / "db.sqlite3"}},
-            "CACHES": {"default": server.cache},
+            "CACHES": {"default": server.cache | {"LOCATION": f"redis://127.0.0.1:{port}/0"}},
             "MIDDLEWARE": [*MIDDLEWARE, OURS],
             "RATELIMITS": {"LOCAL_PATH": folder / "counts.sqlite3"},
             "RATELIMIT_BACKEND": "redis",
-            "RATELIMIT_REDIS": {"host": "127.0.0.1", "port": server.port},
+            "RATELIMIT_REDIS": {"host": "127.0.0.1", "port": port},
             "RATELIMIT_VIEW": "tests.benchmarks.contenders.too_many",
             "LOGGING": {
                 "version": 1,
@@ -71,6 +97,7 @@ class Contender:
     baseline: "Contender | None" = None
     before: Callable[[], None] = lambda: None
     samples: list[int] = field(default_factory=list)
+    cpu_samples: list[float] = field(default_factory=list)  # For each block, the process's CPU time per call.
 
     @property
     def median(self):
@@ -79,6 +106,11 @@ class Contender:
     @property
     def added(self):
         return self.median - (self.baseline.median if self.baseline else 0)
+
+    @property
+    def added_cpu(self):
+        own, without = (statistics.median(each.cpu_samples) / 1000 if each else 0 for each in (self, self.baseline))
+        return own - without
 
     @property
     def p99(self):
@@ -91,12 +123,14 @@ def race(contenders, rounds=ROUNDS):
     everyone = list(dict.fromkeys([*contenders, *(each.baseline for each in contenders if each.baseline)]))
     dice = random.Random(0)
     for each in everyone:
-        each.samples = []
+        each.samples, each.cpu_samples = [], []
     for number in range(-4, rounds):
         for each in dice.sample(everyone, len(everyone)):
             each.before()
+            started = time.process_time_ns()
             times = each.block(BLOCK)
             if number >= 0:
+                each.cpu_samples.append((time.process_time_ns() - started) / len(times))
                 each.samples += times
 
 

@@ -7,7 +7,7 @@ from tests.benchmarks.harness import ROUNDS, print_table, race, site_on_redis, t
 from tests.servers import Memcached
 
 ENTRY_POINTS = ("middleware", "throttle", "decorator", "middleware and throttle")
-HEAD = ("Work", "Limiter", "Added, median µs", "Added, p99 µs", "Times less than the fastest peer")
+HEAD = ("Work", "Limiter", "Added, median µs", "Added, p99 µs", "Added CPU, µs", "Times less than the fastest peer")
 PEER_RATES = ("100000/m", "200000/h", "300000/d")
 
 
@@ -24,7 +24,7 @@ def compare(work, peers, ours, extra=(), rounds=ROUNDS):
     race([*peers, *ours, *extra], rounds)
     fastest = min(peers, key=lambda peer: peer.added)
     for each in (*extra, *peers, *ours):
-        yield work, each.name, each.added, each.p99, times_less(fastest, each) if each in ours else ""
+        yield work, each.name, each.added, each.p99, each.added_cpu, times_less(fastest, each) if each in ours else ""
 
 
 def headline(server, folder):
@@ -102,6 +102,7 @@ def users(server, folder):
         traffic.ours("throttle", one(), "ours, throttle, per user"),
         traffic.ours("throttle", one(per=["api_key"]), "ours, throttle, per API key"),
         traffic.ours("throttle", one("1/min", tiers={"pro": ["100000/min"]}), "ours, throttle, tier by group"),
+        traffic.ours("middleware, DRF view", one("1/min", tiers={"pro": ["100000/min"]}), "ours, middleware, tier"),
     ]
     yield from compare("Token users", traffic.peers(PEER_RATES[:1]), ours)
 

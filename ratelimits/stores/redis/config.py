@@ -106,7 +106,7 @@ def _sentinel_store(pool: Any, prefix: str, timeout: float) -> RedisStore:
     options, manager = _options(pool.connection_kwargs, timeout), pool.sentinel_manager
     known = [client.connection_pool.connection_kwargs for client in manager.sentinels]
     theirs = {"ssl_check_hostname": known[0].get("ssl_check_hostname", True), **manager.sentinel_kwargs}
-    sentinel: Any = redis.Sentinel(  # type: ignore[no-untyped-call]
+    sentinel: Any = redis.Sentinel(  # type: ignore[no-untyped-call,unused-ignore]
         [(each["host"], each["port"]) for each in known],
         min_other_sentinels=manager.min_other_sentinels,
         sentinel_kwargs=_options(theirs, timeout) | {"ssl": theirs.get("ssl", False)},
