@@ -15,7 +15,7 @@ from django.db import connections
 from ratelimits import stores
 from ratelimits.callers import plans, tiers
 from ratelimits.engine import activity
-from ratelimits.lockout import saving
+from ratelimits.lockout import progress, saving
 from ratelimits.models.revision import primary_database
 from ratelimits.rules import cache as rules_cache
 from ratelimits.rules.loading import RuleSet, load
@@ -56,6 +56,7 @@ def clear_counts() -> None:
     stores.use_store(None)
     activity.recorder.clear()
     saving.discard()
+    progress.last_saves.clear()
     plans.forget()
     log.clear_quotas()
 

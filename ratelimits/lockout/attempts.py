@@ -169,16 +169,18 @@ class Attempt:
                 raise RateLimited(self._state.decision)
         return 0
 
-    def _take_slot(self, target: Target) -> bool:
+    def _take_slot(self, target: Target, tries: int = 2) -> bool:
         saving.save_waiting()
-        before = progress.read(*filter(None, [target.account, target.browser]))
+        saves = {name: progress.last_saves.get(name, progress.NO_SAVE) for name in (target.account, target.browser)}
         with refusing_on_outage():
             row = counters.read(target, now_ms(), self._state.began_ms if self._state else 0)
         if row.locked_until_ms:
             if row.last_attempt_ms // 1000 != now_ms() // 1000:  # So that most of a flood writes nothing.
                 saving.save(partial(counters.note_attempt, row, now_ms(), self._address), self._state)
             raise _locked(row, row.locked_until_ms)
-        found = progress.update(row.account, lambda each: each.start(self._id, row, before[row.account].saves))
+        found = progress.update(row.account, lambda each: each.start(self._id, row, saves[row.account]))
+        if found is None:  # Now the last save is known, so read the row again.
+            return tries > 1 and self._take_slot(target, tries - 1)
         if found.locked_until_ms:
             raise _locked(row, found.locked_until_ms)
         if taken := self._id in found.checking:

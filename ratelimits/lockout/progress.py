@@ -23,6 +23,10 @@ CLOCK_SKEW_MS = 15_000  # Allowed between machines that share a store.
 _SUCCESS = "+"  # Before the id of an unsaved verdict that is not a failure.
 
 T = TypeVar("T")
+Save = tuple[int, int]  # Its number and time.
+NO_SAVE = (0, 0)
+# By account, as this process last saw it. Most accounts have had none lately, so the store is not asked first.
+last_saves: dict[str, Save] = {}
 
 
 @dataclass
@@ -58,12 +62,12 @@ class Progress:
     def take_count(self, row: Row) -> None:
         self.failures, self.locked_until_ms, self.schema = row.failures, row.locked_until_ms, row.schema
 
-    def start(self, attempt_id: str, row: Row, saves_before: int) -> Self:
-        """Add the attempt to ``checking`` if there is room. The row was read after ``saves_before`` saves."""
+    def start(self, attempt_id: str, row: Row, known_save: Save) -> Self | None:
+        """Add the attempt to ``checking`` if there is room. None if the row may be older than the last save."""
         self.checking.pop(attempt_id, None)
         if not self.is_ahead_of(row):
-            if self.saves != saves_before:  # The row has changed since, so the attempt must read it again.
-                return type(self)()
+            if (self.saves, self.saved_ms) != known_save:
+                return None
             self.take_count(row)
         # With no attempt in progress there is room: a lowered limit must not leave an account shut but unlocked.
         has_room = not self.checking or self.failures + len(self.checking) < row.rule.max_failed_attempts
@@ -137,11 +141,16 @@ def update(account: str, change: Callable[[Progress], T]) -> T:
     ``change`` may be called several times, and on another thread.
     """
     results: list[T] = []
+    saves: list[Save] = []
 
     def edit(data: bytes | None) -> bytes:
         progress = Progress.load(data, now_ms())
         results.append(change(progress))
+        saves.append((progress.saves, progress.saved_ms))
         return json.dumps(vars(progress), separators=(",", ":")).encode()
 
     _in_store(lambda store: store.edit(_name(account), edit, KEEP_SECONDS))
+    if len(last_saves) >= 10_000:
+        last_saves.clear()
+    last_saves[account] = saves[-1]
     return results[-1]
