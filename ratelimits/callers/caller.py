@@ -1,6 +1,5 @@
 """The caller of one request, and the idents that pick its budgets: one for each part of a policy's ``per``."""
 
-from collections.abc import Mapping
 from ipaddress import IPv4Address, IPv6Address
 from itertools import product
 from math import prod
@@ -51,7 +50,6 @@ class Caller:
     missed: tuple[tuple[LivePolicy, str], ...] = ()  # Policies that could not count it, and the part that each lacked.
     values: tuple[tuple[str, str, str], ...] = ()  # Each fingerprint that was made, with its key part and its value.
     current_request: Any = None  # The one being served, where code charges a key and gives no request.
-    customers: Mapping[str, str] = {}  # By ident, the values of the keys that are in `PLANS`.
     _overrides: list[LiveOverride] | None = None
     _in_any_tenant: tuple[str, ...] = ()  # Idents that the public schema's overrides may name.
 
@@ -173,9 +171,10 @@ class Caller:
             self._in_any_tenant += (ident(part, value, self.rules.salt),)
         found = ident(part, value + suffix, self.rules.salt)
         self.values += ((found, part, value + suffix),)
-        if part in self.rules.conf.plans:
-            self.customers = {**self.customers, found: value}
         return found
+
+    def value_of(self, fingerprint: str) -> str | None:
+        return next((value for found, _, value in self.values if found == fingerprint), None)
 
     def _is_field(self, part: str) -> bool:
         return part.startswith(_FIELDS) and part not in self.idents and self.request is not None
@@ -226,7 +225,7 @@ class Caller:
         if customer.startswith("ip:"):  # The address stands in for the key.
             return NO_PLAN
         if name != "user":
-            value = self.customers.get(customer)
+            value = (known := self.value_of(customer)) and known.removesuffix(tenant_suffix())
         elif customer.startswith("user:"):
             value = local_key(customer.removeprefix("user:"))
         else:

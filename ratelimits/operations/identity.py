@@ -69,7 +69,6 @@ class Identity:
     key: Any = None  # The row of an API key.
     network: str = ""  # An address or a range.
     idents: dict[str, str] = field(default_factory=dict)  # By key part.
-    customers: dict[str, str] = field(default_factory=dict)  # As `Caller` has them.
     own: set[str] = field(default_factory=set)  # The idents that name this caller, and not a group that it is in.
     fields: dict[str, str] = field(default_factory=dict)  # By ident, key parts that may hold the caller's name.
     values: dict[str, str] = field(default_factory=dict)  # By ident, for the operator's eyes only: never to be kept.
@@ -210,7 +209,6 @@ def _add_subject(who: Identity, rules: RuleSet, subject: Subject) -> None:
                 raise InvalidValue(str(error)) from error
             who.idents[kind] = supplied.idents[kind] or ""
             who.values |= {ident: text for ident, _part, text in supplied.values}
-            who.customers |= supplied.customers
         who.own.add(who.idents[kind])
         if kind == "user":
             who.idents["user_or_ip"] = value
@@ -317,7 +315,6 @@ class PretendCaller(Caller):
         super().__init__(rules, wrapper, match)
         self.unanswered: set[str] = set()  # Those of the site's functions that need a real request.
         self.identify()
-        self.customers = who.customers
         for name in rules.conf.plans.keys() & idents.keys() if who.user else ():
             self.ident(name)  # A refusal has only the key's fingerprint, but its user may give the value again.
         self.unanswered.clear()
@@ -338,6 +335,9 @@ class PretendCaller(Caller):
 
     def _failed(self, error: Exception, message: str, *args: str) -> None:
         self.unanswered.add(args[0] if args else "TIER")
+
+    def value_of(self, fingerprint: str) -> str | None:
+        return self.who.values.get(fingerprint, super().value_of(fingerprint))
 
     def tier(self) -> tuple[str | None, str]:
         return self._tier
