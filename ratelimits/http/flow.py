@@ -161,7 +161,9 @@ def _may_block(state: RequestState, limiter: Limiter, request: HttpRequest, stag
     if stage is Stage.ADDRESS_CHECKED:
         return match.address_may_block
     identify = match.needs_identity or overrides.blocks_by_identity
-    return match.may_block or (identify and bool(overrides.identity_kinds or not is_plainly_anonymous(request)))
+    # An override may give a calendar rate, for which the caller's plan is asked.
+    may_query = overrides.identity_kinds or (overrides.any and limiter.rules.conf.plans)
+    return match.may_block or (identify and bool(may_query or not is_plainly_anonymous(request)))
 
 
 def enter_api(state: RequestState, api_request: Any) -> None:

@@ -305,3 +305,12 @@ def test_a_new_billing_day_keeps_the_count_and_governs_at_once(clock):
     assert (decision.remaining, decision.reset_at) == (3, datetime(2030, 1, 15, tzinfo=UTC))
     clock.move_to(decision.reset_at)
     assert peek("p", key="acme").remaining == 10
+
+
+def test_the_own_rate_of_an_address_follows_the_billing_day_in_an_async_view(async_client, alice, clock, settings):
+    settings.ROOT_URLCONF = "tests.support.ninja_site"
+    policy = make_policy("p", "2/min", routes="/api/async", per="user")
+    Override.objects.create(subject="ip:127.0.0.1", policy=policy, action="rate", rate="9/month")
+    subscriptions[str(alice.pk)] = Plan(started=datetime(2029, 5, 9, tzinfo=UTC))
+    response = async_to_sync(async_client.get)("/api/async", headers={"Authorization": "Bearer alice"})
+    assert int(response["X-RateLimit-Reset"]) == datetime(2030, 1, 9, tzinfo=UTC).timestamp()
