@@ -136,7 +136,8 @@ class _Call:
         reservation: Reservation | None = None,
         wait: float | None = None,
     ) -> None:
-        if (cost is not None or action == SETTLE) and (not isinstance(cost, int) or cost < 0):
+        is_missing = action == SETTLE and (cost is None or isinstance(cost, bool))
+        if is_missing or (cost is not None and (not isinstance(cost, int) or cost < 0)):
             raise ValueError(f"A cost is a whole number of 0 or more, not {cost!r}.")
         if wait is not None:
             if isinstance(wait, bool) or not isinstance(wait, int | float) or not wait >= 0:

@@ -215,7 +215,7 @@ def test_a_hold_keeps_its_slot_and_may_be_settled_inside_or_after_its_block(sett
     assert [budget.remaining for budget in peek("tokens", key=KEY).budgets] == [800, 1]
 
 
-@pytest.mark.parametrize("cost", [-1, 1.5, "3", None])
+@pytest.mark.parametrize("cost", [-1, 1.5, "3", None, True])
 def test_a_bad_cost(settle, cost):
     tokens()
     with pytest.raises(ValueError, match="whole number"):
