@@ -5,9 +5,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.utils.cache import add_never_cache_headers
 from django.utils.translation import gettext as _
+from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
 from rest_framework.authentication import BaseAuthentication, SessionAuthentication
 from rest_framework.renderers import JSONRenderer
@@ -54,9 +55,7 @@ class UsageView(APIView):
         super().check_permissions(request)
 
     def get(self, request: Request, *args: Any, **kwargs: Any) -> Response:
-        if reservation := state_of(request).reservation:  # Or this request would show as a failure.
-            reservation.split_off(FAILURES).settle(())
-        self.budgets = usage(request=request)
+        self.budgets = _own_budgets(request)
         return Response({"budgets": [_as_json(each) for each in self.budgets]})
 
     def finalize_response(self, request: Request, response: Any, *args: Any, **kwargs: Any) -> Response:
@@ -71,6 +70,12 @@ class UsageView(APIView):
         return super().finalize_response(request, response, *args, **kwargs)
 
 
+def _own_budgets(request: Any) -> list[Usage]:
+    if reservation := state_of(request).reservation:  # Or this request would show as a failure.
+        reservation.split_off(FAILURES).settle(())
+    return usage(request=request)
+
+
 def _as_json(budget: Usage) -> dict[str, Any]:
     return {
         "policy": budget.policy,
@@ -83,3 +88,12 @@ def _as_json(budget: Usage) -> dict[str, Any]:
 
 
 my_usage = UsageView.as_view()
+
+
+@never_cache
+def ninja_usage(request: HttpRequest) -> HttpResponse:
+    """Your own rate limits: how much of each is used, and when it resets."""
+    return JsonResponse({"budgets": [_as_json(each) for each in _own_budgets(request)]})
+
+
+ninja_usage.shows_usage = True  # type: ignore[attr-defined]

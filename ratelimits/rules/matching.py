@@ -46,10 +46,13 @@ class RouteMatch:
         covering = {*self.matched, *self.names} - set(self.excluded)
         # Looking at a budget spends none of it, and works when it is spent, unless its policy names that very view.
         self.spared: set[str] = set()
-        if endpoint and endpoint.option("shows_usage"):
+        operation = endpoint.operations.get(method) if endpoint else None
+        if endpoint and (endpoint.option("shows_usage") or (operation and hasattr(operation.view_func, "shows_usage"))):
             routes = matcher.routes.find(methods, paths, views)
             named = self.names | {name for route, name in routes if "*" not in route.path and "{" not in route.path}
             self.spared = {name for name in covering - named if _is_spent_by_looking(matcher.policies.get(name))}
+            if operation:  # Ninja refuses a wrong token before the view could count the guess.
+                self.spared = {name for name in self.spared if matcher.policies[name].needs_identity}
             covering -= self.spared
 
         # A policy that should apply and cannot never means "unlimited". The admin stays open, to fix it.

@@ -9,19 +9,22 @@ from django.core.exceptions import ImproperlyConfigured
 from django.template import Context, RequestContext, Template
 from django.test import RequestFactory
 from django.urls import path
+from ninja import NinjaAPI
 from rest_framework.authentication import TokenAuthentication
 from rest_framework.permissions import IsAdminUser
 from rest_framework.views import APIView
 
 from ratelimits import Plan, PolicyMissing, ausage, charge, usage
 from ratelimits.models import Override
-from ratelimits.views import my_usage
+from ratelimits.views import my_usage, ninja_usage
 from tests.helpers import make_policy, statuses
-from tests.support import billing, urls
+from tests.support import billing, ninja_site, urls
 from tests.support.clients import T0, token
 from tests.support.commands import run
 
-urlpatterns = [path("usage", my_usage), *urls.urlpatterns]
+api = NinjaAPI(auth=ninja_site.Bearer(), urls_namespace="usage")
+api.get("/usage")(ninja_usage)
+urlpatterns = [path("usage", my_usage), path("ninja/", api.urls), *urls.urlpatterns]
 WRONG = {"headers": {"Authorization": "Token wrong"}}
 
 
@@ -159,6 +162,23 @@ def test_the_view_is_no_place_to_guess_tokens(client, alice, counts):
     assert statuses(lambda: client.get("/usage", **token(alice)), 3) == [200] * 3
     assert statuses(lambda: client.get("/usage", **WRONG), 3) == [401, 401, 429]
     assert client.get("/usage", **token(alice)).status_code == 429
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_ninjas_token_users_see_the_same_and_spend_nothing(client, async_client, alice, is_async):
+    make_policy("p", "2/min", routes="/**")
+    make_policy("errors", "2/min", routes="/**", counts="failures")
+    charge("p", key=alice, cost=2)
+    get = async_to_sync(async_client.get) if is_async else client.get
+    response = get("/ninja/usage", headers={"Authorization": "Bearer alice"})
+    assert response.json() == client.get("/usage", **token(alice)).json()
+    assert (used(response), "no-store" in response["Cache-Control"]) == ({"errors": 0, "p": 2}, True)
+
+
+def test_ninjas_operation_is_no_place_to_guess_tokens(client, alice):
+    make_policy("p", "2/min", routes="/**", per="ip")
+    sent = [client.get("/ninja/usage", headers={"Authorization": f"Bearer {name}"}) for name in ("a", "b", "alice")]
+    assert [response.status_code for response in sent] == [401, 401, 429]
 
 
 def test_more_may_be_used_than_the_limit_allows(alice):
