@@ -14,14 +14,17 @@ from ratelimits.core.orders import AT_ONCE, CHARGE, PEEK, SETTLE, Entry
 from ratelimits.core.policies import FAILURES, OFF, SUCCESSES
 from ratelimits.core.rates import MAX_AMOUNT, MAX_PERIOD
 from ratelimits.engine.charges import Charges, applicable, terms
-from ratelimits.engine.limiter import aget_limiter, get_limiter
-from ratelimits.engine.low_budgets import watch
+from ratelimits.engine.limiter import Limiter, aget_limiter, get_limiter
+from ratelimits.engine.low_budgets import signal_low, signal_low_after, watch
 from ratelimits.engine.reservations import Reservation
+from ratelimits.engine.settling import add_cost, replace_cost
+from ratelimits.engine.waiting import Waiter
 from ratelimits.exceptions import REFUSALS, PolicyMissing, RateLimited
 from ratelimits.http.flow import signal_refusal
 from ratelimits.http.state import counted_for, current_request, state_of
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.policies import LivePolicy
+from ratelimits.utils.aio import run_sync, run_to_the_end
 from ratelimits.utils.internals import unwrap
 from ratelimits.utils.tenants import django_tenants
 
@@ -90,8 +93,7 @@ def settle(
     With only a ``key``, it is added.
     """
     call, limiter = _Call(policy, key, request, cost, SETTLE), get_limiter()
-    charges = call.to_settle(limiter.rules, decision)
-    return call.settled(charges, limiter.settle(charges, call.cost or 0))
+    return signal_low(run_sync(call.settle(limiter, call.to_settle(limiter.rules, decision), aio=False)))
 
 
 async def asettle(
@@ -99,7 +101,8 @@ async def asettle(
 ) -> Decision:
     call, limiter = _Call(policy, key, request, cost, SETTLE), await aget_limiter()
     charges = (key is None and call.earlier(decision)) or await sync_to_async(call.to_settle)(limiter.rules, decision)
-    return call.settled(charges, await limiter.asettle(charges, call.cost or 0))
+    budgets = charges.budgets if isinstance(charges, Charges) else charges
+    return await signal_low_after(run_to_the_end(call.settle(limiter, charges, aio=True)), budgets)
 
 
 def reset(policy: str, *, key: Any = None, request: Any = None) -> None:
@@ -152,7 +155,11 @@ class _Call:
     def decide(self) -> Decision:
         limiter = get_limiter()
         charges = self._charges(limiter.rules)
-        return self._result(charges, limiter.decide(charges, self.reservation, self.wait))
+        if self.wait:
+            decision = signal_low(run_sync(Waiter(limiter, charges, self.wait, aio=False).wait(self.reservation)))
+        else:
+            decision = limiter.decide(charges, self.reservation)
+        return self._result(charges, decision)
 
     async def adecide(self) -> Decision:
         limiter = await aget_limiter()
@@ -163,7 +170,11 @@ class _Call:
             charges = await sync_to_async(self._charges)(limiter.rules)
         else:
             charges = self._charges(limiter.rules)
-        decision = await limiter.adecide(charges, self.reservation, self.wait)
+        if self.wait:
+            waiter = Waiter(limiter, charges, self.wait, aio=True)
+            decision = await signal_low_after(waiter.wait(self.reservation), charges.budgets)
+        else:
+            decision = await limiter.adecide(charges, self.reservation)
         if decision.refusal:  # Its signal's receivers may too.
             return await sync_to_async(self._result)(charges, decision)
         return self._result(charges, decision)
@@ -186,8 +197,11 @@ class _Call:
         keys = {budget.key for budget in charges.budgets}
         return [budget for budget in earlier if budget.key in keys] or charges
 
-    def settled(self, charges: Charges | list[Budget], decision: Decision) -> Decision:
-        if self.request is not None and isinstance(charges, Charges):  # Earlier budgets have been changed in place.
+    async def settle(self, limiter: Limiter, charges: Charges | list[Budget], *, aio: bool) -> Decision:
+        if not isinstance(charges, Charges):  # The request's budgets are among these, and change in place.
+            return await replace_cost(limiter, charges, self.cost or 0, aio=aio)
+        decision = await add_cost(limiter, charges, aio=aio)
+        if self.request is not None:
             state_of(self.request).add(decision)
         return decision
 

@@ -26,17 +26,6 @@ def new_request_id() -> str:
     return f"{random.getrandbits(128):032x}"
 
 
-@dataclass(slots=True)
-class Origin:
-    """The `Caller` and the ``key=`` that a charge was made for."""
-
-    caller: Any
-    key: Any = None
-
-    def __reduce__(self) -> tuple[Any, ...]:  # A caller holds its request, which cannot be pickled.
-        return Origin, (None, self.key)
-
-
 @dataclass(slots=True, eq=False)
 class Budget:
     """One limit for one caller. The fields after ``order`` are the store's verdict."""
@@ -51,7 +40,7 @@ class Budget:
     reset_ms: int = 0  # When all of its charges have expired, in Unix milliseconds.
     receipt: int = 0
     store: str = ""  # The description of the store that answered, unless that is the site's main one.
-    origin: Origin | None = field(default=None, repr=False)  # Only where it has a warning.
+    origin: Any = field(default=None, repr=False)  # Where it has a warning, whom that would be about.
     ran_low: bool = False  # It has reached `warn_at`, and nobody has been told yet.
 
     @property

@@ -255,9 +255,9 @@ class Recorder:
         if not self.job.due:
             self.job.ask()
 
-    def record_low(self, budget: Budget, caller: Caller | None, now: int) -> None:
+    def record_low(self, budget: Budget, readable: dict[str, str], now: int) -> None:
         if len(self._low) < MOST_CALLERS * 5:
-            values = {name: value for name, value in (readable_values(caller) if caller else ()) if name in budget.key}
+            values = {name: value for name, value in readable.items() if name in budget.key}
             figures = str(budget.rate), budget.limit, budget.remaining, now, budget.reset_ms
             self._low[budget.key] = LowBudget(budget.key, values, *figures)
         if not self.job.due:

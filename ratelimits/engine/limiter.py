@@ -8,20 +8,19 @@ from operator import attrgetter
 from django.utils.translation import gettext as _
 
 from ratelimits.core.decision import Budget, Decision, Refusal, longest_wait
-from ratelimits.core.orders import AT_ONCE, CHARGE, CLEAR, GIVE_BACK, SETTLE, Entry
+from ratelimits.core.orders import CHARGE, CLEAR, SETTLE, Entry
 from ratelimits.core.policies import LOCAL, REFUSE
 from ratelimits.engine.activity import Recorder, recorder
 from ratelimits.engine.charges import Charges
 from ratelimits.engine.durable import DurableCounts, durable_counts
-from ratelimits.engine.low_budgets import asignal_low, signal_low, take_warnings, watch, with_warnings
+from ratelimits.engine.low_budgets import signal_low, signal_low_after, take_warnings, watch, with_warnings
 from ratelimits.engine.refusals import RecentRefusals
-from ratelimits.engine.reservations import Reservation, settle_at
+from ratelimits.engine.reservations import Reservation
 from ratelimits.engine.room import AddressesWithRoom
 from ratelimits.engine.two_stores import charge_both, read_both
-from ratelimits.engine.waiting import Waiter
 from ratelimits.rules.cache import aget_rules, get_rules
 from ratelimits.rules.loading import RuleSet
-from ratelimits.stores import all_stores, get_store
+from ratelimits.stores import get_store
 from ratelimits.stores.base import StoreError
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.utils.aio import run_sync, run_to_the_end
@@ -49,37 +48,25 @@ class Limiter:
         self.rules, self.store, self._clock, self._recorder = rules, store, clock, recorder
         self._now = clock or now_ms
         self._refusals = RecentRefusals(self._now)
+        self.forget_refusals = self._refusals.clear
         self.addresses_with_room = AddressesWithRoom()
 
-    def decide(self, charges: Charges, reservation: Reservation | None = None, wait: float = 0) -> Decision:
-        """Make all of the charges or none. Those that must be settled later go into the reservation.
+    def decide(self, charges: Charges, reservation: Reservation | None = None) -> Decision:
+        """Make all of the charges or none. Those that must be settled later go into the reservation."""
+        may_run_low = self._warns and watch(charges)
+        decision = self.conclude(charges, run_sync(self.charge(charges, reservation, aio=False)))
+        return signal_low(decision) if may_run_low else decision
 
-        The charges of one enforced policy may ``wait`` so many seconds for room.
-        """
-        if wait:
-            charges, now = run_sync(Waiter(charges, wait, self._charge, aio=False).wait(reservation))
-        else:
-            now = run_sync(self._charge(charges, reservation, aio=False))
-        decision = self._conclude(charges, now)
-        if self._warns:
-            signal_low(decision)
-        return decision
+    async def adecide(self, charges: Charges, reservation: Reservation | None = None) -> Decision:
+        async def decide() -> Decision:
+            return self.conclude(charges, await self.charge(charges, reservation, aio=True))
 
-    async def adecide(self, charges: Charges, reservation: Reservation | None = None, wait: float = 0) -> Decision:
-        if wait:
-            charges, now = await Waiter(charges, wait, self._charge, aio=True).wait(reservation)
-        else:
-            work = self._charge(charges, reservation, aio=True)
-            now = await (run_to_the_end(work) if charges.needs_settling else work)
-        decision = self._conclude(charges, now)
-        if self._warns:
-            await asignal_low(decision)
-        return decision
+        if self._warns and watch(charges):
+            return await signal_low_after(run_to_the_end(decide()), charges.budgets)
+        return await (run_to_the_end(decide()) if charges.needs_settling else decide())
 
-    async def _charge(self, charges: Charges, reservation: Reservation | None, *, aio: bool) -> int:
+    async def charge(self, charges: Charges, reservation: Reservation | None, *, aio: bool) -> int:
         """Fill in each budget's verdict. Returns the time of the verdicts."""
-        if self._warns:
-            watch(charges)
         durable = None if not self.durable or self.durable.is_idle else self.durable
         if durable and await durable.is_in_use(aio=aio) and durable.concerns(map(_ORDER, charges.budgets)):
             now = await charge_both(charges, durable, partial(self._charge_in, durable=durable, aio=aio), aio=aio)
@@ -122,43 +109,13 @@ class Limiter:
         charges.budgets = []
         return self._now()
 
-    def _conclude(self, charges: Charges, now: int) -> Decision:
+    def conclude(self, charges: Charges, now: int) -> Decision:
         """Leave out the shadow policies, name the refusal, and tell the activity record."""
         decision = Decision(now, [*filterfalse(_IS_SHADOW, charges.budgets)], charges.refusal, charges.budgets)
         request_ids = self._recorder.record(charges, now) if self._recorder and charges.action == CHARGE else {}
         if charges.refused and (worst := longest_wait(decision.budgets)):
             decision.refusal = Refusal.over_budget(worst, decision.budgets, request_ids.get(worst.policy.name, ""))
         return decision
-
-    def settle(self, charges: Charges | list[Budget], cost: int) -> Decision:
-        """Make a cost count, whether or not it fits: as new charges, or in place of those that these budgets took."""
-        signal_low(decision := run_sync(self._settle(charges, cost, aio=False)))
-        return decision
-
-    async def asettle(self, charges: Charges | list[Budget], cost: int) -> Decision:
-        await asignal_low(decision := await run_to_the_end(self._settle(charges, cost, aio=True)))
-        return decision
-
-    async def _settle(self, charges: Charges | list[Budget], cost: int, *, aio: bool) -> Decision:
-        if isinstance(charges, Charges):
-            counted = charges.budgets
-            now, shown = await self._charge(charges, None, aio=aio), charges.budgets
-        else:
-            # Under a shadow policy that would have refused, there would have been no cost.
-            refused = any(each.refused and each.order.shadow for each in charges)
-            counted = [
-                each
-                for each in charges
-                if each.order.window != AT_ONCE and each.order.action != GIVE_BACK and (each.receipt or not refused)
-            ]
-            await settle_at([(self._store_of(budget), budget) for budget in counted], cost, aio=aio)
-            now, shown = self._now(), list({budget.key: budget for budget in counted}.values())
-        self._refusals.clear()
-        return Decision(now, [*filterfalse(_IS_SHADOW, shown)], None, counted)
-
-    def _store_of(self, budget: Budget) -> FailoverStore:
-        stores = [*all_stores(self.store), *([self.durable.database] if self.durable else [])]
-        return next((each for each in stores if each.store.description == budget.store), self.store)
 
     def read(self, charges: Charges) -> int:
         """Fill in the verdicts of peeks that cannot refuse, with one call to each store. Returns their time."""

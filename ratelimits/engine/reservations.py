@@ -10,7 +10,7 @@ from copy import copy
 from ratelimits.core.decision import Budget, Decision
 from ratelimits.core.orders import AT_ONCE, GIVE_BACK, KEEP, LEASE, RENEW, SETTLE, Order
 from ratelimits.core.policies import BAD_CREDENTIALS, FAILURES, SUCCESSES
-from ratelimits.engine.low_budgets import asignal_low, signal_low, take_warnings, with_warnings
+from ratelimits.engine.low_budgets import signal_low, signal_low_after, take_warnings, with_warnings
 from ratelimits.stores.base import StoreError
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.utils.aio import run_sync, run_to_the_end
@@ -84,7 +84,8 @@ class Reservation:
 
     async def aclose(self, happened: Collection[str] = OUTCOMES) -> None:
         if settlement := self._closing(happened):
-            await asignal_low(await run_to_the_end(_send(settlement, aio=True)))
+            budgets = [budget for (_, budget), _ in settlement]
+            await signal_low_after(run_to_the_end(_send(settlement, aio=True)), budgets)
 
     def _outcomes(self, happened: Collection[str]) -> Settlement:
         due, self._charges = self._charges, []

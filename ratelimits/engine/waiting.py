@@ -6,25 +6,28 @@ knows when a slot will be free, so those who wait for one queue up and poll.
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
+from collections import deque
 from dataclasses import replace
-from typing import Any
 
+from ratelimits.core.decision import Budget, Decision
 from ratelimits.core.ledger import MOST_USED
-from ratelimits.core.orders import AT_ONCE, CHARGE, NEVER, PEEK
+from ratelimits.core.orders import AT_ONCE, BUCKET, CHARGE, NEVER, PEEK
 from ratelimits.engine.charges import Charges
-from ratelimits.engine.reservations import Reservation, give_back
+from ratelimits.engine.limiter import Limiter
+from ratelimits.engine.reservations import Held, Reservation, give_back
+from ratelimits.stores.failover import FailoverStore
 from ratelimits.utils.aio import run_to_the_end
 
 # Milliseconds between two looks at a queue: for those at its head, and at the most.
 POLL, SLOWEST_POLL = 50, 1000
 
-Charge = Callable[..., Coroutine[Any, Any, int]]  # The limiter's one attempt.
+# Turns in a bucket's queue whose waiters were cancelled.
+_unused_turns: deque[Held] = deque(maxlen=256)
 
 
 class Waiter:
-    def __init__(self, charges: Charges, seconds: float, charge: Charge, *, aio: bool) -> None:
-        self._charges, self._charge, self._aio = charges, charge, aio
+    def __init__(self, limiter: Limiter, charges: Charges, seconds: float, *, aio: bool) -> None:
+        self._limiter, self._charges, self._aio = limiter, charges, aio
         self._left, self._looked_at = seconds * 1000, time.monotonic()
         self._slots = [budget for budget in charges.budgets if budget.order.window == AT_ONCE and budget.order.cost]
         # A place in a queue is a slot too, so that of a worker that dies is given up.
@@ -34,8 +37,8 @@ class Waiter:
             for slot in self._slots
         ]
 
-    async def wait(self, reservation: Reservation | None) -> tuple[Charges, int]:
-        """Returns the last attempt, which was admitted or cannot be in time, and the time of its verdicts."""
+    async def wait(self, reservation: Reservation | None) -> Decision:
+        """Try until the charges of one enforced policy are admitted, or cannot be in time."""
         attempt = self._charges.part([])
         try:
             while True:
@@ -52,14 +55,33 @@ class Waiter:
                 now += delay
                 for budget in attempt.budgets:
                     budget.wait_ms = 0
-        except BaseException:  # It was cancelled. The reservation's owner gives any slots back.
-            for part in attempt.parts or [attempt]:
-                if part.store:
-                    rates = [budget for budget in part.budgets if budget.order.window != AT_ONCE]
-                    await give_back(part.store, rates, aio=self._aio)
-            await self._leave_queue()
+        except BaseException:
+            work = self._cancel(attempt)
+            await (run_to_the_end(work) if self._aio else work)
             raise
-        return attempt, now
+        return self._limiter.conclude(attempt, now)
+
+    async def _cancel(self, attempt: Charges) -> None:
+        """The reservation's owner gives any slots back."""
+        await self._leave_queue()
+        for part in attempt.parts or [attempt]:
+            for budget in part.budgets:
+                if part.store and budget.receipt and budget.order.window == BUCKET:
+                    await self._give_up_turn(part.store, budget)
+                elif part.store and budget.order.window != AT_ONCE:
+                    await give_back(part.store, [budget], aio=self._aio)
+
+    async def _give_up_turn(self, store: FailoverStore, budget: Budget) -> None:
+        """Turns go back only from the end of a bucket's queue. One from the middle would be given out twice."""
+        _unused_turns.append((store, budget))
+        queue = replace(budget, order=budget.order._replace(action=PEEK, cost=0, receipt=0))
+        await self._send(self._charges.part([queue]), None)
+        ends_at = queue.reset_ms
+        turns = [each for where, each in _unused_turns.copy() if where is store and each.key == budget.key]
+        for turn in sorted(turns, key=lambda turn: -turn.receipt):
+            if turn.receipt >= ends_at - 1:  # Receipts are rounded to the millisecond.
+                await give_back(store, [turn], aio=self._aio)
+                ends_at = turn.reset_ms
 
     def _next_attempt(self) -> Charges:
         for budget in self._charges.budgets:
@@ -101,7 +123,7 @@ class Waiter:
         return min(POLL * rounds, SLOWEST_POLL)
 
     async def _send(self, charges: Charges, reservation: Reservation | None) -> int:
-        work = self._charge(charges, reservation, aio=self._aio)
+        work = self._limiter.charge(charges, reservation, aio=self._aio)
         now = await (run_to_the_end(work) if self._aio else work)
         self._spend(0)
         return now

@@ -1,5 +1,6 @@
 """``warn_at`` and the signal ``budget_low``."""
 
+import asyncio
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,7 +11,7 @@ from asgiref.sync import async_to_sync
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
 from django.core.management import CommandError
-from django.test import AsyncClient
+from django.test import AsyncClient, RequestFactory
 
 from ratelimits import Decision, RateLimited, acharge, ahold, asettle, charge, hold, peek, reset, settle
 from ratelimits.models import Policy
@@ -21,6 +22,7 @@ from tests.helpers import make_policy, statuses
 from tests.servers import free_port, wait_until
 from tests.support.clients import url
 from tests.support.commands import export_policies, import_policies, run
+from tests.support.internals import after_each_store_call
 
 pytestmark = pytest.mark.django_db
 WINDOWS = ["rolling", "sliding", "fixed", "calendar", "bucket"]
@@ -147,6 +149,51 @@ def test_the_async_functions_signal_too(warnings):
     quota("10/min", counts="successes")
     async_to_sync(work)()
     assert [each.key for each in warnings] == ["settled", "charged", "held"]
+
+
+@pytest.mark.parametrize("call", ["charge", "wait", "settle", "add", "hold"])
+def test_a_task_that_is_cancelled_as_the_store_answers_still_signals(warnings, monkeypatch, call):
+    async def work():
+        def cancel_at_next_answer():
+            after_each_store_call(monkeypatch, asyncio.current_task().cancel)
+
+        decision = await acharge("quota", key="acme")
+        if call == "hold":
+            async with ahold("quota", key="acme", cost=8):
+                cancel_at_next_answer()
+        elif call in ("settle", "add"):
+            cancel_at_next_answer()
+            await asettle("quota", cost=8, **{"decision": decision} if call == "settle" else {"key": "acme"})
+        else:
+            cancel_at_next_answer()
+            await acharge("quota", key="acme", cost=8, wait=5 if call == "wait" else None)
+
+    async def cancelled():
+        await asyncio.wait([task := asyncio.create_task(work())])
+        return task.cancelled()
+
+    quota("10/min", counts="successes")
+    assert (async_to_sync(cancelled)(), len(warnings)) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    ("per", "key", "shown"),
+    [
+        (["team"], "acme", "team:acme"),
+        (["user", "team"], ("7", "acme"), "team:acme"),
+        (["ip"], "127.0.0.1", "ip:127.0.0.1"),
+        (["header:X-Team"], None, "header:X-Team:#"),
+    ],
+)
+def test_a_task_that_settles_a_requests_charge_knows_whose_it_is(warnings, site, per, key, shown):
+    quota("10/min", per=per)
+    request = RequestFactory().get("/", headers={"X-Team": "acme"})
+    request.user = User.objects.create(pk=7, username="ann")
+    sent = pickle.dumps(charge("quota", request=request))
+    settle("quota", decision=pickle.loads(pickle.dumps(pickle.loads(sent))), cost=9)
+    assert [(each.request, each.key) for each in warnings] == [(None, key)]
+    assert shown.lower() in run("activity").lower()
+    assert (b"acme" in sent) == ("team" in per)
 
 
 def test_one_of_many_racing_workers_is_told(each_store, warnings):

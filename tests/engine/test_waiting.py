@@ -129,6 +129,22 @@ def test_a_cancelled_waiter_gives_back_its_turn_and_its_slot(window, counts):
     assert after.budgets[1].remaining == 1
 
 
+def test_the_turn_of_a_cancelled_waiter_is_not_given_out_twice():
+    async def next_turns():
+        tasks, turns = [], []
+        for _ in range(4):
+            tasks.append(asyncio.create_task(acharge("partner", wait=86_400)))
+            await asyncio.sleep(0.05)
+        for task in tasks[1], tasks[3], tasks[2]:
+            task.cancel()
+            await asyncio.wait([task])
+            turns.append(round((await apeek("partner")).retry_after / 3600))
+        return turns
+
+    partner("1/hour bucket")
+    assert async_to_sync(next_turns)() == [4, 3, 1]
+
+
 def test_a_waiter_gets_what_work_in_progress_gives_back():
     partner("1/day", counts="failures")
     with ThreadPoolExecutor() as threads:

@@ -45,6 +45,22 @@ def instead_of_waiting(monkeypatch, sleep):
     monkeypatch.setattr(Waiter, "_sleep", _sleep)
 
 
+def after_each_store_call(monkeypatch, call):
+    """It is called once the store has done its work, and before an async caller gets the answer."""
+    import asyncio
+
+    from ratelimits.stores.failover import FailoverStore
+
+    async def run(store, entries, aio, now=0, run=FailoverStore.run):
+        answer = await run(store, entries, aio, now)
+        if aio:
+            call()
+            await asyncio.sleep(0)
+        return answer
+
+    monkeypatch.setattr(FailoverStore, "run", run)
+
+
 def worker_state():
     """Which of this process's stores are unavailable, and when it last built its rules."""
     from ratelimits.rules.cache import get_rules
