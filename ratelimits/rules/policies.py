@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import lru_cache
 
 from ratelimits.core.orders import Order
 from ratelimits.core.policies import ENFORCE, PLAIN_PARTS, REQUESTS, SHADOW, PolicySpec, parse_policy
@@ -29,8 +30,16 @@ class LiveLimit:
         """This limit as it stands now for a customer whose plan began then."""
         if self.rate.window != CALENDAR:
             return self
-        anchor, period = billing_period(self.rate.seconds, started, now_ms())
-        return replace(self, order=self.order._replace(anchor=anchor, period=period))
+        now, tenth = now_ms(), self.rate.seconds * 100  # A billing period allows for a clock that is this far out.
+        order = _billed_from(self.order, started, id(started.tzinfo), now - now % tenth)
+        return LiveLimit(self.rate, self.prefix, order, self.needs_settling)
+
+
+@lru_cache(maxsize=10_000)
+def _billed_from(order: Order, started: datetime, zone: int, now: int) -> Order:
+    """``zone`` is for the cache, since the same moment in two zones is equal."""
+    anchor, period = billing_period(order.period // 1000, started, now)
+    return order._replace(anchor=anchor, period=period)
 
 
 def budget_prefix(uid: str, rate: Rate) -> str:

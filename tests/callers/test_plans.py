@@ -314,3 +314,10 @@ def test_the_own_rate_of_an_address_follows_the_billing_day_in_an_async_view(asy
     subscriptions[str(alice.pk)] = Plan(started=datetime(2029, 5, 9, tzinfo=UTC))
     response = async_to_sync(async_client.get)("/api/async", headers={"Authorization": "Bearer alice"})
     assert int(response["X-RateLimit-Reset"]) == datetime(2030, 1, 9, tzinfo=UTC).timestamp()
+
+
+def test_plans_that_began_at_one_moment_in_two_zones_turn_over_on_their_own_days(clock):
+    make_policy("p", "5/month", per="team")
+    started = datetime(2029, 7, 9, 12, tzinfo=UTC)
+    subscriptions.update(acme=Plan(started=started), bolt=Plan(started=started.astimezone(NEW_YORK)))
+    assert resets("bolt") - resets("acme") == timedelta(hours=1)
