@@ -181,6 +181,8 @@ class _Call:
 
     def earlier(self, decision: Decision | None) -> list[Budget]:
         """The budgets that have counted the decision, or else the request, under the policy."""
+        if not isinstance(decision, Decision | None):
+            raise ValueError(f"decision= takes what charge() or hold() returned, not {type(decision).__name__}.")
         counted = decision.counted if decision else [] if self.request is None else counted_for(self.request)
         return [budget for budget in dict.fromkeys(counted) if budget.policy.name == self.name]
 

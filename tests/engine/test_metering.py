@@ -228,6 +228,8 @@ def test_arguments_that_name_no_charge(settle):
     make_policy("other", "5/min", per=[])
     with pytest.raises(ValueError, match="not made by the policy 'other'"):
         settle("other", decision=spend(1), cost=1)
+    with pytest.raises(ValueError, match="not bytes"):
+        settle("tokens", decision=pickle.dumps(spend(1)), cost=1)
     with pytest.raises(ValueError, match="not both"):
         settle("tokens", decision=spend(1), key=KEY, cost=1)
     with pytest.raises(ValueError, match="counts per ip"):
