@@ -21,6 +21,17 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="policy",
+            name="ban",
+            field=models.JSONField(
+                blank=True,
+                default=list,
+                help_text="Optional. A caller who goes over a limit is refused for this long, such as 10min. With several lengths, such as 10min, 1h, 1d, each further ban takes the next.",
+                null=True,
+                verbose_name="ban for",
+            ),
+        ),
+        migrations.AddField(
+            model_name="policy",
             name="durable",
             field=models.BooleanField(
                 blank=True,
@@ -28,6 +39,17 @@ class Migration(migrations.Migration):
                 help_text="Slower, but clearing or losing the cache then does not reset the counts.",
                 null=True,
                 verbose_name="keep counts in the database",
+            ),
+        ),
+        migrations.AddField(
+            model_name="policy",
+            name="statuses",
+            field=models.JSONField(
+                blank=True,
+                default=list,
+                help_text="Optional, when counting failed or successful requests: the statuses to count, such as 404, 410.",
+                null=True,
+                verbose_name="only these statuses",
             ),
         ),
         migrations.AddField(
