@@ -208,11 +208,12 @@ class _Call:
         return decision
 
     def entries(self, rules: RuleSet) -> list[Entry]:
-        """Every budget that the caller may have under the policy, in any tier."""
+        """Every budget that the caller may have under the policy, in any tier, and its ban."""
         if not (policy := self._policy(rules)) or not (key := (caller := self._caller(rules, policy)).key(policy)):
             return []
         every = (policy.limits, *policy.tiers.values(), terms(policy, caller).limits)
-        return list({limit.key(key): limit.order for limits in every for limit in limits}.items())
+        budgets = {limit.key(key): limit.order for limits in every for limit in limits}
+        return [*budgets.items(), *filter(None, [policy.ban(key)])]
 
     def _policy(self, rules: RuleSet) -> LivePolicy | None:
         if rules.enabled and self.name not in rules.policies:

@@ -9,7 +9,7 @@ from typing import Any
 
 from django.utils.translation import get_language, gettext, ngettext
 
-from ratelimits.core.orders import NEVER, Order
+from ratelimits.core.orders import NEVER, Entry, Order
 from ratelimits.core.policies import PolicySpec
 from ratelimits.core.rates import Rate
 
@@ -42,6 +42,7 @@ class Budget:
     store: str = ""  # The description of the store that answered, unless that is the site's main one.
     origin: Any = field(default=None, repr=False)  # Where it has a warning, whom that would be about.
     ran_low: bool = False  # It has reached `warn_at`, and nobody has been told yet.
+    ban: Entry | None = field(default=None, repr=False)  # How to ask whether its caller is banned.
 
     @property
     def limit(self) -> int:

@@ -344,13 +344,15 @@ def _decide(
         if order.window == o.WARNING:
             _warn(book, order, stage[at - 1][1], now, verdicts, writes)
             continue
-        refused = bool(order.cost) and book.used + order.cost > order.capacity and not start
         own = full and [other for other in full if other.policy == order.policy]
         if own:
-            can_fit = all(other.cost <= other.capacity for other in own)
+            if order.window == o.BAN and (ban := _new_ban(book, order, stage[:at], now)):
+                book, writes[len(verdicts)] = ban, ban.dump()
+            can_fit = all(other.cost <= other.capacity and other.window != o.BAN for other in own)
             charged = order.count_refused and can_fit and order.window != o.AT_ONCE and book.used < MOST_USED
         else:
             charged = admitted
+        refused = bool(order.cost) and book.used + order.cost > order.capacity and not start
         receipt = 0
         if charged and order.cost and order.action == o.CHARGE:
             if order.unsettled and not own:
@@ -359,6 +361,30 @@ def _decide(
             writes[len(verdicts)] = book.dump()
         verdicts.append(_verdict(book, order, now, 0 if own else receipt, refused=refused, start=start))
     return admitted
+
+
+def _new_ban(
+    old: Ledger | Bucket, order: Order, earlier: list[tuple[Order, Ledger | Bucket]], now: int
+) -> Ledger | None:
+    """It is an offence to be refused, without waiting, by what is settled in a budget that could hold the cost.
+
+    Until the ban has ended and the budgets have room, all refusals are the same offence.
+    """
+    is_offence, room_at = False, now
+    for other, book in reversed(earlier):
+        if other.policy != order.policy or other.window == o.BAN:
+            break
+        if other.window < o.AT_ONCE and 0 < other.cost <= other.capacity < book.used + other.cost:
+            room_at = max(room_at, book.fits_at(other))
+            is_offence |= other.action == o.CHARGE and not other.receipt and book.before + other.cost > other.capacity
+    if not is_offence or old.used >= o.SAME_OFFENCE:
+        return None
+    ban, offences = Ledger(None, order, now), min(old.used + 1, o.MAX_BANS)
+    until = now + o.LENGTHS.unpack(order.lengths)[offences - 1] * 1000
+    ban._append(order, until, o.IN_FORCE)
+    ban._append(order, room_at, o.SAME_OFFENCE)
+    ban._append(order, ban.newest + order.period, offences)
+    return ban
 
 
 def _settle(book: Ledger | Bucket, order: Order, now: int, verdicts: list[Verdict], writes: dict[int, Write]) -> None:

@@ -1,8 +1,10 @@
 """What a store is asked to do to a budget, and what it answers. Times are in milliseconds."""
 
+import struct
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-from ratelimits.core.rates import WINDOWS, Rate
+from ratelimits.core.rates import DAY, WINDOWS, Rate
 
 # Actions. One call holds only charges and peeks, or only the others.
 CHARGE, PEEK, GIVE_BACK, KEEP, RENEW, CLEAR, SETTLE = range(7)
@@ -11,6 +13,14 @@ ROLLING, SLIDING, FIXED, CALENDAR, BUCKET, AT_ONCE = range(6)
 # In place of a window: the key notes that the budget of the order before has reached the mark in `capacity`.
 # The verdict's receipt is 1 if that is news.
 WARNING = 6
+# In place of a window: a peek at one caller's ban, after that caller's orders under the policy. It does not fit while
+# the ban lasts, and a charge that is refused there starts one.
+BAN = 7
+# What a ban's ledger holds until the ban ends, and until the budgets have room. Below these, it counts offences.
+IN_FORCE, SAME_OFFENCE = 4096, 64
+MAX_BANS = 10
+LENGTHS = struct.Struct(f"<{MAX_BANS}I")
+BANNED = 2  # As a budget's `refused`, where a ban is the reason.
 
 LEASE = 60_000
 NEVER = -1
@@ -32,11 +42,18 @@ class Order(NamedTuple):
     count_refused: bool = False
     unsettled: bool = False  # The charge may yet be given back.
     anchor: int = 0  # When a calendar window turns over, if not in UTC. `period` is then the time to the next turn.
+    lengths: bytes = b""  # Of a ban: the seconds for each offence, as `LENGTHS` packs them.
 
     @classmethod
     def of(cls, rate: Rate, action: int = CHARGE) -> Self:
         period = rate.seconds * 1000 or LEASE
         return cls(action, WINDOWS.index(rate.window), rate.amount, rate.capacity, period)
+
+    @classmethod
+    def of_ban(cls, seconds: Sequence[int]) -> Self:
+        """Its period is the time without an offence after which earlier ones are forgotten."""
+        lengths = LENGTHS.pack(*seconds, *[seconds[-1]] * (MAX_BANS - len(seconds)))
+        return cls(PEEK, BAN, IN_FORCE, IN_FORCE, max(*seconds, DAY) * 1000, lengths=lengths)
 
 
 # A budget's key, and what to do to it.

@@ -1,13 +1,14 @@
 """A policy as plain values, read from the fields that the file, the admin and the database share."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any, NamedTuple, TypeVar
 
 from ratelimits.core.errors import InvalidValue, quote
-from ratelimits.core.rates import AT_ONCE, DAY, UNLIMITED, Rate, check_together, is_unlimited
+from ratelimits.core.orders import MAX_BANS
+from ratelimits.core.rates import AT_ONCE, DAY, UNLIMITED, Period, Rate, check_together, is_unlimited
 from ratelimits.core.routes import Route
 from ratelimits.core.translation import gettext as _
 
@@ -60,6 +61,7 @@ class PolicySpec:
     per: tuple[str, ...] = ("user_or_ip",)
     who: str = ANYONE
     counts: str = REQUESTS
+    statuses: tuple[int, ...] = ()  # With none, every status of that outcome counts.
     count_refused: bool = False
     cost: str = ""
     capped_by: str = ""
@@ -71,6 +73,7 @@ class PolicySpec:
     on_outage: str = LOCAL
     durable: bool | None = None  # None leaves it to the limits.
     warn_at: int | None = None  # A percentage.
+    ban: tuple[Period, ...] = ()
 
     @property
     def is_durable(self) -> bool:
@@ -94,6 +97,7 @@ class PolicySpec:
         values = {name: getattr(self, name) for name in FIELDS}
         for name in ("routes", "exclude", "replaced_by", "per", "limits"):
             values[name] = [str(item) for item in values[name]]
+        values["statuses"], values["ban"] = list(self.statuses), [length.as_length() for length in self.ban]
         values["tiers"] = {
             tier: [str(rate) for rate in rates] or [UNLIMITED] for tier, rates in sorted(self.tiers.items())
         }
@@ -173,6 +177,30 @@ def _rate(value: object) -> Rate:
     return Rate.parse(text)
 
 
+def _items(value: object) -> list[str]:
+    """A list of texts or whole numbers, one of them alone, or a text with commas."""
+    items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    if len(items) > MAX_ITEMS or not all(type(item) in (str, int) for item in items):
+        raise InvalidValue(_("This must be a text or a whole number, or a list of them."))
+    return [part.strip() for item in items for part in re.split("[,;]", parse_text(str(item))) if part.strip()]
+
+
+def _statuses(value: object) -> tuple[int, ...]:
+    statuses = " ".join(_items(value)).split()
+    if not all(re.fullmatch("[1-5][0-9][0-9]", status) for status in statuses):
+        raise InvalidValue(_("Give each status as a number from 100 to 599, such as 404."))
+    return tuple(sorted({*map(int, statuses)}))
+
+
+def _ban(value: object) -> tuple[Period, ...]:
+    lengths = tuple(map(Period.parse, _items(value)))
+    if len(lengths) > MAX_BANS:
+        raise InvalidValue(_("A ban can have at most %(most)d lengths.", most=MAX_BANS))
+    if [*lengths] != sorted(lengths, key=lambda length: length.seconds):
+        raise InvalidValue(_("Put the shortest ban first, as in 10min, 1h, 1d."))
+    return lengths
+
+
 _SINGLE: dict[str, Callable[[object], object]] = {
     "description": parse_text,
     "mode": _choice(MODES),
@@ -187,6 +215,8 @@ _SINGLE: dict[str, Callable[[object], object]] = {
     "on_outage": _choice(ON_OUTAGE),
     "durable": lambda value: None if value is None else _flag(value),
     "warn_at": _percentage,
+    "statuses": _statuses,
+    "ban": _ban,
 }
 _LISTS: dict[str, Callable[[object], object]] = {
     "routes": _route,
@@ -251,6 +281,15 @@ class _Reader:
         return tiers
 
 
+def _contradictions(spec: PolicySpec) -> Iterator[tuple[str, str]]:
+    if spec.ban and set(spec.per) <= {"route"}:
+        yield "ban", _("All callers share this budget, so one of them could get everyone banned. Count per ip or user.")
+    if spec.statuses and spec.counts not in (SUCCESSES, FAILURES):
+        yield "statuses", _("Only a policy that counts failures or successes can have statuses.")
+    elif any((status >= 400) != (spec.counts == FAILURES) for status in spec.statuses):
+        yield "statuses", _("Failures have a status of 400 or more, and successes one under 400.")
+
+
 def parse_policy(name: str, given: Mapping[str, object]) -> tuple[PolicySpec, list[Fault]]:
     """Read a policy's fields. With faults, the spec holds what could be read and must not go live."""
     reader = _Reader(name)
@@ -267,6 +306,9 @@ def parse_policy(name: str, given: Mapping[str, object]) -> tuple[PolicySpec, li
             reader.unknown(key, value, FIELDS)
     if len(values.get("per", ())) > MAX_PARTS:
         reader.fault("per", given["per"], _("A policy can be counted by at most %(most)d things.", most=MAX_PARTS))
+    for key, message in _contradictions(PolicySpec(name, **values)):
+        reader.fault(key, given[key], message)
+        del values[key]
     return PolicySpec(reader.one("name", name, parse_name) or name, **values), reader.faults
 
 

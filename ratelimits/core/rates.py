@@ -81,6 +81,10 @@ class Period:
     def __str__(self) -> str:
         return f"{self.count if self.count > 1 else ''}{_SPELLINGS[self.unit][2]}"
 
+    def as_length(self) -> str:
+        """``1h``, where a rate would have ``hour``."""
+        return f"{self.count}{self.unit[0] if self.unit in ('hour', 'day') else _SPELLINGS[self.unit][2]}"
+
 
 @dataclass(frozen=True, slots=True)
 class Rate:

@@ -122,7 +122,7 @@ def applicable(caller: Caller, policies: Sequence[LivePolicy], applied: set[str]
 class Charges:
     """The budgets of one decision, or a refusal that no budget has a say in."""
 
-    __slots__ = ("action", "budgets", "caller", "needs_settling", "parts", "refusal", "refused", "store")
+    __slots__ = ("action", "budgets", "caller", "has_bans", "needs_settling", "parts", "refusal", "refused", "store")
 
     def __init__(
         self, caller: Caller, policies: Sequence[tuple[LivePolicy, str]], cost: int | None = None, action: int = CHARGE
@@ -133,6 +133,7 @@ class Charges:
         self.store: FailoverStore | None = None  # The one that answered.
         self.parts: Sequence[Charges] = ()  # Where two stores share the budgets, the charges of each call.
         self.refused = 0  # Whether any budget has.
+        self.has_bans = False
         self.needs_settling = False  # Some are slots, or await an outcome.
         self.refusal = _site_wide_block(caller) if caller.rules.overrides.blocks else None
         for policy, key in policies:
@@ -170,6 +171,10 @@ class Charges:
                 order = order._replace(action=self.action, cost=cost)
             self.budgets.append(Budget(spec, limit.rate, limit.key(key), order))
             self.needs_settling |= limit.needs_settling
+        if spec.ban and limits:
+            self.has_bans, ban = True, policy.ban(key)
+            for budget in self.budgets[-len(limits) :]:
+                budget.ban = ban
         return None
 
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from ratelimits.core.ledger import DAY
-from ratelimits.core.orders import AT_ONCE, PEEK, Entry, Order
+from ratelimits.core.orders import AT_ONCE, PEEK, WARNING, Entry, Order
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.matching import Matcher
 from ratelimits.stores import get_durable_store
@@ -70,7 +70,7 @@ class DurableCounts:
         peeks = [
             (key, order._replace(action=PEEK, cost=0))
             for key, order in entries
-            if order.window != AT_ONCE and key not in self._finished and self._may_be_in_database(order)
+            if order.window not in (AT_ONCE, WARNING) and key not in self._finished and self._may_be_in_database(order)
         ]
         if not peeks or store.down_since:
             return

@@ -13,7 +13,8 @@ from ratelimits.core.policies import LOCAL, REFUSE
 from ratelimits.engine.activity import Recorder, recorder
 from ratelimits.engine.charges import Charges
 from ratelimits.engine.durable import DurableCounts, durable_counts
-from ratelimits.engine.low_budgets import signal_low, signal_low_after, take_warnings, watch, with_warnings
+from ratelimits.engine.extra_keys import own_verdicts, with_extra_keys
+from ratelimits.engine.low_budgets import signal_low, signal_low_after, watch
 from ratelimits.engine.refusals import RecentRefusals
 from ratelimits.engine.reservations import Reservation
 from ratelimits.engine.room import AddressesWithRoom
@@ -85,12 +86,13 @@ class Limiter:
         while store and charges.budgets and not charges.refusal:
             entries = [*map(_ENTRY, charges.budgets)]
             recalled = self._refusals.recall(entries) if self._refusals.answers else None
+            has_extra_keys = (self._warns or charges.has_bans) and not recalled
+            sent = with_extra_keys(charges.budgets, entries) if has_extra_keys else entries
             if durable and not recalled:
-                await durable.catch_up(entries, aio=aio)
+                await durable.catch_up(sent, aio=aio)
             if store is not self.store:
                 for budget in charges.budgets:
                     budget.store = str(store.store.description)
-            sent = with_warnings(charges.budgets, entries) if self._warns and not recalled else entries
             try:
                 now, verdicts = recalled or await store.run(sent, aio, self._clock() if self._clock else 0)
             except StoreError as error:
@@ -100,8 +102,8 @@ class Limiter:
                 _follow_on_outage(charges)
                 store = store.fallback
                 continue
-            if sent is not entries:
-                verdicts = take_warnings(charges.budgets, sent, verdicts)
+            if has_extra_keys:
+                verdicts = own_verdicts(charges.budgets, sent, (now, verdicts))
             charges.take(verdicts, store)
             if charges.refused and not recalled:
                 self._refusals.remember(entries, now, verdicts, eagerly=durable is not None)

@@ -7,8 +7,8 @@ from typing import Any
 from asgiref.sync import sync_to_async
 
 from ratelimits.callers.caller import Caller
-from ratelimits.core.decision import Budget, Decision
-from ratelimits.core.orders import AT_ONCE, CHARGE, KEEP, SETTLE, WARNING, Entry, Verdict
+from ratelimits.core.decision import Budget, Decision, Origin
+from ratelimits.core.orders import AT_ONCE
 from ratelimits.engine.activity import readable_values, recorder
 from ratelimits.engine.charges import Charges
 from ratelimits.signals import budget_low
@@ -40,29 +40,6 @@ def watch(charges: Charges, key: Any = None) -> bool:
         if budget.policy.warn_at and not (budget.order.shadow or budget.order.window == AT_ONCE):
             budget.origin, found = budget.origin or Origin(charges.caller, key), True
     return found
-
-
-def with_warnings(budgets: Sequence[Budget], entries: Sequence[Entry]) -> list[Entry]:
-    """The budgets' entries, each followed by one for its warning if it needs that."""
-    extended = []
-    for budget, (key, order) in zip(budgets, entries, strict=True):
-        extended.append((key, order))
-        if budget.origin and budget.policy.warn_at and order.action in (CHARGE, KEEP, SETTLE):
-            mark = -(-order.capacity * budget.policy.warn_at // 100)
-            # The key has the mark in it, so a caller whose limit is raised is warned again.
-            extended.append((f"warned:{mark}:{key}", order._replace(window=WARNING, capacity=mark, cost=0)))
-    return extended
-
-
-def take_warnings(budgets: Sequence[Budget], entries: Sequence[Entry], verdicts: list[Verdict]) -> list[Verdict]:
-    """Flag the budgets that have just run low. Returns the budgets' own verdicts."""
-    own: list[Verdict] = []
-    for (_, order), verdict in zip(entries, verdicts, strict=False):
-        if order.window != WARNING:
-            own.append(verdict)
-        elif verdict[-1]:
-            budgets[len(own) - 1].ran_low = True
-    return own
 
 
 def signal_low(decision: Decision) -> Decision:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ratelimits.core.ledger import SHORT_WAIT
-from ratelimits.core.orders import AT_ONCE, CHARGE, Entry, Verdict
+from ratelimits.core.orders import AT_ONCE, BANNED, CHARGE, Entry, Verdict
 from ratelimits.stores.base import Answer
 
 REMEMBER_MS = 100
@@ -30,14 +30,17 @@ class RecentRefusals:
         """Only a refusal that charged nothing, and that nothing but time can end.
 
         ``eagerly`` includes slots and outcomes, if the wait is too long for the end of a request to shorten it.
+        A ban always includes them.
         """
         answered = [(order, verdict) for (_, order), verdict in zip(entries, verdicts, strict=False)]
-        is_spent = eagerly and any(
-            no and wait > SHORT_WAIT and not order.shadow for order, (no, _, wait, _, _) in answered
+        is_spent = any(
+            (no == BANNED or (eagerly and no and wait > SHORT_WAIT)) and not order.shadow
+            for order, (no, _, wait, _, _) in answered
         )
-        for order, (*_, receipt) in answered:
+        for order, (no, _, _, _, receipt) in answered:
+            may_be_charged = receipt or (order.count_refused and no != BANNED)
             may_come_back = order.unsettled or order.window == AT_ONCE
-            if receipt or order.count_refused or order.action != CHARGE or (may_come_back and not is_spent):
+            if may_be_charged or order.action != CHARGE or (may_come_back and not is_spent):
                 return
         if len(self.answers) >= _MOST_REMEMBERED:
             self.clear()

@@ -9,8 +9,9 @@ from copy import copy
 
 from ratelimits.core.decision import Budget, Decision
 from ratelimits.core.orders import AT_ONCE, GIVE_BACK, KEEP, LEASE, RENEW, SETTLE, Order
-from ratelimits.core.policies import BAD_CREDENTIALS, FAILURES, SUCCESSES
-from ratelimits.engine.low_budgets import signal_low, signal_low_after, take_warnings, with_warnings
+from ratelimits.core.policies import BAD_CREDENTIALS, FAILURES, SUCCESSES, PolicySpec
+from ratelimits.engine.extra_keys import own_verdicts, with_extra_keys
+from ratelimits.engine.low_budgets import signal_low, signal_low_after
 from ratelimits.stores.base import StoreError
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.utils.aio import run_sync, run_to_the_end
@@ -65,10 +66,10 @@ class Reservation:
         self._charges = [held for held in self._charges if held not in other._charges]
         return other
 
-    def settle(self, happened: Collection[str]) -> None:
+    def settle(self, happened: Collection[str], status: int | None = None) -> None:
         """Keep the charges of the policies that count what has happened, and give the others back."""
         if self._charges:
-            signal_low(run_sync(_send(self._outcomes(happened), aio=False)))
+            signal_low(run_sync(_send(self._outcomes(happened, status), aio=False)))
 
     def cancel(self, store: FailoverStore, budgets: list[Budget]) -> None:
         """Give these charges back, whether or not they are among ours."""
@@ -77,9 +78,9 @@ class Reservation:
         self._slots.extend([held for held in self._take_slots() if held[1].key not in keys])
         run_sync(give_back(store, budgets, aio=False))
 
-    def close(self, happened: Collection[str] = OUTCOMES) -> None:
-        """Settle all, and give the slots back. While the outcome is unknown, every charge stays."""
-        if settlement := self._closing(happened):
+    def close(self, happened: Collection[str] = OUTCOMES, status: int | None = None) -> None:
+        """Settle all, and give the slots back. ``status`` is the response's, if there is one."""
+        if settlement := self._closing(happened, status):
             signal_low(run_sync(_send(settlement, aio=False)))
 
     async def aclose(self, happened: Collection[str] = OUTCOMES) -> None:
@@ -87,15 +88,15 @@ class Reservation:
             budgets = [budget for (_, budget), _ in settlement]
             await signal_low_after(run_to_the_end(_send(settlement, aio=True)), budgets)
 
-    def _outcomes(self, happened: Collection[str]) -> Settlement:
+    def _outcomes(self, happened: Collection[str], status: int | None) -> Settlement:
         due, self._charges = self._charges, []
-        kept = [held for held in due if held[1].policy.counts in happened]
+        kept = [held for held in due if is_counted(held[1].policy, happened, status)]
         return _orders(kept, KEEP) + _orders([held for held in due if held not in kept], GIVE_BACK)
 
-    def _closing(self, happened: Collection[str]) -> Settlement:
+    def _closing(self, happened: Collection[str], status: int | None = None) -> Settlement:
         self._released = True
         _leases.discard(self)
-        return _orders(self._take_slots(), GIVE_BACK) + self._outcomes(happened)
+        return _orders(self._take_slots(), GIVE_BACK) + self._outcomes(happened, status)
 
     def _take_slots(self) -> list[Held]:
         """Whoever pops a slot owns it, so a release and a renewal need no lock between them."""
@@ -115,6 +116,13 @@ class Reservation:
             self._slots.extend(slots)
         if abandoned or self._released:
             self.close()
+
+
+def is_counted(policy: PolicySpec, happened: Collection[str], status: int | None) -> bool:
+    """Whether a charge stays. If the outcome is unknown it does, except that a visitor who leaves has made no 404."""
+    if not policy.statuses or policy.counts not in happened:
+        return policy.counts in happened
+    return status in policy.statuses if status else not (policy.counts == FAILURES and SUCCESSES in happened)
 
 
 async def give_back(store: FailoverStore, budgets: list[Budget], *, aio: bool) -> None:
@@ -159,10 +167,10 @@ async def _send(settlement: Settlement, *, aio: bool) -> Decision:
         calls[store, times].append((budget, order))
     for (store, _), pairs in calls.items():
         budgets = [budget for budget, _ in pairs]
-        entries = with_warnings(budgets, [(budget.key, order) for budget, order in pairs])
+        entries = with_extra_keys(budgets, [(budget.key, order) for budget, order in pairs])
         # A renewal must not wait for the store's return, when it would take a slot that nobody holds any more.
         answer = await (store.run if pairs[0][1].action == RENEW else store.settle)(entries, aio)
-        for budget, verdict in zip(budgets, take_warnings(budgets, entries, answer[1] if answer else []), strict=False):
+        for budget, verdict in zip(budgets, own_verdicts(budgets, entries, answer) if answer else (), strict=False):
             _, budget.remaining, budget.wait_ms, budget.reset_ms, receipt = verdict
             budget.receipt = receipt or budget.receipt
     budgets = [budget for (_, budget), _ in settlement]

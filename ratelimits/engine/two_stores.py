@@ -55,8 +55,8 @@ async def read_both(charges: Charges, durable: DurableCounts, charge_in: ChargeI
 
 
 async def _keep_own_refusals(charges: Charges, store: FailoverStore, charge_in: ChargeIn) -> None:
-    """Once the cache has refused, the database hears only of policies that refuse too and count their refusals."""
-    counting = [budget for budget in charges.budgets if budget.order.count_refused]
+    """Once the cache has refused, the database hears only of policies that refuse too, if refusing charges or bans."""
+    counting = [budget for budget in charges.budgets if budget.order.count_refused or budget.ban]
     peek = charges.part([replace(budget, order=budget.order._replace(action=PEEK)) for budget in counting])
     await charge_in(store, peek)
     refusing = {budget.order.policy for budget in peek.budgets if budget.refused}

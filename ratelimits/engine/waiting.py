@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from ratelimits.core.decision import Budget, Decision
 from ratelimits.core.ledger import MOST_USED
-from ratelimits.core.orders import AT_ONCE, BUCKET, CHARGE, NEVER, PEEK
+from ratelimits.core.orders import AT_ONCE, BANNED, BUCKET, CHARGE, NEVER, PEEK
 from ratelimits.engine.charges import Charges
 from ratelimits.engine.limiter import Limiter
 from ratelimits.engine.reservations import Held, Reservation, give_back
@@ -97,7 +97,9 @@ class Waiter:
         refusing = [budget for budget in attempt.budgets if budget.refused]
         if any(budget.wait_ms == NEVER for budget in refusing):
             return float("inf")
-        return max(POLL if budget.order.window == AT_ONCE else budget.wait_ms for budget in refusing)
+        return max(
+            POLL if each.order.window == AT_ONCE and each.refused != BANNED else each.wait_ms for each in refusing
+        )
 
     async def _until_next_look(self) -> int:
         """Join the queues, or look at them again. 0 once there are slots for us and all ahead, or waiting is futile."""

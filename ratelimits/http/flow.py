@@ -224,10 +224,10 @@ def close(request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
         status = None if state.refusal else response.status_code
         happened = outcomes_of(status, wrong_credentials=bool(state.wrong_guesses))
         if state.reservation.has_slots and not is_small(response):
-            state.reservation.settle(happened)
+            state.reservation.settle(happened, response.status_code)
             release_when_sent(state.reservation, request, response)
         else:
-            state.reservation.close(happened)
+            state.reservation.close(happened, response.status_code)
     if state.after_view:
         _after_view(state, response)
     if state.decision:

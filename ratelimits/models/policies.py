@@ -163,6 +163,13 @@ class Policy(ValidatedModel):
         ],
         help_text=_("Once these have reached the limit, every request is refused, whatever its result would be."),
     )
+    statuses = models.JSONField(
+        _("only these statuses"),
+        default=list,
+        null=True,
+        blank=True,
+        help_text=_("Optional, when counting failed or successful requests: the statuses to count, such as 404, 410."),
+    )
     count_refused = models.BooleanField(
         _("count refused requests"),
         default=False,
@@ -224,6 +231,16 @@ class Policy(ValidatedModel):
         help_text=_(
             "A percentage, such as 80. A caller who has used this much of a limit is listed under Activity, "
             "and the site's code gets the budget_low signal."
+        ),
+    )
+    ban = models.JSONField(
+        _("ban for"),
+        default=list,
+        null=True,
+        blank=True,
+        help_text=_(
+            "Optional. A caller who goes over a limit is refused for this long, such as 10min. With several lengths, "
+            "such as 10min, 1h, 1d, each further ban takes the next."
         ),
     )
 

@@ -6,13 +6,16 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import lru_cache
 
-from ratelimits.core.orders import Order
+from ratelimits.core.addresses import NO_ADDRESS
+from ratelimits.core.orders import Entry, Order
 from ratelimits.core.policies import ENFORCE, PLAIN_PARTS, REQUESTS, SHADOW, PolicySpec, parse_policy
 from ratelimits.core.rates import AT_ONCE, BUCKET, CALENDAR, Rate, billing_period, parse_rates
 from ratelimits.core.routes import Route
 from ratelimits.models.policies import StoredPolicy
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.log import report
+
+_NO_ADDRESS = f"ip:{NO_ADDRESS.caller}"
 
 
 @dataclass(slots=True, frozen=True)
@@ -74,6 +77,15 @@ class LivePolicy:
         self.limits = self._compile(spec.limits)
         self.tiers = {tier: self._compile(rates) for tier, rates in spec.tiers.items()}
         self._own: dict[str, tuple[LiveLimit, ...]] = {}
+        self._ban = Order.of_ban([length.seconds for length in spec.ban]) if spec.ban else None
+        self._ban = self._ban and self._ban._replace(policy=pk, stage=int(needs_identity), shadow=spec.mode == SHADOW)
+
+    def ban(self, idents: str) -> Entry | None:
+        """The key of one caller's ban, and the order that asks about it. Callers with no address share one budget."""
+        if not self._ban or _NO_ADDRESS in idents.split(","):
+            return None
+        # A shadow's bans stay apart, so that enforcing it bans nobody for what was allowed.
+        return f"{self.uid}:{'shadow-ban' if self._ban.shadow else 'ban'}{{{idents}}}", self._ban
 
     def _compile(self, rates: tuple[Rate, ...]) -> tuple[LiveLimit, ...]:
         return tuple(

@@ -2,13 +2,16 @@
 
 import asyncio
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from redis.crc import key_slot
 
 from ratelimits.stores.base import StoreError
 from ratelimits.utils.aio import run_sync
+from tests.helpers import make_policy
 from tests.servers import wait_until
+from tests.support.commands import run
 from tests.support.stores import charge, new_key, open_store, order
 from tests.topologies import Cluster, Relay
 
@@ -56,6 +59,14 @@ def test_a_cache_that_points_at_a_node_counts_in_the_cluster(cluster, backend):
     assert new_store().find("budget", 9) == sorted(key for key, _ in entries)
     new_store().edit("name", lambda old: b"text", 60)
     assert new_store().read(["name"]) == [b"text"]
+
+
+def test_a_ban_is_decided_with_its_budgets(cluster, count_in, db, client):
+    count_in(SimpleNamespace(cache={"BACKEND": "django.core.cache.backends.redis.RedisCache", "LOCATION": cluster.url}))
+    make_policy("a", "9/min", routes="/**", per="route")
+    make_policy("b", "2/min", "9/day", routes="/**", per="ip", counts="failures", statuses=404, ban="1h")
+    assert [client.get("/.env").get("Retry-After") for _ in range(3)] == [None, None, "3600"]
+    assert "Redis Cluster" in run("status") and "ip:127.0.0.1 b banned" in run("activity")
 
 
 def test_a_cluster_that_takes_a_servers_place_is_used_without_a_restart(cluster, redis_server):

@@ -238,6 +238,38 @@ def test_the_twins_agree_on_any_mix_of_settling_waiting_and_warnings(new_twins, 
                 held.append((key, order._replace(cost=abs(order.cost), receipt=verdict[4])))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_the_twins_agree_on_bans_which_nothing_shortens_or_extends(new_twins, seed):
+    dice, now, held, ends, lengths = random.Random(seed), START, [], {}, set()
+    ban = Order.of_ban([2, 20, 200])._replace(period=300_000)
+    for _ in range(900):
+        now += dice.choice([0, 3, 200, 4000] * 9 + [40_000] * 3 + [400_000])
+        if held and dice.random() < 0.2:
+            key, order = held.pop(dice.randrange(len(held)))
+            new_twins.run(now, (key, order._replace(action=dice.choice([o.GIVE_BACK, o.KEEP]))))
+        entries, action = [], dice.choice([o.CHARGE] * 9 + [o.PEEK])
+        patience = dice.choice([0] * 9 + [9000]) * (action == o.CHARGE)
+        for caller, policy in enumerate([0, 0, 1, 2]):  # The first policy has two keys.
+            shared = {"policy": policy, "stage": policy // 2, "shadow": policy == 1}
+            flags = {"count_refused": dice.random() < 0.2, "unsettled": dice.random() < 0.3}
+            for period in (10_000, 60_000):
+                window, amount, cost = (seed + caller + period) % 6, period // 2000, dice.choice([0, 1, 1, 2, 6])
+                order = Order(action, window, amount, amount, period, cost, patience, **shared, **flags)
+                entries.append((f"{caller}:{period}", order))
+            entries.append((f"warned:{caller}", order._replace(window=o.WARNING, capacity=4, cost=0)))
+            entries.append((f"ban:{caller}", ban._replace(**shared)))
+        verdicts = new_twins.run(now, *entries)
+        for at, ((key, order), (refused, _, wait, _, receipt)) in enumerate(zip(entries, verdicts, strict=False)):
+            if order.window < o.WARNING and receipt:
+                held.append((key, order._replace(receipt=receipt)))
+            elif order.window == o.BAN and ends.get(key, 0) > now:
+                assert (refused, wait, verdicts[at - 3][4], verdicts[at - 2][4]) == (1, ends[key] - now, 0, 0)
+            elif order.window == o.BAN and refused:
+                assert action == o.CHARGE and not patience and (verdicts[at - 3][0] or verdicts[at - 2][0])
+                ends[key], lengths = now + wait, lengths | {wait}
+    assert lengths == {2000, 20_000, 200_000}
+
+
 def test_a_long_ledger_is_settled_anywhere(new_twins):
     order, dice = Order.of(Rate.parse("10000000/hour")), random.Random(0)
     costs = {new_twins.run(START + 97 * step, ("k", order))[0][4]: 1 for step in range(700)}

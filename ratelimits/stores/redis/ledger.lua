@@ -285,7 +285,7 @@ local ledger, bucket
 -- Returns an order, with the `book` that its key holds and the `class` of that book.
 -- A key of another type, or a string that is not ours, reads as empty and is overwritten.
 local function open(index)
-  local ORDER, ORDER_SIZE, CLEAR, BUCKET, AT_ONCE = '<BBddddddBBBBd', 62, 5, 4, 5
+  local ORDER, ORDER_SIZE, CLEAR, BUCKET, AT_ONCE = '<BBddddddBBBBd', 102, 5, 4, 5
   local action, window, amount, capacity, period, cost, receipt, policy, _, shadow, count_refused, unsettled, anchor =
     struct.unpack(ORDER, ARGV[1], 9 + (index - 1) * ORDER_SIZE)
   local PEEK, WARNING, class = 1, 6, ledger
@@ -330,8 +330,8 @@ local function verdict(book, order, refused, receipt, start)
   return struct.pack('<i8i8i8i8i8', refused and 1 or 0, left, wait, reset_at, receipt)
 end
 
--- Returns the stage's verdicts, and whether it was admitted.
-local function decide(stage)
+-- Returns the stage's verdicts, and whether it was admitted. `last` is the index of its last key.
+local function decide(stage, last)
   local CHARGE, WARNING, LEASE, MOST_USED = 0, 6, 60000, 2 ^ 47
   local verdicts, admitted, can_fit = '', true, nil -- `can_fit` has an answer for each policy that refuses.
   local start = stage[1].receipt > 0 and stage[1].action == CHARGE and now
@@ -349,14 +349,37 @@ local function decide(stage)
     local order = stage[i]
     order.refused = order.cost > 0 and order.book.used + order.cost > order.capacity and not start
     if order.refused then
+      local BAN = 7
       admitted, can_fit = admitted and order.shadow, can_fit or {}
-      can_fit[order.policy] = can_fit[order.policy] ~= false and order.cost <= order.capacity
+      can_fit[order.policy] = can_fit[order.policy] ~= false and order.cost <= order.capacity and order.window ~= BAN
     end
   end
   for i = 1, #stage do
     local order, book, charged, receipt = stage[i], stage[i].book, admitted, 0
     local own_refusal = can_fit and can_fit[order.policy] ~= nil
     if own_refusal then
+      local AT_ONCE, BAN, IN_FORCE, SAME_OFFENCE, MAX_BANS, ORDER_SIZE, LENGTHS_AT = 5, 7, 4096, 64, 10, 102, 71
+      if order.window == BAN and book.used < SAME_OFFENCE then -- Python's `_new_ban`.
+        local is_offence, room_at = false, now
+        for at = i - 1, 1, -1 do
+          local other = stage[at]
+          if other.policy ~= order.policy or other.window == BAN then break end
+          local allowed = other.capacity - other.cost
+          if other.window < AT_ONCE and other.cost > 0 and allowed >= 0 and other.book.used > allowed then
+            room_at = math.max(room_at, other.class.fits_at(other.book, other))
+            is_offence = is_offence or (other.action == CHARGE and other.receipt == 0 and other.book.before > allowed)
+          end
+        end
+        if is_offence then
+          local offences = math.min(book.used + 1, MAX_BANS)
+          local lengths_at = LENGTHS_AT + (last - #stage + i - 1) * ORDER_SIZE
+          book, order.refused = ledger.open(order, ''), order.cost > 0
+          ledger.add(book, order, now + struct.unpack('<I4', ARGV[1], lengths_at + 4 * (offences - 1)) * 1000, IN_FORCE)
+          ledger.add(book, order, room_at, SAME_OFFENCE)
+          ledger.add(book, order, book.newest + order.period, offences)
+          write(book, order)
+        end
+      end
       charged = order.count_refused and can_fit[order.policy] and not order.at_once and book.used < MOST_USED
     end
     if charged and order.cost > 0 and order.action == CHARGE then
@@ -375,7 +398,7 @@ local function decide(stage)
 end
 
 -- Run.
-local PEEK, ORDER_SIZE, FIRST_STAGE_AT = 1, 62, 59
+local PEEK, ORDER_SIZE, FIRST_STAGE_AT = 1, 102, 59
 local WARNING, reply, stage, previous = 6, struct.pack('<i8', now), nil, nil
 for index = 1, #KEYS do
   local order = open(index)
@@ -397,7 +420,7 @@ for index = 1, #KEYS do
     if stage then stage[#stage + 1] = order else stage = { order } end
     local orders, next_stage_at = ARGV[1], FIRST_STAGE_AT + index * ORDER_SIZE
     if next_stage_at > #orders or orders:byte(next_stage_at) ~= orders:byte(next_stage_at - ORDER_SIZE) then
-      local verdicts, admitted = decide(stage)
+      local verdicts, admitted = decide(stage, index)
       reply, stage = reply .. verdicts, nil
       if not admitted then break end
     end

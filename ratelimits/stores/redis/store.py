@@ -31,7 +31,7 @@ _SWAP = """
     for i, key in ipairs(KEYS) do redis.call('SET', key, ARGV[3 * i - 1], 'PX', ARGV[3 * i]) end
     return 1
 """
-_TIME_IN, _ORDER = struct.Struct("<d"), struct.Struct("<BBddddddB???d")
+_TIME_IN, _ORDER = struct.Struct("<d"), struct.Struct("<BBddddddB???d40s")
 _TIME_OUT, _VERDICT = struct.Struct("<q"), struct.Struct("<5q")
 _LUA_LEDGER, _LUA_BUCKET = struct.Struct("<5dHHHBB"), struct.Struct("<5d")
 T = TypeVar("T")
