@@ -70,6 +70,14 @@ class LinesField(forms.CharField):
         return [line.strip() for line in (value or "").replace("\ufeff", "").splitlines() if line.strip()]
 
 
+class CommasField(forms.CharField):
+    def prepare_value(self, value: Any) -> str:
+        return ", ".join(as_texts(value))
+
+    def to_python(self, value: Any) -> Any:
+        return [part.strip() for part in (value or "").split(",") if part.strip()]
+
+
 class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
     natural_key = ("tier", "period")  # By these a limit is known again after an import has given it a new key.
     limits: Sequence[Limit] = ()  # All that the policy will have, once they are valid.
@@ -112,6 +120,8 @@ class PolicyForm(ConfirmedForm, forms.ModelForm):  # type: ignore[type-arg]
         ),
     )
     cost = forms.ChoiceField(**described(Policy, "cost"))
+    statuses = CommasField(**described(Policy, "statuses"))
+    ban = CommasField(**described(Policy, "ban"))
 
     class Meta:
         widgets = {name: forms.Textarea({"rows": 2, "class": "vLargeTextField"}) for name in ("description", "message")}

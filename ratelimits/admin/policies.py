@@ -99,9 +99,9 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
             (None, {"fields": ["name", "description", "mode", *(self.readonly_fields if obj else [])]}),
             (_("Where it applies"), {"fields": where}),
             (_("Who is counted"), {"fields": ["who", *per]}),
-            (_("What counts"), {"fields": ["counts", "count_refused", "cost", "durable", "warn_at"]}),
+            (_("What counts"), {"fields": ["counts", "statuses", "count_refused", "cost", "durable", "warn_at"]}),
             (_("Other policies"), {"fields": ["replaced_by", "capped_by"]}),
-            (_("When it refuses a request"), {"fields": ["code", "message", "show_in_headers", "on_outage"]}),
+            (_("When it refuses a request"), {"fields": ["ban", "code", "message", "show_in_headers", "on_outage"]}),
         ]
 
     def prepare_rows(self, rows: list[Any]) -> None:
@@ -150,6 +150,8 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
     def counted(self, policy: Policy) -> str:
         notes = [policy.get_who_display()] if policy.who != ANYONE else []
         notes += [policy.get_counts_display()] if policy.counts != REQUESTS else []
+        for words, values in (gettext("Only status %s"), policy.statuses), (gettext("Bans for %s"), policy.ban):
+            notes += [words % ", ".join(as_texts(values))] if values else []
         return format_html('{}<div class="quiet">{}</div>', self.counted_for(policy), _lines(notes))
 
     @admin.display(description=_("counted per"))

@@ -8,6 +8,7 @@ from ratelimits.checks import all_findings, is_failure
 from ratelimits.core.translation import gettext as _
 from ratelimits.management.output import MOST_REFUSALS, local_time, policy_label, refusals_table, say, say_more, table
 from ratelimits.operations.activity import SPANS, activity, near_a_limit
+from ratelimits.operations.bans import bans_in_force
 from ratelimits.operations.budgets import find_source
 from ratelimits.operations.coverage import CREDENTIALS
 from ratelimits.operations.explain import explain
@@ -79,6 +80,10 @@ def show_activity(command: BaseCommand, last: str, policy: str | None, **options
     table(command, str(found.span.label), head, rows)
     say(command, *(_("Policy %(name)s", name=each.name) + f": {words}" for each, words in found.uncounted))
     most = None if options["all"] else MOST_REFUSALS
+    bans = bans_in_force(rules, only)
+    banned = ((each.name, each.policy.name, each.why, local_time(each.banned_until)) for each in bans[:most])
+    table(command, _("Bans in force"), (_("Caller"), _("Policy"), _("State"), _("Banned until")), banned)
+    say_more(command, bans, most)
     refusals_table(command, _("Refused most"), found.most_refused, most)
     if found.most_refused:
         say(command, "  " + _("Counted since %(time)s.", time=local_time(found.most_refused_since)))

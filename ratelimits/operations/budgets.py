@@ -42,6 +42,7 @@ class Gauge:
     left: int = 0
     wait: int = 0  # Seconds until the next request fits.
     resets_at: datetime | None = None
+    banned_until: datetime | None = None
 
     @property
     def key(self) -> str:
@@ -50,6 +51,11 @@ class Gauge:
     @property
     def name(self) -> str:
         return " ".join(self.subjects) or _("everyone")
+
+    @property
+    def owner(self) -> str:
+        """A subject by which it can be looked up."""
+        return min(self.subjects, key=lambda subject: (not subject.startswith(("ip:", "user:")), "route:" in subject))
 
     @property
     def capacity(self) -> int:
@@ -68,7 +74,8 @@ class Gauge:
 
     @property
     def why(self) -> str:
-        return terms_in_words(self.terms)
+        banned = (_("banned") if self.policy.enforced else _("would be banned")) if self.banned_until else ""
+        return ", ".join(filter(None, [terms_in_words(self.terms), banned]))
 
 
 def terms_in_words(held: Terms) -> str:
@@ -124,12 +131,17 @@ def _read(source: Source, store: Store, gauges: Sequence[Gauge]) -> None:
     for start in range(0, len(gauges), BATCH):
         batch = gauges[start : start + BATCH]
         # As shadows in one stage, so that a spent budget leaves none of the others unanswered.
-        entries = [(g.key, g.limit.order._replace(action=PEEK, stage=0, shadow=True)) for g in batch]
+        asked = {g.key: g.limit.order for g in batch} | dict(filter(None, (g.policy.ban(g.idents) for g in batch)))
+        entries = [(key, order._replace(action=PEEK, stage=0, shadow=True)) for key, order in asked.items()]
         if source.durable:
             run_sync(source.durable.catch_up(entries, aio=False))
-        for gauge, (_no, left, wait, reset, _receipt) in zip(
-            batch, run_sync(store.run(entries, aio=False))[1], strict=True
-        ):
+        now, answered = run_sync(store.run(entries, aio=False))
+        verdicts = dict(zip(asked, answered, strict=True))
+        for gauge in batch:
+            _no, left, wait, reset, _receipt = verdicts[gauge.key]
+            if (ban := gauge.policy.ban(gauge.idents)) and (banned_for := verdicts[ban[0]][2]):
+                left, wait, reset = 0, max(wait, banned_for), max(reset, now + banned_for)
+                gauge.banned_until = as_datetime(now + banned_for)
             gauge.left, gauge.wait = left, whole_seconds(wait)
             gauge.resets_at = as_datetime(reset) if gauge.used else None
 

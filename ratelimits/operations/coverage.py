@@ -160,6 +160,13 @@ def counted_per(policy: LivePolicy) -> str:
     return _("counted per %s") % get_text_list(parts, _("and")) if parts else _("counted for all callers together")
 
 
+def statuses_and_ban(policy: LivePolicy) -> list[str]:
+    statuses = ", ".join(map(str, policy.spec.statuses))
+    lengths = _(", then ").join(length.as_length() for length in policy.spec.ban)
+    facts = (_("only the status %s counts"), statuses), (_("going over the limit brings a ban of %s"), lengths)
+    return [words % value for words, value in facts if value]
+
+
 def whom_it_counts(policy: LivePolicy) -> list[str]:
     only = {
         fields.ANONYMOUS: _("only for anonymous callers"),

@@ -21,7 +21,7 @@ from ratelimits.conf import has_middleware
 from ratelimits.core.addresses import NO_ADDRESS
 from ratelimits.core.decision import Refusal, as_datetime, whole_seconds
 from ratelimits.core.errors import InvalidValue, quote
-from ratelimits.core.orders import PEEK
+from ratelimits.core.orders import BANNED, PEEK
 from ratelimits.core.policies import ANONYMOUS, OFF, SIGNED_IN, parse_text
 from ratelimits.core.routes import METHODS
 from ratelimits.engine.charges import Charges, applicable, terms
@@ -38,6 +38,7 @@ from ratelimits.operations.coverage import (
     credentials_read,
     limits_itself,
     part_in_words,
+    statuses_and_ban,
 )
 from ratelimits.operations.identity import ANY_KEY, UNKNOWN_ADDRESS, Identity, PretendCaller, current_rules, identify
 from ratelimits.operations.simulation import (
@@ -351,7 +352,10 @@ def _in_words(refusal: Refusal | None, pairs: Pairs) -> str:
         wait = _("%d s") % whole_seconds(refusal.wait_ms)
         if refusal.wait_ms >= 120_000:
             wait += f" ({timesince(as_datetime(0), as_datetime(refusal.wait_ms))})".replace("\xa0", " ")
-        return _("Refused (429) by %(policy)s for another %(wait)s.") % (details | {"wait": wait})
+        words = _("Refused (429) by %(policy)s for another %(wait)s.")
+        if refusal.budget and refusal.budget.refused == BANNED:
+            words = _("Refused (429) by %(policy)s for another %(wait)s: this caller is banned.")
+        return words % (details | {"wait": wait})
     if refusal.status == 403 and refusal.policy:
         return _("Refused (403) by %(policy)s: this caller is blocked under that policy.") % details
     if refusal.status == 403:
@@ -364,6 +368,7 @@ def _applied(policy: LivePolicy, caller: SimulatedCaller, match: RouteMatch, key
     facts = [
         ", ".join(limit.rate.in_words() for limit in held.limits),
         counted_per(policy) if held.limits else "",
+        *(statuses_and_ban(policy) if held.limits else ()),
         terms_in_words(held),
         spec.cost and _("this request counts as %d") % caller.cost(spec.cost),
         _("durable") if spec.is_durable else "",

@@ -221,7 +221,10 @@ def _obstacles(caller: PretendCaller, sign_ins: list[tuple[Any, LockStatus]], ga
     elif blocked := [p.name for p in caller.rules.policies.values() if p.enforced and terms(p, caller).basis == BLOCK]:
         words = ngettext("Blocked under the policy %s.", "Blocked under the policies %s.", len(blocked))
         yield words % ", ".join(blocked)
-    if spent := dict.fromkeys(gauge.policy.name for gauge in gauges if gauge.policy.enforced and not gauge.left):
+    empty = [gauge for gauge in gauges if gauge.policy.enforced and not gauge.left]
+    for name in dict.fromkeys(gauge.policy.name for gauge in empty if gauge.banned_until):
+        yield _("Banned by the policy %s. Resetting its budget ends the ban.") % name
+    if spent := dict.fromkeys(gauge.policy.name for gauge in empty if not gauge.banned_until):
         words = ngettext("Has reached a limit of the policy %s.", "Has reached limits of the policies %s.", len(spent))
         yield words % ", ".join(spent)
 
@@ -240,7 +243,7 @@ def _is_expected(gauge: Gauge, who: Identity, caller: PretendCaller) -> bool:
 def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = None) -> list[str]:
     """Clear the caller's own budgets or, under one policy, those that it shares too. Returns what to tell.
 
-    With a ``key``, clear only that one of the budgets that `look_up` shows.
+    With a ``key``, clear only that one of the budgets that `look_up` shows. A budget's ban ends with it.
     """
     rules = current_rules()
     only = find_policy(rules, policy_name) if policy_name else None
@@ -260,7 +263,9 @@ def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = 
     if key is not None:
         if key not in gauges:
             raise InvalidValue(_("Nothing was reset. That budget is not one of those in use by %s.") % shown)
-        gauges, note = {key: gauges[key]}, ""
+        # Another limit that stayed spent would bring a ban straight back.
+        ban, note = gauges[key].policy.ban(gauges[key].idents), ""
+        gauges = {name: g for name, g in gauges.items() if name == key or (ban and g.policy.ban(g.idents) == ban)}
     read_gauges(source, list(gauges.values()))
     cleared, shared = [], set()
     for gauge in (each for each in gauges.values() if each.used):
@@ -271,6 +276,7 @@ def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = 
     if unknown and not cleared:
         raise unknown
     entries = [(gauge.key, gauge.limit.order) for gauge in cleared]
+    entries += dict.fromkeys(filter(None, (gauge.policy.ban(gauge.idents) for gauge in cleared)))
     for start in range(0, len(entries), BATCH):
         if not get_limiter(rules).clear(entries[start : start + BATCH]):
             raise StoreError(_("It failed during the reset. Try again."))
@@ -295,9 +301,8 @@ def _record_reset(who: Identity, cleared: list[Gauge], values: dict[str, str], u
         name = " ".join(subjects_of(gauge.policy, gauge.idents, names)) or "everyone"
         for kind, ident in () if who.refusal else who.idents.items():  # As it was typed, in place of its fingerprint.
             name = name.replace(f"{kind}:{ident}", asked)
-        by_policy[gauge.policy].append(
-            f"budget of {name} ({gauge.limit.rate})" + ("" if asked in name else f" for {asked}")
-        )
+        what = f"{'ban and ' if gauge.banned_until else ''}budget of {name} ({gauge.limit.rate})"
+        by_policy[gauge.policy].append(what + ("" if asked in name else f" for {asked}"))
     changes = []
     for policy, lines in by_policy.items():
         if more := lines[_MOST_IN_HISTORY:]:

@@ -14,6 +14,7 @@ from ratelimits.checks import all_findings, is_failure
 from ratelimits.core.policies import SHADOW
 from ratelimits.engine.activity import MOST_CALLERS, Refused
 from ratelimits.operations.activity import SPANS, Tally, activity, describe, near_a_limit
+from ratelimits.operations.bans import bans_in_force
 from ratelimits.operations.budgets import find_source
 from ratelimits.operations.coverage import coverage
 from ratelimits.operations.explain import explain
@@ -65,6 +66,7 @@ def activity_page(request: HttpRequest) -> Context:
         "rows": [(each, tally, isinstance(each, LivePolicy) and lines.get(each.pk)) for each, tally in page],
         "most_refused": _refusals(request, "most", found.most_refused),
         "recent": _refusals(request, "recent", found.recent),
+        "bans": _page(request, "bans", bans_in_force(rules, only), _CALLERS_ON_A_PAGE),
         "near": _page(request, "near", near_a_limit(rules, span, only), _CALLERS_ON_A_PAGE),
         "most_kept": MOST_CALLERS,
         "notes": find_source().notes,
