@@ -84,6 +84,7 @@ def windows(server, folder):
     rates = {window: f"100000/min {window}" for window in ("rolling", "sliding", "fixed", "calendar", "bucket")}
     rates["at once (two calls)"] = "5 at once"
     ours = [traffic.ours("middleware", one(rate), f"ours, {name}") for name, rate in rates.items()]
+    ours.append(traffic.ours("middleware", one(ban=["10min", "1h", "1d"]), "ours, rolling with a ban"))
     yield from compare("Windows", traffic.peers(PEER_RATES[:1]), ours)
 
 

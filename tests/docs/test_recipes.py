@@ -195,6 +195,14 @@ def test_costly_exports(follow):
     assert wait(users[0].get("/export")) == 86_400
 
 
+def test_banning_scanners(follow, clock):
+    follow("Banning scanners")
+    for length in 600, 3600, 86_400, 86_400:
+        assert Caller().repeat(21, "GET /.env") == {404: 20, 429: 1}
+        assert wait(Caller().send("GET /api/messages")) == length
+        clock.tick(length)
+
+
 def test_a_cooldown(follow, clock):
     follow("A cooldown")
     assert Caller().repeat(2, "POST /servers/1/rebuild", {"fail": True}) == {400: 2}

@@ -124,7 +124,8 @@ def test_a_visitor_is_refused_raises_the_limit_and_keeps_the_edit(tmp_path, chro
     assert password_in(manage(tmp_path, "demo", "--no-serve")) == password
     assert "77/60s sliding" in manage(tmp_path, "ratelimits", "export")
     assert "answered 200" in manage(tmp_path, "traffic", "--seconds", "0.5")
-    assert "strict" in manage(tmp_path, "ratelimits", "activity")
+    activity = manage(tmp_path, "ratelimits", "activity")
+    assert "strict" in activity and "ip:203.0.113.99" in activity.partition("BANNED UNTIL")[2]
 
 
 @pytest.mark.browser
