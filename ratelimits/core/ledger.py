@@ -392,7 +392,8 @@ def _settle(book: Ledger | Bucket, order: Order, now: int, verdicts: list[Verdic
         book = _open(None, order, now)
     if order.action in (o.GIVE_BACK, o.RENEW):
         book.amend(order, -order.cost, now)
-    if order.unsettled:
+    # An expired charge may be out of `unsettled` already. Taking it out twice would pass another off as an offence.
+    if order.unsettled and not (order.lengths and order.action != o.SETTLE and order.receipt <= now):
         change = order.cost if order.action == o.SETTLE else -order.cost
         book.unsettled = max(book.unsettled + change, 0)
         if change > 0:

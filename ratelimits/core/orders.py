@@ -42,7 +42,7 @@ class Order(NamedTuple):
     count_refused: bool = False
     unsettled: bool = False  # The charge may yet be given back.
     anchor: int = 0  # When a calendar window turns over, if not in UTC. `period` is then the time to the next turn.
-    lengths: bytes = b""  # Of a ban: the seconds for each offence, as `LENGTHS` packs them.
+    lengths: bytes = b""  # If its policy bans, the seconds for each offence, as `LENGTHS` packs them.
 
     @classmethod
     def of(cls, rate: Rate, action: int = CHARGE) -> Self:

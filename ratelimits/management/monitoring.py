@@ -81,7 +81,7 @@ def show_activity(command: BaseCommand, last: str, policy: str | None, **options
     say(command, *(_("Policy %(name)s", name=each.name) + f": {words}" for each, words in found.uncounted))
     most = None if options["all"] else MOST_REFUSALS
     bans = bans_in_force(rules, only)
-    banned = ((each.name, each.policy.name, each.why, local_time(each.banned_until)) for each in bans[:most])
+    banned = ((each.name, each.policy.name, each.why, local_time(until)) for each, until in bans[:most])
     table(command, _("Bans in force"), (_("Caller"), _("Policy"), _("State"), _("Banned until")), banned)
     say_more(command, bans, most)
     refusals_table(command, _("Refused most"), found.most_refused, most)

@@ -1,5 +1,7 @@
 """The bans in force. Each began with a refusal, so the record of refusals says whom to ask the store about."""
 
+from datetime import datetime
+
 from ratelimits.core.policies import OFF
 from ratelimits.engine.activity import HOUR, KEEP_SECONDS
 from ratelimits.engine.charges import ORDINARY, Terms
@@ -11,8 +13,8 @@ from ratelimits.rules.policies import LivePolicy
 MOST_ASKED = 2000
 
 
-def bans_in_force(rules: RuleSet, only: LivePolicy | None = None) -> list[Gauge]:
-    """One budget of each banned caller, the one refused last first."""
+def bans_in_force(rules: RuleSet, only: LivePolicy | None = None) -> list[tuple[Gauge, datetime]]:
+    """One budget of each banned caller, and when the ban ends. The caller who was refused last comes first."""
     among = [only] if only else rules.policies.values()
     if not (policies := {each.uid: each for each in among if each.spec.ban and each.spec.mode != OFF and each.limits}):
         return []
@@ -24,4 +26,4 @@ def bans_in_force(rules: RuleSet, only: LivePolicy | None = None) -> list[Gauge]
         policy = policies[refused.record.policy]
         gauges.append(Gauge(policy, refused.record.idents, policy.limits[0], Terms(ORDINARY), refused.subjects))
     read_gauges(find_source(rules), gauges)
-    return [gauge for gauge in gauges if gauge.banned_until]
+    return [(gauge, gauge.banned_until) for gauge in gauges if gauge.banned_until]

@@ -74,11 +74,10 @@ class LivePolicy:
         self.is_in_usage = (
             spec.show_in_headers and bool(spec.per) and not any(part == "route" or ":" in part for part in spec.per)
         )
+        self._ban = self._as_own(Order.of_ban([length.seconds for length in spec.ban])) if spec.ban else None
         self.limits = self._compile(spec.limits)
         self.tiers = {tier: self._compile(rates) for tier, rates in spec.tiers.items()}
         self._own: dict[str, tuple[LiveLimit, ...]] = {}
-        self._ban = Order.of_ban([length.seconds for length in spec.ban]) if spec.ban else None
-        self._ban = self._ban and self._ban._replace(policy=pk, stage=int(needs_identity), shadow=spec.mode == SHADOW)
 
     def ban(self, idents: str) -> Entry | None:
         """The key of one caller's ban, and the order that asks about it. Callers with no address share one budget."""
@@ -87,15 +86,16 @@ class LivePolicy:
         # A shadow's bans stay apart, so that enforcing it bans nobody for what was allowed.
         return f"{self.uid}:{'shadow-ban' if self._ban.shadow else 'ban'}{{{idents}}}", self._ban
 
+    def _as_own(self, order: Order) -> Order:
+        return order._replace(policy=self.pk, stage=int(self.needs_identity), shadow=self.spec.mode == SHADOW)
+
     def _compile(self, rates: tuple[Rate, ...]) -> tuple[LiveLimit, ...]:
         return tuple(
             LiveLimit(
                 rate,
                 budget_prefix(self.uid, rate),
-                Order.of(rate)._replace(
-                    policy=self.pk,
-                    stage=int(self.needs_identity),
-                    shadow=self.spec.mode == SHADOW,
+                self._as_own(Order.of(rate))._replace(
+                    lengths=self._ban.lengths if self._ban else b"",
                     count_refused=self.spec.count_refused,
                     unsettled=self.spec.counts != REQUESTS and rate.window != AT_ONCE,
                 ),

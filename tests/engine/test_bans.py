@@ -2,7 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from html import unescape
 
 import pytest
@@ -94,6 +94,16 @@ def test_visitors_whose_requests_are_parallel_or_abandoned_are_not_banned(visito
         with suppress(KeyboardInterrupt):
             visitor.get("/leave")
     assert visitor.get("/nested/2").status_code == 200
+
+
+@pytest.mark.parametrize("window", ["rolling", "fixed", "bucket"])
+def test_a_request_that_outlasts_its_charge_does_not_get_the_next_one_banned(clock, window):
+    banning(f"1/s {window}", counts="failures")
+    with ExitStack() as second:
+        with hold("p", key=ADDRESS):
+            clock.tick(1)
+            second.enter_context(hold("p", key=ADDRESS))
+        assert wait_after() == 1
 
 
 def test_statuses_narrow_successes_too(visitor):

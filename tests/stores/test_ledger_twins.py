@@ -250,7 +250,7 @@ def test_the_twins_agree_on_bans_which_nothing_shortens_or_extends(new_twins, se
         entries, action = [], dice.choice([o.CHARGE] * 9 + [o.PEEK])
         patience = dice.choice([0] * 9 + [9000]) * (action == o.CHARGE)
         for caller, policy in enumerate([0, 0, 1, 2]):  # The first policy has two keys.
-            shared = {"policy": policy, "stage": policy // 2, "shadow": policy == 1}
+            shared = {"policy": policy, "stage": policy // 2, "shadow": policy == 1, "lengths": ban.lengths}
             flags = {"count_refused": dice.random() < 0.2, "unsettled": dice.random() < 0.3}
             for period in (10_000, 60_000):
                 window, amount, cost = (seed + caller + period) % 6, period // 2000, dice.choice([0, 1, 1, 2, 6])

@@ -407,7 +407,9 @@ for index = 1, #KEYS do
   elseif order.action > PEEK then -- Python's `_settle`.
     local GIVE_BACK, RENEW, SETTLE, LEASE, book = 2, 4, 6, 60000, order.book
     if order.action == GIVE_BACK or order.action == RENEW then order.class.amend(book, order, -order.cost) end
-    if order.unsettled then
+    local LENGTHS_AT = 71
+    if order.unsettled and not (order.receipt <= now and order.action ~= SETTLE
+      and struct.unpack('<I4', ARGV[1], LENGTHS_AT + (index - 1) * ORDER_SIZE) > 0) then
       local change = order.action == SETTLE and order.cost or -order.cost
       book.unsettled = math.max(book.unsettled + change, 0)
       if change > 0 then book.unsettled_until = now + LEASE end
