@@ -4,14 +4,10 @@ The order of the checks is that of ``http/flow.py``. A property test holds the a
 """
 
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from django.conf import settings
 from django.http import HttpResponseNotFound
-from django.urls import Resolver404, resolve
-from django.utils import translation
 from django.utils.text import get_text_list
 from django.utils.timesince import timesince
 from django.utils.translation import gettext as _
@@ -20,9 +16,9 @@ from ratelimits import lockout
 from ratelimits.conf import has_middleware
 from ratelimits.core.addresses import NO_ADDRESS
 from ratelimits.core.decision import Refusal, as_datetime, whole_seconds
-from ratelimits.core.errors import InvalidValue, quote
+from ratelimits.core.errors import InvalidValue
 from ratelimits.core.orders import BANNED, PEEK
-from ratelimits.core.policies import ANONYMOUS, OFF, SIGNED_IN, parse_text
+from ratelimits.core.policies import ANONYMOUS, OFF, SIGNED_IN
 from ratelimits.core.routes import METHODS
 from ratelimits.engine.charges import Charges, applicable, terms
 from ratelimits.engine.limiter import get_limiter
@@ -44,12 +40,14 @@ from ratelimits.operations.identity import ANY_KEY, UNKNOWN_ADDRESS, Identity, P
 from ratelimits.operations.simulation import (
     ADDRESS,
     API_KEY,
-    BODY,
+    PLAN,
     SITE_CODE,
     SOME_KEY,
+    Missing,
     SimulatedCaller,
     Simulation,
-    parse_headers,
+    ask_for,
+    simulate,
 )
 from ratelimits.operations.usage import tier_in_words
 from ratelimits.rules.loading import RuleSet
@@ -59,8 +57,8 @@ from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.urlconf import endpoint_of
 
-MAX_PATH_LENGTH = 2000
-_NO_DEFAULT = {ADDRESS, API_KEY, SITE_CODE}  # For a header or the body, we can tell the answer to a request without it.
+# For a header or the body, we can tell the answer to a request without it.
+_NO_DEFAULT = {ADDRESS, API_KEY, PLAN, SITE_CODE}
 
 Pairs = list[tuple[LivePolicy, str]]  # Policies, each with the key of a budget.
 Unknown = dict[LivePolicy | None, set[str]]  # What each policy needs and was not given. None is for site-wide blocks.
@@ -72,14 +70,6 @@ class Applied(NamedTuple):
     checked: str
     limits: str
     gauges: list[Gauge]  # Empty where it is not known which budget counts.
-
-
-class Missing(NamedTuple):
-    """Something that the answer depends on."""
-
-    field: str  # Where to give it: caller, address, credential, headers or body.
-    what: str
-    advice: str
 
 
 @dataclass
@@ -97,28 +87,11 @@ class Explanation:
     notes: list[str] = field(default_factory=list)
 
 
-def _simulate(method: str, path: str, headers: str, body: str) -> Simulation:
-    method, path = method.strip().upper(), parse_text(path, MAX_PATH_LENGTH)
-    if " " in path and path.split()[0].upper() in METHODS:  # As it was copied from a log.
-        method, path = path.split()[0].upper(), path.split()[1]
-    if method not in METHODS:
-        raise InvalidValue(_("%s is not a method. Give the method first, as in GET /api/items.") % quote(method))
-    simulation = Simulation(method, path, parse_headers(headers), body)
-    try:
-        path = simulation.request().path_info
-    except ValueError as error:
-        raise InvalidValue(_("%s is not a path or a URL.") % quote(path)) from error
-    language = translation.get_language_from_path(path) or settings.LANGUAGE_CODE
-    with translation.override(language), suppress(Resolver404):
-        simulation.resolved = resolve(path)
-    return simulation
-
-
 def explain(
     method: str, path: str, *subjects: str, credential: str = "", headers: str = "", body: str = ""
 ) -> Explanation:
     """With no subject the caller is anonymous. With no ``credential``, each that the user could send is tried."""
-    rules, simulation = current_rules(), _simulate(method, path, headers, body)
+    rules, simulation = current_rules(), simulate(method, path, headers, body)
     who = identify(rules, *(each for each in subjects if each != ANY_KEY))
     if who.is_range:
         raise InvalidValue(_("A request comes from one IP address. Give an address in place of the range."))
@@ -169,6 +142,7 @@ class _Explainer:
     ) -> None:
         parts = (*rules.conf.keys, *(part for part in who.idents if part.startswith(("header:", "query:", "body:"))))
         seen = self.simulation = replace(given, idents={part: who.idents[part] for part in parts if part in who.idents})
+        seen.customers = known.customers
         if is_read and (not who.user or who.user.is_active):
             seen.user = who.user
             if credential == TOKEN:
@@ -193,7 +167,6 @@ class _Explainer:
                 if is_read
                 else _("This view does not read that credential, so the caller counts as anonymous.")
             )
-        self.method = seen.method
         self.is_superuser = credential == SESSION and getattr(seen.user, "is_superuser", False)
         overrides = rules.overrides.rows() if seen.address is None and rules.overrides.any else ()
         # The actions and policies of the overrides that an address which was not given may have.
@@ -209,7 +182,7 @@ class _Explainer:
         return caller
 
     def explain(self) -> Explanation:
-        result, match, caller = self.result, self.match, self.caller()
+        result, match, endpoint, caller = self.result, self.match, self.match.endpoint, self.caller()
         result.tier = tier_in_words(caller)
         if unchecked := self._why_unchecked():
             result.outcome = _("Allowed: %s") % unchecked
@@ -220,13 +193,16 @@ class _Explainer:
         told = [pair for pair in pairs if _NO_DEFAULT.isdisjoint(unknown[pair[0]])]
         if not self.simulation.address:  # A block or an exemption needs no budget.
             told = [pair for pair in told if UNKNOWN_ADDRESS not in pair[1] or not terms(pair[0], caller).limits]
-        self._list_policies(caller, pairs, told, {name for name in standing if self.rules.policies[name].enforced})
+        result.applied = [
+            _applied(policy, caller, key if (policy, key) in told else "", unknown[policy]) for policy, key in pairs
+        ]
+        self._list_policies(caller, {name for name in standing if self.rules.policies[name].enforced})
         if match.missing:
             result.outcome = _("Refused (503): the policy %s is missing or broken.") % match.missing
             result.refused = True
         else:
             self._decide(pairs, told, {each: needs for each, needs in unknown.items() if not each or each.enforced})
-        if result.refused and match.endpoint and not checks_before_authentication(match.endpoint, self.method):
+        if result.refused and endpoint and not checks_before_authentication(endpoint, self.simulation.method):
             result.notes.append(_("There is no RateLimitMiddleware, so the view's own 401 or 403 would come first."))
         return result
 
@@ -249,7 +225,7 @@ class _Explainer:
 
     def _why_unchecked(self) -> str:
         endpoint = self.match.endpoint
-        if not (has_middleware() or (endpoint and limits_itself(endpoint, self.method))):
+        if not (has_middleware() or (endpoint and limits_itself(endpoint, self.simulation.method))):
             return _("there is no RateLimitMiddleware, and the view has no PolicyThrottle or @ratelimit.")
         if self.match.is_console and self.is_superuser:
             return _("no policy or block keeps a superuser from this page.")
@@ -292,7 +268,7 @@ class _Explainer:
         stages = [(caller, pairs)]
         endpoint = self.match.endpoint
         if endpoint and (endpoint.is_drf or endpoint.operations):
-            by_address_first = checks_before_authentication(endpoint, self.method)
+            by_address_first = checks_before_authentication(endpoint, self.simulation.method)
         else:
             by_address_first = bool(self.simulation.user)
         if by_address_first:
@@ -308,7 +284,7 @@ class _Explainer:
                 needed_by[need].append(policy)
         found = []
         for need, policies in sorted(needed_by.items()):
-            where, what, advice = _ask_for(need)
+            where, what, advice = ask_for(need)
             parts = {part for policy in policies if policy for part in policy.parts} - self.simulation.idents.keys()
             if need == SITE_CODE and (keys := sorted(parts & self.rules.conf.keys.keys())):
                 advice = _("Add its value to the caller, as in %s.") % ", ".join(f"{key}:VALUE" for key in keys)
@@ -316,32 +292,18 @@ class _Explainer:
             found.append(Missing(where, what, _("Needed for: %s.") % ", ".join(names) + f" {advice}"))
         return found
 
-    def _list_policies(self, caller: SimulatedCaller, pairs: Pairs, told: Pairs, standing: set[str]) -> None:
+    def _list_policies(self, caller: SimulatedCaller, standing: set[str]) -> None:
         rules, match, result = self.rules, self.match, self.result
-        result.applied = [_applied(pair[0], caller, match, pair[1] if pair in told else "") for pair in pairs]
         if gauges := [gauge for each in result.applied for gauge in each.gauges]:
             source = find_source(rules)
             read_gauges(source, gauges)
             result.notes += source.notes
         views = match.endpoint.url_names if match.endpoint else ()
         near = {name: str(route) for route, name in rules.matcher.routes.find(METHODS, match.paths(caller.http), views)}
-        applying = {policy for policy, _key in pairs}
+        applying = {each.policy for each in result.applied}
         rest = [policy for policy in rules.policies.values() if policy not in applying]
         rest.sort(key=lambda policy: policy.name not in near and policy.name not in match.names)
         result.others = [(policy, _why_not(policy, caller, match, standing, near)) for policy in rest]
-
-
-def _ask_for(need: str) -> Missing:
-    if need.startswith("HTTP_"):
-        name = need.removeprefix("HTTP_").replace("_", "-").title()
-        advice = _("Give it as “%(name)s: value”, or as “%(name)s:” if the request has none.") % {"name": name}
-        return Missing("headers", _("the header %s") % name, advice)
-    return {
-        ADDRESS: Missing("address", _("the IP address"), _("Give the address that the request comes from.")),
-        BODY: Missing("body", _("the body"), _("Give the body as JSON or form data, or as {} if there is none.")),
-        API_KEY: Missing("caller", _("the API key"), _("Add the key to the caller, as in api_key:KEY.")),
-        SITE_CODE: Missing("caller", _("what the site's own code finds"), _("Only a real request can tell.")),
-    }[need]
 
 
 def _in_words(refusal: Refusal | None, pairs: Pairs) -> str:
@@ -363,17 +325,16 @@ def _in_words(refusal: Refusal | None, pairs: Pairs) -> str:
     return _("Refused (%(status)d) by %(policy)s: %(reason)s") % details
 
 
-def _applied(policy: LivePolicy, caller: SimulatedCaller, match: RouteMatch, key: str) -> Applied:
+def _applied(policy: LivePolicy, caller: SimulatedCaller, key: str, needs: set[str]) -> Applied:
     held, spec = terms(policy, caller), policy.spec
     facts = [
         ", ".join(limit.rate.in_words() for limit in held.limits),
         counted_per(policy) if held.limits else "",
         *(statuses_and_ban(policy) if held.limits else ()),
         terms_in_words(held),
-        spec.cost and _("this request counts as %d") % caller.cost(spec.cost),
-        _("durable") if spec.is_durable else "",
+        _("this request counts as %d") % caller.cost(spec.cost) if spec.cost and not needs else "",
     ]
-    matched = match.matched.get(policy.name)
+    matched = caller.match and caller.match.matched.get(policy.name)
     return Applied(
         policy,
         _("Its route %s matches.") % matched[0] if matched else _("The view names it."),

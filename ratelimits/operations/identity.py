@@ -5,17 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
-from io import BytesIO
 from itertools import product, zip_longest
 from typing import Any, Self
-from urllib.parse import unquote_to_bytes, urlsplit
 
 from django.apps import apps
-from django.conf import settings
-from django.core.handlers.wsgi import WSGIRequest
-from django.urls import get_script_prefix
 from django.utils.translation import gettext as _
-from rest_framework.request import Request
 
 from ratelimits.callers import credentials
 from ratelimits.callers.caller import UNKNOWN, Caller
@@ -26,12 +20,12 @@ from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
 from ratelimits.engine.activity import Refused
 from ratelimits.models.overrides import USER_KEY, find_user, key_named, stored_subject
 from ratelimits.operations.activity import SPANS, RefusedCaller, describe, kept_refusals
+from ratelimits.operations.simulation import ADDRESS, SimulatedCaller, Simulation
 from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.rules.loading import RuleSet
-from ratelimits.rules.matching import RouteMatch
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores.base import StoreError
-from ratelimits.utils.tenants import user_key
+from ratelimits.utils.tenants import local_key, user_key
 
 UNKNOWN_ADDRESS = f"ip:{NO_ADDRESS.caller}"
 ANY_KEY = "api_key:any"  # The user's token, if there is one.
@@ -173,10 +167,10 @@ def without_secret(text: str, *, with_user: bool = False) -> str:
     return str(stored_subject(f"api_key:{key}")) + (f" {USER_KEY}{user_key(user.pk)}" if user else "")
 
 
-def _tokens(**filters: Any) -> list[Any]:
-    if not apps.is_installed("rest_framework.authtoken"):
-        return []
-    return list(apps.get_model("authtoken.Token").objects.filter(**filters).select_related("user"))
+def _token_of(user: Any) -> Any:
+    if not (user and apps.is_installed("rest_framework.authtoken")):
+        return None
+    return apps.get_model("authtoken.Token").objects.filter(user=user).first()
 
 
 def _add_subject(who: Identity, rules: RuleSet, subject: Subject) -> None:
@@ -278,41 +272,15 @@ def personal_idents(policy: LivePolicy | None, idents: str) -> set[str]:
     }
 
 
-def pretend_request(method: str, url: str) -> WSGIRequest:
-    """A request that is never served."""
-    parts = urlsplit(url)
-    path = "/" + parts.path.removeprefix(get_script_prefix()).removeprefix("/")
-    environ = {
-        "REQUEST_METHOD": method,
-        "PATH_INFO": unquote_to_bytes(path).decode("latin-1"),
-        "QUERY_STRING": parts.query.encode().decode("latin-1"),
-        "SERVER_NAME": parts.hostname or next((host for host in settings.ALLOWED_HOSTS if host != "*"), "localhost"),
-        "SERVER_PORT": "80",
-        "wsgi.url_scheme": "http",
-        "wsgi.input": BytesIO(),
-    }
-    return WSGIRequest(environ)
-
-
-class PretendCaller(Caller):
+class PretendCaller(SimulatedCaller):
     """The site's functions are asked about a request that has the identity's user and address, and no more."""
 
-    def __init__(self, rules: RuleSet, who: Identity, request: Any = None, match: RouteMatch | None = None) -> None:
-        http: Any = request or pretend_request("GET", "/")
-        http.META["REMOTE_ADDR"] = who.address.text if who.address else ""
-        wrapper: Any = Request(http, authenticators=())
-        wrapper.user = who.user or wrapper.user
-        # With no request to explain, a user stands for the user's token too.
-        self.tokens = _tokens(user=who.user) if who.user else []
-        idents = dict(who.idents)
-        self.oauth_tokens = _oauth_tokens(rules, who.user)
+    def __init__(self, rules: RuleSet, who: Identity) -> None:
+        idents, self.oauth_tokens = who.idents, _oauth_tokens(rules, who.user)
         key = who.key or self.oauth_tokens.get(idents.get("api_key", ""))
-        wrapper.auth = key or idents.get("api_key")
-        if self.tokens and not key and (request is None or wrapper.auth):
-            wrapper.auth = self.tokens[0]
-            if ANY_KEY in who.subjects:
-                del idents["api_key"]
-        super().__init__(rules, wrapper, match)
+        auth = key or _token_of(who.user) or idents.get("api_key")  # A user stands for the user's token too.
+        customers = {ident: local_key(value) or value for ident, value in who.values.items()}
+        super().__init__(rules, Simulation(address=who.address, user=who.user, key=auth, customers=customers))
         self.unanswered: set[str] = set()  # Those of the site's functions that need a real request.
         self.identify()
         for name in rules.conf.plans.keys() & idents.keys() if who.user else ():
@@ -324,7 +292,9 @@ class PretendCaller(Caller):
             self.own |= {self.ident("user") or "", self.ident("api_key") or "", *self.oauth_tokens} - {""}
         self._range = Network.of(who.network) if who.is_range else None
         for name in rules.conf.keys:
-            self.ident(name)
+            self._asked.clear()
+            if self.ident(name) and ADDRESS in self.unknown:
+                self.unanswered.add(name)
         self.idents |= dict.fromkeys(self.unanswered)
         self._tier = tier, why = super().tier()
         # This request has no headers, and does not come from a team, say, just because an operator has named one.

@@ -20,8 +20,8 @@ from ratelimits.core.decision import Budget, Decision, Refusal
 from ratelimits.http.headers import add_headers, refusal_response
 from ratelimits.models import LockoutRule
 from ratelimits.operations.coverage import Covered, coverage, statuses_and_ban, whom_it_counts
-from ratelimits.operations.identity import pretend_request
 from ratelimits.operations.markup import Code, Html, Markdown
+from ratelimits.operations.simulation import pretend_request
 from ratelimits.responses import Responder, iso_time
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.policies import LivePolicy
@@ -188,7 +188,7 @@ def _responses(page: Markdown | Html, rules: RuleSet, public: dict[LivePolicy, l
         for row in rows:
             places[type(row.match.responder)].append((policy, (row.methods or ["GET"])[0], row.path))
     page.heading(2, _("Headers and refusals"))
-    page.paragraph(_("A request over a limit is refused at once with the status 429, and has no effect."))
+    page.paragraph(_("A request over a limit is refused at once with the status 429, and is not carried out."))
     usual = None
     for responder in sorted(places, key=lambda each: -len(places[each])) or [Responder]:
         own = places[responder] or [(policy, "GET", "/") for policy in public]

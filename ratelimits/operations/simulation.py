@@ -1,43 +1,77 @@
 """A request that is never served, and that notes whatever it is asked for and was not given."""
 
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from io import BytesIO
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple
+from urllib.parse import unquote_to_bytes, urlsplit
 
+from django.conf import settings
 from django.contrib.auth.models import AnonymousUser
 from django.core.handlers.wsgi import WSGIRequest
 from django.http.request import HttpHeaders
-from django.urls import ResolverMatch
+from django.urls import Resolver404, ResolverMatch, get_script_prefix, resolve
+from django.utils import translation
 from django.utils.translation import gettext as _
 from rest_framework.permissions import SAFE_METHODS
 from rest_framework.request import Request
 from rest_framework.settings import api_settings
 
 from ratelimits.callers.caller import Caller
+from ratelimits.callers.plans import UNKNOWN_PLAN, Plan
 from ratelimits.core.addresses import NO_ADDRESS, Address
-from ratelimits.core.errors import InvalidValue
-from ratelimits.operations.identity import pretend_request
+from ratelimits.core.errors import InvalidValue, quote
+from ratelimits.core.policies import parse_text
+from ratelimits.core.routes import METHODS
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.matching import RouteMatch
 
-# What may be unknown. All but the last two are keys of `META`, as is each header.
-ADDRESS, BODY, API_KEY, SITE_CODE = "REMOTE_ADDR", "CONTENT_LENGTH", "api_key", "code"
+# What may be unknown. The first two are keys of `META`, as is each header.
+ADDRESS, BODY, API_KEY, PLAN, SITE_CODE = "REMOTE_ADDR", "CONTENT_LENGTH", "api_key", "plan", "code"
 SOME_KEY = object()  # The caller has an API key, but it is not known which.
 _HEADER = re.compile(r"([A-Za-z0-9_-]+)\s*:\s*(.*)")
+_LONGEST_PATH = 2000
 
 
-def parse_headers(text: str) -> dict[str, str]:
-    """By their keys in ``META``. As with curl, a header without a value is one that the request does not have."""
-    headers = {}
-    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
-        if found := _HEADER.fullmatch(line):
-            headers[HttpHeaders.to_wsgi_name(found[1])] = found[2]
-        elif line:  # It is not quoted, since it may be a secret.
-            raise InvalidValue(_("Line %d of the headers is not of the form Name: value.") % number)
-    return headers
+class Missing(NamedTuple):
+    """Something that the answer depends on."""
+
+    field: str  # Where to give it: caller, address, credential, headers or body.
+    what: str
+    advice: str
+
+
+def ask_for(need: str) -> Missing:
+    if need.startswith("HTTP_"):
+        name = need.removeprefix("HTTP_").replace("_", "-").title()
+        advice = _("Give it as “%(name)s: value”, or as “%(name)s:” if the request has none.") % {"name": name}
+        return Missing("headers", _("the header %s") % name, advice)
+    return {
+        ADDRESS: Missing("address", _("the IP address"), _("Give the address that the request comes from.")),
+        BODY: Missing("body", _("the body"), _("Give the body as JSON or form data, or as {} if there is none.")),
+        API_KEY: Missing("caller", _("the API key"), _("Add the key to the caller, as in api_key:KEY.")),
+        PLAN: Missing("caller", _("the customer's plan"), _("Give the customer's name, and not its fingerprint.")),
+        SITE_CODE: Missing("caller", _("what the site's own code finds"), _("Only a real request can tell.")),
+    }[need]
+
+
+def pretend_request(method: str, url: str) -> WSGIRequest:
+    """A request that is never served."""
+    parts = urlsplit(url)
+    path = "/" + parts.path.removeprefix(get_script_prefix()).removeprefix("/")
+    environ = {
+        "REQUEST_METHOD": method,
+        "PATH_INFO": unquote_to_bytes(path).decode("latin-1"),
+        "QUERY_STRING": parts.query.encode().decode("latin-1"),
+        "SERVER_NAME": parts.hostname or next((host for host in settings.ALLOWED_HOSTS if host != "*"), "localhost"),
+        "SERVER_PORT": "80",
+        "wsgi.url_scheme": "http",
+        "wsgi.input": BytesIO(),
+    }
+    return WSGIRequest(environ)
 
 
 class _Meta(dict[str, Any]):
@@ -92,15 +126,16 @@ class _Request(WSGIRequest):
 class Simulation:
     """What is known of a request, with the user and the API key that its view would find."""
 
-    method: str
-    url: str
-    headers: dict[str, str]
-    body: str
+    method: str = "GET"
+    url: str = "/"
+    headers: dict[str, str] = field(default_factory=dict)  # By their keys in `META`.
+    body: str = ""
     resolved: ResolverMatch | None = None
     address: Address | None = None
     user: Any = None
     key: Any = None
     idents: dict[str, str] = field(default_factory=dict)  # By key part, those that the operator gave.
+    customers: Mapping[str, str] = field(default_factory=dict)  # As `Caller` has them.
 
     def request(self) -> _Request:
         plain, body = pretend_request(self.method, self.url), self.body.encode(errors="replace")
@@ -111,6 +146,7 @@ class Simulation:
                 "CONTENT_TYPE": "application/json" if is_json else "application/x-www-form-urlencoded",
                 **({"HTTP_HOST": host} if (host := urlsplit(self.url).netloc) else {}),
                 **{name: value for name, value in self.headers.items() if value},
+                "HTTP_X_FORWARDED_FOR": "",  # The address is the caller's own.
                 "PATH_INFO": plain.path_info.encode().decode("latin-1"),
                 ADDRESS: self.address.text if self.address and self.address is not NO_ADDRESS else "",
                 BODY: str(len(body)),
@@ -129,16 +165,42 @@ class Simulation:
             return False
         if asked.startswith("HTTP_"):
             return asked not in self.headers and not (asked == "HTTP_HOST" and urlsplit(self.url).netloc)
-        return asked in (API_KEY, SITE_CODE)
+        return asked in (API_KEY, PLAN, SITE_CODE)
+
+
+def simulate(method: str, path: str, headers: str, body: str) -> Simulation:
+    """From what an operator typed. As with curl, a header without a value is one that the request does not have."""
+    method, path = method.strip().upper(), parse_text(path, _LONGEST_PATH)
+    if " " in path and path.split()[0].upper() in METHODS:  # As it was copied from a log.
+        method, path = path.split()[0].upper(), path.split()[1]
+    if method not in METHODS:
+        raise InvalidValue(_("%s is not a method. Give the method first, as in GET /api/items.") % quote(method))
+    simulation = Simulation(method, path, body=body)
+    for number, line in enumerate(map(str.strip, headers.splitlines()), 1):
+        if found := _HEADER.fullmatch(line):
+            simulation.headers[HttpHeaders.to_wsgi_name(found[1])] = found[2]
+        elif line:  # It is not quoted, since it may be a secret.
+            raise InvalidValue(_("Line %d of the headers is not of the form Name: value.") % number)
+    try:
+        path = simulation.request().path_info
+    except ValueError as error:
+        raise InvalidValue(_("%s is not a path or a URL.") % quote(path)) from error
+    language = translation.get_language_from_path(path) or settings.LANGUAGE_CODE
+    with translation.override(language), suppress(Resolver404):
+        simulation.resolved = resolve(path)
+    return simulation
 
 
 class SimulatedCaller(Caller):
-    """The site's functions get the kind of request that they would get from this view."""
+    """The site's functions get the kind of request that they would get from this view, or with no view DRF's."""
 
-    def __init__(self, rules: RuleSet, simulation: Simulation, match: RouteMatch) -> None:
+    def __init__(self, rules: RuleSet, simulation: Simulation, match: RouteMatch | None = None) -> None:
         request: Any = simulation.request()
         self._simulation, self._asked, user = simulation, request.asked, request.user
-        if match.endpoint and match.endpoint.is_drf and (resolved := simulation.resolved):
+        if not match:
+            request = Request(request, authenticators=())
+            request.user, request.auth = user, simulation.key
+        elif match.endpoint and match.endpoint.is_drf and (resolved := simulation.resolved):
             parsers = match.endpoint.option("parser_classes")
             parsers = parsers if isinstance(parsers, list | tuple) else api_settings.DEFAULT_PARSER_CLASSES
             context = {"args": resolved.args, "kwargs": resolved.kwargs}
@@ -147,7 +209,7 @@ class SimulatedCaller(Caller):
         elif match.endpoint and match.endpoint.operations:
             request.auth = simulation.key or simulation.user
         super().__init__(rules, request, match)
-        self.address = simulation.address or NO_ADDRESS
+        self.address, self.customers = simulation.address or NO_ADDRESS, simulation.customers
         self.idents |= simulation.idents
         self._asked.clear()
 
@@ -160,6 +222,11 @@ class SimulatedCaller(Caller):
         if part == API_KEY and self.auth is SOME_KEY:
             self._asked.add(API_KEY)
         return super()._read(part)
+
+    def plan(self, name: str, customer: str) -> Plan:
+        if (plan := super().plan(name, customer)) is UNKNOWN_PLAN:
+            self._asked.add(PLAN)
+        return plan
 
     def _failed(self, error: Exception, message: str, *args: str) -> None:
         self._asked.add(SITE_CODE)

@@ -48,9 +48,18 @@ def test_requests_tasks_and_the_console_agree(client, async_client):
     shown = run("usage", "team:acme")
     assert "Tier: pro, by the plan, in policies counted per team" in shown
     assert "p 4/day (tier pro) 1 of 4" in shown
-    assert "4/day per team; tier pro" in run("explain", "GET", "/api", "team:acme")
+    assert "4 per day; counted per team; tier pro" in run("explain", "GET", "/api", "team:acme")
     assert peek("p", key="globex").limit == 2
     assert "Tier: none" in run("usage", "team:globex")
+
+
+def test_explain_does_not_guess_the_plan_behind_a_fingerprint(client):
+    tiered()
+    subscriptions[team := "a-team-whose-name-is-too-long-to-show"] = Plan(tier="pro")
+    assert statuses(lambda: client.get("/api", headers={"X-Team": team}), 3) == [200] * 3
+    hidden = run("explain", "GET", "/api", f"team:{team}").split("Caller: ")[1].split()[0]
+    assert "It depends on the customer's plan." in run("explain", "GET", "/api", hidden, "--credential", "none")
+    assert "Allowed now." in run("explain", "GET", "/api", f"team:{team}", "--credential", "none")
 
 
 @pytest.mark.parametrize("per", ["user", "user_or_ip", ["ip", "user"]])

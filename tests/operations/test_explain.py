@@ -5,7 +5,7 @@ from django.urls import path
 
 from ratelimits.throttling import PolicyThrottle
 from tests.helpers import make_policy, statuses
-from tests.support.clients import url
+from tests.support.clients import token, url
 from tests.support.commands import run
 from tests.support.examples import install
 from tests.support.urlconfs import api, urlconf
@@ -108,10 +108,21 @@ def test_it_asks_for_the_body_and_for_what_only_the_site_can_find(settings, clie
     assert "Refused (429) by password-reset" in run(
         "explain", "POST", "/forgot-password", "--body", "email=Ada@example.com"
     )
+    assert "counts as" not in run("explain", "POST", "/ai/ask", "team:acme")
     assert "as in pending_account:VALUE" in run("explain", "POST", "/two-factor", "::1")
     assert "Allowed now." in run("explain", "POST", "/two-factor", "::1", "pending_account:7", "--credential", "none")
     assert "It depends on who sends it." in run("explain", "GET", "/api/v1/hosts", "team:acme")
     assert "who sends it" in run("explain", "GET", "/api/v1/hosts", "--header", "Authorization: Token x")
+
+
+def test_a_function_of_the_address_gets_the_address_that_was_given(settings, alice):
+    install("hosting", settings)
+    settings.RATELIMITS |= {"TRUSTED_PROXY_COUNT": 1}
+    Client().get("/api/v2/vps/1/console", REMOTE_ADDR="10.0.0.1", **token(alice))
+    given = "GET", "/api/v2/vps/1/console", "alice", "10.0.0.1", "api_key:any"
+    assert "9 of 10" in run("explain", *given, "--header", "X-Forwarded-For: 192.0.2.1")
+    assert "vps-console" not in (shown := run("usage", "alice"))
+    assert "function for client needs a real request" in shown
 
 
 def test_it_follows_the_policys_choice_for_an_outage(client, count_in, redis_server):

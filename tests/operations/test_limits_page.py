@@ -24,6 +24,7 @@ def test_the_control_panels_endpoints_are_listed_from_its_code(settings):
     assert "/health" in sections["global"]
     assert '"code": "HOSTPANEL_RATE_LIMITED"' in sections["Headers and refusals"]
     assert "Retry-After: 30" in sections["Headers and refusals"]
+    assert "Split the request" not in sections["How to back off"]  # No policy has a cost.
     assert "5 wrong passwords in a row lock an account for 15 minutes" in sections["Sign-in lockout"]
 
 
@@ -62,7 +63,7 @@ def test_on_the_monitoring_site_only_a_refusal_has_a_reset(settings):
     assert "X-RateLimit-Reset on a refusal: when to try again, in Unix seconds." in page
     assert "X-RateLimit-Reset: when" not in page
     assert "Counted per account that is signing in" in page
-    assert "Split the request" in page
+    assert "Split the request" in page  # Tokens have a cost.
 
 
 def test_on_the_hosting_site_the_headers_leave_limits_out(settings):
