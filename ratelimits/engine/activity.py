@@ -13,10 +13,10 @@ from functools import partial
 from hashlib import blake2b
 from operator import attrgetter
 from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, unquote
 
 from django.http import HttpRequest
 from django.utils.crypto import salted_hmac
-from django.views.debug import SafeExceptionReporterFilter
 from rest_framework.permissions import SAFE_METHODS
 
 from ratelimits.callers import credentials
@@ -29,7 +29,9 @@ from ratelimits.engine.charges import Charges
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores import get_store
 from ratelimits.stores.base import StoreError
+from ratelimits.utils.internals import loaded_user, parsed_bodies
 from ratelimits.utils.log import Quota
+from ratelimits.utils.tenants import tenant_suffix
 from ratelimits.utils.threads import Job, after_fork
 
 ALLOWED, REFUSED, WOULD_REFUSE = range(3)
@@ -44,7 +46,9 @@ ID_LENGTH = 16  # Of a record's id: too long for two callers to meet on one, by 
 SITE_BLOCK, LOCKOUT, MISSING_POLICY = "", "lockout", "missing"
 _MOST_UNSENT = 500
 _NO_IDS: Mapping[str, str] = {}
-_names_a_secret = SafeExceptionReporterFilter.hidden_settings.search
+names_a_secret = re.compile(
+    "api|auth|code|cookie|credential|invit|key|nonce|otp|pass|secret|session|signature|token", re.IGNORECASE
+).search
 
 # By the minute's number, the policy's name and its uid, and the outcome.
 Counts = Mapping[tuple[int, str, str, int], int]
@@ -76,9 +80,8 @@ class Refused:
 
 # A stored row has all but the values. The previous release shares the store during a deploy, and reads no other shape.
 _ROW = attrgetter(*Refused.__slots__[:-1])
-SAME_ANSWER = attrgetter(
-    "policy", "idents", "shadow", "status"
-)  # An hour's list sums these, and names the last caller.
+# An hour's list sums these, and names the last caller.
+SAME_ANSWER = attrgetter("policy", "idents", "shadow", "status")
 
 
 class LowBudget(NamedTuple):
@@ -134,7 +137,7 @@ def records_in(document: dict[str, Any]) -> list[Refused]:
 def readable_values(caller: Caller) -> Iterator[tuple[str, str]]:
     """Those of the caller's fingerprints that stand for no secret, each with its value."""
     for fingerprint, part, value in caller.values:
-        if part == "route" or _is_readable(caller, part, value):
+        if part == "route" or _is_readable(caller, part, value.removesuffix(tenant_suffix())):
             yield fingerprint, value
     if (name := credentials.public_name(caller.auth)) and (key := caller.idents.get("api_key")):
         yield key, name
@@ -142,18 +145,28 @@ def readable_values(caller: Caller) -> Iterator[tuple[str, str]]:
 
 def _is_readable(caller: Caller, part: str, value: str) -> bool:
     """Whether the value of a KEYS function or of a URL's argument is a name, such as a team's, and no credential."""
-    if part.startswith(("header:", "query:", "body:")) or _names_a_secret(part):
+    if part.startswith(("header:", "query:", "body:")) or names_a_secret(part):
         return False
     if Subject(part, value).may_be_secret or not value.isprintable() or value != value.strip() or value[:1] in "#":
         return False
-    if (request := caller.http) is None:
+    if (request := caller.http or caller.current_request) is None:
         return True
-    may_be_signing_in = request.method not in SAFE_METHODS or "HTTP_AUTHORIZATION" in request.META
-    if caller.user_pk is None and caller.auth is None and (":" in part or may_be_signing_in):
-        return False  # The URL may be all that lets this caller in, and people type passwords in place of names.
-    query = [pair.partition("=")[::2] for pair in request.META.get("QUERY_STRING", "").split("&")]
-    sent = (text for name, text in (*request.META.items(), *query) if isinstance(text, str) and _names_a_secret(name))
-    return not any(value in text and value in (text, *re.split(r"[\s;=]", text)) for text in sent)
+    value, meta = value.lower(), request.META
+    has_user = caller.user_pk is not None or getattr(loaded_user(request), "is_authenticated", False)
+    if not (has_user or caller.auth or vars(request).get("auth")):
+        # The URL may be all that lets this caller in, and people type passwords in place of names.
+        may_be_signing_in = request.method not in SAFE_METHODS or "HTTP_AUTHORIZATION" in meta
+        if may_be_signing_in or ":" in part or _holds(unquote(request.get_full_path()), value):
+            return False
+    sent = [meta, getattr(request.resolver_match, "kwargs", None), *parsed_bodies(caller.request or request)]
+    pairs = [pair for each in sent if isinstance(each, Mapping) for pair in each.items()]
+    pairs += parse_qsl(meta.get("QUERY_STRING", ""))
+    return not any(isinstance(text, str) and _holds(text, value) and names_a_secret(str(name)) for name, text in pairs)
+
+
+def _holds(text: str, value: str) -> bool:
+    """Whether the value, in lower case, is the whole text or one of its words."""
+    return value in (text := text.lower()) and value in (text, *re.split(r"[\s;=&?/]", text))
 
 
 class Recorder:

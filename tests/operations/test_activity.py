@@ -4,6 +4,7 @@ import time
 
 import pytest
 from django.http import HttpResponse
+from django.urls import path
 from freezegun import freeze_time
 
 from ratelimits import charge
@@ -13,6 +14,7 @@ from tests.sites import Site
 from tests.support import internals
 from tests.support.clients import url
 from tests.support.commands import run
+from tests.support.urlconfs import api, urlconf
 
 pytestmark = pytest.mark.usefixtures("console_site")
 
@@ -153,6 +155,7 @@ def sent(request):
         ("client", {"HTTP_X_API_KEY": "hunter2"}),
         ("client", {"HTTP_COOKIE": "a=b; id=hunter2"}),
         ("client", {"QUERY_STRING": "a=b&token=hunter2"}),
+        ("client", {"QUERY_STRING": "name=hunter2"}),
         ("client", {"HTTP_X_TEAM": "hunter2@example.com"}),
         ("client", {"HTTP_X_TEAM": "hunter2" * 4}),
         ("client", {"data": {"name": "hunter2"}}),
@@ -166,9 +169,43 @@ def test_a_value_that_may_be_a_secret_is_not_kept(client, settings, part, option
     settings.RATELIMITS = {"KEYS": dict.fromkeys(["client", "token"], f"{__name__}.sent")}
     make_policy("logs", "1/hour", per=[part], routes=["/plugins/**"])
     send = client.post if "data" in options else client.get
-    assert statuses(lambda: send("/plugins/hunter2/logs/1", **options), 2) == [200, 429]
+    plugin = "hunter2" if part == "url:plugin" else "maps"
+    assert statuses(lambda: send(f"/plugins/{plugin}/logs/1", **options), 2) == [200, 429]
     assert f"{part}:#" in (shown := run("activity"))
     assert "hunter2" not in shown
+
+
+def from_url(request):
+    return request.resolver_match.kwargs["code"].upper()
+
+
+def from_body(request):
+    return request.data["password"]
+
+
+@pytest.mark.parametrize("part", ["url:code", "from_url", "from_body"])
+def test_a_signed_in_users_secret_is_not_kept(alice_client, settings, part):
+    settings.RATELIMITS = {"KEYS": {name: f"{__name__}.{name}" for name in ("from_url", "from_body")}}
+    settings.ROOT_URLCONF = urlconf(path("confirm/<code>", api()))
+    make_policy("tries", "1/hour", per=[part], who="signed_in", routes=["/confirm/**"])
+    assert statuses(lambda: alice_client.post("/confirm/hunter2", {"password": "hunter2x"}), 2) == [200, 429]
+    assert f"{part}:#" in (shown := run("activity"))
+    assert "hunter2" not in shown.lower()
+
+
+@pytest.mark.parametrize("signed_in", [False, True])
+def test_a_key_that_a_view_charges_is_readable_unless_it_may_be_a_mistyped_password(client, alice, settings, signed_in):
+    def view(request):
+        assert request.user.is_authenticated == signed_in
+        charge("tries", key=request.POST["name"])
+        return HttpResponse()
+
+    settings.ROOT_URLCONF = urlconf(path("try", view))
+    make_policy("tries", "1/hour", per=["team"])
+    if signed_in:
+        client.force_login(alice)
+    assert statuses(lambda: client.post("/try", {"name": "hunter2"}), 2) == [200, 429]
+    assert ("team:hunter2" in run("activity")) == signed_in
 
 
 def test_what_is_recorded_expires(client, count_in, redis_server):
