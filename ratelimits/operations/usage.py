@@ -16,7 +16,7 @@ from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import NAMED_PARTS, PLAIN_PARTS, parse_text
 from ratelimits.core.routes import METHODS
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
-from ratelimits.engine.activity import Refused, readable_values, values_in
+from ratelimits.engine.activity import Refused, names_a_secret, readable_values, values_in
 from ratelimits.engine.charges import terms
 from ratelimits.engine.limiter import get_limiter
 from ratelimits.lockout.accounts import name_accounts, name_fields
@@ -33,6 +33,8 @@ from ratelimits.operations.identity import (
     find_policy,
     identify,
     personal_idents,
+    subject_in,
+    without_secret,
 )
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.overrides import BLOCK, TIER
@@ -168,6 +170,8 @@ def look_up(text: str) -> Usage:
     names |= _readable(caller, records, gauges) | who.values
     for gauge in gauges:
         gauge.subjects, gauge.shared = subjects_of(gauge.policy, gauge.idents, names), _is_shared(caller, gauge)
+    for record in records:
+        record.values |= who.values
     in_force = Override.objects.filter(pk__in=[each.pk for each in caller.overrides()])
     name_subjects(overrides := list(in_force.select_related("policy", "tier")))
     notes = [*source.notes, note, str(unknown or ""), *(unanswered_notes(caller) if who.user else ())]
@@ -186,6 +190,22 @@ def look_up(text: str) -> Usage:
         list(filter(None, notes)),
         source.outage,
     )
+
+
+def subject_for_url(pasted: str) -> str:
+    """The subject in a pasted text, with no secret in it. A text that names nobody may be one, so it is an error."""
+    rules, subject = current_rules(), without_secret(subject_in(pasted), with_user=True)
+    try:
+        who = identify(rules, subject)
+    except InvalidValue:
+        look_up(subject)  # It raises too, unless this name, which is no user's, has budgets or a lock.
+        return subject
+    for part, ident in who.idents.items():
+        value = who.values.get(ident, "")
+        is_name = "@" in value or part in ("route", *rules.conf.plans)
+        if value and not is_name and (names_a_secret(part) or Subject(part, value).may_be_secret):
+            return f"{part}:{ident}"
+    return subject
 
 
 def _is_shared(caller: PretendCaller, gauge: Gauge) -> bool:

@@ -132,12 +132,15 @@ def test_every_refused_caller_can_be_reached(web, page, tmp_path):
     expect(page.get_by_role("table", name="Refused most").locator("tbody tr")).to_have_count(17)
 
 
-@pytest.mark.parametrize("path", ["status/", "usage/?q=bob", "usage/?q=2001:db8:aaaa:bbbb::1"])
-def test_a_phone_needs_no_sideways_scrolling(web, page, tmp_path, path):
+@pytest.mark.parametrize("width", [360, 1280])
+def test_no_page_needs_sideways_scrolling(web, page, width):
     web.flood("/api/items", 5, headers=BOB)
     web.flood("/search", 2, headers={"X-Forwarded-For": "2001:db8:aaaa:bbbb::1"})
-    page.set_viewport_size({"width": 360, "height": 740})
-    page.goto(path)
-    page.screenshot(path=tmp_path / "phone.png", full_page=True)
-    edges = page.locator(".rl-page :visible").evaluate_all("all => all.map(each => each.getBoundingClientRect().right)")
-    assert max(edges) <= 360
+    page.set_viewport_size({"width": width, "height": 740})
+    callers = ["usage/?q=bob", "usage/?q=2001:db8:aaaa:bbbb::1"]
+    for path in ("status/", "activity/", "coverage/", "explain/?path=/api/items&caller=bob", *callers):
+        page.goto(path)
+        shown = page.locator(".rl-page :visible")
+        assert max(shown.evaluate_all("all => all.map(each => each.getBoundingClientRect().right)")) <= width, path
+        tables = page.locator(".rl-scroll")
+        assert not tables.evaluate_all("all => all.some(each => each.scrollWidth > each.clientWidth)"), path

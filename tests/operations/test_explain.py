@@ -138,11 +138,17 @@ def test_it_says_when_the_path_or_method_is_not_the_sites():
     assert "code only for GET, POST" in run("explain", "GET", "DELETE /api/items")
 
 
-def test_headers_and_a_body_reach_no_url(admin_client):
+def test_what_is_typed_reaches_no_url(admin_client, alice_client):
     make_policy("agents", "1/hour", per=["header:x-agent"], routes=["/search"])
     Client().get("/search", headers={"X-Agent": "secret"})
     page = admin_client.post(url("explain"), {"path": "/search", "headers": "X-Agent: secret"})
     assert (page.status_code, "Refused (429) by agents" in page.text) == (200, True)
+    assert admin_client.post(url("explain"), {"path": "/reset/secret?token=secret"}).status_code == 200
+    key = alice_client.user.auth_token.key
+    for body in ("", "{}"):
+        for address in ("", "junk"):
+            form = {"path": "/search", "caller": key, "body": body, "address": address}
+            assert key not in admin_client.post(url("explain"), form).text
 
 
 @pytest.mark.parametrize(

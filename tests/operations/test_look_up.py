@@ -67,13 +67,26 @@ def test_whatever_is_pasted_finds_the_caller(refusal, admin_client, alice, text)
         ("hunter2 \x00 a\x00@b.c " + "k" * 30 + "\x00", "holds no request ID"),
         ("hunter2 " * 100_000, "holds no request ID"),
         ("hunter2" * 10_000, "at most 255"),
+        ("hunter2", "No user has the name"),
+        ("eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.hunter2", "No user has the name"),
+        ("https://example.org/reset/MQ/hunter2/", "is not one of"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_a_text_that_names_nobody_says_so_and_reaches_no_url(console_site, admin_client, text, said):
     page = paste(admin_client, text)
     assert said in page.text
-    assert page.redirect_chain == [(f"{url('usage')}?q=", 302)]
+    assert not page.redirect_chain
+    assert "messages" not in page.cookies
+
+
+@pytest.mark.parametrize(("header", "value"), [("X-Agent-Token", "hunter2"), ("X-Agent", "hunter2" * 4)])
+def test_a_secret_that_keys_a_budget_is_found_and_reaches_no_url(console_site, admin_client, client, header, value):
+    make_policy("agents", "1/hour", per=[f"header:{header}"], routes=["/search"])
+    client.get("/search", headers={header: value})
+    page = paste(admin_client, f"header:{header}:{value}")
+    assert "Has reached a limit of the policy agents." in page.text
+    assert "hunter2" not in page.text + str(page.redirect_chain)
 
 
 def test_an_address_in_a_message_is_found(console_site, admin_client):
@@ -174,6 +187,8 @@ def test_an_email_address_finds_the_budgets_that_it_keys(console_site, alice, cl
     assert "Has reached a limit of the policy mail." in shown
     assert shown.count("0 of 1") == 1
     assert f"body:email:{sent.lower()}" in shown
+    client.post("/api/items", {"email": sent})
+    assert "body:email:#" not in run("usage", typed)
     assert "Reset 1 budget" in run("reset", typed)
     assert answers() == [200, 429]
     assert "@" not in Change.objects.latest("pk").values

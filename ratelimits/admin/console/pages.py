@@ -12,17 +12,18 @@ from ratelimits.admin.console.actions import override_forms
 from ratelimits.admin.console.charts import chart, sparklines
 from ratelimits.checks import all_findings, is_failure
 from ratelimits.core.policies import SHADOW
+from ratelimits.core.routes import METHODS
 from ratelimits.engine.activity import MOST_CALLERS, Refused
 from ratelimits.operations.activity import SPANS, Tally, activity, describe, near_a_limit
 from ratelimits.operations.bans import bans_in_force
 from ratelimits.operations.budgets import find_source
-from ratelimits.operations.coverage import coverage
+from ratelimits.operations.coverage import CREDENTIALS, coverage
 from ratelimits.operations.explain import explain
-from ratelimits.operations.identity import current_rules, find_policy
+from ratelimits.operations.identity import current_rules, find_policy, typed_key, without_secret
 from ratelimits.operations.limits_page import as_html
 from ratelimits.operations.overrides import in_words, overridable
 from ratelimits.operations.status import status
-from ratelimits.operations.usage import look_up, reach_in_words
+from ratelimits.operations.usage import look_up, reach_in_words, subject_for_url
 from ratelimits.rules.cache import get_rules
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.views import limits_page
@@ -30,6 +31,7 @@ from ratelimits.views import limits_page
 Context = dict[str, Any]
 _POLICIES_ON_A_PAGE, _ENDPOINTS_ON_A_PAGE = 50, 200
 _CALLERS_ON_A_PAGE, _BUDGETS_ON_A_PAGE = 25, 50
+_MOST_SUBJECTS = 10
 
 
 def _page(request: HttpRequest, name: str, rows: Sequence[Any], size: int) -> Any:
@@ -73,37 +75,56 @@ def activity_page(request: HttpRequest) -> Context:
     }
 
 
+def form_values(request: HttpRequest) -> Context:
+    """For Look up and Explain, whose forms are shown again with what was typed, unless that has an API key."""
+    given: dict[str, Any] = (request.POST or request.GET).dict()
+    given |= {name: "" for name in ("q", "caller") if any(map(typed_key, given.get(name, "").split()[:_MOST_SUBJECTS]))}
+    return {"given": given, "methods": METHODS, "credentials": CREDENTIALS}
+
+
+def subject_to_open(request: HttpRequest) -> str:
+    """What to put in the URL of Look up. Empty if that is right already."""
+    if typed := request.POST.get("q", "").strip():
+        return subject_for_url(typed)
+    return without_secret(text, with_user=True) if typed_key(text := request.GET.get("q", "")) else ""
+
+
 def usage_page(request: HttpRequest) -> Context:
     if not (text := request.GET.get("q", "").strip()):
         return {}
-    usage, rules = look_up(text), get_rules()
+    usage = look_up(text)
+    subject = overridable(get_rules(), usage.who)
+    refusing = next((gauge.policy.name for gauge in usage.gauges if gauge.policy.enforced and gauge.wait), "")
     return {
         "usage": usage,
         "notes": usage.notes,
         "budgets": _page(request, "budgets", usage.gauges, _BUDGETS_ON_A_PAGE),
         "refusals": _refusals(request, "recent", usage.refusals),
         "also_reset": sorted({gauge.name for gauge in usage.to_reset if gauge.shared}),
-        "reach": reach_in_words(overridable(rules, usage.who)),
+        "reach": reach_in_words(subject),
         "overrides": [(each, in_words(each)) for each in usage.overrides],
-        "subject": overridable(rules, usage.who),
-        "override_forms": override_forms(
-            request,
-            overridable(rules, usage.who),
-            next((gauge.policy.name for gauge in usage.gauges if gauge.policy.enforced and gauge.wait), ""),
-        ),
+        "subject": subject,
+        "override_forms": override_forms(request, subject, refusing),
     }
 
 
 def explain_page(request: HttpRequest) -> Context:
-    given = request.POST or request.GET
+    given: dict[str, Any] = (request.POST or request.GET).dict()
     if not (path := given.get("path", "").strip()):
         return {}
-    subjects = given.get("caller", "").split()[:10]
+    typed = given.get("caller", "").split()[:_MOST_SUBJECTS]
+    given["caller"] = " ".join(without_secret(each, with_user=True) for each in typed)
+    subjects = given["caller"].split()
     if address := given.get("address", "").strip():
         subjects.append(f"ip:{address.removeprefix('ip:')}")
     details = {name: given.get(name, "") for name in ("credential", "headers", "body")}
     found = explain(given.get("method", "GET"), path, *subjects, **details)
-    return {"explanation": found, "needed": {each.field for each in found.missing}, "notes": found.notes}
+    return {
+        "given": given,
+        "explanation": found,
+        "needed": {each.field for each in found.missing},
+        "notes": found.notes,
+    }
 
 
 def coverage_page(request: HttpRequest) -> Context:

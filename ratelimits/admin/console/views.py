@@ -16,10 +16,7 @@ from django.views.decorators.http import require_POST, require_safe
 from ratelimits.admin.base import BaseAdmin, warn_of_proxies
 from ratelimits.admin.console import actions, pages
 from ratelimits.core.errors import InvalidValue
-from ratelimits.core.routes import METHODS
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH
-from ratelimits.operations.coverage import CREDENTIALS
-from ratelimits.operations.identity import subject_in, without_secret
 from ratelimits.stores.base import StoreError
 
 _PAGES = {
@@ -30,8 +27,7 @@ _PAGES = {
     "docs": (gettext_lazy("Public page"), pages.docs_page),
     "status": (gettext_lazy("Status"), pages.status_page),
 }
-# The fields that take subjects. Their forms are posted, so that a pasted API key gets into no URL, and so no log.
-_SUBJECT_FIELDS = {"usage": "q", "explain": "caller"}
+_POSTED = ("usage", "explain")  # So that a pasted secret gets into no URL, and so into no log.
 _ACTIONS = {
     "reset": ("reset_budget", actions.reset_budgets),
     "set_override": ("add_override", actions.add_override),
@@ -44,25 +40,14 @@ def _reason(error: InvalidValue | StoreError) -> str:
     return _("The store cannot be reached: %s") % error if isinstance(error, StoreError) else str(error)
 
 
-def _without_secrets(request: HttpRequest, field: str) -> str:
-    typed = (request.POST or request.GET).get(field, "")
-    try:
-        if field == "q":
-            return without_secret(subject_in(typed) if request.POST else typed, with_user=True)
-        return " ".join(without_secret(each, with_user=True) for each in typed.split()[:10])
-    except (InvalidValue, StoreError) as error:
-        messages.error(request, _reason(error))
-        return ""
-
-
 class ConsoleMixin(BaseAdmin):
     """For the ModelAdmin of policies. A URL name that starts with ``ratelimits_`` lets a superuser through."""
 
     def get_urls(self) -> list[URLPattern]:
         page = self._console_page
-        views = [(name, page if name in _SUBJECT_FIELDS else require_safe(page)) for name in _PAGES]
+        views = [(name, page if name in _POSTED else require_safe(page)) for name in _PAGES]
         views += [(name, require_POST(self._console_action)) for name in _ACTIONS]
-        sensitive = sensitive_post_parameters("subject", "headers", "body", *_SUBJECT_FIELDS.values())
+        sensitive = sensitive_post_parameters("subject", "q", "caller", "path", "headers", "body")
         own = [
             path(f"{name}/", sensitive(self.admin_site.admin_view(view)), {"name": name}, name=f"ratelimits_{name}")
             for name, view in views
@@ -72,27 +57,17 @@ class ConsoleMixin(BaseAdmin):
     def _console_page(self, request: HttpRequest, name: str) -> HttpResponse:
         if not self.has_view_permission(request):
             raise PermissionDenied
-        is_private = request.POST.get("headers") or request.POST.get("body")  # These must not go into a URL.
-        if (field := _SUBJECT_FIELDS.get(name)) and not is_private:
-            subjects = _without_secrets(request, field)
-            if request.POST or subjects.split() != request.GET.get(field, "").split():
-                given = request.POST or request.GET
-                kept = ("method", "path", "address", "credential")
-                query = {each: given[each] for each in kept if given.get(each)} | {field: subjects}
-                return redirect(reverse(f"admin:ratelimits_{name}", current_app=self.admin_site.name, query=query))
         request.current_app = self.admin_site.name
-        if name != "status":  # It has the advice in its table.
-            warn_of_proxies(request)
         title, fill = _PAGES[name]
-        context = self.admin_site.each_context(request) | {
-            "title": title,
-            "methods": METHODS,
-            "credentials": CREDENTIALS,
-        }
+        context = self.admin_site.each_context(request) | {"title": title, **pages.form_values(request)}
         try:
+            if name == "usage" and (subject := pages.subject_to_open(request)):
+                return self._to_look_up(subject)
             context |= fill(request)
         except (InvalidValue, StoreError) as error:
             context["error"] = _reason(error)
+        if name != "status":  # It has the advice in its table.
+            warn_of_proxies(request)
         return TemplateResponse(request, f"admin/ratelimits/console/{name}.html", context)
 
     def _console_action(self, request: Any, name: str) -> HttpResponse:
@@ -112,5 +87,7 @@ class ConsoleMixin(BaseAdmin):
             messages.success(request, _("Done. %s") % done)
             for warning in warnings:
                 messages.warning(request, warning)
-        query = {"q": request.POST.get("q", "")[:MAX_SUBJECT_LENGTH]}
-        return redirect(reverse("admin:ratelimits_usage", current_app=self.admin_site.name, query=query))
+        return self._to_look_up(request.POST.get("q", "")[:MAX_SUBJECT_LENGTH])
+
+    def _to_look_up(self, subject: str) -> HttpResponse:
+        return redirect(reverse("admin:ratelimits_usage", current_app=self.admin_site.name, query={"q": subject}))
