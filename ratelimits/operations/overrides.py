@@ -18,7 +18,7 @@ from ratelimits.models import Override, Policy, Tier
 from ratelimits.models.overrides import LAST_YEAR, USER_KEY, stored_subject, timestamp
 from ratelimits.models.revision import primary_database
 from ratelimits.operations.history import Difference, record_change, record_changes
-from ratelimits.operations.identity import ANY_KEY, Identity, current_rules, identify
+from ratelimits.operations.identity import Identity, current_rules, identify
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER
 
@@ -45,7 +45,7 @@ def overridable(rules: RuleSet, who: Identity) -> str:
     """The subject that an override for this caller would have, or "" if it has none."""
     kinds = ("user", "api_key", *rules.conf.keys, "ip")
     known = [*who.subjects, *([f"user:{who.user.get_username()}"] if who.user else [])]
-    if own := [each for kind in kinds for each in known if each.startswith(f"{kind}:") and each != ANY_KEY]:
+    if own := [each for kind in kinds for each in known if each.startswith(f"{kind}:")]:
         return next((each for each in own if each in who.subjects), own[0])
     return f"ip:{who.network}" if who.network else ""
 
