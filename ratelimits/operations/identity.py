@@ -131,7 +131,10 @@ def subject_in(pasted: str) -> str:
     if len(text.split()) <= 1:
         return parse_text(text, MAX_SUBJECT_LENGTH)  # Looking it up will say what is wrong with it.
     raise InvalidValue(
-        _("This is no user's name, and it holds no request ID, known API key, e-mail address or IP address.")
+        _(
+            "This is no user's name, and it holds no request ID, known API key, e-mail address or IP address. "
+            "Every refusal has its request ID in the header X-Refused-Request-Id."
+        )
     )
 
 
@@ -207,7 +210,7 @@ def _add_subject(who: Identity, rules: RuleSet, subject: Subject) -> None:
         if kind == "user":
             who.idents["user_or_ip"] = value
         subject = Subject(kind, value)
-        if str(subject) != ANY_KEY and (kind not in rules.conf.keys or subject.may_be_secret):
+        if kind not in rules.conf.keys or subject.may_be_secret:
             subject = Subject(kind, (kind == "api_key" and credentials.public_name(who.key)) or who.idents[kind])
     who.subjects.append(str(subject))
 

@@ -90,11 +90,6 @@ def tier_in_words(caller: Caller) -> str:
     return words % {"tier": tier, "group": why.removeprefix("group ")}
 
 
-def unanswered_notes(caller: PretendCaller) -> list[str]:
-    note = _("The site's function for %s needs a real request, so what depends on it may be missing here.")
-    return [note % name for name in sorted(caller.unanswered)]
-
-
 def reach_in_words(subject: str) -> str:
     """Whom an override for this subject applies to."""
     kind, _colon, value = subject.partition(":")
@@ -159,7 +154,7 @@ def look_up(text: str) -> Usage:
     pairs, note = find_keys(source, caller, rules.policies.values(), records[:MOST_KEYS], MOST_KEYS)
     gauges = [gauge for pair in pairs if not unknown or caller.owns(*pair) for gauge in gauges_for(caller, *pair)]
     read_gauges(source, gauges)
-    gauges = [gauge for gauge in gauges if gauge.used or _is_expected(gauge, who, caller)]
+    gauges = [gauge for gauge in gauges if gauge.used or _is_expected(caller, gauge)]
     gauges.sort(key=lambda gauge: (gauge.left / gauge.capacity, not gauge.why))
     accounts = user_accounts(who.user) if who.user else name_accounts(text.strip()) if unknown else []
     sign_ins = [(SIGN_IN_KINDS[name.partition(":")[0]], each) for name, each in failing_counters(accounts).items()]
@@ -174,7 +169,13 @@ def look_up(text: str) -> Usage:
         record.values |= who.values
     in_force = Override.objects.filter(pk__in=[each.pk for each in caller.overrides()])
     name_subjects(overrides := list(in_force.select_related("policy", "tier")))
-    notes = [*source.notes, note, str(unknown or ""), *(unanswered_notes(caller) if who.user else ())]
+    notes = [
+        *source.notes,
+        note,
+        str(unknown or ""),
+    ]
+    unanswered = _("The site's function for %s needs a real request, so what depends on it may be missing here.")
+    notes += [unanswered % name for name in sorted(caller.unanswered) if who.user]
     if not who.network:
         notes.append(_("Limits and blocks on an IP address are not shown here. Look up the address or a request ID."))
     return Usage(
@@ -247,10 +248,14 @@ def _obstacles(caller: PretendCaller, sign_ins: list[tuple[Any, LockStatus]], ga
     if spent := dict.fromkeys(gauge.policy.name for gauge in empty if not gauge.banned_until):
         words = ngettext("Has reached a limit of the policy %s.", "Has reached limits of the policies %s.", len(spent))
         yield words % ", ".join(spent)
+    policy = refusal.policy if refusal and refusal.record.status == 429 and not refusal.record.shadow else None
+    if policy and policy.spec.cost and policy.name not in spent and any(g.used for g in gauges if g.policy is policy):
+        yield _("The policy %s counts requests by size, and refuses one that needs more than is left.") % policy.name
 
 
-def _is_expected(gauge: Gauge, who: Identity, caller: PretendCaller) -> bool:
+def _is_expected(caller: PretendCaller, gauge: Gauge) -> bool:
     """Whether an untouched budget is one that this caller would use, and not a mere stand-in for a missing part."""
+    who = caller.who
     parts = [part for part in gauge.policy.parts if part not in who.idents]
     return (
         not any(part.partition(":")[0] in (*NAMED_PARTS, "route") for part in parts)

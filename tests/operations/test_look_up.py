@@ -4,6 +4,7 @@ import re
 from html import unescape
 
 import pytest
+from django.contrib.auth.models import User
 from django.core.management import CommandError
 from django.test import Client
 from freezegun import freeze_time
@@ -12,6 +13,7 @@ from ratelimits.models import Change, LockoutRule, Override
 from tests.helpers import make_policy, statuses
 from tests.support.clients import url
 from tests.support.commands import run
+from tests.support.examples import install
 from tests.support.lockout import fail, sign_in
 
 HEADER = "X-Refused-Request-Id"
@@ -213,6 +215,15 @@ def test_only_what_would_refuse_is_said_to_hold_the_caller_back(console_site, cl
     assert "No lock, block or reached limit" in run("usage", "127.0.0.1")
     run("override", "127.0.0.1", "--block", "--policy", "live")
     assert "Blocked under the policy live." in run("usage", "127.0.0.1")
+
+
+def test_a_request_that_was_too_large_for_what_is_left_is_explained(settings, client, db):
+    install("hosting", settings)
+    with freeze_time("2031-01-01"):
+        client.force_login(User.objects.get(username="alice"))
+        for _ in range(2):
+            answer = client.get("/client/domain-search", {"names": [*range(50)], "extensions": [*"abcd"]})
+        assert "The policy lookups counts requests by size" in run("usage", answer[HEADER])
 
 
 def test_an_override_from_a_teams_refusal_is_for_the_member_who_was_refused(

@@ -64,7 +64,8 @@ def test_the_history_keeps_a_users_key_and_shows_the_name(alice_client, admin_cl
     assert "alice" not in str(list(Change.objects.values()))
     page = admin_client.get(url("change_changelist")).text
     assert "budget of user:alice" in page and "user:alice: block" in page and "user:pk" not in page
-    assert admin_client.get(url("change_changelist"), {"q": "alice"}).context["cl"].result_count == 2
+    found = admin_client.get(url("change_changelist"), {"q": "alice"}).context["cl"].result_list
+    assert {change.kind for change in found} == {"policy", "override"}  # The reset and the block.
 
 
 def test_a_deleted_users_override_is_removed_by_its_key(alice_client):
