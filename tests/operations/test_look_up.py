@@ -9,7 +9,7 @@ from django.core.management import CommandError
 from django.test import Client
 from freezegun import freeze_time
 
-from ratelimits.models import Change, LockoutRule, Override
+from ratelimits.models import Change, LockoutRule, Override, Policy
 from tests.helpers import make_policy, statuses
 from tests.support.clients import url
 from tests.support.commands import run
@@ -219,6 +219,7 @@ def test_only_what_would_refuse_is_said_to_hold_the_caller_back(console_site, cl
 
 def test_a_request_that_was_too_large_for_what_is_left_is_explained(settings, client, db):
     install("hosting", settings)
+    Policy.objects.filter(name="lookups").update(count_refused=False)
     with freeze_time("2031-01-01"):
         client.force_login(User.objects.get(username="alice"))
         for _ in range(2):

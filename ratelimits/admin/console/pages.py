@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from inspect import unwrap
 from typing import Any
 
@@ -11,6 +12,7 @@ from django.http import HttpRequest
 from ratelimits.admin.console.actions import override_forms
 from ratelimits.admin.console.charts import chart, sparklines
 from ratelimits.checks import all_findings, is_failure
+from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import SHADOW
 from ratelimits.core.routes import METHODS
 from ratelimits.engine.activity import MOST_CALLERS, Refused
@@ -19,7 +21,7 @@ from ratelimits.operations.bans import bans_in_force
 from ratelimits.operations.budgets import find_source
 from ratelimits.operations.coverage import CREDENTIALS, coverage
 from ratelimits.operations.explain import explain
-from ratelimits.operations.identity import current_rules, find_policy, typed_key, without_secret
+from ratelimits.operations.identity import current_rules, find_policy, without_secret
 from ratelimits.operations.limits_page import as_html
 from ratelimits.operations.overrides import in_words, overridable
 from ratelimits.operations.status import status
@@ -75,10 +77,16 @@ def activity_page(request: HttpRequest) -> Context:
     }
 
 
+def _without_keys(text: str) -> str:
+    return " ".join(without_secret(each, with_user=True) for each in text.split()[:_MOST_SUBJECTS])
+
+
 def form_values(request: HttpRequest) -> Context:
-    """For Look up and Explain, whose forms are shown again with what was typed, unless that has an API key."""
+    """For Look up and Explain, whose forms are shown again with what was typed, but with no API key."""
     given: dict[str, Any] = (request.POST or request.GET).dict()
-    given |= {name: "" for name in ("q", "caller") if any(map(typed_key, given.get(name, "").split()[:_MOST_SUBJECTS]))}
+    for name in ("q", "caller"):
+        with suppress(InvalidValue):
+            given[name] = _without_keys(given.pop(name, ""))
     return {"given": given, "methods": METHODS, "credentials": CREDENTIALS}
 
 
@@ -86,7 +94,8 @@ def subject_to_open(request: HttpRequest) -> str:
     """What to put in the URL of Look up. Empty if that is right already."""
     if typed := request.POST.get("q", "").strip():
         return subject_for_url(typed)
-    return without_secret(text, with_user=True) if typed_key(text := request.GET.get("q", "")) else ""
+    subject = without_secret(text := request.GET.get("q", ""), with_user=True)
+    return "" if subject == text else subject
 
 
 def usage_page(request: HttpRequest) -> Context:
@@ -109,22 +118,15 @@ def usage_page(request: HttpRequest) -> Context:
 
 
 def explain_page(request: HttpRequest) -> Context:
-    given: dict[str, Any] = (request.POST or request.GET).dict()
+    given = request.POST or request.GET
     if not (path := given.get("path", "").strip()):
         return {}
-    typed = given.get("caller", "").split()[:_MOST_SUBJECTS]
-    given["caller"] = " ".join(without_secret(each, with_user=True) for each in typed)
-    subjects = given["caller"].split()
+    subjects = _without_keys(given.get("caller", "")).split()
     if address := given.get("address", "").strip():
         subjects.append(f"ip:{address.removeprefix('ip:')}")
     details = {name: given.get(name, "") for name in ("credential", "headers", "body")}
     found = explain(given.get("method", "GET"), path, *subjects, **details)
-    return {
-        "given": given,
-        "explanation": found,
-        "needed": {each.field for each in found.missing},
-        "notes": found.notes,
-    }
+    return {"explanation": found, "needed": {each.field for each in found.missing}, "notes": found.notes}
 
 
 def coverage_page(request: HttpRequest) -> Context:
