@@ -85,14 +85,20 @@ class _TestRuleCache(rules_cache.RuleCache):
     """Reads on each request and on the test's own connection, so that the test's uncommitted rows count."""
 
     _read_in: object = None
+    _read_on: Any = None
 
     def needs_connection(self) -> bool:
         return True
 
     def check_here(self) -> RuleSet:
+        notice_test()
+        connection = connections[primary_database()]
+        is_other = self._read_in == _last_test and self._read_on not in (None, connection)
+        if is_other and any(block._from_testcase for block in self._read_on.atomic_blocks):
+            return self.rules  # This is another of the test's threads, whose connection cannot see the test's rows.
         try:
             with _own_queries(primary_database()):
-                self.rules, self._read_in = load(self.rules, self.schemas), _last_test
+                self.rules, self._read_in, self._read_on = load(self.rules, self.schemas), _last_test, connection
         except Exception:  # The test may not use the database, or has mocked it to raise whatever it likes.
             if self._read_in != _last_test:
                 return RuleSet.empty(self.rules.conf, enabled=False)

@@ -7,7 +7,7 @@ from typing import Any
 from asgiref.sync import sync_to_async
 
 from ratelimits.callers.caller import Caller
-from ratelimits.core.decision import Budget, Decision, Origin
+from ratelimits.core.decision import Budget, Decision
 from ratelimits.core.orders import AT_ONCE
 from ratelimits.engine.activity import readable_values, recorder
 from ratelimits.engine.charges import Charges

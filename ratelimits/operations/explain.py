@@ -142,7 +142,7 @@ class _Explainer:
     ) -> None:
         parts = (*rules.conf.keys, *(part for part in who.idents if part.startswith(("header:", "query:", "body:"))))
         seen = self.simulation = replace(given, idents={part: who.idents[part] for part in parts if part in who.idents})
-        seen.customers = known.customers
+        seen.values = known.values
         if is_read and (not who.user or who.user.is_active):
             seen.user = who.user
             if credential == TOKEN:

@@ -25,7 +25,7 @@ from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores.base import StoreError
-from ratelimits.utils.tenants import local_key, user_key
+from ratelimits.utils.tenants import user_key
 
 UNKNOWN_ADDRESS = f"ip:{NO_ADDRESS.caller}"
 ANY_KEY = "api_key:any"  # The user's token, if there is one.
@@ -282,8 +282,8 @@ class PretendCaller(SimulatedCaller):
         idents, self.oauth_tokens = who.idents, _oauth_tokens(rules, who.user)
         key = who.key or self.oauth_tokens.get(idents.get("api_key", ""))
         auth = key or _token_of(who.user) or idents.get("api_key")  # A user stands for the user's token too.
-        customers = {ident: local_key(value) or value for ident, value in who.values.items()}
-        super().__init__(rules, Simulation(address=who.address, user=who.user, key=auth, customers=customers))
+        values = tuple((ident, ident.partition(":")[0], value) for ident, value in who.values.items())
+        super().__init__(rules, Simulation(address=who.address, user=who.user, key=auth, values=values))
         self.unanswered: set[str] = set()  # Those of the site's functions that need a real request.
         self.identify()
         for name in rules.conf.plans.keys() & idents.keys() if who.user else ():
@@ -308,9 +308,6 @@ class PretendCaller(SimulatedCaller):
 
     def _failed(self, error: Exception, message: str, *args: str) -> None:
         self.unanswered.add(args[0] if args else "TIER")
-
-    def value_of(self, fingerprint: str) -> str | None:
-        return self.who.values.get(fingerprint, super().value_of(fingerprint))
 
     def tier(self) -> tuple[str | None, str]:
         return self._tier

@@ -1,7 +1,6 @@
 """A request that is never served, and that notes whatever it is asked for and was not given."""
 
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +10,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 
 from django.conf import settings
 from django.contrib.auth.models import AnonymousUser
+from django.core.exceptions import BadRequest
 from django.core.handlers.wsgi import WSGIRequest
 from django.http.request import HttpHeaders
 from django.urls import Resolver404, ResolverMatch, get_script_prefix, resolve
@@ -135,7 +135,7 @@ class Simulation:
     user: Any = None
     key: Any = None
     idents: dict[str, str] = field(default_factory=dict)  # By key part, those that the operator gave.
-    customers: Mapping[str, str] = field(default_factory=dict)  # As `Caller` has them.
+    values: tuple[tuple[str, str, str], ...] = ()  # As `Caller` has them.
 
     def request(self) -> _Request:
         plain, body = pretend_request(self.method, self.url), self.body.encode(errors="replace")
@@ -185,6 +185,8 @@ def simulate(method: str, path: str, headers: str, body: str) -> Simulation:
         path = simulation.request().path_info
     except ValueError as error:
         raise InvalidValue(_("%s is not a path or a URL.") % quote(path)) from error
+    except BadRequest as error:
+        raise InvalidValue(str(error)) from error
     language = translation.get_language_from_path(path) or settings.LANGUAGE_CODE
     with translation.override(language), suppress(Resolver404):
         simulation.resolved = resolve(path)
@@ -209,7 +211,7 @@ class SimulatedCaller(Caller):
         elif match.endpoint and match.endpoint.operations:
             request.auth = simulation.key or simulation.user
         super().__init__(rules, request, match)
-        self.address, self.customers = simulation.address or NO_ADDRESS, simulation.customers
+        self.address, self.values = simulation.address or NO_ADDRESS, simulation.values
         self.idents |= simulation.idents
         self._asked.clear()
 

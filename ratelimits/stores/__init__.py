@@ -35,7 +35,7 @@ def _open() -> FailoverStore:
 
 
 def open_memory() -> FailoverStore:
-    return guard(LocalStore(None))
+    return with_failover(LocalStore(None))
 
 
 def open_store() -> FailoverStore:
@@ -43,9 +43,9 @@ def open_store() -> FailoverStore:
     conf = get_conf()
     local = local_store(conf)
     if cache := shared_store(conf):
-        return guard(cache, guard(local, memory))
+        return with_failover(cache, with_failover(local, memory))
     store = own_store(conf, local)
-    return guard(store, guard(local, memory) if store.shared else memory)
+    return with_failover(store, with_failover(local, memory) if store.shared else memory)
 
 
 def _open_durable() -> FailoverStore:
@@ -53,10 +53,10 @@ def _open_durable() -> FailoverStore:
     if not main.fallback or isinstance(main.store, DatabaseStore | LocalStore | UpgradedStore):
         return main
     database = database_store(get_conf())
-    return guard(database, main.fallback) if database else main.fallback
+    return with_failover(database, main.fallback) if database else main.fallback
 
 
-def guard(store: Store, fallback: FailoverStore | None = None) -> FailoverStore:
+def with_failover(store: Store, fallback: FailoverStore | None = None) -> FailoverStore:
     return FailoverStore(store, fallback, _probing.ask)
 
 

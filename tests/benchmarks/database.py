@@ -24,7 +24,7 @@ SECONDS = 3
 
 
 def added():
-    from ratelimits.stores import get_store, guard, use_store
+    from ratelimits.stores import get_store, use_store, with_failover
     from ratelimits.stores.database import DatabaseStore
     from tests.benchmarks.contenders import Traffic
 
@@ -39,7 +39,7 @@ def added():
             yield from compare(work, [peer], ours, rounds=ROUNDS // 3)
             cursor.execute("TRUNCATE cache")
 
-    ours, others = [get_store()], [guard(DatabaseStore("default", 5)) for _ in range(3)]
+    ours, others = [get_store()], [with_failover(DatabaseStore("default", 5)) for _ in range(3)]
     yield from rows("One limit", Traffic(), PEER_RATES[:1], one(), ours)
     yield from rows("One limit, last charged by another process", Traffic(callers=25), PEER_RATES[:1], one(), others)
     yield from rows("Three policies", Traffic(callers=300), PEER_RATES, several(3), ours)

@@ -127,7 +127,7 @@ def many_callers(folder):
     from ratelimits.stores import sqlite as local
 
     store = local.LocalStore(folder / "crowd.sqlite3")
-    stores.use_store(stores.guard(store))
+    stores.use_store(stores.with_failover(store))
     rows, start, clock = [], local.now_ms(), local.now_ms
     for hour, sizes in enumerate([(CALLERS // 10, CALLERS - CALLERS // 10), (CALLERS // 5,)]):
         local.now_ms = lambda hour=hour: start + hour * 3_600_000

@@ -57,8 +57,8 @@ def both(request, policy_site, settings, tmp_path, monkeypatch, django_db_blocke
         monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
         settings.CACHES = {"default": server.cache}
         settings.RATELIMITS = settings.RATELIMITS | {"TIMEOUT": 5}
-        local = stores.guard(config.local_store(get_conf()), stores.open_memory())
-        stores.use_store(stores.guard(config.shared_store(get_conf()), local))
+        local = stores.with_failover(config.local_store(get_conf()), stores.open_memory())
+        stores.use_store(stores.with_failover(config.shared_store(get_conf()), local))
         yield server
         stores.use_store(None)
 

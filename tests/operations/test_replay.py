@@ -128,6 +128,12 @@ def test_outcomes_follow_the_logged_status(log, counts, expected):
     assert refused(log(line(status=status) for status in (200, 404, 302, 401, 500, 401, 200))) == {ANN: expected}
 
 
+def test_a_ban_for_listed_statuses_runs_on_the_logs_clock(log):
+    make_policy("p", "2/min", routes=["/**"], per=["ip"], counts="failures", statuses=[404], ban="10min")
+    sent = [(0, 401), (1, 401), (2, 401), (3, 404), (4, 404), (5, 404), (300, 200), (700, 200)]
+    assert refused(log(line(second, status=status) for second, status in sent)) == {ANN: 2}
+
+
 @pytest.mark.parametrize(
     ("fields", "expected", "note"),
     [

@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from datetime import UTC, datetime
 from html import unescape
+from unittest.mock import patch
 
 from django.contrib.auth.models import User
-from django.core.signals import request_finished
-from django.db import close_old_connections
+from django.db import connections
 from django.test import Client
 from django.urls import reverse
 from rest_framework.authtoken.models import Token
@@ -66,12 +66,9 @@ def wait(response):
 
 def hang_up(*responses):
     """Close streams unread, and keep the test's database connection, which Django would close with them."""
-    request_finished.disconnect(close_old_connections)
-    try:
+    with patch.object(connections["default"], "close_if_unusable_or_obsolete"):
         for response in responses:
             response.close()
-    finally:
-        request_finished.connect(close_old_connections)
 
 
 def token_of(username):

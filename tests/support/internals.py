@@ -17,21 +17,21 @@ def use_configured_store():
     from ratelimits.conf import get_conf
     from ratelimits.stores.config import shared_store
 
-    stores.use_store(stores.guard(shared_store(get_conf()), stores.get_store()))
+    stores.use_store(stores.with_failover(shared_store(get_conf()), stores.get_store()))
 
 
 def use_database_store(alias):
     from ratelimits import stores
     from ratelimits.stores.database import DatabaseStore
 
-    stores.use_store(stores.guard(DatabaseStore(alias, 20)))
+    stores.use_store(stores.with_failover(DatabaseStore(alias, 20)))
 
 
 def use_file_store(path):
     from ratelimits import stores
     from ratelimits.stores.sqlite import LocalStore
 
-    stores.use_store(stores.guard(LocalStore(path)))
+    stores.use_store(stores.with_failover(LocalStore(path)))
 
 
 def instead_of_waiting(monkeypatch, sleep):

@@ -20,7 +20,7 @@ from ratelimits.operations.replay.traffic import IN_THE_URL, MOST_REMEMBERED, Pa
 from ratelimits.rules.cache import get_cache
 from ratelimits.rules.loading import RuleSet, load, with_policies
 from ratelimits.rules.policies import LivePolicy
-from ratelimits.stores import guard
+from ratelimits.stores import with_failover
 from ratelimits.stores.memory import MemoryStore
 
 _MOST_NEAR = 500
@@ -114,7 +114,7 @@ class Player:
         return Charges(caller, applicable(caller, page.match.policies, set()), cost=1)
 
     def play(self, traffic: Traffic) -> None:
-        limiter = Limiter(self.rules, guard(MemoryStore(lambda: self.now)), lambda: self.now)
+        limiter = Limiter(self.rules, with_failover(MemoryStore(lambda: self.now)), lambda: self.now)
         reusable: dict[Hashable, Charges] = {}  # A decision that admits and is final changes only their verdicts.
         for self.now, address, page, status in traffic:
             charges = reusable.pop(key := (address.text, page.owes), None) or self._charges(address, page)
@@ -128,7 +128,7 @@ class Player:
                     self.tallies[(last := budget.policy).name].refuse(address.caller, page.match.route, self.now)
             if reservation:
                 answered = None if refusal else status
-                reservation.close(outcomes_of(answered, wrong_credentials=answered == 401))
+                reservation.close(outcomes_of(answered, wrong_credentials=answered == 401), status)
             for budget in charges.budgets:
                 tally, share = self.tallies[budget.policy.name], 1 - budget.remaining / budget.order.capacity
                 if share > tally.least_share:
