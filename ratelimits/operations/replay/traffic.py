@@ -15,8 +15,8 @@ from django.utils import translation
 from ratelimits.conf import is_listed
 from ratelimits.core.addresses import NO_ADDRESS, Address
 from ratelimits.http.unresolved import is_redirected_by_django
-from ratelimits.operations.identity import pretend_request
 from ratelimits.operations.replay.logs import Logs
+from ratelimits.operations.simulation import pretend_request
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.matching import RouteMatch
 from ratelimits.utils.urlconf import all_endpoints
