@@ -1,6 +1,7 @@
 """The rule's form, and the list of locked and failing accounts for support staff."""
 
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 from django.contrib import admin, messages
@@ -105,6 +106,14 @@ class SignInCounterAdmin(BaseAdmin):
         users = {user_key(pk): user for pk, user in found.items()}
         for each in rows:
             each.user = users.get(each.user_pk)
+
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        """The index calls these rows locked accounts, but the list must not count them as such: some are not."""
+        changelist = super().get_changelist_instance(request)
+        opts = changelist.opts = copy(self.opts)
+        opts.verbose_name = _("account with failed sign-ins")
+        opts.verbose_name_plural = _("accounts with failed sign-ins")
+        return changelist
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
         _warn_if_off(request)
