@@ -7,6 +7,7 @@ from django.contrib import messages
 from django.contrib.auth import get_user_model
 from django.db.models import Q
 from django.http import HttpRequest
+from django.template.response import TemplateResponse
 
 from ratelimits.lockout.accounts import name_fields
 from ratelimits.operations.status import proxy_advice
@@ -36,6 +37,14 @@ class BaseAdmin(ModelAdmin):  # type: ignore[type-arg]
         self.prepare_rows(list(changelist.result_list))
         warn_of_proxies(request)
         return changelist
+
+    def own_page(self, request: HttpRequest, template: str, title: str, context: dict[str, Any]) -> TemplateResponse:
+        """For a template that extends ``admin/ratelimits/page.html``."""
+        request.current_app = self.admin_site.name
+        context = self.admin_site.each_context(request) | context
+        context |= {"title": title, "opts": self.opts, "media": self.media}
+        context |= {"original": title, "has_view_permission": True}  # For the admin's own breadcrumbs.
+        return TemplateResponse(request, f"admin/ratelimits/{template}", context)
 
 
 def warn_of_proxies(request: HttpRequest) -> None:

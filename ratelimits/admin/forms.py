@@ -1,6 +1,6 @@
 """What the forms share, and the policy's form with its limits, which are validated together."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -12,6 +12,7 @@ from django.utils.translation import gettext_lazy as _
 from ratelimits.conf import read_settings
 from ratelimits.models import Limit, Policy
 from ratelimits.models.policies import stored_policies
+from ratelimits.operations.coverage import part_in_words
 from ratelimits.operations.history import Difference
 from ratelimits.operations.policy_effects import change_effects
 
@@ -22,6 +23,15 @@ _PARTS = {
     "api_key": _("API key (callers without one are not counted)"),
     "route": _("Endpoint"),
 }
+
+
+def confirmation(effects: Sequence[str]) -> str:
+    """What a page posts as ``_confirmed``. It holds only for the effects that the operator has seen."""
+    return " ".join(sha256(ascii(effect).encode()).hexdigest()[:12] for effect in effects)
+
+
+def is_confirmed(effects: Sequence[str], posted: Mapping[str, Any]) -> bool:
+    return set(confirmation(effects).split()) <= set(posted.get("_confirmed", "").split())
 
 
 class ConfirmedForm(forms.BaseForm):
@@ -37,7 +47,7 @@ class ConfirmedForm(forms.BaseForm):
         if not super().is_valid():
             return False
         self.effects = self.find_effects()
-        return set(self.confirmation.split()) <= set(self.data.get("_confirmed", "").split())
+        return is_confirmed(self.effects, self.data)
 
     @property
     def button(self) -> str:
@@ -46,7 +56,7 @@ class ConfirmedForm(forms.BaseForm):
 
     @property
     def confirmation(self) -> str:
-        return " ".join(sha256(ascii(effect).encode()).hexdigest()[:12] for effect in self.effects)
+        return confirmation(self.effects)
 
 
 def described(model: Any, name: str) -> dict[str, Any]:
@@ -116,7 +126,8 @@ class PolicyForm(ConfirmedForm, forms.ModelForm):  # type: ignore[type-arg]
         widget=forms.TextInput({"class": "vTextField"}),
         help_text=_(
             "Optional. Parts of the request, with commas between them, such as body:email, query:q, header:X-Team, "
-            "or url:id for the {id} in a route."
+            "or url:id for the {id} in a route. A caller can get a fresh budget by sending another value, "
+            "so keep a second policy on the same routes that counts by IP address alone."
         ),
     )
     cost = forms.ChoiceField(**described(Policy, "cost"))
@@ -129,7 +140,7 @@ class PolicyForm(ConfirmedForm, forms.ModelForm):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         conf, fields = read_settings()[0], dict[str, Any](self.fields)
-        parts = _PARTS | {key: key for key in conf.keys}
+        parts = _PARTS | {key: capfirst(part_in_words(key)) for key in conf.keys}
         fields["per"].choices = list(parts.items())
         self.initial["per"] = [part for part in as_texts(self.instance.per) if part in parts]
         # What the settings no longer offer stays on show, so that a save reports it and does not drop it.
@@ -141,7 +152,7 @@ class PolicyForm(ConfirmedForm, forms.ModelForm):  # type: ignore[type-arg]
         super().clean()
         data = self.cleaned_data
         if "per" in data:
-            parts = [*data["per"], *data.get("per_values", "").replace(",", " ").split()]
+            parts = [*data["per"], *data.get("per_values", "").replace(": ", ":").replace(",", " ").split()]
             # Code gives `key=` in the order of the parts, so those that stay keep their order.
             data["per"] = list(dict.fromkeys([part for part in as_texts(self.instance.per) if part in parts] + parts))
         self.instance.new_replaced_by = data.get("replaced_by", ())
@@ -153,7 +164,8 @@ class PolicyForm(ConfirmedForm, forms.ModelForm):  # type: ignore[type-arg]
         if not formset.is_valid():
             return []
         saved = ({"name": name} | row.fields for name, row in stored_policies().items() if row.pk == policy.pk)
-        return change_effects([Difference(Policy, policy.name, next(saved, {}), policy.file_fields(formset.limits))])
+        fields = policy.file_fields(formset.limits) | {"replaced_by": [each.name for each in policy.new_replaced_by]}
+        return change_effects([Difference(Policy, policy.name, next(saved, {}), fields)])
 
     def add_error(self, field: str | None, error: Any) -> None:
         """The model's ``per`` is two fields here, and a mistake is in the one that is typed."""

@@ -6,24 +6,25 @@ from typing import Any
 from django import forms
 from django.contrib import admin, messages
 from django.db.models import prefetch_related_objects
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html, format_html_join
-from django.utils.text import Truncator
+from django.utils.text import Truncator, get_text_list
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from ratelimits.admin.base import BaseInline
 from ratelimits.admin.console.charts import sparklines
 from ratelimits.admin.console.views import ConsoleMixin
-from ratelimits.admin.forms import LimitFormSet, PolicyForm, as_texts
+from ratelimits.admin.forms import LimitFormSet, PolicyForm, as_texts, confirmation, is_confirmed
 from ratelimits.admin.history import HistoryAdmin
-from ratelimits.admin.summary import budgets_in_words, summary
+from ratelimits.admin.summary import summary
 from ratelimits.admin.transfer import TransferMixin
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import ANYONE, ENFORCE, OFF, REQUESTS, SHADOW
 from ratelimits.core.rates import ROLLING, UNLIMITED, Rate
 from ratelimits.models import Limit, Override, Policy
 from ratelimits.models.policies import stored_policies, validate_stored
+from ratelimits.operations.coverage import part_in_words
 from ratelimits.operations.history import Difference, Values
 from ratelimits.operations.overrides import delete_overrides
 from ratelimits.operations.policy_effects import change_effects
@@ -33,18 +34,10 @@ from ratelimits.utils.urlconf import named_policies
 
 _MOST_ROUTES = 4
 _NO_ROUTES = _("Only where the site's code uses it by name")
-_CALLER_PICKS = _(
-    "A caller can get a fresh budget by sending another header, query or body value. "
-    "Keep a second policy on the same routes that counts by IP address alone."
-)
 
 
 def _lines(lines: Iterable[object]) -> str:
     return format_html_join("", "<div>{}</div>", ((line,) for line in lines))
-
-
-def _caller_picks_key(policy: Policy) -> bool:
-    return any(part.startswith(("header:", "query:", "body:")) for part in as_texts(policy.per))
 
 
 def _in_words(limit: Limit) -> str:
@@ -67,7 +60,10 @@ class LimitInline(BaseInline):
         if db_field.name == "period":
             kwargs["widget"] = forms.TextInput({"size": 10})
             kwargs["label"] = _("Per (min, hour, day…)")
-        return super().formfield_for_dbfield(db_field, request, **kwargs)
+        field: Any = super().formfield_for_dbfield(db_field, request, **kwargs)
+        if db_field.name == "tier":  # The cross would seem to remove the row, but deletes the tier.
+            field.widget.can_change_related = field.widget.can_delete_related = field.widget.can_view_related = False
+        return field
 
     def has_view_permission(self, request: Any, obj: Any = None) -> bool:
         """A limit is a part of its policy, and so has the policy's permissions."""
@@ -107,18 +103,15 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
     def prepare_rows(self, rows: list[Any]) -> None:
         prefetch_related_objects(rows, "limits__tier")
         lines = sparklines(rows, noted={policy.pk for policy in rows if policy.mode != OFF})
+        named = named_policies()
         for policy in rows:
             policy.sparkline = lines.get(policy.pk, "")
+            policy.named_paths = dict.fromkeys(endpoint.path for endpoint in named.get(policy.name, ()))
 
     def read_values(self, rows: Any) -> dict[Any, Values]:
         stored = stored_policies()
         names = rows.values_list("name", flat=True)
         return {stored[name].pk: {"name": name} | policy_values(name, stored[name].fields) for name in names}
-
-    def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
-        super().save_model(request, obj, form, change)
-        if _caller_picks_key(obj) and not _caller_picks_key(Policy(per=form.values_before.get("per"))):
-            self.message_user(request, _CALLER_PICKS, messages.WARNING)
 
     def delete_queryset(self, request: HttpRequest, queryset: Any) -> None:
         """Their overrides go with them, and so does their place in others' ``replaced_by``. The history keeps both."""
@@ -129,10 +122,8 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         deleted, counts, lacking, protected = super().get_deleted_objects(objs, request)
-        named, reason = (
-            named_policies(),
-            gettext("%(views)s names the policy %(name)s in the site's code. Change that first."),
-        )
+        named = named_policies()
+        reason = gettext("%(views)s names the policy %(name)s in the site's code. Change that first.")
         for name in (policy.name for policy in objs if policy.name in named):
             views = ", ".join(dict.fromkeys(endpoint.path for endpoint in named[name])) or gettext("A view")
             protected = [*protected, reason % {"views": views, "name": name}]
@@ -156,7 +147,8 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
 
     @admin.display(description=_("counted per"))
     def counted_for(self, policy: Policy) -> str:
-        return budgets_in_words(as_texts(policy.per)) or gettext("everyone together")
+        parts = [part_in_words(part) for part in as_texts(policy.per)] or [gettext("everyone together")]
+        return str(get_text_list([*parts], gettext("and")))
 
     @admin.display(description=_("routes"))
     def route_lines(self, policy: Policy) -> str:
@@ -167,8 +159,8 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
         return _lines(as_texts(policy.exclude) or [self.get_empty_value_display()])
 
     @admin.display(description=_("covers"))
-    def covers(self, policy: Policy) -> str:
-        routes = as_texts(policy.routes) or [str(_NO_ROUTES)]
+    def covers(self, policy: Any) -> str:
+        routes = [*dict.fromkeys([*as_texts(policy.routes), *policy.named_paths])] or [str(_NO_ROUTES)]
         routes += [gettext("except %s") % route for route in as_texts(policy.exclude)]
         if len(routes) > _MOST_ROUTES + 1:
             routes[_MOST_ROUTES:] = [gettext("and %d more") % (len(routes) - _MOST_ROUTES)]
@@ -196,25 +188,23 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
             notes.append(after if live.needs_identity else before)
         if saved.name in named_policies():
             notes.append(gettext("A view names it in the site's code, so it cannot be renamed or deleted."))
-        if _caller_picks_key(saved):
-            notes.append(_CALLER_PICKS)
         return _lines(notes)
 
     @admin.action(
         description=_("Enforce the selected policies: refuse requests over the limit"), permissions=["change"]
     )
-    def enforce(self, request: HttpRequest, queryset: Any) -> None:
-        self._set_mode(request, queryset, ENFORCE)
+    def enforce(self, request: HttpRequest, queryset: Any) -> HttpResponse | None:
+        return self._set_mode(request, queryset, ENFORCE)
 
     @admin.action(description=_("Shadow the selected policies: count, but refuse nobody"), permissions=["change"])
-    def shadow(self, request: HttpRequest, queryset: Any) -> None:
-        self._set_mode(request, queryset, SHADOW)
+    def shadow(self, request: HttpRequest, queryset: Any) -> HttpResponse | None:
+        return self._set_mode(request, queryset, SHADOW)
 
     @admin.action(description=_("Turn off the selected policies"), permissions=["change"])
-    def turn_off(self, request: HttpRequest, queryset: Any) -> None:
-        self._set_mode(request, queryset, OFF)
+    def turn_off(self, request: HttpRequest, queryset: Any) -> HttpResponse | None:
+        return self._set_mode(request, queryset, OFF)
 
-    def _set_mode(self, request: HttpRequest, queryset: Any, mode: str) -> None:
+    def _set_mode(self, request: HttpRequest, queryset: Any, mode: str) -> HttpResponse | None:
         chosen = queryset.exclude(mode=mode)
         with self.recording(request, chosen):
             names = {policy.name for policy in chosen}
@@ -222,11 +212,13 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
             if faults and mode != OFF:  # A broken policy can always be turned off.
                 message = gettext("Nothing was changed. %s") % " ".join(map(str, faults[:5]))
                 self.message_user(request, message, messages.ERROR)
-                return
+                return None
             before = self.read_values(chosen).values()
             effects = change_effects([Difference(Policy, row["name"], row, {**row, "mode": mode}) for row in before])
+            if not is_confirmed(effects, request.POST):
+                context = {"effects": effects, "confirmation": confirmation(effects), "posted": request.POST.lists()}
+                return self.own_page(request, "confirm_action.html", gettext("Are you sure?"), context)
             count = chosen.update(mode=mode)
         message = ngettext("%d policy was changed.", "%d policies were changed.", count)
         self.message_user(request, message % count, messages.SUCCESS)
-        for effect in effects:
-            self.message_user(request, effect, messages.WARNING)
+        return None

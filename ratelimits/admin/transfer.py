@@ -11,7 +11,6 @@ from django.contrib.auth import get_permission_codename
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
-from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
@@ -67,20 +66,16 @@ class TransferMixin(BaseAdmin):
         if not self.has_change_permission(request):
             raise PermissionDenied
         form = ImportForm(initial={"text": starter_file() if "starter" in request.GET else ""})
-        context = self.admin_site.each_context(request)
+        context: dict[str, Any] = {}
         if request.method == "POST":
             form = ImportForm(request.POST.copy(), request.FILES)
             try:
-                context |= self._preview_or_apply(request, form) if form.is_valid() else {}
+                context = self._preview_or_apply(request, form) if form.is_valid() else {}
             except InvalidValue as error:
                 context["faults"] = str(error).split("\n")
             if context.get("applied"):
                 return redirect(f"{self.admin_site.name}:ratelimits_policy_changelist")
-        request.current_app = self.admin_site.name
-        title = gettext("Import policies")
-        context |= {"form": form, "title": title, "opts": self.opts, "media": self.media}
-        context |= {"original": title, "has_view_permission": True}  # For the admin's own breadcrumbs.
-        return TemplateResponse(request, "admin/ratelimits/import.html", context)
+        return self.own_page(request, "import.html", gettext("Import policies"), context | {"form": form})
 
     def _preview_or_apply(self, request: Any, form: Any) -> dict[str, Any]:
         file, text, prune = (form.cleaned_data[name] for name in ("file", "text", "prune"))

@@ -1,6 +1,5 @@
 """Checks that the policies and the site's views fit each other."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from inspect import isclass
 
@@ -9,13 +8,11 @@ from rest_framework.settings import api_settings
 from rest_framework.throttling import AnonRateThrottle, UserRateThrottle
 
 from ratelimits.checks.wiring import ADD_MIDDLEWARE, Findings
-from ratelimits.conf import Conf, has_middleware
+from ratelimits.conf import has_middleware
 from ratelimits.core.errors import quote
 from ratelimits.core.policies import OFF, PolicySpec
-from ratelimits.operations.coverage import limits_itself, matches, places
-from ratelimits.operations.policy_effects import Reach, stray_routes
-from ratelimits.rules.matching import Matcher
-from ratelimits.rules.policies import LivePolicy
+from ratelimits.operations.coverage import limits_itself
+from ratelimits.operations.policy_effects import Reach, missing_url_parts, stray_routes
 from ratelimits.utils.urlconf import Endpoint, decorated, named_policies
 
 
@@ -24,13 +21,14 @@ def check_against_urls(specs: Mapping[str, PolicySpec]) -> Findings:
         if name not in specs:
             yield from _missing(name, endpoints)
     live = {name: spec for name, spec in specs.items() if spec.mode != OFF}
-    covered = _covered(live)
-    middleware = has_middleware()
-    for effect in stray_routes(Reach.of(live.values())):
+    reach = Reach.of(live.values())
+    for effect in stray_routes(reach):
         yield checks.Warning(effect, hint="Correct or remove the route.", id="ratelimits.W014")
-    for name, spec in live.items():
-        yield from _check_url_parts(spec, covered[name])
-        if not middleware and (spec.routes or covered[name]) and not any(map(limits_itself, covered[name])):
+    for effect in missing_url_parts(live.values(), reach):
+        yield checks.Warning(effect, id="ratelimits.W008")
+    for name, spec in live.items() if not has_middleware() else ():
+        covered = [row.endpoint for row in reach.endpoints[name]]
+        if (spec.routes or covered) and not any(map(limits_itself, covered)):
             yield checks.Warning(
                 f"Policy {quote(name)} is not enforced: none of its views has PolicyThrottle or @ratelimit.",
                 hint=ADD_MIDDLEWARE,
@@ -72,36 +70,4 @@ def _needs_policy(endpoint: Endpoint, scope: str) -> bool:
         if isclass(each)
         and not issubclass(each, AnonRateThrottle | UserRateThrottle)
         and not hasattr(each, "enforces_policies")
-    )
-
-
-def _covered(specs: Mapping[str, PolicySpec]) -> dict[str, list[Endpoint]]:
-    """By policy, its endpoints. The matcher is our own: a check must not load the rules, or trust the settings."""
-    matcher = Matcher({name: LivePolicy(0, "", spec) for name, spec in specs.items()}, Conf())
-    covered = defaultdict(list)
-    for endpoint, path in places(matcher)[0]:
-        for policy in {policy for _, plan in matches(matcher, endpoint, path) for policy in plan.policies}:
-            covered[policy.name].append(endpoint)
-    return covered
-
-
-def _check_url_parts(spec: PolicySpec, endpoints: list[Endpoint]) -> Findings:
-    if not (spec.routes or endpoints):  # Only code uses it, and gives the values itself.
-        return
-    for name in (part.removeprefix("url:") for part in spec.per if part.startswith("url:")):
-        in_route = any(route.position(name) is not None for route in spec.routes)
-        if not in_route and not any(_takes(endpoint, name) for endpoint in endpoints):
-            yield checks.Warning(
-                f"Policy {quote(spec.name)} counts per url:{name}, which none of its routes or views supplies, "
-                "so it counts by address instead.",
-                hint=f"Write {{{name}}} in a route, or use the name of the view's argument.",
-                id="ratelimits.W008",
-            )
-
-
-def _takes(endpoint: Endpoint, argument: str) -> bool:
-    return any(
-        argument in part.pattern.regex.groupindex
-        or argument in getattr(part, "default_args", getattr(part, "default_kwargs", ()))
-        for part in endpoint.chain
     )

@@ -1,5 +1,6 @@
 """Exceptions for single callers, and the subjects that name them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from ratelimits.conf import get_conf, has_middleware
+from ratelimits.core.addresses import canonical_network
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.rates import AT_ONCE, UNLIMITED, parse_rates
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
@@ -36,6 +38,7 @@ from ratelimits.utils.tenants import (
 
 USER_KEY = "user:pk="  # How a table names a user, whose name may change or be an e-mail address.
 LAST_YEAR = 9000  # Later dates overflow when they move between time zones.
+_LIKE_AN_ADDRESS = re.compile(r"[0-9]+\.[0-9]+\.[^@]*$")
 _BATCH = 900  # Names in one query.
 
 
@@ -59,6 +62,8 @@ def find_user(name: str) -> Any:
             raise InvalidValue(gettext("Several users match %(name)s. Give the exact user name.", name=quote(name)))
         if found:
             return found[0]
+    if _LIKE_AN_ADDRESS.match(name):
+        canonical_network(name)  # Raises the error for a mistyped address.
     raise InvalidValue(gettext("No user has the name or e-mail address %(name)s.", name=quote(name)))
 
 

@@ -90,10 +90,11 @@ def _check_wiring(specs: Mapping[str, PolicySpec], tiers: Collection[str]) -> It
     for name, spec in specs.items():
         for part in spec.per:
             if part not in PLAIN_PARTS and ":" not in part and part not in conf.keys:
-                known = _one_of([*PLAIN_PARTS, *conf.keys])
-                yield Fault(
-                    name, "per", part, _("The site cannot count by this: it is not in RATELIMITS['KEYS'].") + known
+                message = _(
+                    "The site cannot count by this: it is not in RATELIMITS['KEYS']. A part of the request "
+                    "starts with body:, query:, header: or url:."
                 )
+                yield Fault(name, "per", part, message + _one_of([*PLAIN_PARTS, *conf.keys]))
         if spec.cost and spec.cost not in conf.costs:
             yield Fault(name, "cost", spec.cost, _("This is not in RATELIMITS['COSTS'].") + _one_of(conf.costs))
         for tier in spec.tiers:

@@ -30,7 +30,7 @@ from ratelimits.rules.policies import LiveLimit, LivePolicy
 from ratelimits.utils.tenants import local_key
 
 _PRECEDENCE = (BLOCK, EXEMPT, RATE, TIER)
-_MOST_POLICIES = 10  # That a list names.
+_MOST_NAMED = 10  # In one list.
 
 
 def override_effects(
@@ -147,7 +147,7 @@ def _out_of_reach(override: Override, rules: RuleSet) -> str:
     if override.policy or override.subject.startswith("ip:") or override.action not in (EXEMPT, RATE) or not missed:
         return ""
     effect = _("It does not reach %s: a policy that is checked before authentication sees only addresses.")
-    return effect % ", ".join(missed[:_MOST_POLICIES] + ["…"] * (len(missed) > _MOST_POLICIES))
+    return effect % ", ".join(missed[:_MOST_NAMED] + ["…"] * (len(missed) > _MOST_NAMED))
 
 
 def _unknown_key(typed: str) -> str:
@@ -157,23 +157,28 @@ def _unknown_key(typed: str) -> str:
 
 
 def _blocks_operator(override: Override, row: Row, rules: RuleSet, request: Any) -> str:
-    policy = None
+    policy, few_pages = None, ""
     if override.policy:
-        policy = rules.policies.get(override.policy.name)
-        if not (policy and policy.enforced and any(r.in_admin for r in Reach.of([policy.spec]).endpoints[policy.name])):
+        if not (policy := rules.policies.get(override.policy.name)) or not policy.enforced:
             return ""
+        if not (pages := [row for row in Reach.of([policy.spec]).endpoints[policy.name] if row.in_admin]):
+            return ""
+        few_pages = ", ".join(map(str, pages)) if len(pages) <= _MOST_NAMED else ""
+    where = few_pages or _("the admin and its sign-in page")
     if request is None:  # A command cannot know from where its operator opens the admin.
-        effect = _("Staff in this range are blocked too: the admin and its sign-in page will answer them 403.")
+        effect = _("Any staff in this range are blocked too: %s will answer them 403.") % where
         return effect if _identity(Subject.parse(override.subject), rules).is_range else ""
     operator = Caller(replace(rules, overrides=Overrides(rules.salt).updated([row])), request)
     operator.identify()
     if not operator.overrides(policy):
         return ""
     if operator.address and override.subject.startswith("ip:"):
-        effect = _("This blocks your own address, %s: the admin and its sign-in page will answer you 403.")
-        effect %= operator.address.text
+        effect = _("This blocks your own address, %(address)s: %(where)s will answer you 403.")
+        effect %= {"address": operator.address.text, "where": where}
     else:
-        effect = _("This blocks your own account: the admin will answer you 403.")
+        effect = _("This blocks your own account: %s will answer you 403.") % (few_pages or _("the admin"))
+    if few_pages:
+        return effect
     if request.user.is_superuser:
         return effect + " " + _("As a superuser you keep the rate limit pages, but only until you are signed out.")
     return effect + " " + _("You will not be able to undo it here.")

@@ -9,14 +9,16 @@ from typing import NamedTuple
 
 from django.db.models import Count
 from django.utils import timezone
+from django.utils.text import get_text_list
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ratelimits.conf import Conf
-from ratelimits.core.policies import ENFORCE, PolicySpec, parse_policy
+from ratelimits.core.policies import ENFORCE, OFF, PolicySpec, parse_policy
 from ratelimits.core.rates import Rate
 from ratelimits.core.routes import REST, Route
 from ratelimits.models import Override, Policy, Tier
+from ratelimits.models.policies import validate_stored
 from ratelimits.operations.coverage import Covered, coverage
 from ratelimits.operations.groups import group_names
 from ratelimits.operations.history import Difference
@@ -77,9 +79,15 @@ def policy_effects(specs: Collection[PolicySpec], before: Collection[PolicySpec]
     for spec in before:
         known = old.stray_routes[spec.name]
         reach.stray_routes[spec.name] = [route for route in reach.stray_routes[spec.name] if route not in known]
-    known_effects = {*_covering_nothing(before, old), *_dropped_by_tiers(before)}
-    effects = [*stray_routes(reach), *_covering_nothing(specs, reach), *_dropped_by_tiers(specs)]
-    return [each for each in effects if each not in known_effects]
+    named_then = set(_surprises(before, old))
+    return [*stray_routes(reach), *(each for each in _surprises(specs, reach) if each not in named_then)]
+
+
+def _surprises(specs: Collection[PolicySpec], reach: Reach) -> Iterator[str]:
+    yield from _covering_nothing(specs, reach)
+    yield from _always_replaced(specs, reach)
+    yield from missing_url_parts(specs, reach)
+    yield from _dropped_by_tiers(specs)
 
 
 def stray_routes(reach: Reach) -> Iterator[str]:
@@ -100,11 +108,13 @@ def _advice(route: Route, endpoints: list[Endpoint]) -> str:
         near = [replace(route, view=name) for name in unqualified or get_close_matches(route.view, names, 1)]
         same = [endpoint for endpoint in endpoints if route.view in endpoint.url_names]
     else:
-        paths = {endpoint.path for endpoint in endpoints}
+        paths, folder = {endpoint.path for endpoint in endpoints}, "/".join(route.path.split("/")[:2]) + "/"
+        paths = {path for path in paths if path.startswith(folder)} or paths
         if route.path.endswith(REST):
             paths = {"/".join([*path.split("/")[: len(route.segments)], REST]) for path in paths}
         typed = _COLON_ARGUMENT.sub(r"{\1}", route.path).removesuffix("/") or "/"
-        near = [replace(route, path=path) for path in get_close_matches(typed, paths, 1)]
+        below = [f"{typed}/{REST}"] if any(path.startswith(f"{typed}/") for path in paths) else []
+        near = [replace(route, path=path) for path in below or get_close_matches(typed, paths, 1)]
         same = [endpoint for endpoint in endpoints if endpoint.path == route.path.removesuffix("/")]
     if methods := dict.fromkeys(method for endpoint in same for method in endpoint.methods):
         return _("That URL answers only %s.") % ", ".join(methods)
@@ -119,6 +129,40 @@ def _covering_nothing(specs: Iterable[PolicySpec], reach: Reach) -> Iterator[str
         if not reach.endpoints[spec.name] and (spec.routes or spec.name not in named):
             effect = _("Policy %s covers no URL, so it limits nothing unless the site's code uses it by name.")
             yield effect % spec.name
+
+
+def _always_replaced(specs: Collection[PolicySpec], reach: Reach) -> Iterator[str]:
+    replaced = [spec for spec in specs if spec.replaced_by and spec.mode != OFF and reach.endpoints[spec.name]]
+    if not replaced:
+        return
+    site = validate_stored()[0] | {spec.name: spec for spec in specs}
+    rows = coverage(Matcher({name: LivePolicy(0, "", spec) for name, spec in site.items()}, Conf())).rows
+    applying = {policy.name for row in rows for policy in row.policies}
+    for spec in (spec for spec in replaced if spec.name not in applying):
+        effect = _("Policy %(policy)s limits nothing: on every URL that it covers, it is replaced by %(others)s.")
+        yield effect % {"policy": spec.name, "others": get_text_list([*spec.replaced_by], _("or"))}
+
+
+def missing_url_parts(specs: Iterable[PolicySpec], reach: Reach) -> Iterator[str]:
+    """Of the policies that cover a URL. Code that uses any other gives the values itself."""
+    for spec in specs:
+        rows = reach.endpoints[spec.name]
+        for name in (part.removeprefix("url:") for part in spec.per if part.startswith("url:") and rows):
+            in_route = any(route.position(name) is not None for route in spec.routes)
+            if not in_route and not any(_takes(row.endpoint, name) for row in rows):
+                effect = _(
+                    "Policy %(policy)s is counted per url:%(name)s, which none of its URLs has, so it counts by IP "
+                    "address instead. Write {%(name)s} in a route, or use the name of the view's argument."
+                )
+                yield effect % {"policy": spec.name, "name": name}
+
+
+def _takes(endpoint: Endpoint, argument: str) -> bool:
+    return any(
+        argument in part.pattern.regex.groupindex
+        or argument in getattr(part, "default_args", getattr(part, "default_kwargs", ()))
+        for part in endpoint.chain
+    )
 
 
 def _dropped_by_tiers(specs: Iterable[PolicySpec]) -> Iterator[str]:
@@ -139,8 +183,8 @@ def _lifted_blocks(changed: Iterable[Difference]) -> Iterator[str]:
     for name, count in blocks.order_by("policy__name").values_list("policy__name").annotate(Count("pk")):
         if name in stopped:
             effect = ngettext(
-                "Policy %(policy)s is no longer enforced, so the %(count)d block under it blocks nothing.",
-                "Policy %(policy)s is no longer enforced, so the %(count)d blocks under it block nothing.",
+                "Policy %(policy)s stops being enforced, and so the %(count)d block under it blocks nothing.",
+                "Policy %(policy)s stops being enforced, and so the %(count)d blocks under it block nothing.",
                 count,
             )
             yield effect % {"policy": name, "count": count}
@@ -151,7 +195,7 @@ def missing_groups(tiers: dict[str, list[str]]) -> Iterator[str]:
     for tier, groups in tiers.items():
         for group in (name for name in groups if name not in existing):
             effect = _(
-                "Tier %(tier)s lists the group '%(group)s', which does not exist, so it puts nobody in the tier."
+                "Tier %(tier)s lists the group “%(group)s”, which does not exist, so it puts nobody in the tier."
             )
             advice = [_("Did you mean “%s”?") % name for name in get_close_matches(group, existing, 1)]
             yield " ".join([effect % {"tier": tier, "group": group}, *advice])

@@ -14,4 +14,4 @@ register = template.Library()
 @register.simple_tag
 def tiers_losing_groups(groups: Any) -> str:
     effects = group_deletion_effects(group.name for group in (groups if isinstance(groups, Iterable) else [groups]))
-    return format_html_join("", '<p class="errornote" role="alert">{}</p>', ((effect,) for effect in effects))
+    return format_html_join("", '<p class="ratelimits-warning" role="alert">{}</p>', ((effect,) for effect in effects))

@@ -39,6 +39,8 @@ def edited(policy, **changes):
     [
         ("/api/itmes", "Did you mean “/api/items”?"),
         ("GET /apl/**", "Did you mean “GET /api/**”?"),
+        ("/api/", "Did you mean “/api/**”?"),
+        ("/api/serch", "Did you mean “/api/export”?"),  # Not /search: the start of the path is right.
         ("view:login", "Did you mean “view:admin:login”?"),
         ("view:zzzz", "of this site."),
         ("/search,/health", "It looks like several routes: give each one separately."),
@@ -85,6 +87,18 @@ def test_a_policy_that_covers_nothing(admin_client, fields, nothing):
     assert ["covers no URL" in each for each in effects] == [True] * nothing
 
 
+@pytest.mark.parametrize(("routes", "nothing"), [("/search", True), ("/search\n/health", False)])
+def test_a_policy_that_is_always_replaced(admin_client, routes, nothing):
+    form = POLICY | {"routes": routes, "replaced_by": make_policy("wide", "9/s", routes=["/search"]).pk}
+    effect = "Policy p limits nothing: on every URL that it covers, it is replaced by wide."
+    assert asked(admin_client.post(url("policy_add"), form)) == [effect] * nothing
+
+
+def test_a_url_part_that_no_url_has(admin_client):
+    [effect] = asked(admin_client.post(url("policy_add"), POLICY | {"routes": "/search", "per_values": "url: id"}))
+    assert "url:id, which none of its URLs has, so it counts by IP address instead" in effect
+
+
 def test_a_tier_row_that_drops_the_daily_limit(admin_client, capsys):
     rows = {"limits-TOTAL_FORMS": 3, "limits-2-tier": Tier.objects.create(name="pro").pk}
     for row, period in ((1, "day"), (2, "min")):
@@ -103,7 +117,11 @@ def test_a_policy_that_stops_being_enforced_lifts_its_blocks(admin_client):
     [effect] = asked(admin_client.post(page_of(policy), edited(policy, routes="/search", mode="shadow")))
     assert "the 1 block under it blocks nothing" in effect
     action = {"action": "turn_off", "_selected_action": policy.pk}
-    assert effect in admin_client.post(url("policy_changelist"), action, follow=True).text
+    question = admin_client.post(url("policy_changelist"), action)
+    assert asked(question) == [effect]
+    assert Policy.objects.get().mode == "enforce" and not Change.objects.exists()
+    admin_client.post(url("policy_changelist"), action | confirmation(question))
+    assert Policy.objects.get().mode == "off"
 
 
 def test_the_preview_of_an_import_names_the_effects(admin_client):
@@ -120,14 +138,18 @@ def test_the_preview_of_an_import_names_the_effects(admin_client):
     [
         (
             {"routes": ["/search", "POST /api/items"], "per": ["ip", "body:email"], "who": "anonymous"},
-            "It limits all requests from anonymous callers to POST /api/items and /search, "
-            "separately for each IP address and “email” in the body.",
+            "It limits requests to POST /api/items and /search: counted per IP address and email; "
+            "only for anonymous callers.",
         ),
         (
             {"routes": ["/back-office/**"], "per": [], "counts": "failures", "mode": "shadow"},
-            "It refuses nobody, but counts failed requests from anyone to the admin, in one budget that all share.",
+            "pages of the admin: counted for all callers together; only failed requests count.",
         ),
-        ({"routes": ["/**"], "mode": "off"}, "would otherwise limit all requests from anyone to 11 endpoints"),
+        (
+            {"routes": ["POST /back-office/login"], "per": ["user"]},
+            "to POST /back-office/login: counted per user; not for requests with no user.",
+        ),
+        ({"routes": ["/**"], "mode": "off"}, "It is off, and would otherwise limit requests to"),
     ],
 )
 def test_the_page_says_who_is_counted_where_and_shows_no_json(staff, fields, sentence):
@@ -144,6 +166,7 @@ def test_the_page_says_who_is_counted_where_and_shows_no_json(staff, fields, sen
         ({"routes": "POST login"}, "Did you mean 'POST /login'?"),
         ({"routes": "GTE /search"}, "'GTE' is not an HTTP method"),
         ({"routes": "/search /health"}, "This looks like several routes."),
+        ({"per_values": "email"}, "A part of the request starts with body:"),
         ({"name": "taken"}, "A policy with this name already exists."),
     ],
 )
@@ -151,6 +174,16 @@ def test_an_error_names_the_mistake(admin_client, typed, error):
     make_policy("taken", "1/s")
     page = words(admin_client.post(url("policy_add"), POLICY | typed))
     assert error in page and "Use letters" not in page
+
+
+def test_the_list_shows_the_urls_whose_views_name_a_policy(admin_client):
+    make_policy("export", "1/s", routes=["/search"])
+    assert "<div>/search</div><div>/api/export" in admin_client.get(url("policy_changelist")).text
+
+
+def test_a_limits_row_has_no_button_that_deletes_its_tier(admin_client):
+    page = admin_client.get(url("policy_add")).text
+    assert "add_id_limits-0-tier" in page and "delete_id_limits-0-tier" not in page
 
 
 # Tiers
@@ -166,7 +199,7 @@ def test_a_tiers_group_that_is_deleted(admin_client, staff):
         assert "“paying” puts its members in the rate limit tier pro" in page.text and "Yes, I" in page.text
     group.delete()
     [effect] = asked(admin_client.post(page_of(tier), {"name": "pro", "groups": "paying", "priority": 1}))
-    assert "'paying', which does not exist" in effect
+    assert "“paying”, which does not exist" in effect
     for page in (url("tier_changelist"), page_of(tier)):
         assert "paying (no such group)" in staff("view_tier").get(page).text
 
@@ -272,6 +305,18 @@ def test_a_block_that_covers_the_operator(effects_of, client, policy):
     assert "the admin and its sign-in page will answer" in effect
     assert ("your own address, 127.0.0.1" in effect) == (effects_of.way != "command")
     assert client.get("/back-office/login/").status_code == 403
+
+
+def test_a_block_under_a_policy_for_the_admins_sign_in_names_only_that_page(effects_of):
+    make_policy("sign-in", "5/min", routes=["POST view:admin:login"])
+    [effect] = effects_of("127.0.0.0/8", "block", policy="sign-in")
+    assert ": POST /back-office/login will answer" in effect and effect.endswith("403.")
+
+
+@pytest.mark.parametrize("page", ["override_add", "set_override"])
+@pytest.mark.parametrize("typed", ["203.0.113.999", "203.0.113.*", "203.0.113.1-203.0.113.9"])
+def test_a_mistyped_address_is_not_taken_for_a_name(admin_client, page, typed):
+    assert "is not an address or a range" in admin_client.post(url(page), {"subject": typed, "action": "block"}).text
 
 
 def test_staff_who_block_themselves_hear_that_they_cannot_undo_it(staff):

@@ -59,7 +59,7 @@ def test_a_mistyped_route(sign_in):
     expect(page.locator(".field-what_it_does")).to_contain_text("matches no URL")
     fill(page, routes="/search")
     press(page, "Save and continue editing")
-    expect(page.locator(".field-what_it_does")).to_contain_text("It limits all requests from anyone to /search")
+    expect(page.locator(".field-what_it_does")).to_contain_text("It limits requests to /search")
 
 
 def test_support_means_to_raise_a_limit(sign_in):

@@ -143,8 +143,9 @@ def test_a_policy_that_a_view_names_stays(admin_client):
 
 def test_advice(admin_client):
     policy = make_policy("p", "1/s")
-    assert "by IP address alone" in text(edit(admin_client, policy, per=[], per_values="body:email"))
+    assert 'class="warning"' not in text(edit(admin_client, policy, per=[], per_values="body:email"))
     page = text(admin_client.get(f"{POLICIES}{policy.pk}/change/"))
+    assert "by IP address alone" in page
     assert "only overrides for an address" in page and 'value="team"' in page and 'value="names"' in page
 
 

@@ -12,7 +12,8 @@ from tests.support.lockout import LOCKOUT, MODEL
 pytestmark = [pytest.mark.live, pytest.mark.browser]
 SET_UP = """
 from django.contrib.auth import authenticate
-from django.contrib.auth.models import User
+from django.contrib.auth.models import Group, User
+from ratelimits.models import Override, Tier
 User.objects.create_superuser("operator", password="operator")
 for name in ("alice", "bob", "carol"):
     User.objects.create_user(name)
@@ -20,6 +21,8 @@ for name in ("alice", "bob", "carol"):
         authenticate(username=name, password="wrong")
 make_policy("search", "2/day", routes=["/search"], per=["ip"])
 make_policy("wide", "1000/min", "9000/hour", "20000/day", routes=["/api/**"])
+Override.objects.create(subject="192.0.2.9", action="block", policy=make_policy("old", "1/s", routes=["/contact"]))
+Tier.objects.create(name="pro", groups=[Group.objects.create(name="paying").name])
 """
 PAGES = [
     *("policy/", "policy/add/", "policy/1/change/", "policy/1/history/", "policy/1/delete/", "policy/import/?starter"),
@@ -115,6 +118,23 @@ def test_add_a_policy_and_turn_it_off(web, page):
     wait_until(lambda: web.get("/health").status == 429)
     run_action(page, "/health", "turn_off")
     wait_until(lambda: web.get("/health").status == 200)
+
+
+@in_both_admins
+def test_an_action_that_lifts_a_block_asks_first(page):
+    follow(page, "Policies")
+    page.locator("#result_list tr", has_text="old").locator(".action-select").check()
+    page.locator("[name=action]").select_option("shadow")
+    with page.expect_navigation():
+        page.locator("button[name=index]").click()
+    expect(page.get_by_role("alert")).to_contain_text("the 1 block under it blocks nothing")
+    press(page, "Change the mode")
+    expect(page.locator("#result_list tr", has_text="old")).to_contain_text("Shadow")
+
+
+def test_the_warning_on_a_groups_delete_page_stands_out(page):
+    page.goto("../auth/group/1/delete/")
+    expect(page.get_by_role("alert")).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
 
 
 def test_explain_a_request(page):

@@ -159,7 +159,7 @@ def test_a_view_without_the_throttle_is_no_problem(serve):
 
 def test_a_tier_whose_group_does_not_exist(django_user_model):
     Tier.objects.create(name="pro", groups=["paying"])
-    assert "'paying', which does not exist" in found()["W007"]
+    assert "“paying”, which does not exist" in found()["W007"]
     assert "Passed, with warnings" in command("check")
     with pytest.raises(CommandError):
         command("check", "--strict")
