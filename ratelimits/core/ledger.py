@@ -396,7 +396,7 @@ def _settle(book: Ledger | Bucket, order: Order, now: int, verdicts: list[Verdic
     if order.unsettled and not (order.lengths and order.action != o.SETTLE and order.receipt <= now):
         change = order.cost if order.action == o.SETTLE else -order.cost
         book.unsettled = max(book.unsettled + change, 0)
-        if change > 0:
+        if change >= 0 and book.unsettled:  # No change is how a request that runs long renews its lease.
             book.unsettled_until = now + o.LEASE
     receipt = book.add(order, now) if order.action == o.RENEW else 0
     if order.action == o.SETTLE:

@@ -24,6 +24,8 @@ RENEW_AFTER = LEASE / 3000  # Seconds.
 Held = tuple[FailoverStore, Budget]  # A charge settles in the store that took it.
 Settlement = list[tuple[Held, Order]]
 _leases: set["Reservation"] = set()
+# Those with charges that could bring a ban if they were taken for settled. Unlike a WeakSet, it is copied atomically.
+_awaiting: set[weakref.ref["Reservation"]] = set()
 
 
 def outcomes_of(status: int | None, *, wrong_credentials: bool) -> list[str]:
@@ -46,11 +48,13 @@ class Reservation:
         for budget in budgets:
             if budget.order.unsettled and (budget.receipt or not budget.order.cost):  # A free one may get a cost.
                 self._charges.append((store, budget))
+                if budget.ban:
+                    _awaiting.add(weakref.ref(self, _awaiting.discard))
             elif budget.receipt and budget.order.window == AT_ONCE:
                 self._slots.append((store, copy(budget)))  # The headers show the slot as taken.
                 _leases.add(self)
-                if not _renewing.due:
-                    _renewing.ask()
+        if (_leases or _awaiting) and not _renewing.due:
+            _renewing.ask()
 
     @property
     def has_slots(self) -> bool:
@@ -114,6 +118,11 @@ class Reservation:
             with suppress(StoreError):
                 run_sync(_send(_orders(slots, RENEW), aio=False))
             self._slots.extend(slots)
+            for store, budget in self._charges:
+                if budget.ban:
+                    order = budget.order._replace(action=KEEP, cost=0, receipt=budget.receipt)
+                    with suppress(StoreError):
+                        run_sync(store.run([(budget.key, order)], aio=False))
         if abandoned or self._released:
             self.close()
 
@@ -178,10 +187,12 @@ async def _send(settlement: Settlement, *, aio: bool) -> Decision:
 
 
 def _renew_leases() -> bool:
-    for reservation in _leases.copy():
+    due = _leases | {each for ref in _awaiting.copy() if (each := ref()) and each._charges}
+    for reservation in due:
         reservation.renew()
-    return bool(_leases)
+    return bool(due)
 
 
 _renewing = Job("leases", 1.0, _renew_leases)
 after_fork(_leases.clear)
+after_fork(_awaiting.clear)

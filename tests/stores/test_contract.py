@@ -150,6 +150,13 @@ def test_nobody_waits_a_period_for_an_unsettled_charge(run):
     assert run(0, pending)[:3] == (1, 0, HOUR)
 
 
+@pytest.mark.parametrize("rate", ["1/hour", "1/hour bucket"])
+def test_keeping_none_of_a_charge_renews_its_lease(run, rate):
+    pending = order(rate, unsettled=True)
+    run(LEASE // 2, pending._replace(action=KEEP, cost=0, receipt=run(0, pending).receipt))
+    assert run(LEASE, pending)[:3] == (1, 0, SECOND)
+
+
 def test_a_charge_that_nobody_settles_stays(run):
     run(0, order("1/hour", unsettled=True))
     assert run(LEASE, order("1/hour", unsettled=True))[:3] == (1, 0, HOUR - LEASE)

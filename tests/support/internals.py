@@ -3,6 +3,8 @@
 Each function imports what it needs, so that a change inside the package breaks only the tests that depend on it.
 """
 
+from unittest.mock import patch
+
 
 def forget_decorated_policies():
     """``@ratelimit`` notes its policy for the whole process, and the tests' sites share one process."""
@@ -81,6 +83,14 @@ def shorten_leases(seconds):
     from ratelimits.core import orders
 
     orders.LEASE = seconds * 1000
+
+
+def renew_leases():
+    """Do now what the background job does every 20 seconds."""
+    from ratelimits.engine import reservations
+
+    with patch.object(reservations, "RENEW_AFTER", 0):
+        reservations._renew_leases()
 
 
 def background_job(name, work):

@@ -412,7 +412,7 @@ for index = 1, #KEYS do
       and struct.unpack('<I4', ARGV[1], LENGTHS_AT + (index - 1) * ORDER_SIZE) > 0) then
       local change = order.action == SETTLE and order.cost or -order.cost
       book.unsettled = math.max(book.unsettled + change, 0)
-      if change > 0 then book.unsettled_until = now + LEASE end
+      if change >= 0 and book.unsettled > 0 then book.unsettled_until = now + LEASE end
     end
     local receipt = order.action == RENEW and order.class.add(book, order) or 0
     if order.action == SETTLE then receipt, order.cost = order.class.amend(book, order, order.cost), 1 end
