@@ -10,7 +10,7 @@ from asgiref.sync import sync_to_async
 from ratelimits.callers.caller import Caller
 from ratelimits.core.decision import Budget, as_datetime
 from ratelimits.core.ledger import MOST_USED, calendar_end
-from ratelimits.core.orders import BUCKET, CALENDAR, PEEK
+from ratelimits.core.orders import BAN, BUCKET, CALENDAR, PEEK
 from ratelimits.core.policies import API_KEY, PLAIN_PARTS
 from ratelimits.core.rates import Rate
 from ratelimits.engine.charges import Charges, terms
@@ -66,12 +66,14 @@ def _batches(rules: RuleSet, names: Collection[str], request: Any) -> list[Charg
     budgets = []
     for policy in sorted(keys, key=lambda policy: keys[policy]):  # A cluster takes one call for each key.
         if (not names or policy.name in names) and not _is_replaced(policy, keys, caller):
-            for limit in terms(policy, caller, keys[policy]).limits:
+            for limit in (limits := terms(policy, caller, keys[policy]).limits):
                 # A shadow that costs nothing refuses nothing, even while its store is unavailable.
                 order = limit.order._replace(action=PEEK, cost=0, stage=0, shadow=True)
                 if order.window != BUCKET:  # A verdict says only what is left, which would hide an overdraft.
                     order = order._replace(amount=MOST_USED, capacity=MOST_USED)
                 budgets.append(Budget(policy.spec, limit.rate, limit.key(keys[policy]), order))
+            if limits and (ban := policy.ban(keys[policy])):  # Read as a budget, so that `used` stays true.
+                budgets.append(Budget(policy.spec, limits[0].rate, ban[0], ban[1]._replace(stage=0, shadow=True)))
     charges = Charges(caller, [], action=PEEK)
     return [charges.part(budgets[start : start + _BATCH]) for start in range(0, len(budgets), _BATCH)]
 
@@ -99,14 +101,19 @@ def _is_replaced(policy: LivePolicy, own: Collection[LivePolicy], caller: Caller
 
 
 def _report(answers: list[tuple[Charges, int]]) -> list[Usage]:
-    found = [_describe(budget, now) for charges, now in answers for budget in charges.budgets]
+    read = [(budget, now) for charges, now in answers for budget in charges.budgets]
+    bans = {each.policy.name: now + each.wait_ms for each, now in read if each.order.window == BAN and each.refused}
+    found = [_describe(each, now, bans.get(each.policy.name)) for each, now in read if each.order.window != BAN]
     return sorted(found, key=lambda each: (each.policy, each.rate.seconds))
 
 
-def _describe(budget: Budget, now: int) -> Usage:
+def _describe(budget: Budget, now: int, banned_until: int | None) -> Usage:
     spec, order, used = budget.policy, budget.order, budget.limit - budget.remaining
     reset_at = as_datetime(budget.reset_ms) if used and budget.rate.period else None
     if not used and order.window == CALENDAR:
         reset_at = as_datetime(calendar_end(order.period, order.anchor, now))
     limit = budget.rate.capacity
-    return Usage(spec.name, spec.description, budget.rate, limit, used, max(limit - used, 0), reset_at)
+    remaining = max(limit - used, 0)
+    if banned_until:
+        remaining, reset_at = 0, as_datetime(max(banned_until, budget.reset_ms))
+    return Usage(spec.name, spec.description, budget.rate, limit, used, remaining, reset_at)

@@ -3,6 +3,7 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from datetime import timedelta
 from html import unescape
 
 import pytest
@@ -12,13 +13,15 @@ from django.core.management import CommandError
 from django.http import HttpResponse
 from django.test import AsyncClient, Client
 from django.urls import path
+from django.utils import timezone
 
-from ratelimits import RateLimited, charge, hold, peek, reset
+from ratelimits import RateLimited, charge, hold, peek, reset, usage
 from ratelimits.models import Change, Policy
 from ratelimits.testing import override_policy
 from tests.admin.test_stale_forms import Tab
 from tests.helpers import make_policy, statuses
-from tests.support.clients import url
+from tests.support import internals
+from tests.support.clients import START, url
 from tests.support.commands import export_policies, import_policies, run
 from tests.urls import urlpatterns as site_patterns
 
@@ -106,6 +109,17 @@ def test_a_request_that_outlasts_its_charge_does_not_get_the_next_one_banned(clo
         assert wait_after() == 1
 
 
+def test_a_request_that_runs_for_minutes_gets_nobody_banned(clock):
+    banning("1/hour", counts="failures", ban="1d")
+    with hold("p", key=ADDRESS):
+        for _ in range(4):
+            clock.tick(30)
+            internals.renew_leases()
+        assert wait_after() == 1
+    clock.tick(1)
+    assert (wait_after(), wait_after()) == (0, DAY)
+
+
 def test_statuses_narrow_successes_too(visitor):
     make_policy("p", "1/min", routes="/**", counts="successes", statuses=[201])
     assert [visitor.get(f"/status/{each}").status_code for each in (200, 404, 201, 200)] == [200, 404, 201, 429]
@@ -158,13 +172,15 @@ def test_only_the_spent_one_of_several_values_is_banned(visitor, clock):
 
 
 @pytest.mark.parametrize("counts", ["requests", "failures"])
-def test_a_crowd_is_one_offence_on_every_store(each_store, counts):
+def test_a_crowd_is_one_offence_on_every_store(each_store, counts, rf):
     banning("5/min", durable=each_store == "durable", counts=counts)
     wait_after()
     with ThreadPoolExecutor(8) as threads:
         waits = sorted(threads.map(wait_after, [1] * 24))
     assert waits[:4] == [0] * 4 and 570 < waits[4] <= waits[-1] == 600
     assert f"ip:{ADDRESS}" in run("activity").partition("BANNED UNTIL")[2]
+    [budget] = usage(request=rf.get("/", REMOTE_ADDR=ADDRESS))
+    assert budget.reset_at > timezone.now() + timedelta(minutes=9)
     reset("p", key=ADDRESS)
     assert (wait_after(5), wait_after()) == (0, 600)
 
@@ -185,6 +201,25 @@ def test_a_ban_costs_no_call_and_its_flood_hardly_any(visitor, count_in, redis_s
     assert statuses(lambda: visitor.get("/.env"), 30) == [429] * 30
     assert redis_server.client.info("commandstats")["cmdstat_evalsha"]["calls"] == 1
     assert all(redis_server.client.pttl(key) > 0 for key in redis_server.client.scan_iter())
+
+
+def test_usage_shows_nothing_left_until_a_ban_ends(rf, clock):
+    banning("1/min", "9/hour", ban="2h")
+    make_policy("q", "5/min", per="ip")
+    wait_after(2)
+    clock.tick(61)
+    minute, hour, other = usage(request=rf.get("/", REMOTE_ADDR=ADDRESS))
+    assert [(each.used, each.remaining) for each in (minute, hour, other)] == [(0, 0), (1, 0), (0, 5)]
+    assert minute.reset_at == hour.reset_at == START + timedelta(hours=2)
+    clock.tick(7200 - 61)
+    assert [each.remaining for each in usage("p", request=rf.get("/", REMOTE_ADDR=ADDRESS))] == [1, 9]
+
+
+def test_more_bans_are_listed_than_refusals_are_kept(clock):
+    banning("1/min")
+    for number in range(210):
+        wait_after(2, key=f"198.51.100.{number}")
+    assert run("activity", "--all").count(" p banned ") == 210
 
 
 def test_an_exemption_holds():
