@@ -110,8 +110,9 @@ def _report(player: Player, name: str) -> dict[str, Any]:
         "allowed": tally.allowed,
         "refused": sum(each.count for each in tally.refused.values()),
         "callers_refused": len(tally.refused),
+        "callers_banned": sum(each.bans > 0 for each in tally.refused.values()),
         "callers": [
-            {"caller": caller, "refused": each.count, "route": each.route}
+            {"caller": caller, "refused": each.count, "bans": each.bans, "route": each.route}
             | {"first": as_datetime(each.first_ms), "last": as_datetime(each.last_ms)}
             for caller, each in sorted(tally.refused.items(), key=lambda item: -item[1].count)
         ],
@@ -136,6 +137,9 @@ def _print_policies(command: BaseCommand, policies: dict[str, Any]) -> None:
         )
         head = [_("Caller"), _("Refused"), _("First"), _("Last"), _("Route")]
         table(command, _("%(policy)s: refused most", policy=name), head, refused)
+        banned = sorted((each for each in policy["callers"] if each["bans"]), key=lambda each: -each["bans"])
+        title = _("%(policy)s: banned most, of %(n)s in all", policy=name, n=f"{len(banned):,}")
+        table(command, title, [_("Caller"), _("Bans")], ((each["caller"], each["bans"]) for each in banned[:10]))
         near = (
             (each["caller"], f"{each['used']:,}", each["limit"], local_time(each["at"])) for each in policy["nearest"]
         )

@@ -21,6 +21,7 @@ policies.site = { routes = ["/**"], per = ["ip"], limits = ["120/min", "3000/hou
 policies.sign-in = { routes = ["POST /sign-in"], per = ["ip"], limits = ["10/min"] }
 policies.misses = { routes = ["/vps/**"], per = ["ip"], counts = "failures", limits = ["20/min"] }
 """
+SCANNERS = ONE.replace('"120/min"]', '"20/min"], counts = "failures", statuses = [404], ban = ["10min", "1h", "1d"]')
 
 
 def log(lines, *, as_json=False, slugs=False):
@@ -59,6 +60,7 @@ def main():
         site, rows = Site(folder := Path(name), ROOT_URLCONF="tests.support.urls").migrate(), []
         (folder / "one.toml").write_text(ONE)
         (folder / "three.toml").write_text(THREE)
+        (folder / "scanners.toml").write_text(SCANNERS)
         (folder / "two.toml").write_text(ONE.replace('"120/min"', '"120/min", "3000/hour"'))
         cases = [("One limit", size, {}, "--policies=one.toml") for size in SIZES]
         cases += [
@@ -66,6 +68,7 @@ def main():
             ("One limit, a quarter of the paths new slugs", SIZES[0], {"slugs": True}, "--policies=one.toml"),
             ("Two limits", SIZES[0], {}, "--policies=two.toml"),
             ("Three policies, one counting failures", SIZES[0], {}, "--policies=three.toml"),
+            ("A ban for 404s", SIZES[0], {}, "--policies=scanners.toml"),
             ("`--suggest`", SIZES[0], {}, "--suggest"),
         ]
         for title, size, kind, option in cases:

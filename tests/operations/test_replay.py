@@ -55,7 +55,8 @@ def test_the_report_says_who_was_refused_and_when_and_who_came_near(log):
         "allowed": 6,
         "refused": 2,
         "callers_refused": 1,
-        "callers": [{"caller": ANN, "refused": 2, "route": "GET /plain", "first": first, "last": last}],
+        "callers_banned": 0,
+        "callers": [{"caller": ANN, "refused": 2, "bans": 0, "route": "GET /plain", "first": first, "last": last}],
         "nearest": [{"caller": BOB, "used": 2, "limit": "3/min", "at": "2030-01-01T12:01:02Z"}],
         "notes": [],
     }
@@ -99,6 +100,8 @@ def test_the_verdicts_are_those_of_the_same_requests_live(log, client, clock, se
     make_policy("failures", "2/min calendar", routes=["view:plain"], counts="failures")
     make_policy("query", "1/min", routes=["POST /api"], per=["query:q"])
     make_policy("rest", "4/min", routes=["/api", "/scope"], replaced_by=["named"], who="anonymous")
+    make_policy("scan", "2/min", routes=["/**"], per=["ip"], counts="failures", statuses=[404], ban=["5s", "20s"])
+    make_policy("made", "3/min", routes=["/plain", "/missing"], counts="successes", count_refused=True)
     paths = ["/plain", "/plain?status=404", "/health", "/function", "/scope", "/missing", "/welcome", "/fr/orders/123/"]
     paths += ["/en/orders/0456/", "/vps/123/console", "/vps/0123/console", "/vps/456/console", "/api?q=a", "/api?q=b"]
     dice, lines, live, second = random.Random(seed), [], 0, 0
@@ -129,9 +132,13 @@ def test_outcomes_follow_the_logged_status(log, counts, expected):
 
 
 def test_a_ban_for_listed_statuses_runs_on_the_logs_clock(log):
-    make_policy("p", "2/min", routes=["/**"], per=["ip"], counts="failures", statuses=[404], ban="10min")
+    make_policy("p", "2/min", routes=["/**"], per=["ip"], counts="failures", statuses=[404], ban="10min, 1h")
     sent = [(0, 401), (1, 401), (2, 401), (3, 404), (4, 404), (5, 404), (300, 200), (700, 200)]
-    assert refused(log(line(second, status=status) for second, status in sent)) == {ANN: 2}
+    sent += [(701, 404), (702, 404), (703, 200), (4302, 200), (4303, 200)]
+    path = log(line(second, status=status) for second, status in sent)
+    policy = replay(path)["policies"]["p"]
+    assert (policy["callers_banned"], policy["callers"][0]["bans"], policy["refused"]) == (1, 2, 4)
+    assert f"p: banned most, of 1 in all\nCALLER BANS\n{ANN} 2" in run("replay", path)
 
 
 @pytest.mark.parametrize(

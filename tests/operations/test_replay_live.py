@@ -15,6 +15,14 @@ policies.site = { routes = ["/**"], exclude = ["/health"], per = ["ip"], limits 
 policies.named = { limits = ["5/hour"] }
 policies.console = { routes = ["/vps/{id}/console"], per = ["url:id"], limits = ["3/day bucket"] }
 policies.misses = { routes = ["/missing/**"], per = ["ip"], counts = "failures", limits = ["4/hour"] }
+
+[policies.scanners]
+routes = ["/**"]
+per = ["ip"]
+counts = "failures"
+statuses = [404]
+limits = ["20/min"]
+ban = ["10min", "1h", "1d"]
 """
 LOAD = {
     "127.0.1.1": ["/plain", "/health", "/api?page=2"] * 25,
@@ -22,6 +30,7 @@ LOAD = {
     "127.0.1.3": [f"/missing/é{n}" for n in range(7)] + ["/things", "/things/"],
     "127.0.1.4": ["/vps/123/console", "/vps/456/console"] * 4,
     "127.0.1.5": ["/plain"] * 39,
+    "127.0.1.6": [f"/{n}.php" for n in range(22)] + ["/plain"] * 3,
 }
 
 
@@ -52,10 +61,11 @@ def test_a_replay_gives_the_verdicts_that_the_servers_gave(tmp_path):
                 answers = [pool.request("GET", path, retries=False) for path in paths]
             live.update((answer.json()["policy"], address) for answer in answers if answer.status == 429)
         wait_until(lambda: all(len(log.read_bytes().splitlines()) == requests for log in logs))
-    assert sorted(live.values()) == [2, 3, 3, 10]
+    assert sorted(live.values()) == [2, 3, 3, 5, 10]
     for log in logs:
         report = json.loads(site.manage("ratelimits", "replay", log, "--json").stdout)
         callers = [(name, each) for name, policy in report["policies"].items() for each in policy["callers"]]
         assert {(name, each["caller"]): each["refused"] for name, each in callers} == live
         assert (report["requests"], report["skipped"]) == (requests, 0)
         assert report["policies"]["site"]["nearest"][0]["used"] == 39
+        assert report["policies"]["scanners"]["callers_banned"] == 1

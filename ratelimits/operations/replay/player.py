@@ -7,12 +7,14 @@ from heapq import nlargest
 from ratelimits.callers.caller import Caller
 from ratelimits.conf import get_conf
 from ratelimits.core.addresses import Address
+from ratelimits.core.decision import Budget
+from ratelimits.core.orders import AT_ONCE, BANNED, CHARGE, PEEK
 from ratelimits.core.policies import ANONYMOUS, ANYONE, BAD_CREDENTIALS, ENFORCE, OFF, PLAIN_PARTS, parse_policy
 from ratelimits.core.rates import Rate
 from ratelimits.core.translation import gettext as _
 from ratelimits.engine.charges import Charges, applicable
 from ratelimits.engine.limiter import Limiter
-from ratelimits.engine.reservations import Reservation, outcomes_of
+from ratelimits.engine.reservations import Reservation, is_counted, outcomes_of
 from ratelimits.models.policies import StoredPolicy
 from ratelimits.operations.policy_file import import_policies
 from ratelimits.operations.policy_file.reading import read_document
@@ -71,6 +73,7 @@ class Refused:
     first_ms: int
     last_ms: int = 0
     count: int = 0
+    bans: int = 0
 
 
 @dataclass
@@ -81,11 +84,14 @@ class Tally:
     refused: dict[str, Refused] = field(default_factory=dict)
     peaks: dict[str, tuple[float, Rate, int]] = field(default_factory=dict)  # The share used, of what, and when.
     least_share: float = 0.0
+    banned_until: dict[str, int] = field(default_factory=dict)  # By the ban's key.
 
-    def refuse(self, caller: str, route: str, now: int) -> None:
-        record = self.refused.get(caller) or self.refused.setdefault(caller, Refused(route, now))
+    def refuse(self, caller: str, page: Page, budget: Budget, now: int) -> None:
+        record = self.refused.get(caller) or self.refused.setdefault(caller, Refused(page.match.route, now))
         record.count, record.last_ms = record.count + 1, now
         self.peaks.pop(caller, None)
+        if budget.ban and budget.refused == BANNED and self.banned_until.get(budget.ban[0], 0) <= now:
+            record.bans, self.banned_until[budget.ban[0]] = record.bans + 1, now + budget.wait_ms
 
     def reach(self, caller: str, share: float, rate: Rate, now: int) -> None:
         if caller not in self.refused and (caller not in self.peaks or share > self.peaks[caller][0]):
@@ -105,27 +111,40 @@ class Player:
         self.refused = self.blocked = self.logged_refusals = 0
         self._unlogged = {part for policy in rules.policies.values() for part in _unlogged(policy)}
 
-    def _charges(self, address: Address, page: Page) -> Charges:
+    def _charges(self, address: Address, page: Page, status: int) -> Charges:
         """None of the site's functions is called, since the request that they would be given is not the real one."""
         caller = Caller(self.rules)
         caller.request = caller.http = page.request
         caller.match, caller.address = page.match, address
         caller.idents = dict.fromkeys(self._unlogged, caller.ident("ip"))
-        return Charges(caller, applicable(caller, page.match.policies, set()), cost=1)
+        charges = Charges(caller, applicable(caller, page.match.policies, set()), cost=1)
+        if charges.needs_settling:  # The outcome is known, so a quicker peek replaces a charge that would come back.
+            charges.needs_settling, happened = False, outcomes_of(status, wrong_credentials=status == 401)
+            for budget in charges.budgets:
+                if budget.order.unsettled and not is_counted(budget.policy, happened, status):
+                    budget.order = budget.order._replace(action=PEEK)
+                else:
+                    charges.needs_settling |= budget.order.unsettled or budget.order.window == AT_ONCE
+        return charges
 
     def play(self, traffic: Traffic) -> None:
         limiter = Limiter(self.rules, with_failover(MemoryStore(lambda: self.now)), lambda: self.now)
         reusable: dict[Hashable, Charges] = {}  # A decision that admits and is final changes only their verdicts.
         for self.now, address, page, status in traffic:
-            charges = reusable.pop(key := (address.text, page.owes), None) or self._charges(address, page)
+            key = address.text, page.owes, status
+            charges = reusable.pop(key, None) or self._charges(address, page, status)
             reservation = Reservation() if charges.needs_settling else None
             refusal, last = limiter.decide(charges, reservation).refusal, None
+            if charges.refused:
+                _charge_refused_peeks(limiter, charges)
             # As in the console, a policy counts a request as neither if another refuses it at the same stage.
             for budget in charges.budgets:
-                if budget.policy is not last and budget.receipt:
+                if budget.policy is last:
+                    continue
+                if budget.refused:
+                    self.tallies[(last := budget.policy).name].refuse(address.caller, page, budget, self.now)
+                elif not refusal or budget.order.stage < charges.budgets[-1].order.stage:
                     self.tallies[(last := budget.policy).name].allowed += 1
-                elif budget.policy is not last and budget.refused:
-                    self.tallies[(last := budget.policy).name].refuse(address.caller, page.match.route, self.now)
             if reservation:
                 answered = None if refusal else status
                 reservation.close(outcomes_of(answered, wrong_credentials=answered == 401), status)
@@ -141,3 +160,13 @@ class Player:
                 reusable.clear()
             elif not reservation:
                 reusable[key] = charges
+
+
+def _charge_refused_peeks(limiter: Limiter, charges: Charges) -> None:
+    """Only a charge starts a ban, or counts although it is refused. These are sure to be refused too."""
+    refusing = {each.order.policy for each in charges.budgets if each.refused and each.refused != BANNED}
+    peeks = [each for each in charges.budgets if each.order.action == PEEK and each.order.policy in refusing]
+    for budget in peeks:
+        budget.order = budget.order._replace(action=CHARGE)
+    if peeks:
+        limiter.decide(charges.part(peeks))
