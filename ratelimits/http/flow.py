@@ -144,7 +144,7 @@ def _charges(state: RequestState, limiter: Limiter, request: Any, stage: Stage) 
     if state.applied:  # One that did not apply stays open: a later entry point may yet know a token's user.
         policies = tuple(policy for policy in policies if policy.name not in state.applied)
     identify = stage is Stage.IDENTITY_CHECKED and (match.needs_identity or overrides.blocks_by_identity)
-    if not (policies or overrides.blocks or identify):
+    if not (policies or overrides.blocks or (identify and match.counts_credentials)):
         return None
     caller = state.caller = Caller(limiter.rules, request, match)
     if identify:

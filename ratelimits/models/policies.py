@@ -4,17 +4,17 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from django.core.exceptions import NON_FIELD_ERRORS, ObjectDoesNotExist, ValidationError
-from django.db import models
+from django.db import models, transaction
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ratelimits.core import policies as spec
 from ratelimits.core import rates
 from ratelimits.core.errors import InvalidValue
-from ratelimits.models.revision import primary_database
+from ratelimits.models.revision import NotingManager, NotingQuerySet, primary_database
 from ratelimits.models.validation import ValidatedModel, check_names, validate, validate_change
 from ratelimits.utils.urlconf import named_policies
 
@@ -83,6 +83,20 @@ class Tier(ValidatedModel):
             faults += (fault for fault in check_names([*others, self.name], "Tier") if fault.policy == self.name)
         _raise((fault.field, fault.message) for fault in faults)
         self.name, self.groups = self.name.strip(), values["groups"]
+
+
+class PolicyQuerySet(NotingQuerySet):
+    def delete(self) -> tuple[int, dict[str, int]]:
+        """MySQL checks foreign keys row by row, so policies that go together first let go of each other."""
+        with transaction.atomic(self.db):
+            pks = list(self.values_list("pk", flat=True))
+            together = Policy.objects.using(self.db).filter(pk__in=pks)
+            together.filter(capped_by__in=pks).update(capped_by=None)
+            return NotingQuerySet.delete(together)
+
+
+class PolicyManager(NotingManager):
+    queryset_class = PolicyQuerySet
 
 
 class Policy(ValidatedModel):
@@ -247,6 +261,8 @@ class Policy(ValidatedModel):
     # Set by a form that saves more than the columns. The formset validates the limits, through `limit_faults`.
     limit_formset: Any = None
     new_replaced_by: Iterable["Policy"] | None = None
+
+    objects: ClassVar[PolicyManager] = PolicyManager()
 
     class Meta:
         ordering = ["name"]

@@ -305,7 +305,7 @@ def test_the_commands_see_both_stores(both):
     make_policy("quota", "20/month", **EVERYWHERE)
     found = run("usage", "ip:127.0.0.0/24")
     assert all(f" {number} " in found for number in (7, 17, 27)), found
-    assert "durable 17 of 20" in run("explain", "GET", "/nowhere", f"ip:{KEY}")
+    assert "IP address 17 of 20" in run("explain", "GET", "/nowhere", f"ip:{KEY}")
     assert stores.get_durable_store().store.description in run("status").partition("Counts of durable policies")[2]
     assert "Reset 3 budgets" in run("reset", f"ip:{KEY}")
     assert [left("burst"), left(), left("other"), worker()()] == [10, 20, 30, 19]

@@ -286,14 +286,16 @@ def test_curl_succeeds_on_its_first_retry(gunicorn):
 
 @pytest.mark.parametrize(
     ("path", "headers", "calls"),
-    [("/free/api", ALICE, 0), ("/early/api", ALICE, 1), ("/both/api", ALICE, 2), ("/both/plain", {}, 1)],
+    [("/free/api", ALICE, 0), ("/early/api", ALICE, 1), ("/both/api", ALICE, 1), ("/both/plain", {}, 1)],
 )
-def test_one_store_call_before_authentication_and_one_after(server, module_redis, path, headers, calls):
+def test_a_caller_with_room_takes_one_store_call(server, module_redis, path, headers, calls):
     server.get(path, headers=headers)  # Loads the script.
     with module_redis.commands() as sent:
         for _ in range(5):
             assert server.get(path, headers=headers).status == 200
-    assert len([command for command in sent if "{ip:" in command or "{user:" in command]) == 5 * calls
+    made = len([command for command in sent if "{ip:" in command or "{user:" in command])
+    first_in_each_worker = 2 if path == "/both/api" else 0  # That one checks the address by itself.
+    assert 5 * calls <= made <= 5 * calls + first_in_each_worker
 
 
 def test_a_request_makes_no_query_of_ours_and_groups_are_read_once_in_a_while(make_site, settings):

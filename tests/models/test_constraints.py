@@ -2,8 +2,9 @@
 
 import pytest
 from django.db import IntegrityError, transaction
+from django.db.models import RestrictedError
 
-from ratelimits.models import Limit
+from ratelimits.models import Limit, Policy
 from tests.helpers import make_policy
 from tests.sites import Site
 
@@ -16,6 +17,16 @@ def test_a_number_out_of_range_is_refused(column, value):
     with pytest.raises(IntegrityError), transaction.atomic():
         Limit.objects.update(**{column: value})
     assert str(Limit.objects.get()) == "5/min bucket burst 2"
+
+
+@pytest.mark.django_db
+def test_a_policy_is_deleted_together_with_its_cap_but_not_without_it():
+    make_policy("cap", "9/min")
+    make_policy("capped", "5/min", capped_by="cap")
+    with pytest.raises(RestrictedError):
+        Policy.objects.filter(name="cap").delete()
+    Policy.objects.all().delete()
+    assert (Policy.objects.count(), Limit.objects.count()) == (0, 0)
 
 
 @pytest.mark.live
