@@ -112,7 +112,7 @@ def main():
             client.force_login(fill(*size))
             results.append([measure(each) for each in work.values()])
         print("Small: 10 policies, 100 overrides. Large: 1,000 policies and endpoints, 10,000 overrides.")
-        print("Commands are timed without Python's start. The snapshot's thread makes one more query.")
+        print("Commands are timed without Python's start. The rules' thread makes one more query.")
         head = ["Page or command", "Small, ms", "Queries", "Large, first time, ms", "Large, ms", "CPU, ms", "Queries"]
         print_table(head, ([name, *small[1::2], *large] for name, small, large in zip(work, *results, strict=True)))
 
