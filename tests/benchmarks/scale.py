@@ -34,7 +34,7 @@ def timed_request(address="192.0.2.1"):
 
 
 def grow(policies, overrides):
-    """Add rows up to these numbers, and return the snapshot. A quarter of the overrides expire, half are ranges."""
+    """Add rows up to these numbers, and return the rules. A quarter of the overrides expire, half are ranges."""
     from ratelimits.models import Override, Policy
     from ratelimits.rules.cache import get_rules
     from tests.helpers import make_policy
@@ -57,10 +57,12 @@ def grow(policies, overrides):
 
 
 def time_per_request():
-    from ratelimits.rules.cache import live
+    from ratelimits.engine import limiter
 
-    def serve(snapshot):
-        live.fresh = lambda: snapshot  # So that the sizes can take turns in one run.
+    get_rules = limiter.get_rules
+
+    def serve(rules):
+        limiter.get_rules = lambda: rules  # So that the sizes can take turns in one run.
 
     sizes = [(10, 100), (100, 100), (1000, 100), (1000, 10_000), (1000, 100_000)]
     contenders = [
@@ -68,7 +70,7 @@ def time_per_request():
         for size in sizes
     ]
     race(contenders)
-    del live.fresh
+    limiter.get_rules = get_rules
     rows = [(f"{p:,}", f"{o:,}", each.median) for (p, o), each in zip(sizes, contenders, strict=True)]
     print_table(["Policies", "Overrides", "Request (µs)"], rows)
 
@@ -77,7 +79,9 @@ def reloads():
     """Changes as another process would make them, while this one serves a request every millisecond."""
     from ratelimits.models import Limit, Override
     from ratelimits.models.revision import revised
-    from ratelimits.rules.cache import get_rules, live
+    from ratelimits.rules.cache import get_cache, get_rules
+
+    live = get_cache()
 
     def sweep():
         (thread := Thread(target=live._sweep)).start()
@@ -85,9 +89,9 @@ def reloads():
 
     def changing(change):
         def start():
-            before = get_rules().built_at
+            before = get_rules()
             change()
-            return lambda: get_rules().built_at != before
+            return lambda: get_rules() is not before
 
         return start
 
