@@ -77,11 +77,14 @@ def sentinel_cache(ports, location="redis://main/0", **options):
 
 @contextmanager
 def sentinel(folder):
-    """A primary, its replica, and a Sentinel that promotes the replica after a second of silence."""
+    """A primary, its replica, and a Sentinel that promotes the replica after three seconds of silence.
+
+    Sentinel pings once a second, so with less it may take a healthy primary for dead.
+    """
     with Redis(folder) as primary, Redis(folder, "--replicaof", "127.0.0.1", primary.port) as replica:
         wait_until(lambda: is_in_step(replica))
-        config = f"sentinel monitor main 127.0.0.1 {primary.port} 1\nsentinel down-after-milliseconds main 1000\n"
-        with Redis(folder, "--sentinel", config=config + "sentinel failover-timeout main 3000\n") as watcher:
+        config = f"sentinel monitor main 127.0.0.1 {primary.port} 1\nsentinel down-after-milliseconds main 3000\n"
+        with Redis(folder, "--sentinel", config=config + "sentinel failover-timeout main 6000\n") as watcher:
             wait_until(lambda: [r for r in watcher.client.sentinel_slaves("main") if r["master-link-status"] == "ok"])
             yield SimpleNamespace(primary=primary, replica=replica, cache=sentinel_cache([watcher.port]))
 
