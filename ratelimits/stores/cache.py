@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from secrets import token_hex
 from typing import Any, NamedTuple, TypeVar
@@ -129,8 +130,9 @@ class CacheStore(LockingStore):
             self._release(cache, locks, deadline)
 
     def _release(self, cache: BaseCache, locks: list[str], deadline: float) -> None:
-        while locks and time.monotonic() < deadline + self._timeout / 2:  # Later, it may be another's.
-            self._unlock(cache, locks.pop())
+        with suppress(Exception):  # It must not hide the call's own result or error. A lock that stays is broken later.
+            while locks and time.monotonic() < deadline + self._timeout / 2:  # Later, it may be another's.
+                self._unlock(cache, locks.pop())
 
     def _unlock(self, cache: BaseCache, lock: str) -> None:
         cache.delete(lock)

@@ -180,6 +180,18 @@ def test_a_cleared_budget_leaves_no_key(backend, cache):
         assert cache.get("rl1:key{a}") is None
 
 
+def test_a_failed_unlock_does_not_hide_why_the_call_failed(memcached):
+    store = open_store(memcached.cache, TIMEOUT=0.3)
+
+    def change(values, now):
+        memcached.freeze()
+        time.sleep(0.03)
+        return None, {0: (b"value", now + 1000)}
+
+    with pytest.raises(StoreError, match="No answer within"):
+        store.update(["key{a}"], change)
+
+
 def test_a_sync_caller_waits_one_timeout_for_a_frozen_server(memcached, backend):
     store = open_store(backend, TIMEOUT=0.5)
     charge(store, "key{a}")
