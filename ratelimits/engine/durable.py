@@ -60,8 +60,8 @@ class DurableCounts:
                 await self._in_thread(self._load, aio=aio)
         return bool(self._durable or self._durable_at)
 
-    def concerns(self, orders: Iterable[Order]) -> bool:
-        return any(map(self._may_be_in_database, orders))
+    async def concerns(self, orders: Iterable[Order], *, aio: bool) -> bool:
+        return await self.is_in_use(aio=aio) and any(map(self._may_be_in_database, orders))
 
     async def catch_up(self, entries: Sequence[Entry], *, aio: bool) -> None:
         """Add to these budgets' store what the other has counted. If either is unavailable, a later call does."""

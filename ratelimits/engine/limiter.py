@@ -69,7 +69,7 @@ class Limiter:
     async def charge(self, charges: Charges, reservation: Reservation | None, *, aio: bool) -> int:
         """Fill in each budget's verdict. Returns the time of the verdicts."""
         durable = None if not self.durable or self.durable.is_idle else self.durable
-        if durable and await durable.is_in_use(aio=aio) and durable.concerns(map(_ORDER, charges.budgets)):
+        if durable and await durable.concerns(map(_ORDER, charges.budgets), aio=aio):
             now = await charge_both(charges, durable, partial(self._charge_in, durable=durable, aio=aio), aio=aio)
         else:
             now = await self._charge_in(self.store, charges, aio=aio)
@@ -128,7 +128,7 @@ class Limiter:
 
     async def _read(self, charges: Charges, *, aio: bool) -> int:
         durable = self.durable
-        if durable and await durable.is_in_use(aio=aio) and durable.concerns(map(_ORDER, charges.budgets)):
+        if durable and await durable.concerns(map(_ORDER, charges.budgets), aio=aio):
             return await read_both(charges, durable, partial(self._charge_in, aio=aio), aio=aio)
         return await self._charge_in(self.store, charges, aio=aio)
 
@@ -143,7 +143,7 @@ class Limiter:
         self._refusals.clear()
         entries = [(key, order._replace(action=CLEAR)) for key, order in entries]
         durable = self.durable
-        if durable and await durable.is_in_use(aio=aio) and durable.concerns(order for _, order in entries):
+        if durable and await durable.concerns((order for _, order in entries), aio=aio):
             return await durable.clear(entries, aio=aio)
         return await self.store.clear(entries, aio=aio)
 

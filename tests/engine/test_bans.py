@@ -23,19 +23,11 @@ from tests.helpers import make_policy, statuses
 from tests.support import internals
 from tests.support.clients import START, url
 from tests.support.commands import export_policies, import_policies, run
+from tests.support.logs import SCANNERS
 from tests.urls import urlpatterns as site_patterns
 
 pytestmark = [pytest.mark.django_db, pytest.mark.urls(__name__)]
 ADDRESS, DAY = "203.0.113.9", 86_400
-SCANNERS = """
-[policies.scanners]
-routes = ["/**"]
-per = ["ip"]
-counts = "failures"
-statuses = [404]
-limits = ["20/min"]
-ban = ["10min", "1h", "1d"]
-"""
 
 
 def nested(request, depth):

@@ -8,6 +8,7 @@ import urllib3
 
 from tests.servers import AS_ROOT, Server, free_port, program, wait_until
 from tests.sites import Site
+from tests.support.logs import SCANNERS
 from tests.support.manual import block
 
 POLICIES = """
@@ -15,15 +16,8 @@ policies.site = { routes = ["/**"], exclude = ["/health"], per = ["ip"], limits 
 policies.named = { limits = ["5/hour"] }
 policies.console = { routes = ["/vps/{id}/console"], per = ["url:id"], limits = ["3/day bucket"] }
 policies.misses = { routes = ["/missing/**"], per = ["ip"], counts = "failures", limits = ["4/hour"] }
-
-[policies.scanners]
-routes = ["/**"]
-per = ["ip"]
-counts = "failures"
-statuses = [404]
-limits = ["20/min"]
-ban = ["10min", "1h", "1d"]
 """
+POLICIES += SCANNERS
 LOAD = {
     "127.0.1.1": ["/plain", "/health", "/api?page=2"] * 25,
     "127.0.1.2": ["/function", "/scope"] * 4,
