@@ -17,7 +17,7 @@ from ratelimits.core.policies import parse_name
 from ratelimits.core.rates import parse_rates
 from ratelimits.exceptions import REFUSALS
 from ratelimits.http import flow
-from ratelimits.http.state import Stage, state_of
+from ratelimits.http.state import ADDRESS_CHECKED, state_of
 from ratelimits.utils.urlconf import decorated
 
 V = TypeVar("V", bound=Callable[..., Any])
@@ -79,21 +79,23 @@ def _wrap(view: Any, name: str) -> Any:
 
 
 def _call(view: Callable[[], Any], names: flow.Names, request: HttpRequest, *, authenticated: bool) -> Any:
-    if not flow.check(request, authenticated=authenticated, required=names):
-        return flow.refuse(request)
+    state = state_of(request)
+    if not flow.check(state, request, authenticated=authenticated, required=names):
+        return flow.refuse(state, request)
     try:
         return view()
     except REFUSALS as refused:
-        return flow.answer_raised(request, refused)
+        return flow.answer_raised(state, request, refused)
 
 
 async def _acall(view: Callable[[], Any], names: flow.Names, request: HttpRequest, *, authenticated: bool) -> Any:
-    if not await flow.acheck(request, authenticated=authenticated, required=names):
-        return await flow.arefuse(request)
+    state = state_of(request)
+    if not await flow.acheck(state, request, authenticated=authenticated, required=names):
+        return await flow.arefuse(state, request)
     try:
         return await view()
     except REFUSALS as refused:
-        return await sync_to_async(flow.answer_raised)(request, refused)
+        return await sync_to_async(flow.answer_raised)(state, request, refused)
 
 
 def _check_in_api(request: Request, names: flow.Names) -> None:
@@ -118,7 +120,7 @@ def _is_api(view: Any, args: tuple[Any, ...], request: HttpRequest) -> bool:
     if drf.is_view(instance := _instance(view, args)):
         drf.watch(instance)  # It was made before this decorator ran.
         return True
-    return state_of(request).stage is Stage.ADDRESS_CHECKED or drf.is_view(view)
+    return state_of(request).stage == ADDRESS_CHECKED or drf.is_view(view)
 
 
 @cache

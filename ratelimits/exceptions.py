@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.utils.functional import cached_property
 from django.utils.translation import gettext as _
 from rest_framework.exceptions import APIException, ErrorDetail, Throttled
 
@@ -18,8 +19,14 @@ class RateLimited(Throttled):
             raise ValueError("This decision allowed the request.")
         self.decision, self.refusal = decision, decision.refusal
         self.status_code = self.refusal.status
-        self.wait = decision.retry_after
-        self.detail = ErrorDetail(self.refusal.message, self.refusal.code)
+
+    @cached_property
+    def wait(self) -> int | None:  # type: ignore[override]
+        return self.decision.retry_after
+
+    @cached_property
+    def detail(self) -> ErrorDetail:  # type: ignore[override]
+        return ErrorDetail(self.refusal.message, self.refusal.code)
 
     def __reduce__(self) -> tuple[Any, ...]:  # Task queues pickle exceptions.
         return type(self), (self.decision,)

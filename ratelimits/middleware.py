@@ -28,14 +28,18 @@ class RateLimitMiddleware:
     def __call__(self, request: HttpRequest) -> Any:
         return (flow.aserve if self.async_mode else flow.serve)(request, self.get_response)
 
-    def process_view(self, request: HttpRequest, view: Any, *arguments: Any) -> HttpResponseBase | None:
-        return None if flow.check(request, authenticated=flow.is_plain(view)) else flow.refuse(request)
+    def process_view(self, request: HttpRequest, view: Any, args: Any, kwargs: Any) -> HttpResponseBase | None:
+        state = state_of(request)
+        return None if flow.check(state, request, authenticated=flow.is_plain(view)) else flow.refuse(state, request)
 
-    async def aprocess_view(self, request: HttpRequest, view: Any, *arguments: Any) -> HttpResponseBase | None:
-        return None if await flow.acheck(request, authenticated=flow.is_plain(view)) else await flow.arefuse(request)
+    async def aprocess_view(self, request: HttpRequest, view: Any, args: Any, kwargs: Any) -> HttpResponseBase | None:
+        state = state_of(request)
+        allowed = await flow.acheck(state, request, authenticated=flow.is_plain(view))
+        return None if allowed else await flow.arefuse(state, request)
 
     def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponseBase | None:
         if not isinstance(exception, REFUSALS):
             return None
-        state_of(request).add(exception.decision)
-        return flow.refuse(request)
+        state = state_of(request)
+        state.add(exception.decision)
+        return flow.refuse(state, request)

@@ -65,7 +65,7 @@ class UsageView(APIView):
             names = [name for name in state.match.spared if not state.limiter.rules.policies[name].needs_identity]
             if request.successful_authenticator or api_key(unwrap(request), None):
                 names = [each.policy for each in self.budgets if each.policy in names and not each.remaining]
-            flow.check(request, authenticated=False, scopes=tuple(sorted(names)))
+            flow.check(state, request, authenticated=False, scopes=tuple(sorted(names)))
         add_never_cache_headers(response)
         return super().finalize_response(request, response, *args, **kwargs)
 

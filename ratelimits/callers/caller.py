@@ -35,7 +35,7 @@ _FIELDS = ("header:", "query:", "body:")
 
 def _fits_primary_key(text: str) -> bool:
     try:
-        return text.isdigit() or str(get_user_model()._meta.pk.to_python(text)) == text
+        return str(get_user_model()._meta.pk.to_python(text)) == text
     except ValidationError:
         return False
 
@@ -43,14 +43,7 @@ def _fits_primary_key(text: str) -> bool:
 class Caller:
     """Until `identify`, only what can be read off the request is known. Code may `supply` the parts instead."""
 
-    user_pk: str | None = None
-    auth: object = None  # The API key.
-    identified = False
-    api_error: Exception | None = None  # The caller's own fault, which DRF raised while the site's code was asked.
-    missed: tuple[tuple[LivePolicy, str], ...] = ()  # Policies that could not count it, and the part that each lacked.
-    values: tuple[tuple[str, str, str], ...] = ()  # Each fingerprint that was made, with its key part and its value.
     current_request: Any = None  # The one being served, where code charges a key and gives no request.
-    _overrides: list[LiveOverride] | None = None
     _in_any_tenant: tuple[str, ...] = ()  # Idents that the public schema's overrides may name.
 
     def __init__(self, rules: RuleSet, request: Any = None, match: RouteMatch | None = None) -> None:
@@ -58,6 +51,13 @@ class Caller:
         self.http = unwrap(request)
         self.address = None if request is None else client_address(self.http, rules.conf)
         self.idents: dict[str, str | None] = {}
+        self.identified = False
+        self.user_pk: str | None = None
+        self.auth: object = None  # The API key.
+        self.api_error: Exception | None = None  # The caller's own fault, which DRF raised in the site's code.
+        self.missed: tuple[tuple[LivePolicy, str], ...] = ()  # Policies that cannot count it, and the part each lacks.
+        self.values: tuple[tuple[str, str, str], ...] = ()  # Each fingerprint that was made, its part and its value.
+        self._overrides: list[LiveOverride] | None = None
 
     def identify(self) -> None:
         self.identified, self._overrides = True, None
@@ -66,7 +66,7 @@ class Caller:
         auth_is_user = user is not None and credentials.is_user(user)
         try:
             if not auth_is_user:
-                user = None if is_plainly_anonymous(self.request) else self.request.user
+                user = None if self.request is self.http and is_plainly_anonymous(self.http) else self.request.user
             if user and user.is_authenticated:
                 pk = getattr(user, "pk", None)
                 self.user_pk = str((getattr(user, "id", None) or user) if pk is None else pk)
@@ -158,7 +158,8 @@ class Caller:
         if self.user_pk is None:
             return None
         # Code may give any key in a user's place. One that cannot be a user's may be a secret, so it is hashed.
-        return ident("user" if _fits_primary_key(self.user_pk) else "key", self.user_key or "", self.rules.salt)
+        kind = "user" if self.user_pk.isdigit() or _fits_primary_key(self.user_pk) else "key"
+        return ident(kind, self.user_pk + tenant_suffix(), self.rules.salt)
 
     @property
     def user_key(self) -> str | None:

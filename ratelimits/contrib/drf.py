@@ -36,17 +36,17 @@ def install() -> None:
 
 
 def watch(view: Any) -> None:
-    if "_ratelimits" not in vars(view):
+    if not hasattr(view, "_ratelimits"):
         _Watcher(view).watch_initial()
 
 
 def check(request: Any, view: Any, *, scopes: flow.Names = (), required: flow.Names = ()) -> bool:
     """Decide a request that DRF has authenticated. False means that a budget refuses; other refusals are raised."""
     state = state_of(request)
-    allowed = flow.check(request, authenticated=True, scopes=scopes, required=required)
+    allowed = flow.check(state, request, authenticated=True, scopes=scopes, required=required)
     if view is None:
         return allowed
-    watcher = view.__dict__.get("_ratelimits") or _Watcher(view)
+    watcher = getattr(view, "_ratelimits", None) or _Watcher(view)
     watcher.checked = True
     if not state.will_close:
         watcher.close_with_view(state)
@@ -85,10 +85,8 @@ def _note_wrong_guess(state: RequestState) -> None:
 class _Watcher:
     """Stands in for methods of one view instance."""
 
-    checked = False
-
     def __init__(self, view: Any) -> None:
-        self._view, view._ratelimits = view, self
+        self._view, view._ratelimits, self.checked = view, self, False
         self._handle_exception, view.handle_exception = view.handle_exception, self.handle_exception
 
     def handle_exception(self, error: Exception) -> Any:
@@ -96,7 +94,7 @@ class _Watcher:
         if not (state := state_of(request)).will_close:
             return self._handle_exception(error)
         if isinstance(error, REFUSALS):
-            return flow.answer_raised(request, error)
+            return flow.answer_raised(state, request, error)
         if isinstance(error, AuthenticationFailed):
             _note_wrong_guess(state)
         return self._handle_exception(error)
@@ -148,12 +146,12 @@ class _Watcher:
 
     def close_with_view(self, state: RequestState) -> None:
         """For the throttle alone. An exception would get past it, so it cannot hold anything."""
-        state.will_close = True
+        self._state, state.will_close = state, True
         self._finalize, self._view.finalize_response = self._view.finalize_response, self.finalize_response
         if state.reservation:
             flow.abandon(state)
 
     def finalize_response(self, *args: Any, **kwargs: Any) -> HttpResponseBase:
-        response = flow.close(request := unwrap(self._view.request), self._finalize(*args, **kwargs))
+        response = flow.close(self._state, request := unwrap(self._view.request), self._finalize(*args, **kwargs))
         forget_state(request)
         return response

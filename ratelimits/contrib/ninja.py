@@ -21,7 +21,7 @@ from ninja.utils import is_async_callable
 from ratelimits.contrib.openapi import document
 from ratelimits.exceptions import REFUSALS
 from ratelimits.http import credentials, flow
-from ratelimits.http.state import RequestState, Stage, state_of
+from ratelimits.http.state import IDENTITY_CHECKED, RequestState, state_of
 from ratelimits.utils.urlconf import all_endpoints
 
 
@@ -98,9 +98,9 @@ def _run_checks(run_checks: Any) -> Any:
         error = run_checks(_noting_secrets(operation, request), request)
         if state.match.counts_credentials:
             _note_verdict(state, request)
-        if error or flow.check(request, authenticated=True, required=_names(operation)):
+        if error or flow.check(state, request, authenticated=True, required=_names(operation)):
             return error
-        return flow.refuse(request)
+        return flow.refuse(state, request)
 
     return wrapper
 
@@ -109,15 +109,15 @@ def _arun_checks(run_checks: Any) -> Any:
     async def wrapper(operation: Operation, request: HttpRequest) -> Any:
         if not (state := state_of(request)).will_close:
             return await run_checks(operation, request)
-        if state.stage is Stage.IDENTITY_CHECKED:
+        if state.stage == IDENTITY_CHECKED:
             await sync_to_async(flow.enter_api)(state, request)
         state.api_request = request
         error = await run_checks(_noting_secrets(operation, request), request)
         if state.match.counts_credentials:
             await sync_to_async(_note_verdict)(state, request)
-        if error or await flow.acheck(request, authenticated=True, required=_names(operation)):
+        if error or await flow.acheck(state, request, authenticated=True, required=_names(operation)):
             return error
-        return await flow.arefuse(request)
+        return await flow.arefuse(state, request)
 
     return wrapper
 
@@ -171,8 +171,8 @@ def _on_exception(on_exception: Any) -> Any:
         if (state := state_of(request)).will_close and _is_on_event_loop():
             state.add(error.decision)
             return HttpResponse(status=error.status_code)  # `aclose` renders the refusal in its place, on a thread.
-        response = flow.answer_raised(request, error)
-        return response if state.will_close else flow.close(request, response)
+        response = flow.answer_raised(state, request, error)
+        return response if state.will_close else flow.close(state, request, response)
 
     return wrapper
 

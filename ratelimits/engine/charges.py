@@ -19,6 +19,7 @@ from ratelimits.stores.failover import FailoverStore
 
 ORDINARY = "ordinary"
 UNREADABLE = ""  # In place of a key that cannot be told.
+Held = tuple[FailoverStore, Budget]  # A charge settles in the store that took it.
 
 
 class Terms(NamedTuple):
@@ -143,6 +144,10 @@ class Charges:
         part = copy(self)
         part.budgets, part.refused = budgets, 0
         return part
+
+    @property
+    def held(self) -> list[Held]:
+        return [(part.store, budget) for part in self.parts or [self] if part.store for budget in part.budgets]
 
     @property
     def is_admitted(self) -> bool:

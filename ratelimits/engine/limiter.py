@@ -1,9 +1,10 @@
 """Charges in, a decision out. Every entry point ends here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from itertools import filterfalse
 from operator import attrgetter
+from typing import Any
 
 from django.utils.translation import gettext as _
 
@@ -47,6 +48,7 @@ class Limiter:
         """
         self.durable, self._warns = durable, warns and any(each.spec.warn_at for each in rules.policies.values())
         self.rules, self.store, self._clock, self._recorder = rules, store, clock, recorder
+        self._has_shadows = not all(policy.enforced for policy in rules.policies.values())
         self._now = clock or now_ms
         self._refusals = RecentRefusals(self._now)
         self.forget_refusals = self._refusals.clear
@@ -59,24 +61,28 @@ class Limiter:
         return signal_low(decision) if may_run_low else decision
 
     async def adecide(self, charges: Charges, reservation: Reservation | None = None) -> Decision:
+        may_run_low = self._warns and watch(charges)
+        if not (may_run_low or charges.needs_settling):
+            return self.conclude(charges, await self.charge(charges, reservation, aio=True))
+
         async def decide() -> Decision:
             return self.conclude(charges, await self.charge(charges, reservation, aio=True))
 
-        if self._warns and watch(charges):
-            return await signal_low_after(run_to_the_end(decide()), charges.budgets)
-        return await (run_to_the_end(decide()) if charges.needs_settling else decide())
+        return await signal_low_after(run_to_the_end(decide()), charges.budgets)
 
-    async def charge(self, charges: Charges, reservation: Reservation | None, *, aio: bool) -> int:
+    def charge(self, charges: Charges, reservation: Reservation | None, *, aio: bool) -> Coroutine[Any, Any, int]:
         """Fill in each budget's verdict. Returns the time of the verdicts."""
-        durable = None if not self.durable or self.durable.is_idle else self.durable
-        if durable and await durable.concerns(map(_ORDER, charges.budgets), aio=aio):
+        if charges.needs_settling or (self.durable and not self.durable.is_idle):
+            return self._charge_and_reserve(charges, reservation, aio=aio)
+        return self._charge_in(self.store, charges, aio=aio)
+
+    async def _charge_and_reserve(self, charges: Charges, reservation: Reservation | None, *, aio: bool) -> int:
+        if (durable := self.durable) and await durable.concerns(map(_ORDER, charges.budgets), aio=aio):
             now = await charge_both(charges, durable, partial(self._charge_in, durable=durable, aio=aio), aio=aio)
         else:
             now = await self._charge_in(self.store, charges, aio=aio)
         if reservation and charges.needs_settling:
-            for part in charges.parts or [charges]:
-                if part.store:
-                    reservation.add(part.store, part.budgets)
+            reservation.add(charges.held)
         return now
 
     async def _charge_in(
@@ -113,7 +119,8 @@ class Limiter:
 
     def conclude(self, charges: Charges, now: int) -> Decision:
         """Leave out the shadow policies, name the refusal, and tell the activity record."""
-        decision = Decision(now, [*filterfalse(_IS_SHADOW, charges.budgets)], charges.refusal, charges.budgets)
+        enforced = [*filterfalse(_IS_SHADOW, charges.budgets)] if self._has_shadows else charges.budgets
+        decision = Decision(now, enforced, charges.refusal, charges.budgets)
         request_ids = self._recorder.record(charges, now) if self._recorder and charges.action == CHARGE else {}
         if charges.refused and (worst := longest_wait(decision.budgets)):
             decision.refusal = Refusal.over_budget(worst, decision.budgets, request_ids.get(worst.policy.name, ""))

@@ -5,11 +5,11 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from copy import copy
 
 from ratelimits.core.decision import Budget, Decision
 from ratelimits.core.orders import AT_ONCE, GIVE_BACK, KEEP, LEASE, RENEW, SETTLE, Order
 from ratelimits.core.policies import BAD_CREDENTIALS, FAILURES, SUCCESSES, PolicySpec
+from ratelimits.engine.charges import Held
 from ratelimits.engine.extra_keys import own_verdicts, with_extra_keys
 from ratelimits.engine.low_budgets import signal_low, signal_low_after
 from ratelimits.stores.base import StoreError
@@ -21,7 +21,6 @@ from ratelimits.utils.threads import Job, after_fork
 OUTCOMES = (SUCCESSES, FAILURES, BAD_CREDENTIALS)
 RENEW_AFTER = LEASE / 3000  # Seconds.
 
-Held = tuple[FailoverStore, Budget]  # A charge settles in the store that took it.
 Settlement = list[tuple[Held, Order]]
 _leases: set["Reservation"] = set()
 # Those with charges that could bring a ban if they were taken for settled. Unlike a WeakSet, it is copied atomically.
@@ -44,14 +43,15 @@ class Reservation:
         self._released = False
         self._renewed_at = time.monotonic()
 
-    def add(self, store: FailoverStore, budgets: list[Budget]) -> None:
-        for budget in budgets:
+    def add(self, charges: Sequence[Held]) -> None:
+        for store, budget in charges:
             if budget.order.unsettled and (budget.receipt or not budget.order.cost):  # A free one may get a cost.
                 self._charges.append((store, budget))
                 if budget.ban:
                     _awaiting.add(weakref.ref(self, _awaiting.discard))
             elif budget.receipt and budget.order.window == AT_ONCE:
-                self._slots.append((store, copy(budget)))  # The headers show the slot as taken.
+                slot = Budget(budget.policy, budget.rate, budget.key, budget.order, receipt=budget.receipt)
+                self._slots.append((store, slot))  # A copy, so that the headers show the slot as taken.
                 _leases.add(self)
         if (_leases or _awaiting) and not _renewing.due:
             _renewing.ask()
@@ -75,12 +75,12 @@ class Reservation:
         if self._charges:
             signal_low(run_sync(_send(self._outcomes(happened, status), aio=False)))
 
-    def cancel(self, store: FailoverStore, budgets: list[Budget]) -> None:
+    def cancel(self, charges: Sequence[Held]) -> None:
         """Give these charges back, whether or not they are among ours."""
-        keys = {budget.key for budget in budgets}
+        keys = {budget.key for _, budget in charges}
         self._charges = [held for held in self._charges if held[1].key not in keys]
         self._slots.extend([held for held in self._take_slots() if held[1].key not in keys])
-        run_sync(give_back(store, budgets, aio=False))
+        run_sync(give_back(charges, aio=False))
 
     def close(self, happened: Collection[str] = OUTCOMES, status: int | None = None) -> None:
         """Settle all, and give the slots back. ``status`` is the response's, if there is one."""
@@ -100,7 +100,7 @@ class Reservation:
     def _closing(self, happened: Collection[str], status: int | None = None) -> Settlement:
         self._released = True
         _leases.discard(self)
-        return _orders(self._take_slots(), GIVE_BACK) + self._outcomes(happened, status)
+        return _orders(self._take_slots(), GIVE_BACK) + (self._outcomes(happened, status) if self._charges else [])
 
     def _take_slots(self) -> list[Held]:
         """Whoever pops a slot owns it, so a release and a renewal need no lock between them."""
@@ -134,8 +134,8 @@ def is_counted(policy: PolicySpec, happened: Collection[str], status: int | None
     return status in policy.statuses if status else not (policy.counts == FAILURES and SUCCESSES in happened)
 
 
-async def give_back(store: FailoverStore, budgets: list[Budget], *, aio: bool) -> None:
-    await _send(_orders([(store, budget) for budget in budgets], GIVE_BACK), aio=aio)
+async def give_back(charges: Sequence[Held], *, aio: bool) -> None:
+    await _send(_orders(charges, GIVE_BACK), aio=aio)
 
 
 async def settle_at(charges: Sequence[Held], cost: int, *, aio: bool) -> None:

@@ -29,9 +29,7 @@ async def charge_both(charges: Charges, durable: DurableCounts, charge_in: Charg
             now = await charge_in(durable.database, lasting)
         parts += cached, lasting
         if not (cached.is_admitted and lasting.is_admitted):
-            for part in cached, lasting:
-                if part.store:
-                    await give_back(part.store, [budget for budget in part.budgets if budget.receipt], aio=aio)
+            await give_back([held for held in (*cached.held, *lasting.held) if held[1].receipt], aio=aio)
             break
     answered = {budget for part in parts for budget in part.budgets}
     charges.parts, charges.budgets = parts, [budget for budget in charges.budgets if budget in answered]

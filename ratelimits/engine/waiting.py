@@ -12,9 +12,9 @@ from dataclasses import replace
 from ratelimits.core.decision import Budget, Decision
 from ratelimits.core.ledger import MOST_USED
 from ratelimits.core.orders import AT_ONCE, BANNED, BUCKET, CHARGE, NEVER, PEEK
-from ratelimits.engine.charges import Charges
+from ratelimits.engine.charges import Charges, Held
 from ratelimits.engine.limiter import Limiter
-from ratelimits.engine.reservations import Held, Reservation, give_back
+from ratelimits.engine.reservations import Reservation, give_back
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.utils.aio import run_to_the_end
 
@@ -64,12 +64,11 @@ class Waiter:
     async def _cancel(self, attempt: Charges) -> None:
         """The reservation's owner gives any slots back."""
         await self._leave_queue()
-        for part in attempt.parts or [attempt]:
-            for budget in part.budgets:
-                if part.store and budget.receipt and budget.order.window == BUCKET:
-                    await self._give_up_turn(part.store, budget)
-                elif part.store and budget.order.window != AT_ONCE:
-                    await give_back(part.store, [budget], aio=self._aio)
+        for store, budget in attempt.held:
+            if budget.receipt and budget.order.window == BUCKET:
+                await self._give_up_turn(store, budget)
+            elif budget.order.window != AT_ONCE:
+                await give_back([(store, budget)], aio=self._aio)
 
     async def _give_up_turn(self, store: FailoverStore, budget: Budget) -> None:
         """Turns go back only from the end of a bucket's queue. One from the middle would be given out twice."""
@@ -80,7 +79,7 @@ class Waiter:
         turns = [each for where, each in _unused_turns.copy() if where is store and each.key == budget.key]
         for turn in sorted(turns, key=lambda turn: -turn.receipt):
             if turn.receipt >= ends_at - 1:  # Receipts are rounded to the millisecond.
-                await give_back(store, [turn], aio=self._aio)
+                await give_back([(store, turn)], aio=self._aio)
                 ends_at = turn.reset_ms
 
     def _next_attempt(self) -> Charges:

@@ -23,7 +23,14 @@ from ratelimits.engine.reservations import Reservation, outcomes_of
 from ratelimits.exceptions import PolicyMissing, RateLimited, missing_policy
 from ratelimits.http import credentials
 from ratelimits.http.headers import add_headers, refusal_response, take_place
-from ratelimits.http.state import RequestState, Stage, current_request, forget_state, state_of
+from ratelimits.http.state import (
+    ADDRESS_CHECKED,
+    IDENTITY_CHECKED,
+    RequestState,
+    current_request,
+    forget_state,
+    state_of,
+)
 from ratelimits.http.streaming import is_small, release_when_sent
 from ratelimits.http.unresolved import as_drf_request, is_redirected_by_django, resolve_late
 from ratelimits.signals import request_refused
@@ -41,7 +48,7 @@ def serve(request: HttpRequest, get_response: Callable[[HttpRequest], HttpRespon
         return get_response(request)
     state.will_close, token = True, current_request.set(request)
     try:
-        return close(request, get_response(request))
+        return close(state, request, get_response(request))
     except BaseException:
         abandon(state)
         raise
@@ -58,7 +65,7 @@ async def aserve(
         return await get_response(request)
     state.will_close, token = True, current_request.set(request)
     try:
-        return await aclose(request, await get_response(request))
+        return await aclose(state, request, await get_response(request))
     except BaseException:
         # When an ASGI client leaves, a sync view runs on. This waits behind it, on its thread.
         await sync_to_async(abandon)(state)
@@ -75,26 +82,24 @@ def is_plain(view: Any) -> bool:
     return plain
 
 
-def check(request: Any, *, authenticated: bool, scopes: Names = (), required: Names = ()) -> bool:
+def check(state: RequestState, request: Any, *, authenticated: bool, scopes: Names = (), required: Names = ()) -> bool:
     """Decide whatever can be decided now and has not been. False means refused.
 
     ``authenticated`` is false where an API framework has yet to find the caller. The view names the policies in
     ``scopes`` and ``required``, and the latter must exist.
     """
-    state = state_of(request)
     limiter = state.limiter = state.limiter or get_limiter()
     for stage in _stages(state, limiter, request, scopes, required, authenticated=authenticated):
         if not state.refusal and (charges := _charges(state, limiter, request, stage)):
             state.add(limiter.decide(charges, state.reservation))
             if state.address_key:
                 limiter.addresses_with_room.note(state.address_key, charges)
-            if state.refusal or state.match.counts_credentials:
+            if state.match.counts_credentials or (state.refusal and request_refused.receivers):
                 _follow_up(state, request)
     return not state.refusal
 
 
-async def acheck(request: HttpRequest, *, authenticated: bool, required: Names = ()) -> bool:
-    state = state_of(request)
+async def acheck(state: RequestState, request: HttpRequest, *, authenticated: bool, required: Names = ()) -> bool:
     limiter = state.limiter = state.limiter or await aget_limiter()
     for stage in _stages(state, limiter, request, (), required, authenticated=authenticated):
         if state.refusal:
@@ -114,22 +119,24 @@ async def acheck(request: HttpRequest, *, authenticated: bool, required: Names =
 
 def _stages(
     state: RequestState, limiter: Limiter, request: Any, scopes: Names, required: Names, *, authenticated: bool
-) -> tuple[Stage, ...]:
+) -> tuple[int, ...]:
     """Match the request to its policies. Returns the stages to go through, each of which is one call to the store."""
-    rules, names = limiter.rules, scopes + required
-    if not state.stage or (names and not state.match.names.issuperset(names)):
-        state.match = rules.matcher.match(unwrap(request), state.match.given + names, required)
-    stage = Stage.IDENTITY_CHECKED if authenticated else Stage.ADDRESS_CHECKED
-    state.stage = stage if stage > state.stage else state.stage
-    if not (rules.enabled and (state.match.policies or state.match.missing or rules.overrides.blocks)):
+    rules, match, names = limiter.rules, state.match, scopes + required
+    if not state.stage or (names and not match.names.issuperset(names)):
+        match = state.match = rules.matcher.match(unwrap(request), match.given + names, required)
+    state.stage = IDENTITY_CHECKED if authenticated else state.stage or ADDRESS_CHECKED
+    if not rules.enabled:
         return ()
-    by_address_first = authenticated and (state.match.address_policies or rules.overrides.blocks)
-    if by_address_first and isinstance(request, HttpRequest) and not is_plainly_anonymous(request):
-        return Stage.ADDRESS_CHECKED, stage  # There is a session's user to load in between.
-    return (stage,)
+    if not (match.address_policies or match.missing or rules.overrides.blocks):
+        return (IDENTITY_CHECKED,) if authenticated and match.policies else ()
+    if not authenticated:
+        return (ADDRESS_CHECKED,)
+    if isinstance(request, HttpRequest) and not is_plainly_anonymous(request):
+        return ADDRESS_CHECKED, IDENTITY_CHECKED  # There is a session's user to load in between.
+    return (IDENTITY_CHECKED,)
 
 
-def _charges(state: RequestState, limiter: Limiter, request: Any, stage: Stage) -> Charges | None:
+def _charges(state: RequestState, limiter: Limiter, request: Any, stage: int) -> Charges | None:
     """What is due at this stage. This may load the user and run the site's functions."""
     match, overrides = state.match, limiter.rules.overrides
     if match.is_console and getattr(getattr(request, "user", None), "is_superuser", False):
@@ -137,13 +144,15 @@ def _charges(state: RequestState, limiter: Limiter, request: Any, stage: Stage) 
     if match.missing:
         state.set_refusal(missing_policy(match.missing))
         return None
-    policies = match.policies if stage is Stage.IDENTITY_CHECKED else match.address_policies
-    if stage is Stage.ADDRESS_CHECKED and match.may_join_checks:
-        state.address_key = policies, client_address(request, limiter.rules.conf).caller
-        policies = () if state.address_key in limiter.addresses_with_room else policies
+    if stage == IDENTITY_CHECKED:
+        policies, identify = match.policies, match.needs_identity or overrides.blocks_by_identity
+    else:
+        policies, identify = match.address_policies, False
+        if match.may_join_checks:
+            state.address_key = policies, client_address(request, limiter.rules.conf).caller
+            policies = () if state.address_key in limiter.addresses_with_room else policies
     if state.applied:  # One that did not apply stays open: a later entry point may yet know a token's user.
         policies = tuple(policy for policy in policies if policy.name not in state.applied)
-    identify = stage is Stage.IDENTITY_CHECKED and (match.needs_identity or overrides.blocks_by_identity)
     if not (policies or overrides.blocks or (identify and match.counts_credentials)):
         return None
     caller = state.caller = Caller(limiter.rules, request, match)
@@ -155,10 +164,10 @@ def _charges(state: RequestState, limiter: Limiter, request: Any, stage: Stage) 
     return charges
 
 
-def _may_block(state: RequestState, limiter: Limiter, request: HttpRequest, stage: Stage) -> bool:
+def _may_block(state: RequestState, limiter: Limiter, request: HttpRequest, stage: int) -> bool:
     """Whether `_charges` must stay off the event loop."""
     match, overrides = state.match, limiter.rules.overrides
-    if stage is Stage.ADDRESS_CHECKED:
+    if stage == ADDRESS_CHECKED:
         return match.address_may_block
     identify = match.needs_identity or overrides.blocks_by_identity
     # An override may give a calendar rate, for which the caller's plan is asked.
@@ -168,7 +177,7 @@ def _may_block(state: RequestState, limiter: Limiter, request: HttpRequest, stag
 
 def enter_api(state: RequestState, api_request: Any) -> None:
     """An API is about to authenticate. If its view was taken for a plain one, undo what was charged on that belief."""
-    if state.stage is Stage.IDENTITY_CHECKED and not (state.api_request or state.refusal):
+    if state.stage == IDENTITY_CHECKED and not (state.api_request or state.refusal):
         state.reopen()
     state.api_request = api_request
 
@@ -185,9 +194,8 @@ def signal_refusal(request: Any, decision: Decision) -> None:
         request_refused.send_robust(Decision, request=request and unwrap(request), decision=decision)
 
 
-def refuse(request: HttpRequest) -> HttpResponseBase:
+def refuse(state: RequestState, request: HttpRequest) -> HttpResponseBase:
     """Render the request's refusal. Its limit headers are added on the way out."""
-    state = state_of(request)
     assert state.decision and state.refusal
     state.rendered = state.refusal
     if not state.refusal.budget and state.refusal.code.startswith(("SIGN_IN_", "policy_missing")):
@@ -195,31 +203,30 @@ def refuse(request: HttpRequest) -> HttpResponseBase:
     return refusal_response(state.match.responder, request, state.decision, state.refusal)
 
 
-def answer_raised(request: HttpRequest, error: RateLimited | PolicyMissing) -> HttpResponseBase:
+def answer_raised(state: RequestState, request: HttpRequest, error: RateLimited | PolicyMissing) -> HttpResponseBase:
     """Answer a refusal that was caught as an exception, and do to ``ATOMIC_REQUESTS`` what that would have done."""
-    state = state_of(request)
-    by_the_view = error.decision is not state.decision
+    if error.decision is state.decision:  # It was raised before the view ran.
+        return refuse(state, request)
     state.add(error.decision)
-    response = refuse(request)  # First, since a site's template may read the database.
-    for connection in connections.all(initialized_only=True) if by_the_view else ():
+    response = refuse(state, request)  # First, since a site's template may read the database.
+    for connection in connections.all(initialized_only=True):
         if connection.settings_dict["ATOMIC_REQUESTS"] and connection.in_atomic_block:
             connection.set_rollback(True)
     return response
 
 
-async def arefuse(request: HttpRequest) -> HttpResponseBase:
-    if state_of(request).match.responder.wants_page(request):  # A site's template may read the database.
-        return await sync_to_async(refuse)(request)
-    return refuse(request)
+async def arefuse(state: RequestState, request: HttpRequest) -> HttpResponseBase:
+    if state.match.responder.wants_page(request):  # A site's template may read the database.
+        return await sync_to_async(refuse)(state, request)
+    return refuse(state, request)
 
 
-def close(request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
+def close(state: RequestState, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
     """Charge what the request never reached, answer a refusal, settle, and add the headers."""
-    state = state_of(request)
-    if state.stage is not Stage.IDENTITY_CHECKED and not state.refusal:
+    if state.stage != IDENTITY_CHECKED and not state.refusal:
         _check_on_the_way_out(state, request, response)
     if state.refusal and state.refusal is not state.rendered:
-        response = take_place(request, response, refuse(request))
+        response = take_place(request, response, refuse(state, request))
     if state.reservation:
         status = None if state.refusal else response.status_code
         happened = outcomes_of(status, wrong_credentials=bool(state.wrong_guesses))
@@ -235,13 +242,12 @@ def close(request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
     return response
 
 
-async def aclose(request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
+async def aclose(state: RequestState, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
     """Adding headers needs no thread, and usually that is all there is to do."""
-    state = state_of(request)
-    decided = state.refusal is state.rendered if state.refusal else state.stage is Stage.IDENTITY_CHECKED
+    decided = state.refusal is state.rendered if state.refusal else state.stage == IDENTITY_CHECKED
     if decided and not (state.reservation or state.after_view):
-        return close(request, response)
-    return await sync_to_async(close)(request, response)
+        return close(state, request, response)
+    return await sync_to_async(close)(state, request, response)
 
 
 def _check_on_the_way_out(state: RequestState, request: HttpRequest, response: HttpResponseBase) -> None:
@@ -255,7 +261,7 @@ def _check_on_the_way_out(state: RequestState, request: HttpRequest, response: H
     may_have_acted = state.stage and response.status_code < 400 and request.method not in SAFE_METHODS
     scopes = state.match.likely_names if response.status_code in (401, 403) else ()
     best_known = (hasattr(request, "auth") and state.api_request) or as_drf_request(request, response)
-    if not check(best_known, authenticated=True, scopes=scopes) and may_have_acted:
+    if not check(state, best_known, authenticated=True, scopes=scopes) and may_have_acted:
         state.set_refusal(None)  # Too late: a 429 would say that nothing was done.
         if request.resolver_match and not state.api_request:  # Its wrapper does work of its own, so check it sooner.
             _plain_views[request.resolver_match.func] = True

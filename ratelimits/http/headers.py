@@ -37,6 +37,8 @@ class _ExposedLimitHeaders(_LimitHeaders):
 def add_headers(responder: Responder, request: HttpRequest, decision: Decision, response: HttpResponseBase) -> None:
     try:
         headers = responder.headers(request, decision)
+        if decision.refusal and decision.refusal.request_id:
+            headers = {**headers, REQUEST_ID_HEADER: decision.refusal.request_id}
         if type(responder) is Responder:
             set_plain_headers(response, headers)
         else:
@@ -47,9 +49,6 @@ def add_headers(responder: Responder, request: HttpRequest, decision: Decision, 
             raise
         report(_FAILED, type(responder).__name__, exc_info=True)
         return add_headers(_PlainResponder(), request, decision, response)
-    if decision.refusal and decision.refusal.request_id:
-        headers = {**headers, REQUEST_ID_HEADER: decision.refusal.request_id}
-        set_plain_headers(response, {REQUEST_ID_HEADER: decision.refusal.request_id})
     all_headers: Any = response.headers
     all_headers.__class__, all_headers.ours = _LimitHeaders, headers  # Cheaper than a copy.
     if "HTTP_ORIGIN" in request.META and (headers or decision.refusal):

@@ -1,8 +1,9 @@
 """What is known of one request. Every entry point works on the same state, so nothing is charged twice."""
 
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
-from enum import IntEnum
+from dataclasses import dataclass
 from typing import Any
 
 from django.http import HttpRequest, HttpResponseBase
@@ -23,15 +24,17 @@ _CLOSED = "_ratelimits_decision"  # What is left of it then, for a stream that s
 current_request: ContextVar[HttpRequest | None] = ContextVar("ratelimits_request", default=None)
 
 
-class Stage(IntEnum):
-    NEW = 0
-    ADDRESS_CHECKED = 1  # The policies that need no identity have been decided.
-    IDENTITY_CHECKED = 2
+# How far a request's checks have come. At the second, the policies that need no identity have been decided.
+UNCHECKED, ADDRESS_CHECKED, IDENTITY_CHECKED = range(3)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class RequestState:
-    # How far the checks have come. The limiter is the first one's, so that a request sees one version of the rules.
-    stage = Stage.NEW
+    began_at: float  # In Unix seconds.
+    applied: set[str]  # The policies that have counted the request.
+
+    # The limiter is the first check's, so that a request sees one version of the rules.
+    stage: int = UNCHECKED
     limiter: Limiter | None = None
     match: RouteMatch = NO_MATCH
     caller: Caller | None = None
@@ -39,23 +42,19 @@ class RequestState:
     address_key: object = None  # In the limiter's `addresses_with_room`, where the two checks may be joined.
     api_request: Any = None  # As the API framework has it, and as the site's functions expect it from then on.
 
-    # What they have decided.
+    # What the checks have decided.
     decision: Decision | None = None
     refusal: Refusal | None = None
     reservation: Reservation | None = None
     _counted: list[Budget] | None = None  # Of all decisions. It grows in place, since a view may charge in a loop.
 
     # For the way out.
-    will_close = False  # An entry point around the view will call `close`.
+    will_close: bool = False  # An entry point around the view will call `close`.
     rendered: Refusal | None = None  # The refusal that has been turned into a response.
-    wrong_guesses = 0
-    sign_in_counted = False  # The lockout has dealt with the failure that Django is about to signal.
+    wrong_guesses: int = 0
+    sign_in_counted: bool = False  # The lockout has dealt with the failure that Django is about to signal.
     # Each is called with the final response, or None if there is none, outside the view's transaction.
     after_view: tuple[Callable[[HttpResponseBase | None], None], ...] = ()
-
-    def __init__(self) -> None:
-        self.began_ms = now_ms()
-        self.applied: set[str] = set()  # The policies that have counted the request.
 
     def add(self, decision: Decision) -> None:
         """Join a further decision's budgets to those that have counted the request, and take on its refusal."""
@@ -71,13 +70,12 @@ class RequestState:
 
     def reopen(self) -> None:
         """Give back what was charged after authentication, so that it can be charged to another caller."""
-        self.stage = Stage.ADDRESS_CHECKED
+        self.stage = ADDRESS_CHECKED
         self.applied -= {policy.name for policy in self.match.policies if policy.needs_identity}
-        for part in self.charges.parts or [self.charges] if self.charges else ():
-            if self.decision and part.store:
-                undone = [budget for budget in part.budgets if budget.order.stage]
-                (self.reservation or Reservation()).cancel(part.store, undone)
-                self.decision.budgets = [budget for budget in self.decision.budgets if budget not in undone]
+        if self.charges and self.decision:
+            undone = [budget for budget in self.charges.budgets if budget.order.stage]
+            (self.reservation or Reservation()).cancel([held for held in self.charges.held if held[1] in undone])
+            self.decision.budgets = [budget for budget in self.decision.budgets if budget not in undone]
 
     def set_refusal(self, refusal: Refusal | None) -> None:
         """Answer with this, whatever the view returns. None withdraws a refusal."""
@@ -90,13 +88,15 @@ def state_of(request: Any) -> RequestState:
     """``request`` may be in DRF's wrapper."""
     state: RequestState | None = request.__dict__.get(ATTRIBUTE)
     if state is None:
-        state = RequestState() if (inner := unwrap(request)) is request else state_of(inner)
+        inner = unwrap(request)
+        state = RequestState(time.time(), set()) if inner is request else state_of(inner)
         request.__dict__[ATTRIBUTE] = state
     return state
 
 
 def forget_state(request: HttpRequest) -> None:
-    request.__dict__[_CLOSED] = request.__dict__.pop(ATTRIBUTE).decision
+    attributes = request.__dict__
+    attributes[_CLOSED] = attributes.pop(ATTRIBUTE).decision
 
 
 def counted_for(request: Any) -> list[Budget]:

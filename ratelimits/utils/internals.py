@@ -9,13 +9,13 @@ from django.utils.functional import SimpleLazyObject
 
 def unwrap(request: Any) -> HttpRequest:
     """Django's request, from under DRF's if need be."""
-    found: HttpRequest = request if isinstance(request, HttpRequest) else getattr(request, "_request", request)
+    found: HttpRequest = getattr(request, "_request", request)
     return found
 
 
-def is_plainly_anonymous(request: Any) -> bool:
+def is_plainly_anonymous(request: HttpRequest) -> bool:
     """True where there is no user to load. Asking ``request.user`` costs more, and marks the session as used."""
-    user = getattr(request, "user", None) if isinstance(request, HttpRequest) else request
+    user = getattr(request, "user", None)
     if type(user) is not SimpleLazyObject:
         return user is None
     load = object.__getattribute__(user, "_setupfunc")

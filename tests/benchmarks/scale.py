@@ -24,7 +24,9 @@ def timed_request(address="192.0.2.1"):
     """Nanoseconds in the middleware, and the status."""
     from ratelimits.middleware import RateLimitMiddleware
 
-    middleware = RateLimitMiddleware(lambda request: middleware.process_view(request, HttpResponse) or HttpResponse())
+    middleware = RateLimitMiddleware(
+        lambda request: middleware.process_view(request, HttpResponse, (), {}) or HttpResponse()
+    )
     request = HttpRequest()
     request.method, request.META["REMOTE_ADDR"] = "GET", address
     request.path = request.path_info = "/area0/7"

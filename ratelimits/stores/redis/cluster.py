@@ -65,8 +65,9 @@ class Cluster:
             return owners
         raise failure
 
-    async def call(self, key: str, command: Command, aio: bool) -> Any:
-        """Have the node that holds the key run the command, at most once."""
+    async def call(self, command: Command, aio: bool) -> Any:
+        """Have the node that holds its keys run a script or an MGET, at most once."""
+        key = command[3 if command[0].startswith("EVAL") else 1]
         owners, slot = self._owners or await self._map(aio), key_slot(key.encode())
         node, asking = owners[slot], False
         for _ in range(_MOST_REDIRECTS):

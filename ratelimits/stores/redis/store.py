@@ -4,6 +4,7 @@ import re
 import struct
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from hashlib import sha1
 from importlib.resources import files
 from itertools import groupby
@@ -13,7 +14,7 @@ from django.utils.translation import gettext_noop
 from redis.exceptions import NoScriptError
 
 from ratelimits.core.ledger import Bucket, Ledger
-from ratelimits.core.orders import Entry, Verdict
+from ratelimits.core.orders import Entry, Order, Verdict
 from ratelimits.core.translation import Translatable
 from ratelimits.stores.base import FORMAT, PROBE, Answer, Change, Store, StoreDown, StoreError, sealed, unsealed
 from ratelimits.stores.redis.cluster import Cluster
@@ -57,6 +58,11 @@ def _to_lua(stored: bytes) -> bytes:
     return _LUA_LEDGER.pack(*numbers, len(tape) // (gap_width + amount_width), gap_width, amount_width) + tape
 
 
+@lru_cache(maxsize=1024)
+def _packed(order: Order) -> bytes:
+    return _ORDER.pack(*order)
+
+
 def _stage_and_hash_tag(entry: Entry) -> tuple[int, str]:
     key, order = entry
     return order.stage, key[key.find("{") :]
@@ -67,14 +73,14 @@ class RedisStore(Store):
 
     def __init__(self, pool: Pool, prefix: str, description: Translatable, cluster: Cluster | None = None) -> None:
         """``cluster`` takes the calls if the pool's server turns out to be in cluster mode."""
-        self._pool, self._possible_cluster = pool, cluster
-        self._cluster: Cluster | None = None
+        self._pool, self._cluster = pool, cluster
+        self._server: Pool | Cluster = pool
         self._knows_mode = cluster is None
         self.prefix, self.description = prefix + FORMAT, description
 
     def use_cluster(self) -> None:
-        if cluster := self._possible_cluster:
-            self._cluster, self._knows_mode, self.description = cluster, True, cluster.description
+        if cluster := self._cluster:
+            self._server, self._knows_mode, self.description = cluster, True, cluster.description
             self.reach = gettext_noop("all machines. A refused request may still count against another policy.")
 
     async def _learn_mode(self, aio: bool) -> None:
@@ -86,23 +92,19 @@ class RedisStore(Store):
                 self.use_cluster()
             self._knows_mode = True
 
-    def _call(self, key: str, command: Command, aio: bool) -> Coroutine[Any, Any, Any]:
-        """Have the server that holds the key run a command, at most once."""
-        return self._cluster.call(key, command, aio) if self._cluster else self._pool.call(command, aio)
-
     def _primaries(self) -> dict[str, Pool]:
         """The servers that hold keys, each under a hash tag that it holds."""
         run_sync(self._learn_mode(aio=False))
-        return self._cluster.primaries() if self._cluster else {"all": self._pool}
+        return self._server.primaries() if isinstance(self._server, Cluster) else {"all": self._pool}
 
     def run(self, entries: Sequence[Entry], aio: bool, now: int = 0) -> Coroutine[Any, Any, Answer]:
-        is_single = self._knows_mode and not self._cluster
+        is_single = self._knows_mode and self._server is self._pool
         return self._run_script(entries, aio, now) if is_single else self._run_by_hash_tag(entries, aio, now)
 
     async def _run_by_hash_tag(self, entries: Sequence[Entry], aio: bool, now: int) -> Answer:
         """A cluster runs a script on the keys of one hash tag only. Stop at the first refusal."""
         await self._learn_mode(aio)
-        if not self._cluster:
+        if self._server is self._pool:
             return await self._run_script(entries, aio, now)
         verdicts: list[Verdict] = []
         for _, group in groupby(entries, _stage_and_hash_tag):
@@ -122,14 +124,14 @@ class RedisStore(Store):
         keys, orders = [], _TIME_IN.pack(now)
         for name, order in entries:
             keys.append(self.prefix + name)
-            orders += _ORDER.pack(*order)
+            orders += _packed(order)
         try:
-            reply = await self._call(keys[0], ("EVALSHA", _LEDGER_SHA, len(keys), *keys, orders), aio)
+            reply = await self._server.call(("EVALSHA", _LEDGER_SHA, len(keys), *keys, orders), aio)
         except NotRun as error:
             if not isinstance(error.__cause__, NoScriptError):  # That follows a restart or a failover.
                 self._knows_mode = False  # A cluster has taken the server's place.
                 raise
-            reply = await self._call(keys[0], ("EVAL", _LEDGER, len(keys), *keys, orders), aio)
+            reply = await self._server.call(("EVAL", _LEDGER, len(keys), *keys, orders), aio)
         return _TIME_OUT.unpack_from(reply)[0], list(_VERDICT.iter_unpack(reply[_TIME_OUT.size :]))
 
     def probe(self) -> None:
@@ -160,7 +162,7 @@ class RedisStore(Store):
     def read(self, names: Sequence[str]) -> list[bytes | None]:
         run_sync(self._learn_mode(aio=False))
         keys = [*map(self._document, names)]
-        return list(run_sync(self._call(keys[0], ("MGET", *keys), aio=False))) if keys else []
+        return list(run_sync(self._server.call(("MGET", *keys), aio=False))) if keys else []
 
     def edit(self, name: str, change: Callable[[bytes | None], bytes], seconds: int) -> None:
         key = self._document(name)
@@ -173,7 +175,7 @@ class RedisStore(Store):
         """For budgets that share a hash tag."""
         keys = [self.prefix + key for key in keys]
         while True:
-            old, moment = run_sync(self._call(keys[0], ("MGET", *keys), aio=False)), now or now_ms()
+            old, moment = run_sync(self._server.call(("MGET", *keys), aio=False)), now or now_ms()
             result, writes = change([*map(_from_lua, old)], moment)
             swaps = {
                 keys[at]: (old[at], _to_lua(new), max(end - moment, 0) + 1000) for at, (new, end) in writes.items()
@@ -186,4 +188,4 @@ class RedisStore(Store):
         command: Command = ("EVAL", _SWAP, len(swaps), *swaps)
         for old, new, life in swaps.values():
             command += (sha1(old or b"", usedforsecurity=False).hexdigest(), new, life)
-        return bool(run_sync(self._call(next(iter(swaps)), command, aio=False)))
+        return bool(run_sync(self._server.call(command, aio=False)))
