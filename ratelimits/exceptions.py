@@ -21,7 +21,7 @@ class RateLimited(Throttled):
         self.status_code = self.refusal.status
 
     @cached_property
-    def wait(self) -> int | None:  # type: ignore[override]
+    def wait(self) -> int | None:
         return self.decision.retry_after
 
     @cached_property

@@ -15,8 +15,10 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
+from django.contrib.auth import SESSION_KEY
 from django.http import HttpRequest
 from django.utils.crypto import salted_hmac
+from django.utils.functional import SimpleLazyObject
 from rest_framework.permissions import SAFE_METHODS
 
 from ratelimits.callers import credentials
@@ -29,7 +31,7 @@ from ratelimits.engine.charges import Charges
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores import get_store
 from ratelimits.stores.base import StoreError
-from ratelimits.utils.internals import loaded_user, parsed_bodies
+from ratelimits.utils.internals import parsed_bodies
 from ratelimits.utils.log import Quota
 from ratelimits.utils.tenants import tenant_suffix
 from ratelimits.utils.threads import Job, after_fork
@@ -152,8 +154,7 @@ def _is_readable(caller: Caller, part: str, value: str) -> bool:
     if (request := caller.http or caller.current_request) is None:
         return True
     value, meta = value.lower(), request.META
-    has_user = caller.user_pk is not None or getattr(loaded_user(request), "is_authenticated", False)
-    if not (has_user or caller.auth or vars(request).get("auth")):
+    if not (caller.user_pk is not None or _is_signed_in(request) or caller.auth or vars(request).get("auth")):
         # The URL may be all that lets this caller in, and people type passwords in place of names.
         may_be_signing_in = request.method not in SAFE_METHODS or "HTTP_AUTHORIZATION" in meta
         if may_be_signing_in or ":" in part or _holds(unquote(request.get_full_path()), value):
@@ -162,6 +163,15 @@ def _is_readable(caller: Caller, part: str, value: str) -> bool:
     pairs = [pair for each in sent if isinstance(each, Mapping) for pair in each.items()]
     pairs += parse_qsl(meta.get("QUERY_STRING", ""))
     return not any(isinstance(text, str) and _holds(text, value) and names_a_secret(str(name)) for name, text in pairs)
+
+
+def _is_signed_in(request: Any) -> bool:
+    """As far as can be told without a query."""
+    if type(user := getattr(request, "user", None)) is not SimpleLazyObject:
+        return bool(user and user.is_authenticated)
+    with suppress(Exception):  # There are no sessions, or their backend is down.
+        return bool(request.session.accessed) and SESSION_KEY in request.session
+    return False
 
 
 def _holds(text: str, value: str) -> bool:

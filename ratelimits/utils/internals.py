@@ -25,14 +25,6 @@ def is_plainly_anonymous(request: HttpRequest) -> bool:
     return not session.accessed and session.session_key is None
 
 
-def loaded_user(request: HttpRequest) -> Any:
-    """The user, if something has loaded it. Asking ``request.user`` may make a query."""
-    found = vars(request)
-    if type(user := found.get("user")) is SimpleLazyObject:
-        return found.get("_cached_user") or found.get("_acached_user")
-    return user
-
-
 def parsed_bodies(request: Any) -> list[Any]:
     """What Django and DRF have made of the body so far. Asking for it would make them read the body."""
     return [vars(unwrap(request)).get("_post"), vars(request).get("_full_data")]
