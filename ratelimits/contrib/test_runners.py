@@ -5,12 +5,12 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, suppress
+from functools import cache, wraps
 from typing import Any
 
 from django.core.signals import setting_changed
-from django.db import connections
+from django.db import connections, transaction
 
 from ratelimits import stores
 from ratelimits.callers import plans, tiers
@@ -22,6 +22,7 @@ from ratelimits.rules.loading import RuleSet, load
 from ratelimits.utils import hooks, log
 
 _last_test: object = None
+_tests_started = 0
 _lock = threading.RLock()
 
 
@@ -36,7 +37,7 @@ def under_test() -> bool:
     """It stays true after the teardown, so that what is flushed at exit cannot reach the site's store."""
     # A shell may set up the test environment too, to use the test client on real data: so ask for a runner.
     return _last_test is not None or (
-        hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")
+        hasattr(sys.modules.get("django.core.mail"), "outbox")  # Django's test environment adds it.
         and ("django.test.runner" in sys.modules or "pytest_django" in sys.modules)
     )
 
@@ -65,12 +66,26 @@ def _current_test() -> object:
     """Something that differs from one test to the next."""
     if name := os.environ.get("PYTEST_CURRENT_TEST"):
         name = name.rpartition(" ")[0]  # Without "(setup)" or "(call)".
-    results = getattr(sys.modules.get("unittest.signals"), "_results", ())
-    return name, [(result, result.testsRun) for result in list(results)]
+    return name, _tests_started
+
+
+def _count_tests() -> None:
+    from unittest import TestResult
+
+    start_test = TestResult.startTest
+
+    @wraps(start_test)
+    def wrapper(result: Any, test: Any) -> None:
+        global _tests_started
+        _tests_started += 1
+        start_test(result, test)
+
+    TestResult.startTest = wrapper  # type: ignore[method-assign, assignment]
 
 
 @cache
 def _isolate() -> None:
+    _count_tests()
     stores.open_store = stores.open_memory
     rules_cache.use(_TestRuleCache)
     tiers.REMEMBER_SECONDS = 0  # Tests reuse primary keys, so one user's groups would be taken for another's.
@@ -85,7 +100,7 @@ class _TestRuleCache(rules_cache.RuleCache):
     """Reads on each request and on the test's own connection, so that the test's uncommitted rows count."""
 
     _read_in: object = None
-    _read_on: Any = None
+    _tests_connection: Any = None  # The main thread's, once this test has read the rules on it.
 
     def needs_connection(self) -> bool:
         return True
@@ -93,12 +108,13 @@ class _TestRuleCache(rules_cache.RuleCache):
     def check_here(self) -> RuleSet:
         notice_test()
         connection = connections[primary_database()]
-        is_other = self._read_in == _last_test and self._read_on not in (None, connection)
-        if is_other and any(block._from_testcase for block in self._read_on.atomic_blocks):
+        own = self._tests_connection if self._read_in == _last_test else None
+        if own not in (None, connection) and own.in_atomic_block:
             return self.rules  # This is another of the test's threads, whose connection cannot see the test's rows.
         try:
             with _own_queries(primary_database()):
-                self.rules, self._read_in, self._read_on = load(self.rules, self.schemas), _last_test, connection
+                self.rules, self._read_in = load(self.rules, self.schemas), _last_test
+            self._tests_connection = connection if threading.current_thread() is threading.main_thread() else own
         except Exception:  # The test may not use the database, or has mocked it to raise whatever it likes.
             if self._read_in != _last_test:
                 return RuleSet.empty(self.rules.conf, enabled=False)
@@ -124,10 +140,12 @@ def _own_queries(alias: str, *, optional: bool = False) -> Iterator[None]:
 
 
 def _in_transaction(connection: Any) -> bool:
-    """The blocks that a ``TestCase`` opens are not the site's."""
-    if connection.atomic_blocks:
-        return not all(block._from_testcase for block in connection.atomic_blocks)
-    return not connection.get_autocommit()
+    """The blocks that a ``TestCase`` opens are not the site's. Django allows a durable block inside those alone."""
+    if not connection.in_atomic_block:
+        return not connection.get_autocommit()
+    with suppress(RuntimeError), transaction.atomic(connection.alias, savepoint=False, durable=True):
+        return False
+    return True
 
 
 def _is_deployed() -> bool:
