@@ -76,9 +76,9 @@ def clearing_after_unlock(pre_authenticate: Callable[..., None]) -> Any:
 
 
 def _clear(adapter: Any, request: Any, count: str, login: str, user_pk: str) -> None:
-    """allauth's `clear` is public, but how it spells its keys is not. Check these when supporting a new version."""
+    """allauth's public `clear` always takes the address's count too, so a login's alone needs a private method."""
     if count == LOGIN:
         adapter._delete_login_attempts_cached_email(request, email=login)
-        return
-    key = f"mfa-auth-user-{user_pk}" if count == CODES else adapter._get_login_attempts_cache_key(request, email=login)
-    import_string("allauth.core.ratelimit.clear")(request, action="login_failed", key=key)
+    else:
+        key = f"mfa-auth-user-{user_pk}" if count == CODES else ADDRESS  # It wants a key, and any will do for that.
+        import_string("allauth.core.ratelimit.clear")(request, action="login_failed", key=key)

@@ -10,7 +10,7 @@ from typing import Any
 
 from django.apps import apps
 from django.conf import settings
-from django.contrib.auth import BACKEND_SESSION_KEY, get_user_model
+from django.contrib.auth import BACKEND_SESSION_KEY, get_user_model, password_validation
 from django.contrib.auth.models import UserManager
 from django.contrib.auth.signals import user_logged_in
 from django.core.exceptions import ValidationError
@@ -27,7 +27,6 @@ from ratelimits.lockout.backend import answering, first_with_sessions
 from ratelimits.lockout.counters import site_connection
 from ratelimits.lockout.service import clear_passwords, is_on, is_wired
 from ratelimits.utils import hooks
-from ratelimits.utils.internals import has_new_password
 from ratelimits.utils.log import report
 
 _patches = ExitStack()
@@ -51,6 +50,7 @@ def _patch_django(setting: str = "AUTHENTICATION_BACKENDS", **kwargs: Any) -> No
     from django.contrib.auth.forms import PasswordChangeForm
 
     _wrap(PasswordChangeForm, "clean_old_password", _counting_old_password)
+    _wrap(password_validation, "password_changed", _unlocking)
     if allauth.is_installed():
         _wrap(
             import_string("allauth.account.adapter.DefaultAccountAdapter"),
@@ -64,9 +64,9 @@ def _patch_django(setting: str = "AUTHENTICATION_BACKENDS", **kwargs: Any) -> No
         _wrap(UserManager, "with_perm", _with_sole_backend)
 
 
-def _wrap(cls: type, name: str, decorator: Callable[[Any], Any]) -> None:
-    _patches.callback(setattr, cls, name, method := getattr(cls, name))
-    setattr(cls, name, wraps(method)(decorator(method)))
+def _wrap(owner: object, name: str, decorator: Callable[[Any], Any]) -> None:
+    _patches.callback(setattr, owner, name, method := getattr(owner, name))
+    setattr(owner, name, wraps(method)(decorator(method)))
 
 
 def _counting_old_password(clean: Callable[[Any], str]) -> Any:
@@ -87,13 +87,28 @@ def _counting_old_password(clean: Callable[[Any], str]) -> Any:
 
 
 def _user_saved(instance: Any, created: bool, **kwargs: Any) -> None:
-    if created or not has_new_password(instance) or not is_wired():
-        return
+    if is_wired():
+        instance.ratelimits_existed = not created  # A new user has no counts.
+
+
+def _unlocking(password_changed: Callable[..., None]) -> Any:
+    """Django calls this once it has saved a user's new password, but not after a hash upgrade."""
+
+    @sensitive_variables()
+    def wrapper(password: str, user: Any = None, *args: Any, **kwargs: Any) -> None:
+        if getattr(user, "ratelimits_existed", False):
+            _clear_counts(user)
+        password_changed(password, user, *args, **kwargs)
+
+    return wrapper
+
+
+def _clear_counts(user: Any) -> None:
     alias = site_connection().alias
     try:
         # With a savepoint, so that an error leaves the site's transaction usable.
         with hooks.own_queries(alias, optional=True), transaction.atomic(alias):
-            clear_passwords(instance)
+            clear_passwords(user)
     except Error:
         report("A password was changed, but the account's count could not be cleared.", exc_info=True)
 

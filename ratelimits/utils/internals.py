@@ -61,8 +61,3 @@ def set_plain_headers(response: HttpResponseBase, headers: dict[str, str]) -> No
 
 def keep_out_of_log(response: HttpResponseBase) -> None:
     response._has_been_logged = True  # type: ignore[attr-defined]
-
-
-def has_new_password(user: Any) -> bool:
-    """`set_password` leaves this until the save is over. A hash upgrade does not."""
-    return getattr(user, "_password", None) is not None

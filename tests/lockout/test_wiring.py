@@ -2,7 +2,7 @@
 
 import inspect
 
-from django.contrib.auth import authenticate
+from django.contrib.auth import authenticate, password_validation
 from django.contrib.auth.forms import PasswordChangeForm
 from django.contrib.auth.models import UserManager
 
@@ -16,7 +16,7 @@ def test_a_test_without_a_database_can_still_authenticate(settings):
 
 def test_nothing_of_django_is_patched_unless_the_backend_is_listed(settings, django_user_model):
     def patched():
-        methods = [UserManager.with_perm, PasswordChangeForm.clean_old_password]
+        methods = [UserManager.with_perm, PasswordChangeForm.clean_old_password, password_validation.password_changed]
         files = [each.__code__.co_filename for method in methods for each in unwrapped(method)]
         return hasattr(django_user_model, "backend"), any("ratelimits/lockout" in each for each in files)
 
