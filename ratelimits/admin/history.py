@@ -2,12 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from django.apps import apps
 from django.contrib import admin
 from django.contrib.admin.utils import unquote
+from django.contrib.admin.views.main import PAGE_VAR
 from django.db.models import Q
 from django.forms import model_to_dict
 from django.http import HttpRequest, HttpResponse
@@ -27,6 +29,7 @@ from ratelimits.utils.tenants import user_key
 
 _ROW_KEY = re.compile(r"[0-9]{1,18}")
 _USER = re.compile(rf'{USER_KEY}[^\s":]+')
+_FIELD = re.compile(r"^\w+(?=: )", re.MULTILINE)
 _KINDS = {
     "policy": _("Policy"),
     "tier": _("Tier"),
@@ -36,8 +39,15 @@ _KINDS = {
 }
 
 
+def _in_words(values: str, kind: str, users: Mapping[str, str]) -> str:
+    """The lines of a `Difference`, with the fields' labels and the users' names."""
+    fields = apps.get_model("ratelimits", kind)._meta.get_fields() if kind in _KINDS else ()
+    labels = {field.name: str(getattr(field, "verbose_name", field.name)) for field in fields}
+    return _USER.sub(lambda key: users[key[0]], _FIELD.sub(lambda name: labels.get(name[0], name[0]), values))
+
+
 def _describe(changes: Iterable[Any]) -> None:
-    """Give each change ``who`` made it and ``how``, and put users' names in place of their keys. One query."""
+    """Give each change ``who`` made it and ``how``, and put its name and values in words. One query."""
     mentioned = [key for change in changes for key in _USER.findall(f"{change.name} {change.values}")]
     shown = shown_subjects([*mentioned, *(USER_KEY + change.user_pk for change in changes if change.user_pk)])
     for change in changes:
@@ -48,7 +58,8 @@ def _describe(changes: Iterable[Any]) -> None:
         else:
             change.who = author.removeprefix("user:")
         change.how = (gettext("%s by import") if change.imported else "%s") % change.get_action_display()
-        change.name, change.values = (_USER.sub(lambda key: shown[key[0]], t) for t in (change.name, change.values))
+        change.name = _USER.sub(lambda key: shown[key[0]], change.name)
+        change.values = _in_words(change.values, change.kind, shown)
 
 
 class HistoryAdmin(BaseAdmin):
@@ -56,8 +67,6 @@ class HistoryAdmin(BaseAdmin):
 
     A form carries the values that it was opened with, so that saving it undoes nothing that has changed since.
     """
-
-    object_history_template = "admin/ratelimits/history.html"
 
     def formfield_for_dbfield(self, db_field: Any, request: Any, **kwargs: Any) -> Any:
         field: Any = super().formfield_for_dbfield(db_field, request, **kwargs)
@@ -120,12 +129,11 @@ class HistoryAdmin(BaseAdmin):
         if OPENED in request.POST:
             opened, bound = Page.unsign(request.POST[OPENED], obj), forms(request.POST)
             request.POST, clashes = merge(request.POST, *bound, opened, now)
-            lines = Difference.of(obj, opened.values, now.values).lines
+            lines = "\n".join(Difference.of(obj, opened.values, now.values).lines)
             # A form that holds just what is saved, as after a double click, can undo nothing.
             if (lines or clashes) and not Page.of(*bound).holds_the_same(now):
                 request.ratelimits_stale = True
-                names = shown_subjects(_USER.findall(" ".join(lines)))
-                changes = [_USER.sub(lambda key: names[key[0]], line) for line in lines]
+                changes = _in_words(lines, obj._meta.model_name, shown_subjects(_USER.findall(lines))).splitlines()
                 context |= {"stale": True, "changed_meanwhile": changes, "clashes": clashes}
         return context
 
@@ -165,9 +173,14 @@ class HistoryAdmin(BaseAdmin):
 
     def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
         changes = Change.objects.filter(kind=str(self.opts.model_name), object_pk=unquote(object_id))
-        page = self.get_paginator(request, changes, 100).get_page(request.GET.get("page"))
+        page = self.get_paginator(request, changes, 100).get_page(request.GET.get(PAGE_VAR))
         _describe(page)
-        return super().history_view(request, object_id, {"changes": page, **(extra_context or {})})
+        for change in page:  # What the admin's own template reads of a `LogEntry`.
+            change.action_time, change.user = change.made_at, {"get_username": change.who}
+            change.get_change_message = linebreaksbr(f"{change.how}\n{change.values}")
+        pages = page.paginator.get_elided_page_range(page.number)
+        context = {"action_list": page, "page_range": pages, "pagination_required": page.has_other_pages()}
+        return super().history_view(request, object_id, context | (extra_context or {}))
 
 
 class KindFilter(admin.SimpleListFilter):

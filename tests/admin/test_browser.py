@@ -90,7 +90,7 @@ def test_an_override_and_its_history(page):
     press(page, "Save and continue editing")
     expect(page.locator(".messagelist")).to_contain_text("user:alice: rate")
     page.locator(".historylink").click()
-    for words in ('subject: "user:alice"', 'policy: "wide"', MARKUP):
+    for words in ('caller: "user:alice"', 'policy: "wide"', MARKUP):
         expect(page.locator("#change-history")).to_contain_text(words)
 
 

@@ -157,9 +157,17 @@ def test_history_shows_who_changed_what(admin_client):
     assert re.search(
         r'(?s)<td>admin</td>.*\["6/min"\] -> \["7/min"\].*Changed by import.*\["5/min"\] -> \["6/min"\]', text(response)
     )
-    assert b"<b>" not in response.content
+    assert b"<b>" not in response.content and 'error message: "" -> "<b>"' in text(response)
     admin_client.post(f"{POLICIES}{policy.pk}/delete/", {"post": "yes"})
     assert re.search(r'(?s)admin.*Deleted.*limits: \["7/min"\]', text(admin_client.get("/admin/ratelimits/change/")))
+
+
+def test_a_long_history_has_pages(admin_client):
+    tier = Tier.objects.create(name="pro")
+    Change.objects.bulk_create(Change(kind="tier", object_pk=tier.pk, values=f"priority: {n};") for n in range(101))
+    first, second = (text(admin_client.get(f"{TIERS}{tier.pk}/history/{query}")) for query in ("", "?p=2"))
+    assert "priority: 100;" in first and "?p=2" in first and "priority: 0;" not in first
+    assert "priority: 0;" in second
 
 
 def preview(client, content, **more):

@@ -174,7 +174,7 @@ def test_an_override_keeps_its_expiry(admin_client, django_user_model, days):
 def test_the_lockout_rule_before_it_is_first_saved(admin_client):
     tab = Tab(admin_client, LockoutRule(pk=1))
     import_policies("[lockout]\nminutes = 30\ntrust_devices = true")
-    assert not tab.save(max_failed_attempts=3) and "minutes: 15 -> 30" in tab.text
+    assert not tab.save(max_failed_attempts=3) and "minutes locked: 15 -> 30" in tab.text
     assert tab.save()
     assert LockoutRule.objects.values_list("max_failed_attempts", "minutes", "trust_devices").get() == (3, 30, True)
 
