@@ -4,7 +4,7 @@ from django.core import checks
 from django.core.checks.registry import registry
 from django.db import Error
 
-from ratelimits.checks import admin, lockout, rows, store, wiring  # noqa: F401
+from ratelimits.checks import lockout, rows, store, wiring  # noqa: F401
 from ratelimits.models.revision import primary_database
 
 # Missing tables and policies. As errors they would stop the `migrate` that creates them.
@@ -23,8 +23,7 @@ def all_findings() -> list[checks.CheckMessage]:
     for check in registry.get_checks(include_deployment_checks=True):
         if check.__module__.startswith(__name__):
             findings += check(app_configs=None, databases=databases)
-    findings += store.check_redis()
-    findings += store.check_durable_store() if databases else ()
+    findings += store.check_stores(has_tables=bool(databases))
     return sorted((each for each in findings if not each.is_silenced()), key=lambda each: (-each.level, each.id or ""))
 
 

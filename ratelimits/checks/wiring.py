@@ -37,7 +37,7 @@ def _is_a(path: object, base: type | tuple[type, ...]) -> bool:
 def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
     conf, problems = read_settings()
     findings: list[checks.CheckMessage] = [checks.Error(problem, id="ratelimits.E001") for problem in problems]
-    findings += [*_check_responders(conf), *_check_order()]
+    findings += [*_check_responders(conf), *_check_order(), *_check_admin()]
     if conf.enabled and not problems:
         findings += _check_proxy_count(conf)
     if conf.enabled and hooks.is_deployed():
@@ -75,6 +75,19 @@ def _check_responders(conf: Conf) -> Findings:
         else:
             continue
         yield checks.Error(f"RATELIMITS['RESPONDERS'][{str(route)!r}] {problem}.", id="ratelimits.E002")
+
+
+def _check_admin() -> Findings:
+    """It reads the URLs, since pages that are registered after ``site.urls`` was read have none."""
+    named = [(name, endpoint) for endpoint in all_endpoints() for name in endpoint.url_names]
+    indexes = [endpoint.path for name, endpoint in named if name == "admin:index"]
+    if indexes and "admin:ratelimits_policy_changelist" not in dict(named):
+        yield checks.Warning(
+            f"The admin at {', '.join(indexes)} has no pages for rate limits.",
+            hint="Import ratelimits.admin and call ratelimits.admin.register(site) with your AdminSite, before urls.py "
+            "reads site.urls. If you manage limits only with commands, silence this check.",
+            id="ratelimits.W040",
+        )
 
 
 def _check_order() -> Findings:
