@@ -279,14 +279,13 @@ class Policy(ValidatedModel):
         errors = []
         if saved_name not in (None, self.name) and saved_name in named_policies():
             errors.append(("name", gettext("A view names this policy in the site's code, so it cannot be renamed.")))
-        parsed, own, others = self._validate(self.saved_limits())
+        parsed, own, _ = self._validate(self.saved_limits())
         for fault in own:
             if not _is_of_limits(fault):
                 errors.append((fault.field, _with_value(fault)))
             elif saved_name and self.limit_formset is None:
                 errors.append(("capped_by" if fault.cap else NON_FIELD_ERRORS, _with_value(fault)))
-        # A policy's own fault, such as a circle, shows in the others too.
-        _raise(errors or ((NON_FIELD_ERRORS, str(fault)) for fault in others if not _is_of_limits(fault)))
+        _raise(errors)
         if parsed:
             vars(self).update({name: value for name, value in parsed.to_fields().items() if name in COLUMNS})
             self.name = self.name and str(self.name).strip()
