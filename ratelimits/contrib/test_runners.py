@@ -37,7 +37,7 @@ def under_test() -> bool:
     """It stays true after the teardown, so that what is flushed at exit cannot reach the site's store."""
     # A shell may set up the test environment too, to use the test client on real data: so ask for a runner.
     return _last_test is not None or (
-        hasattr(sys.modules.get("django.core.mail"), "outbox")  # Django's test environment adds it.
+        hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")
         and ("django.test.runner" in sys.modules or "pytest_django" in sys.modules)
     )
 
