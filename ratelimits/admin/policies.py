@@ -28,7 +28,7 @@ from ratelimits.operations.coverage import part_in_words
 from ratelimits.operations.history import Difference, Values
 from ratelimits.operations.overrides import delete_overrides
 from ratelimits.operations.policy_effects import change_effects
-from ratelimits.operations.policy_file.exporting import policy_values
+from ratelimits.operations.policy_file import policy_values
 from ratelimits.rules.cache import get_rules
 from ratelimits.utils.urlconf import named_policies
 

@@ -1,9 +1,13 @@
-"""Text for a terminal, which nothing that a caller sent can steer."""
+"""The subcommands' files, and text for a terminal, which nothing that a caller sent can steer."""
 
+import sys
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from datetime import datetime
+from pathlib import Path
+from typing import Any
 
-from django.core.management.base import BaseCommand
+from django.core.management.base import BaseCommand, CommandError
 from django.utils import timezone
 
 from ratelimits.core.translation import gettext as _
@@ -14,6 +18,13 @@ from ratelimits.rules.cache import get_rules
 from ratelimits.rules.policies import LivePolicy
 
 MOST_REFUSALS, MOST_BUDGETS = 25, 200  # Rows, without --all.
+
+
+def open_file(stack: ExitStack, path: str) -> Any:
+    try:
+        return sys.stdin.buffer if path == "-" else stack.enter_context(Path(path).open("rb"))
+    except OSError as error:
+        raise CommandError(_("%(file)s cannot be read: %(error)s.", file=path, error=error.strerror)) from error
 
 
 def say(command: BaseCommand, *lines: str) -> None:
@@ -29,8 +40,8 @@ def table(command: BaseCommand, title: str, head: Sequence[str], rows: Iterable[
         say(command, "", title, *(f"  {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in cells))
 
 
-def local_time(moment: datetime) -> str:
-    return f"{timezone.localtime(moment):%Y-%m-%d %H:%M:%S %Z}"
+def local_time(moment: datetime | None) -> str:
+    return f"{timezone.localtime(moment):%Y-%m-%d %H:%M:%S %Z}" if moment else "-"
 
 
 def policy_label(policy: LivePolicy) -> str:

@@ -1,14 +1,13 @@
 """The subcommands for the policy file and the public page. Each one's docstring is its help."""
 
-import sys
-from contextlib import nullcontext
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
-from django.core.management.base import BaseCommand, CommandError
+from django.core.management.base import BaseCommand
 from django.utils.translation import ngettext
 
 from ratelimits.core.translation import gettext as _
+from ratelimits.management.output import open_file
 from ratelimits.operations.history import printable
 from ratelimits.operations.identity import current_rules
 from ratelimits.operations.limits_page import as_markdown, as_page
@@ -35,11 +34,8 @@ def print_starter_file(command: BaseCommand, **options: Any) -> None:
 
 def import_file(command: BaseCommand, *, file: str, dry_run: bool, prune: bool, **options: Any) -> None:
     """Apply a policy file: all of it, or nothing."""
-    try:
-        with nullcontext(sys.stdin.buffer) if file == "-" else Path(file).open("rb") as opened:
-            text = read_text(opened)
-    except OSError as error:
-        raise CommandError(_("%(file)s cannot be read: %(error)s.", file=file, error=error.strerror)) from error
+    with ExitStack() as stack:
+        text = read_text(open_file(stack, file))
     differences = import_policies(text, dry_run=dry_run, prune=prune)
     count = len(differences)
     if dry_run:

@@ -3,12 +3,10 @@
 import gc
 import json
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from io import BufferedReader
-from pathlib import Path
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
@@ -16,7 +14,7 @@ from django.core.serializers.json import DjangoJSONEncoder
 
 from ratelimits.core.decision import as_datetime
 from ratelimits.core.translation import gettext as _
-from ratelimits.management.output import local_time, say, table
+from ratelimits.management.output import local_time, open_file, say, table
 from ratelimits.operations.policy_file import read_text
 from ratelimits.operations.replay.logs import Logs
 from ratelimits.operations.replay.player import Player, assumptions, rules_to_replay
@@ -38,8 +36,8 @@ def replay(command: BaseCommand, *, paths: list[str], policies: str | None, **op
     if options["suggest"] and (policies or options["json"]):
         raise CommandError(_("--suggest prints a policy file, so it takes neither --policies nor --json."))
     with ExitStack() as stack:
-        rules = rules_to_replay(read_text(_open(stack, policies)) if policies else None)
-        files = {path: _open(stack, path) for path in paths}
+        rules = rules_to_replay(read_text(open_file(stack, policies)) if policies else None)
+        files = {path: open_file(stack, path) for path in paths}
         logs = Logs(files)
         if options["verbosity"] and command.stderr.isatty():
             logs.on_progress = partial(_show_progress, command, [*files.values()])
@@ -66,13 +64,6 @@ def replay(command: BaseCommand, *, paths: list[str], policies: str | None, **op
     else:
         say(command, _summary(logs), *notes)
         _print_policies(command, reports)
-
-
-def _open(stack: ExitStack, path: str) -> Any:
-    try:
-        return sys.stdin.buffer if path == "-" else stack.enter_context(Path(path).open("rb"))
-    except OSError as error:
-        raise CommandError(_("%(file)s cannot be read: %(error)s.", file=path, error=error.strerror)) from error
 
 
 def _show_progress(command: BaseCommand, files: list[BufferedReader], requests: int) -> None:

@@ -1,0 +1,278 @@
+"""The policy file: TOML that carries policies, tiers and the lockout rule between installations."""
+
+import re
+import tomllib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import nullcontext
+from typing import IO, Any
+
+import tomli_w
+from django.core.exceptions import ValidationError
+from django.db import connections
+from django.db.models import Count
+from django.utils.translation import ngettext
+
+from ratelimits.core.errors import InvalidValue, quote
+from ratelimits.core.policies import PolicySpec, parse_policy, parse_tier
+from ratelimits.core.translation import gettext as _
+from ratelimits.lockout import is_on
+from ratelimits.models import Limit, LockoutRule, Override, Policy, Tier
+from ratelimits.models.policies import COLUMNS, stored_policies, stored_tiers
+from ratelimits.models.revision import one_change, primary_database
+from ratelimits.models.validation import check_names, validate_change
+from ratelimits.operations.history import Difference, record_changes
+from ratelimits.utils.urlconf import named_policies
+
+MAX_FILE_SIZE = 10_000_000
+# tomllib takes quadratic time and memory over the parts of a dotted key.
+_ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){100}""")
+_BATCH = 500
+_DEFAULTS = PolicySpec("").to_fields() | {"groups": [], "priority": 0}
+
+
+def policy_values(name: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored policy in its one spelling. One that cannot be read stays as it is, so that it can be fixed."""
+    spec, faults = parse_policy(name, fields)
+    return dict(fields) if faults else spec.to_fields()
+
+
+def _lockout_values(rule: LockoutRule) -> dict[str, Any]:
+    return {name: getattr(rule, name) for name in ("max_failed_attempts", "minutes", "trust_devices")}
+
+
+def _writable(value: Any) -> Any:
+    """TOML has no null, which a broken row's JSON may hold."""
+    if isinstance(value, dict):
+        return {key: _writable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_writable(item) for item in value]
+    return "" if value is None else value
+
+
+def _without_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _writable(value) for key, value in values.items() if value != _DEFAULTS[key]}
+
+
+def export_policies() -> str:
+    """The file that, imported here, would change nothing."""
+    document: dict[str, Any] = {}
+    if tiers := stored_tiers():
+        document["tiers"] = {name: _without_defaults(tiers[name]) for name in sorted(tiers)}
+    stored = stored_policies()
+    document["policies"] = {
+        name: _without_defaults(policy_values(name, stored[name].fields)) for name in sorted(stored)
+    }
+    if (rule := LockoutRule.current()).pk or is_on():
+        document["lockout"] = _lockout_values(rule)
+    return tomli_w.dumps(document)
+
+
+def _check_size(content: str | bytes) -> None:
+    if len(content) > MAX_FILE_SIZE:
+        raise InvalidValue(_("A policy file can have at most %(most)d MB.", most=MAX_FILE_SIZE // 10**6))
+
+
+def read_text(file: IO[bytes]) -> str:
+    data = file.read(MAX_FILE_SIZE + 1)
+    _check_size(data)
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidValue(_("Line %(line)d of the file is not UTF-8. Save the file as UTF-8.", line=line)) from None
+
+
+def _parse_toml(text: str) -> dict[str, Any]:
+    _check_size(text)
+    too_deep = InvalidValue(_("The file nests too deeply to be a policy file."))
+    if _ENDLESS_KEY.search(text):
+        raise too_deep
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        place = re.search(r"at line (\d+), column \d+\)$", str(error))
+        line = f": {quote(text.split(chr(10))[int(place[1]) - 1])}" if place else ""
+        raise InvalidValue(_("The file is not valid TOML. %(error)s", error=str(error)[:300] + line)) from None
+
+
+class Document:
+    """A file's three tables, and what is wrong with their shape. This touches no database."""
+
+    def __init__(self, text: str) -> None:
+        given = _parse_toml(text.removeprefix("\ufeff"))
+        self.is_blank = not given
+        self.faults: list[str] = []
+        self.policies = self._named_tables("policies", given.pop("policies", {}))
+        self.tiers = self._named_tables("tiers", given.pop("tiers", {}))
+        self.lockout = given.pop("lockout") if isinstance(given.get("lockout"), dict) else None
+        message = _("The file has only [policies.NAME], [tiers.NAME] and [lockout] tables.")
+        self.faults += [f"{quote(key)} = {quote(value)}: {message}" for key, value in given.items()]
+
+    def _named_tables(self, section: str, given: object) -> dict[str, dict[str, Any]]:
+        if not isinstance(given, Mapping):
+            message = _("Start each one with a line like [%(key)s.NAME].", key=section)
+            self.faults.append(f"{section} = {quote(given)}: {message}")
+            return {}
+        tables = {}
+        for name, table in given.items():
+            if not isinstance(table, dict):
+                message = _("This belongs under [%(key)s.NAME].", key=section)
+                self.faults.append(f"{section}, {quote(name)} = {quote(table)}: {message}")
+            elif name.strip() in tables:
+                self.faults.append(f"{section}, {quote(name)}: " + _("The file has this name twice."))
+            else:
+                tables[name.strip()] = table
+        return tables
+
+
+def import_policies(text: str, *, dry_run: bool = False, prune: bool = False, user: Any = None) -> list[Difference]:
+    """Apply a whole file and return what differed, or change nothing and raise `InvalidValue` with every fault.
+
+    With ``prune``, policies and tiers that the file leaves out are deleted.
+    """
+    document = Document(text)
+    with nullcontext() if dry_run else one_change():
+        plan = _Plan(document, prune=prune)
+        if faults := plan.faults:
+            count = ngettext("The file has %(n)s error:", "The file has %(n)s errors:", len(faults))
+            heading = _("Nothing was imported.") + " " + count % {"n": f"{len(faults):,}"}
+            raise InvalidValue("\n".join([heading, *faults]))
+        if plan.differences and not dry_run:
+            _save(plan.differences, plan.specs, user)
+    return plan.differences
+
+
+class _Plan:
+    def __init__(self, document: Document, *, prune: bool) -> None:
+        self.faults = list(document.faults)
+        self.differences: list[Difference] = []
+        policies, tiers = {name: row.fields for name, row in stored_policies().items()}, stored_tiers()
+        pruned = [name for name in policies if prune and name not in document.policies]
+        pruned_tiers = [name for name in tiers if prune and name not in document.tiers]
+        if document.is_blank and (pruned or pruned_tiers):  # What a failed command leaves in a pipe.
+            self.faults.append(_("The file is empty. To delete every policy and tier, give it the line [policies]."))
+
+        new_tiers = {name: parse_tier(name, fields) for name, fields in document.tiers.items()}
+        self.faults += [str(fault) for _values, found in new_tiers.values() for fault in found]
+        clashes = check_names([*(() if prune else tiers), *new_tiers], "Tier")
+        self.faults += [str(fault) for fault in clashes if fault.policy not in tiers]
+        self._compare(Tier, tiers, {name: values for name, (values, _faults) in new_tiers.items()}, pruned_tiers)
+
+        # A tier that is pruned while in use is reported as that, below, and not as unknown.
+        self.specs, faults = validate_change(policies, document.policies, pruned, {*tiers, *new_tiers})
+        self.faults += map(str, faults)
+        if not faults:
+            touched = [name for name in (*document.policies, *pruned) if name in policies]
+            before = {name: policy_values(name, policies[name]) for name in touched}
+            self._compare(Policy, before, {name: self.specs[name].to_fields() for name in document.policies}, pruned)
+
+        self.faults += self._still_needed(set(pruned), set(pruned_tiers))
+        if document.lockout is not None:
+            self._plan_lockout(document.lockout)
+
+    def _compare(self, model: Any, before: Mapping[str, Any], after: Mapping[str, Any], pruned: list[str]) -> None:
+        for name in (*after, *pruned):
+            if before.get(name) != after.get(name):
+                self.differences.append(Difference(model, name, before.get(name, {}), after.get(name, {})))
+
+    def _still_needed(self, policies: Collection[str], tiers: Collection[str]) -> Iterator[str]:
+        def refusal(kind: str, name: str, reason: str) -> str:
+            values = {"name": quote(name), "reason": reason}
+            if kind == "Tier":
+                return _("Tier %(name)s cannot be deleted: %(reason)s, or keep it in the file.", **values)
+            return _("Policy %(name)s cannot be deleted: %(reason)s, or keep it in the file.", **values)
+
+        for name in named_policies() if policies else ():
+            if name in policies:
+                yield refusal("Policy", name, _("a view names it in the site's code. Change that first"))
+        for kind, names in (("Policy", policies), ("Tier", tiers)):
+            overrides = Override.objects.order_by().values_list(f"{kind.lower()}__name")
+            for name, count in overrides.annotate(Count("pk")) if names else ():
+                if name in names:
+                    yield refusal(kind, name, _("it has overrides (%(count)s). Delete them first", count=f"{count:,}"))
+        for spec in self.specs.values():
+            for name in spec.tiers:
+                if name in tiers:
+                    reason = _("policy %(name)s has limits for it. Remove them", name=quote(spec.name))
+                    yield refusal("Tier", name, reason)
+
+    def _plan_lockout(self, given: Mapping[str, Any]) -> None:
+        values = _lockout_values(LockoutRule())
+        for key, value in given.items():
+            try:
+                if key not in values:
+                    advice = _("The fields are: %(fields)s.", fields=", ".join(values))
+                    raise ValidationError(_("There is no such field. %(advice)s", advice=advice))
+                if isinstance(values[key], bool) and not isinstance(value, bool):
+                    raise ValidationError(_("This must be true or false, without quotes."))
+                if type(value) is not type(values[key]):
+                    raise ValidationError(_("This must be a whole number, without quotes."))
+                field: Any = LockoutRule._meta.get_field(key)
+                values[key] = field.clean(value, None)
+            except ValidationError as error:
+                self.faults.append(_("Lockout") + f", {quote(key)[1:-1]} = {quote(value)}: {error.messages[0]}")
+        self._compare(LockoutRule, {"": _lockout_values(LockoutRule.current())}, {"": values}, [])
+
+
+def _pks(model: Any) -> dict[str, int]:
+    return dict(model.objects.values_list("name", "pk"))
+
+
+def _upsert(model: Any, rows: list[Any], fields: list[str]) -> None:
+    """A row that exists keeps its key and its uid, and so its overrides and its counts."""
+    names_target = connections[primary_database()].features.supports_update_conflicts_with_target
+    model.objects.bulk_create(
+        rows, _BATCH, update_conflicts=True, update_fields=fields, unique_fields=["name"] if names_target else None
+    )
+
+
+def _save(differences: list[Difference], specs: Mapping[str, PolicySpec], user: Any) -> None:
+    """In a number of queries that hardly grows with the file."""
+    policies = {each.name: each.after for each in differences if each.model is Policy}
+    tiers = {each.name: each.after for each in differences if each.model is Tier}
+    pks: dict[Any, dict[str, int]] = {Policy: _pks(Policy), Tier: _pks(Tier)}
+
+    # Deleting comes first, since a database may take a new name for a pruned one that differs in case.
+    touched = [pks[Policy][name] for name in policies if name in pks[Policy]]
+    Limit.objects.filter(policy__in=touched).delete()
+    Policy.replaced_by.through.objects.filter(from_policy__in=touched).delete()
+    Policy.objects.filter(pk__in=touched).update(capped_by=None)
+    for model, changes in ((Policy, policies), (Tier, tiers)):
+        model.objects.filter(pk__in=[pks[model][name] for name, after in changes.items() if not after]).delete()
+
+    _upsert(Tier, [Tier(name=name, **after) for name, after in tiers.items() if after], ["groups", "priority"])
+    rows = [Policy(name=name, **{key: after[key] for key in COLUMNS}) for name, after in policies.items() if after]
+    uids = dict(Policy.objects.values_list("name", "uid"))
+    for row in rows:  # MySQL takes a clash on any unique column for the row to update.
+        row.uid = uids.get(row.name, row.uid)
+    _upsert(Policy, rows, list(COLUMNS))
+    for model in pks:
+        pks[model] |= _pks(model)
+    _relate([specs[row.name] for row in rows], pks[Policy], pks[Tier])
+
+    for each in differences:
+        if each.model is LockoutRule:
+            rule = LockoutRule(**each.after)
+            rule.save()
+            pks[LockoutRule] = {each.name: rule.pk}
+    record_changes(user, ((pks[each.model][each.name], each) for each in differences), imported=True)
+
+
+def _relate(specs: list[PolicySpec], policies: Mapping[str, int], tiers: Mapping[str, int]) -> None:
+    """Write what points from these policies to other rows, now that all have keys."""
+    through: Any = Policy.replaced_by.through
+    limits: list[Limit] = []
+    replacements, capped = [], []
+    for spec in specs:
+        policy = Policy(pk=policies[spec.name], capped_by_id=policies.get(spec.capped_by))
+        limits += (Limit.of(rate, policy) for rate in spec.limits)
+        for name, rates in spec.tiers.items():
+            limits += (Limit.of(rate, policy, Tier(pk=tiers[name])) for rate in rates or [None])
+        replacements += [through(from_policy_id=policy.pk, to_policy_id=policies[name]) for name in spec.replaced_by]
+        if spec.capped_by:
+            capped.append(policy)
+    Limit.objects.bulk_create(limits, _BATCH)
+    through.objects.bulk_create(replacements, _BATCH)
+    Policy.objects.bulk_update(capped, ["capped_by"], _BATCH)
