@@ -24,7 +24,7 @@ from ratelimits.operations.identity import subject_in
 from ratelimits.operations.override_effects import override_effects
 from ratelimits.operations.overrides import in_words, new_override, remove_overrides, replaced_overrides, set_override
 from ratelimits.operations.unlocking import unlock_counters, unlock_user
-from ratelimits.operations.usage import look_up, reset
+from ratelimits.operations.usage import Usage, reset
 
 
 def add_subcommands(add: Any) -> None:
@@ -55,12 +55,14 @@ def add_subcommands(add: Any) -> None:
 
 def show_usage(command: BaseCommand, subject: str, **options: Any) -> None:
     """Show what holds a caller back: locks, overrides and budgets. It spends nothing."""
-    usage = look_up(subject_in(subject))
+    usage = Usage(subject_in(subject))
     say(command, _("Caller: %(caller)s", caller=" ".join(usage.subjects)), _("Tier: %(tier)s", tier=usage.tier))
-    say(command, *(usage.obstacles or ([] if usage.outage else [_("No lock, block or reached limit was found.")])))
+    say(command, *usage.obstacles)
+    if not (usage.obstacles or usage.stores.outage):
+        say(command, _("No lock, block or reached limit was found."))
     sign_ins = (
         (kind, each.failures, local_time(each.locked_until) if each.locked_until else _("not locked"))
-        for kind, each in usage.sign_ins or ()
+        for kind, each in usage.sign_ins
     )
     table(command, _("Failed sign-ins"), (_("What failed"), _("Times in a row"), _("Locked until")), sign_ins)
     overrides = ((each.shown_subject, in_words(each), each.reason) for each in usage.overrides)
@@ -72,7 +74,7 @@ def show_usage(command: BaseCommand, subject: str, **options: Any) -> None:
             f"{gauge.limit.rate} ({gauge.why})" if gauge.why else gauge.limit.rate,
             _("%(left)d of %(all)d", left=gauge.left, all=gauge.capacity),
             gauge.next_request,
-            local_time(gauge.resets_at) if gauge.resets_at else "-",
+            local_time(gauge.resets_at),
             _("%(name)s (shared)", name=gauge.name) if gauge.shared else gauge.name,
         )
         for gauge in usage.gauges[:most]
@@ -82,8 +84,8 @@ def show_usage(command: BaseCommand, subject: str, **options: Any) -> None:
     say_more(command, usage.gauges, most)
     refusals_table(command, _("Recent refusals"), usage.refusals, most and MOST_REFUSALS)
     say(command, "", *usage.notes)
-    if usage.outage:
-        raise CommandError(usage.outage)
+    if usage.stores.outage:
+        raise CommandError(usage.stores.outage)
 
 
 def reset_budgets(command: BaseCommand, subject: str, policy: str | None, **options: Any) -> None:

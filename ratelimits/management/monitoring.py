@@ -7,9 +7,8 @@ from django.core.management.base import BaseCommand, CommandError
 from ratelimits.checks import all_findings, is_failure
 from ratelimits.core.translation import gettext as _
 from ratelimits.management.output import MOST_REFUSALS, local_time, policy_label, refusals_table, say, say_more, table
-from ratelimits.operations.activity import SPANS, activity, near_a_limit
-from ratelimits.operations.bans import bans_in_force
-from ratelimits.operations.budgets import find_source
+from ratelimits.operations.activity import SPANS, Activity
+from ratelimits.operations.budgets import Stores, bans_in_force
 from ratelimits.operations.coverage import CREDENTIALS
 from ratelimits.operations.explain import explain
 from ratelimits.operations.identity import current_rules, find_policy
@@ -60,7 +59,7 @@ def show_activity(command: BaseCommand, last: str, policy: str | None, **options
     """Show what each policy has allowed and refused, and whom it refused, over all workers."""
     rules = current_rules()
     only = find_policy(rules, policy) if policy else None
-    found, near = activity(rules, SPANS[last], only), near_a_limit(rules, SPANS[last], only)
+    found = Activity(rules, SPANS[last], only)
     modes = {"enforce": _("enforce"), "shadow": _("shadow"), "off": _("off")}
     rows = [
         (each.name, modes[each.spec.mode], *tally) if isinstance(each, LivePolicy) else (each, "-", *tally)
@@ -70,18 +69,13 @@ def show_activity(command: BaseCommand, last: str, policy: str | None, **options
         totals = _("Requests: %(allowed)d allowed, %(refused)d refused, %(would_refuse)d would be refused")
         say(command, totals % found.total._asdict(), *(f"  {answer}: {count}" for answer, count in found.answers))
     else:
-        nothing = {
-            "hour": _("No request was counted in the last hour."),
-            "day": _("No request was counted in the last day."),
-            "week": _("No request was counted in the last week."),
-        }
-        say(command, nothing[last])
+        say(command, _("No request was counted in this time."))
     head = _("Policy"), _("Mode"), _("Allowed"), _("Refused"), _("Would be refused")
     table(command, str(found.span.label), head, rows)
-    say(command, *(_("Policy %(name)s", name=each.name) + f": {words}" for each, words in found.uncounted))
+    say(command, *(_("Policy %(name)s", name=each.name) + f": {words}" for each, words in found.uncounted.items()))
     most = None if options["all"] else MOST_REFUSALS
-    bans = bans_in_force(rules, only)
-    banned = ((each.name, each.policy.name, each.why, local_time(until)) for each, until in bans[:most])
+    bans, near = bans_in_force(rules, only), found.near_a_limit()
+    banned = ((each.name, each.policy.name, each.why, local_time(each.banned_until)) for each in bans[:most])
     table(command, _("Bans in force"), (_("Caller"), _("Policy"), _("State"), _("Banned until")), banned)
     say_more(command, bans, most)
     refusals_table(command, _("Refused most"), found.most_refused, most)
@@ -98,14 +92,14 @@ def show_activity(command: BaseCommand, last: str, policy: str | None, **options
     )
     say_more(command, near, most)
     refusals_table(command, _("Recent refusals"), found.recent, most)
-    say(command, "", *find_source().notes)
+    say(command, "", *Stores().notes)
 
 
 def explain_request(command: BaseCommand, method: str, path: str, subjects: list[str], **options: Any) -> None:
     """Say what a request would get now, which policies apply to it, and why the others do not. It spends nothing."""
     headers = "\n".join(options["header"])
     found = explain(method, path, *subjects, credential=options["credential"], headers=headers, body=options["body"])
-    say(command, _("Endpoint: %(route)s", route=found.route), _("Caller: %(caller)s", caller=found.caller))
+    say(command, _("Endpoint: %(route)s", route=found.match.route), _("Caller: %(caller)s", caller=found.caller))
     say(command, _("Tier: %(tier)s", tier=found.tier), found.outcome, *(f"  {case}" for case in found.cases))
     arguments = {"address": "ip:ADDRESS", "credential": "--credential", "headers": "--header", "body": "--body"}
     missing = ((each.what, arguments.get(each.field, "-"), each.advice) for each in found.missing)

@@ -2,8 +2,8 @@
 
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -84,37 +84,6 @@ class Tally(NamedTuple):
         return cls(*map(sum, zip(*points, strict=True)))
 
 
-class Uncounted:
-    """Finds the policies that covered requests and counted none, because each request lacked a key part."""
-
-    def __init__(self) -> None:
-        self._missed: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._counted: set[str] = set()
-
-    def add(self, document: dict[str, Any]) -> None:
-        self._counted.update(document.get("counts", ()))
-        for uid, parts in document.get("missed", {}).items():
-            self._missed[uid].update(parts)
-
-    def in_words(self, uid: str) -> str:
-        """Empty if there is nothing to tell."""
-        if uid in self._counted or uid not in self._missed:
-            return ""
-        count, reasons = (
-            self._missed[uid].total(),
-            {"user": _("no user was found"), "api_key": _("no API key was found")},
-        )
-        why = [reasons.get(part) or _("the key function %s returned None") % part for part in sorted(self._missed[uid])]
-        return ngettext(
-            "covered %(count)s request, and counted none: %(why)s",
-            "covered %(count)s requests, and counted none: %(why)s",
-            count,
-        ) % {"count": number_format(count, force_grouping=True), "why": _(", or ").join(why)}
-
-    def among(self, policies: Iterable[LivePolicy]) -> list[tuple[LivePolicy, str]]:
-        return [(each, words) for each in policies if each.spec.mode != OFF and (words := self.in_words(each.uid))]
-
-
 class RefusedCaller(NamedTuple):
     record: Refused
     policy: LivePolicy | None
@@ -135,32 +104,6 @@ class RefusedCaller(NamedTuple):
         return _("would refuse (was allowed)") if self.record.shadow else str(_ANSWERS[self.record.status])
 
 
-class NearLimit(NamedTuple):
-    budget: LowBudget
-    policy: LivePolicy
-    subjects: list[str]
-    at: datetime
-
-
-@dataclass
-class Activity:
-    span: Span
-    times: list[datetime]
-    series: list[Tally]  # Each request is in it once.
-    answers: list[tuple[Any, int]]  # How many of the refused requests got each.
-    # Those that decided anything, the most refusals first. A label stands for what is not a policy.
-    policies: list[tuple[Any, Tally]]
-    most_refused: list[Refused]
-    most_refused_since: datetime  # Callers are kept by the clock hour, so this may be before the span.
-    unlisted: int  # Refusals since then whose callers were too many to keep.
-    recent: list[Refused]
-    uncounted: list[tuple[LivePolicy, str]]
-
-    @property
-    def total(self) -> Tally:
-        return Tally.total(self.series)
-
-
 def read_documents(names: Sequence[str]) -> Iterator[dict[str, Any]]:
     """One read, or `StoreError` if the store is unavailable. A week's are large, so each is parsed in turn."""
     recorder.flush()
@@ -168,17 +111,6 @@ def read_documents(names: Sequence[str]) -> Iterator[dict[str, Any]]:
     if store.down_since:
         raise StoreDown(store.error)
     return map(parse_document, store.store.read(names))
-
-
-def last_hour(uids: Iterable[str]) -> tuple[dict[str, list[Tally]], Uncounted]:
-    """Minute by minute, for each of these policies."""
-    series: dict[str, list[Tally]] = {uid: [] for uid in uids}
-    uncounted = Uncounted()
-    for document in read_documents([document_name(MINUTE, number) for number in SPANS["hour"].numbers()]):
-        uncounted.add(document)
-        for uid, points in series.items():
-            points.append(Tally(*document.get("counts", {}).get(uid, ())))
-    return series, uncounted
 
 
 def kept_refusals(rules: RuleSet, span: Span = SPANS["day"]) -> list[Refused]:
@@ -195,71 +127,115 @@ def _requests(answers: Mapping[str, int]) -> Tally:
     return Tally(max(allowed, 0), sum(answers.values()) - allowed - would_refuse, max(would_refuse, 0))
 
 
-def activity(rules: RuleSet, span: Span, only: LivePolicy | None = None) -> Activity:
-    numbers = span.numbers()
-    since = numbers[0] * span.step
-    hours = {document_name(HOUR, number): None for number in range(since // HOUR, numbers[-1] * span.step // HOUR + 1)}
-    steps = {document_name(span.step, number): None for number in numbers}
-    names = [*(hours | steps), RECENT]
-    policies: dict[str, Any] = {only.uid: only} if only else {**NOT_POLICIES, **by_uid(rules)}
+class Activity:
+    """What happened in a span, under one policy or on the whole site. It takes one read of the store."""
 
-    series: list[Tally] = []
-    answers: Counter[str] = Counter()
-    points: defaultdict[str, list[Sequence[int]]] = defaultdict(list)
-    callers: list[Refused] = []
-    unlisted, uncounted = 0, Uncounted()
-    for name, document in zip(names, read_documents(names), strict=True):
-        records = [each for each in records_in(document) if each.policy in policies]
-        counts = {uid: point for uid, point in document.get("counts", {}).items() if uid in policies}
-        total = Tally.total(counts.values())
-        if name in hours:
-            unlisted += max(total.refused + total.would_refuse - sum(each.count for each in records), 0)
-            callers += (each for each in records if each.last_ms >= since)
-        if name in steps:
-            uncounted.add(document)
-            requests = {} if only else requests_in(document)
-            answers.update(requests)
-            series.append(total if only else _requests(requests))
-            for uid, point in counts.items():
-                points[uid].append(point)
-    totals = [(policies[uid], Tally.total(each)) for uid, each in points.items()]
-    totals.sort(key=lambda pair: (pair[1].refused + pair[1].would_refuse, pair[1].allowed), reverse=True)
-    return Activity(
-        span,
-        [as_datetime(number * span.step) for number in numbers],
-        series,
-        [(words, count) for status, words in _ANSWERS.items() if (count := answers[str(status)]) > 0],
-        totals,
-        sorted(summed(callers, SAME_ANSWER), key=attrgetter("count", "last_ms"), reverse=True),
-        as_datetime(since // HOUR * HOUR),
-        unlisted,
-        [each for each in records if each.last_ms >= since],  # The last document read was RECENT.
-        uncounted.among(each for each in policies.values() if isinstance(each, LivePolicy)),
-    )
+    def __init__(self, rules: RuleSet, span: Span = SPANS["hour"], only: LivePolicy | None = None) -> None:
+        self.span, self.only = span, only
+        self._live = by_uid(rules, only)
+        self._labels: dict[str, Any] = {**self._live} if only else {**NOT_POLICIES, **self._live}
+        numbers = span.numbers()
+        self._since, last = numbers[0] * span.step, numbers[-1] * span.step
+        self.times = [as_datetime(number * span.step) for number in numbers]
+        self.most_refused_since = as_datetime(self._since // HOUR * HOUR)  # Callers are kept by the clock hour.
+        self.unlisted = 0  # Refusals since then whose callers were too many to keep.
+
+        hours = [document_name(HOUR, number) for number in range(self._since // HOUR, last // HOUR + 1)]
+        steps = [document_name(span.step, number) for number in numbers]
+        names = [*dict.fromkeys(hours + steps)]
+        documents = read_documents([RECENT, LOW, *names])
+        self.recent = [each for each in self._records(next(documents)) if each.last_ms >= self._since]
+        self._low = low_budgets_in(next(documents))
+        self._steps: list[dict[str, Any]] = []  # Each minute's or hour's document, without its many callers.
+        callers: list[Refused] = []
+        for name, document in zip(names, documents, strict=True):
+            if name in hours:
+                records = self._records(document)
+                total = Tally.total(point for uid, point in document.get("counts", {}).items() if uid in self._labels)
+                self.unlisted += max(total.refused + total.would_refuse - sum(each.count for each in records), 0)
+                callers += (each for each in records if each.last_ms >= self._since)
+            if name in steps:
+                self._steps.append({"counts": {}, "missed": {}} | document | {"callers": (), "values": {}})
+        self.most_refused = sorted(summed(callers, SAME_ANSWER), key=attrgetter("count", "last_ms"), reverse=True)
+
+    def _records(self, document: dict[str, Any]) -> list[Refused]:
+        return [each for each in records_in(document) if each.policy in self._labels]
+
+    def series_of(self, uid: str) -> list[Tally]:
+        return [Tally(*step["counts"].get(uid, ())) for step in self._steps]
+
+    @cached_property
+    def series(self) -> list[Tally]:
+        """Each request is in it once."""
+        return self.series_of(self.only.uid) if self.only else [_requests(requests_in(step)) for step in self._steps]
+
+    @cached_property
+    def total(self) -> Tally:
+        return Tally.total(self.series)
+
+    @cached_property
+    def answers(self) -> list[tuple[Any, int]]:
+        """How many of the site's refused requests got each."""
+        counts: Counter[str] = Counter()
+        for step in () if self.only else self._steps:
+            counts.update(requests_in(step))
+        return [(words, count) for status, words in _ANSWERS.items() if (count := counts[str(status)]) > 0]
+
+    @cached_property
+    def policies(self) -> list[tuple[Any, Tally]]:
+        """Those that decided anything, the most refusals first. A label stands for what is not a policy."""
+        points = {uid: [step["counts"][uid] for step in self._steps if uid in step["counts"]] for uid in self._labels}
+        totals = [(self._labels[uid], Tally.total(each)) for uid, each in points.items() if each]
+        return sorted(totals, key=lambda pair: (pair[1].refused + pair[1].would_refuse, pair[1].allowed), reverse=True)
+
+    @cached_property
+    def uncounted(self) -> dict[LivePolicy, str]:
+        """The policies that covered requests and counted none, because each request lacked a key part."""
+        missed: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for step in self._steps:
+            for uid, parts in step["missed"].items():
+                missed[uid].update(parts)
+        return {
+            policy: _uncounted_in_words(missed[uid])
+            for uid, policy in self._live.items()
+            if uid in missed and policy.spec.mode != OFF and not any(uid in step["counts"] for step in self._steps)
+        }
+
+    def near_a_limit(self) -> list[tuple[LowBudget, LivePolicy, list[str], datetime]]:
+        """The budgets that reached their ``warn_at`` in the span, or before it and have not expired since."""
+        now = now_ms()
+        low = [(each, *split_key(each.key)) for each in self._low if each.at_ms >= self._since or each.reset_ms > now]
+        users = user_names(idents for _budget, _uid, idents in low)
+        return [
+            (budget, policy, subjects_of(policy, idents, users | budget.values), as_datetime(budget.at_ms))
+            for budget, uid, idents in low
+            if (policy := self._live.get(uid))
+        ]
 
 
-def near_a_limit(rules: RuleSet, span: Span, only: LivePolicy | None = None) -> list[NearLimit]:
-    """The budgets that reached their ``warn_at`` in the span, or before it and have not expired since."""
-    policies, since, now = {only.uid: only} if only else by_uid(rules), span.numbers()[0] * span.step, now_ms()
-    found = [
-        (each, policy, each.key.partition("{")[2][:-1])
-        for each in low_budgets_in(*read_documents([LOW]))
-        if (policy := policies.get(each.key.partition(":")[0])) and (each.at_ms >= since or each.reset_ms > now)
-    ]
-    names = user_names(ident for *_, idents in found for ident in idents.split(","))
-    return [
-        NearLimit(each, policy, subjects_of(policy, idents, ChainMap(each.values, names)), as_datetime(each.at_ms))
-        for each, policy, idents in found
-    ]
+def _uncounted_in_words(missed: Counter[str]) -> str:
+    reasons = {"user": _("no user was found"), "api_key": _("no API key was found")}
+    why = [reasons.get(part) or _("the key function %s returned None") % part for part in sorted(missed)]
+    return ngettext(
+        "covered %(count)s request, and counted none: %(why)s",
+        "covered %(count)s requests, and counted none: %(why)s",
+        missed.total(),
+    ) % {"count": number_format(missed.total(), force_grouping=True), "why": _(", or ").join(why)}
 
 
-def by_uid(rules: RuleSet) -> dict[str, LivePolicy]:
-    return {policy.uid: policy for policy in rules.policies.values()}
+def by_uid(rules: RuleSet, only: LivePolicy | None = None) -> dict[str, LivePolicy]:
+    return {only.uid: only} if only else {policy.uid: policy for policy in rules.policies.values()}
 
 
-def user_names(idents: Iterable[str]) -> dict[str, str]:
-    """Each user's ident as the subject that an operator would type. One query at most."""
-    subjects = {ident: ident.replace("user:", USER_KEY, 1) for ident in idents if ident.startswith("user:")}
+def split_key(key: str) -> tuple[str, str]:
+    """The policy's uid and the idents in the key of a budget or a ban."""
+    return key.partition(":")[0], key.partition("{")[2].removesuffix("}")
+
+
+def user_names(keys: Iterable[str]) -> dict[str, str]:
+    """Each user in these budgets' idents, as the subject that an operator would type. One query at most."""
+    users = [ident for idents in keys for ident in idents.split(",") if ident.startswith("user:")]
+    subjects = {ident: ident.replace("user:", USER_KEY, 1) for ident in users}
     shown = shown_subjects(subjects.values())
     return {ident: shown[subject] for ident, subject in subjects.items()}
 
@@ -280,19 +256,11 @@ def subjects_of(policy: LivePolicy | None, idents: str, names: Mapping[str, str]
 
 
 def describe(rules: RuleSet, records: Sequence[Refused]) -> list[RefusedCaller]:
-    policies = by_uid(rules)
-    idents = [ident for each in records for ident in each.idents.split(",")]
-    names = user_names([*idents, *(f"user:{each.user_pk}" for each in records if each.user_pk)])
-    return [
-        RefusedCaller(
-            each,
-            policies.get(each.policy),
-            # A block is noted under the caller, whatever the policy counts by.
-            subjects_of(
-                policies.get(each.policy) if each.status == 429 else None, each.idents, ChainMap(each.values, names)
-            ),
-            names.get(f"user:{each.user_pk}", ""),
-            as_datetime(each.last_ms),
-        )
-        for each in records
-    ]
+    policies, described = by_uid(rules), []
+    users = user_names([*(each.idents for each in records), *(f"user:{r.user_pk}" for r in records if r.user_pk)])
+    for each in records:
+        policy, user = policies.get(each.policy), users.get(f"user:{each.user_pk}", "")
+        # A block is noted under the caller, whatever the policy counts by.
+        subjects = subjects_of(policy if each.status == 429 else None, each.idents, ChainMap(each.values, users))
+        described.append(RefusedCaller(each, policy, subjects, user, as_datetime(each.last_ms)))
+    return described

@@ -1,6 +1,6 @@
-"""Finding a caller's budgets in the store, and looking at them without spending."""
+"""Looking at budgets and bans in the store, without spending."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import product
@@ -10,13 +10,12 @@ from django.utils.translation import gettext as _
 
 from ratelimits.callers.caller import UNKNOWN
 from ratelimits.core.decision import as_datetime, whole_seconds
-from ratelimits.core.orders import PEEK
+from ratelimits.core.orders import PEEK, Entry
 from ratelimits.core.policies import OFF
-from ratelimits.engine.activity import Refused
-from ratelimits.engine.charges import Terms, terms
-from ratelimits.engine.durable import DurableCounts
+from ratelimits.engine.activity import HOUR, KEEP_SECONDS, values_in
+from ratelimits.engine.charges import ORDINARY, Terms
 from ratelimits.engine.limiter import get_limiter
-from ratelimits.operations.identity import UNKNOWN_ADDRESS, PretendCaller, personal_idents
+from ratelimits.operations.activity import Span, by_uid, kept_refusals, split_key, subjects_of, user_names
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER
 from ratelimits.rules.policies import LiveLimit, LivePolicy
@@ -27,11 +26,14 @@ from ratelimits.utils.aio import run_sync
 
 # The cache store locks each key of a call in turn, and all within one timeout.
 BATCH = 25
+_MOST_BANS = 5000
+
+Pairs = list[tuple[LivePolicy, str]]  # Policies, each with the idents of a budget.
 
 
 @dataclass
 class Gauge:
-    """One budget, as `read_gauges` found it."""
+    """One budget, as `Stores.read` found it."""
 
     policy: LivePolicy
     idents: str
@@ -47,6 +49,10 @@ class Gauge:
     @property
     def key(self) -> str:
         return self.limit.key(self.idents)
+
+    @property
+    def ban(self) -> Entry | None:
+        return self.policy.ban(self.idents)
 
     @property
     def name(self) -> str:
@@ -85,121 +91,87 @@ def terms_in_words(held: Terms) -> str:
     return words.get(held.basis, "")
 
 
-@dataclass
-class Source:
-    """The stores that count now, and what an operator must know about their figures."""
+class Stores:
+    """The stores that count now. With ``rules``, that of their durable policies is the last."""
 
-    stores: list[Store]  # The second, if any, is that of durable policies.
-    outage: str  # Why a configured store is not among them.
-    durable: DurableCounts | None
-
-    @property
-    def notes(self) -> list[str]:
+    def __init__(self, rules: RuleSet | None = None) -> None:
+        durable = get_limiter(rules).durable if rules else None
+        self._durable = durable if durable and run_sync(durable.is_in_use(aio=False)) else None
+        self.outage = ""  # Why a configured store is not among them.
+        configured = [self._durable.cache, self._durable.database] if self._durable else [get_store()]
+        self._stores = [self._first_available(each) for each in configured]
         local = _("These counts are for this machine only. They are kept in: %s.")
-        notes = [local % store.description.translated() for store in dict.fromkeys(self.stores) if not store.shared]
-        return [self.outage, *notes] if self.outage else notes
+        # What an operator must know about their figures.
+        self.notes = [self.outage] if self.outage else []
+        self.notes += [local % each.description.translated() for each in dict.fromkeys(self._stores) if not each.shared]
 
+    def _first_available(self, first: FailoverStore) -> Store:
+        for each in all_stores(first):
+            try:
+                each.store.probe()
+                return each.store
+            except StoreError as error:
+                details = {"store": each.store.description.translated(), "error": error}
+                self.outage = self.outage or _("The store (%(store)s) cannot be reached: %(error)s") % details
+        raise StoreError(self.outage)
 
-def find_source(rules: RuleSet | None = None) -> Source:
-    """With ``rules``, it includes the store of their durable policies."""
-    durable = get_limiter(rules).durable if rules else None
-    if durable and run_sync(durable.is_in_use(aio=False)):
-        (cache, outage), (database, other) = _first_available(durable.cache), _first_available(durable.database)
-        return Source([cache, database], outage or other, durable)
-    store, outage = _first_available(get_store())
-    return Source([store], outage, None)
+    def search(self, texts: Iterable[str], most: int) -> tuple[list[tuple[str, str]], str]:
+        """The policy's uid and the idents of each key that holds one of the texts, and a note if there may be more."""
+        keys: set[str] = set()
+        note = ""
+        for store, text in product(dict.fromkeys(self._stores), texts):
+            if (found := store.find(text, most)) is None:
+                note = _(
+                    "This store cannot list its keys. So for an address range, or a policy that counts by several "
+                    "things, only the budgets that have recently refused a request are shown."
+                )
+            elif len(found) >= most:
+                note = _("The search stopped at %d keys, so there may be more budgets than these.") % most
+            keys.update(found or ())
+        return [split_key(key) for key in sorted(keys)], note
 
+    def read(self, gauges: Collection[Gauge]) -> None:
+        for store, is_durable in ((self._stores[0], False), (self._stores[-1], True)):
+            own = [gauge for gauge in gauges if gauge.policy.spec.is_durable == is_durable]
+            for start in range(0, len(own), BATCH):
+                self._read(store, own[start : start + BATCH])
 
-def _first_available(first: FailoverStore) -> tuple[Store, str]:
-    outage = ""
-    for each in all_stores(first):
-        try:
-            each.store.probe()
-            return each.store, outage
-        except StoreError as error:
-            details = {"store": each.store.description.translated(), "error": error}
-            outage = outage or _("The store (%(store)s) cannot be reached: %(error)s") % details
-    raise StoreError(outage)
-
-
-def read_gauges(source: Source, gauges: Sequence[Gauge]) -> None:
-    _read(source, source.stores[0], [gauge for gauge in gauges if not gauge.policy.spec.is_durable])
-    _read(source, source.stores[-1], [gauge for gauge in gauges if gauge.policy.spec.is_durable])
-
-
-def _read(source: Source, store: Store, gauges: Sequence[Gauge]) -> None:
-    for start in range(0, len(gauges), BATCH):
-        batch = gauges[start : start + BATCH]
+    def _read(self, store: Store, gauges: list[Gauge]) -> None:
+        asked = {gauge.key: gauge.limit.order for gauge in gauges} | dict(gauge.ban for gauge in gauges if gauge.ban)
         # As shadows in one stage, so that a spent budget leaves none of the others unanswered.
-        asked = {g.key: g.limit.order for g in batch} | dict(filter(None, (g.policy.ban(g.idents) for g in batch)))
         entries = [(key, order._replace(action=PEEK, stage=0, shadow=True)) for key, order in asked.items()]
-        if source.durable:
-            run_sync(source.durable.catch_up(entries, aio=False))
+        if self._durable:
+            run_sync(self._durable.catch_up(entries, aio=False))
         now, answered = run_sync(store.run(entries, aio=False))
         verdicts = dict(zip(asked, answered, strict=True))
-        for gauge in batch:
+        for gauge in gauges:
             _no, left, wait, reset, _receipt = verdicts[gauge.key]
-            if (ban := gauge.policy.ban(gauge.idents)) and (banned_for := verdicts[ban[0]][2]):
+            if gauge.ban and (banned_for := verdicts[gauge.ban[0]][2]):
                 left, wait, reset = 0, max(wait, banned_for), max(reset, now + banned_for)
                 gauge.banned_until = as_datetime(now + banned_for)
             gauge.left, gauge.wait = left, whole_seconds(wait)
             gauge.resets_at = as_datetime(reset) if gauge.used else None
 
 
-def _search(stores: list[Store], caller: PretendCaller, parts: set[str], most: int) -> tuple[set[str], str]:
-    """The keys that hold one of the caller's own idents, and a note if there may be more."""
-    needless = {ident for ident, part in caller.who.fields.items() if part not in parts}  # Each search is slow.
-    texts = [ident for ident in caller.own - needless if ident.startswith("#")]
-    # With what follows it, so that ip:10.0.0.1 does not find ip:10.0.0.12.
-    texts += [ident + end for ident in caller.own if not ident.startswith("#") for end in ",}"]
-    if caller.who.is_range:
-        start, _slash, bits = caller.who.network.partition("/")
-        prefix = start.split(":")[: int(bits) >= 16] if ":" in start else start.split(".")[: int(bits) // 8]
-        texts = [f"ip:{'.'.join(prefix)}"]
-    keys: set[str] = set()
-    note = ""
-    for store, text in product(stores, texts):
-        if (found := store.find(text, most)) is None:
-            note = _(
-                "This store cannot list its keys. So for an address range, or a policy that counts by several things, "
-                "only the budgets that have recently refused a request are shown."
-            )
-        elif len(found) >= most:
-            note = _("The search stopped at %d keys, so there may be more budgets than these.") % most
-        keys.update(found or ())
-    return keys, note
-
-
-def find_keys(
-    source: Source, caller: PretendCaller, policies: Iterable[LivePolicy], refusals: Iterable[Refused], most: int
-) -> tuple[list[tuple[LivePolicy, str]], str]:
-    """The policies and idents of the budgets that the caller owns or shares, and a note if there may be more."""
-    by_uid, is_range = {policy.uid: policy for policy in policies}, caller.who.is_range
-    combined = {part for policy in by_uid.values() if len(policy.parts) > 1 for part in policy.parts}
-    must_search = is_range or combined or caller.oauth_tokens
-    keys, note = _search(source.stores, caller, combined, most) if must_search else ((), "")
-    pairs = []
-    for policy in by_uid.values() if not is_range else ():
-        idents = caller.key(policy) or ""
-        if caller.owns(policy, idents) or (
-            idents and UNKNOWN_ADDRESS not in idents and caller.is_among(policy.spec.who)
-        ):
-            pairs.append((policy, idents))
-        pairs += [(policy, ident) for ident, part in caller.who.fields.items() if policy.parts == (part,)]
-    for key in sorted(keys):
-        idents = key.partition("{")[2].removesuffix("}")
-        if (found := by_uid.get(key.partition(":")[0])) and caller.owns(found, idents):
-            pairs.append((found, idents))
-    # A refusal also tells of budgets that no search finds, such as that of a key which only a request gives.
-    for each in refusals:
-        found = by_uid.get(each.policy) if each.status == 429 else None
-        if found and (caller.owns(found, each.idents) or not personal_idents(found, each.idents)):
-            pairs.append((found, each.idents))
-    return list(dict.fromkeys(pairs)), note
-
-
-def gauges_for(caller: PretendCaller, policy: LivePolicy, idents: str) -> list[Gauge]:
-    if policy.spec.mode == OFF:
+def bans_in_force(rules: RuleSet, only: LivePolicy | None = None) -> list[Gauge]:
+    """One budget of each banned caller. The caller who was refused last comes first."""
+    among = by_uid(rules, only).values()
+    if not (policies := {each.uid: each for each in among if each.spec.ban and each.spec.mode != OFF and each.limits}):
         return []
-    held = terms(policy, caller.holding(idents.split(",")), idents)
-    return [Gauge(policy, idents, limit, held) for limit in held.limits]
+    # A ban's refusal has the caller's readable values, and is all there is where a store cannot list its keys.
+    longest = min(max(each.spec.ban[-1].seconds for each in policies.values()), KEEP_SECONDS[HOUR])
+    refusals = [each for each in kept_refusals(rules, Span("", HOUR, longest // 3600 + 2)) if each.status == 429]
+    stores = Stores(rules)
+    callers = dict.fromkeys([(each.policy, each.idents) for each in refusals] + stores.search(["ban{"], _MOST_BANS)[0])
+    asked = [(policies[uid], idents) for uid, idents in callers if uid in policies][:_MOST_BANS]
+    stores.read(gauges := [Gauge(policy, idents, policy.limits[0], Terms(ORDINARY)) for policy, idents in asked])
+    banned = [gauge for gauge in gauges if gauge.banned_until]
+    name_gauges(banned, values_in(refusals))
+    return banned
+
+
+def name_gauges(gauges: list[Gauge], values: dict[str, str]) -> None:
+    """``values`` are those behind fingerprints."""
+    names = user_names(gauge.idents for gauge in gauges) | values
+    for gauge in gauges:
+        gauge.subjects = subjects_of(gauge.policy, gauge.idents, names)

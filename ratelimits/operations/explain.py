@@ -3,8 +3,7 @@
 The order of the checks is that of ``http/flow.py``. A property test holds the answers equal to those of real requests.
 """
 
-from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from django.http import HttpResponseNotFound
@@ -23,45 +22,38 @@ from ratelimits.core.routes import METHODS
 from ratelimits.engine.charges import Charges, applicable, terms
 from ratelimits.engine.limiter import get_limiter
 from ratelimits.http.unresolved import is_redirected_by_django
-from ratelimits.operations.budgets import Gauge, find_source, read_gauges, terms_in_words
-from ratelimits.operations.coverage import (
-    CREDENTIALS,
-    NONE,
-    SESSION,
-    TOKEN,
-    checks_before_authentication,
-    counted_per,
-    credentials_read,
-    limits_itself,
-    part_in_words,
-    statuses_and_ban,
-)
-from ratelimits.operations.identity import ANY_KEY, UNKNOWN_ADDRESS, Identity, PretendCaller, current_rules, identify
+from ratelimits.operations import coverage
+from ratelimits.operations.budgets import Gauge, Pairs, Stores, terms_in_words
+from ratelimits.operations.coverage import CREDENTIALS, NONE, SESSION, TOKEN
+from ratelimits.operations.identity import ANY_KEY, UNKNOWN_ADDRESS, PretendCaller, current_rules, identify
 from ratelimits.operations.simulation import (
     ADDRESS,
     API_KEY,
+    BODY,
     PLAN,
     SITE_CODE,
     SOME_KEY,
-    Missing,
     SimulatedCaller,
     Simulation,
-    ask_for,
     simulate,
 )
 from ratelimits.operations.usage import tier_in_words
-from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.matching import RouteMatch
 from ratelimits.rules.overrides import BLOCK
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.clock import now_ms
-from ratelimits.utils.urlconf import endpoint_of
+from ratelimits.utils.urlconf import Naming, endpoint_of
 
-# For a header or the body, we can tell the answer to a request without it.
-_NO_DEFAULT = {ADDRESS, API_KEY, PLAN, SITE_CODE}
+# What each policy needs to know of the request and was not given. None stands for the blocks on the whole site.
+Needs = dict[LivePolicy | None, set[str]]
 
-Pairs = list[tuple[LivePolicy, str]]  # Policies, each with the key of a budget.
-Unknown = dict[LivePolicy | None, set[str]]  # What each policy needs and was not given. None is for site-wide blocks.
+
+class Missing(NamedTuple):
+    """Something that the answer depends on."""
+
+    field: str  # Where to give it: caller, address, credential, headers or body.
+    what: str
+    advice: str
 
 
 class Applied(NamedTuple):
@@ -72,55 +64,32 @@ class Applied(NamedTuple):
     gauges: list[Gauge]  # Empty where it is not known which budget counts.
 
 
-@dataclass
-class Explanation:
-    route: str
-    caller: str
-    tier: str = ""
-    outcome: str = ""
-    refused: bool = False
-    refused_by: tuple[int, str | None] | None = None  # The status and the policy, even if only in one of the cases.
-    missing: list[Missing] = field(default_factory=list)
-    cases: list[str] = field(default_factory=list)  # Where it depends, the answers that can be told.
-    applied: list[Applied] = field(default_factory=list)
-    others: list[tuple[LivePolicy, str]] = field(default_factory=list)  # With why each does not apply.
-    notes: list[str] = field(default_factory=list)
-
-
 def explain(
     method: str, path: str, *subjects: str, credential: str = "", headers: str = "", body: str = ""
-) -> Explanation:
+) -> "Explanation":
     """With no subject the caller is anonymous. With no ``credential``, each that the user could send is tried."""
     rules, simulation = current_rules(), simulate(method, path, headers, body)
     who = identify(rules, *(each for each in subjects if each != ANY_KEY))
     if who.is_range:
         raise InvalidValue(_("A request comes from one IP address. Give an address in place of the range."))
     known = PretendCaller(rules, who)
-    simulation.address = who.address or (NO_ADDRESS if who.idents.get("ip") == UNKNOWN_ADDRESS else None)
-    read = credentials_read(endpoint_of(simulation.resolved), simulation.method)
+    read = coverage.credentials_read(endpoint_of(simulation.resolved), simulation.method)
     if ANY_KEY in subjects or (API_KEY in who.idents and credential != NONE):
         credential = TOKEN
     elif credential not in ("", NONE, TOKEN) and not (credential in CREDENTIALS and who.user):
         raise InvalidValue(_("Name the user whose session or password the request carries."))
     usable = [each for each in read if each != TOKEN or known.auth or known.oauth_tokens] or read or [SESSION]
     tried = [credential] if credential else usable if who.user else [NONE]
-    answers = {each: _Explainer(rules, simulation, who, known, each, is_read=each in read).explain() for each in tried}
+    answers = {each: Explanation(known, simulation, each, is_read=each in read) for each in tried}
 
-    result = max(
-        answers.values(), key=lambda answer: (bool(answer.refused_by), len(answer.missing), len(answer.applied))
-    )
-    if len({(each.refused, each.refused_by, *(one.what for one in each.missing)) for each in answers.values()}) > 1:
-        cases = [f"{CREDENTIALS[name]}: {' '.join([each.outcome, *each.cases])}" for name, each in answers.items()]
-        _depends_on(result, Missing("credential", _("how the user signs in"), _("Choose the credential.")), cases)
-    elif len(tried) > 1:
-        result.notes.append(_("The answer is the same however the user signs in."))
-    names_someone = who.idents.keys() & {"user", *rules.conf.keys} or any(
-        map(simulation.headers.get, ("HTTP_AUTHORIZATION", "HTTP_COOKIE"))
-    )
-    if names_someone and not (who.user or credential):
+    result = max(answers.values(), key=lambda each: (bool(each.refused), len(each.missing), len(each.applied)))
+    cases = [f"{CREDENTIALS[name]}: {each.outcome}" for name, each in answers.items()]
+    if len({(each.refused, *(one.what for one in each.missing)) for each in answers.values()}) > 1:
+        result.depends_on([Missing("credential", _("how the user signs in"), _("Choose the credential."))], cases)
+    sends_credentials = any(map(simulation.headers.get, ("HTTP_AUTHORIZATION", "HTTP_COOKIE")))
+    if (sends_credentials or who.idents.keys() & {"user", *rules.conf.keys}) and not (who.user or credential):
         advice = _("Add the user or the API key to the caller, or choose that there is no valid credential.")
-        cases = [f"{CREDENTIALS[NONE]}: {' '.join([result.outcome, *result.cases])}"]
-        _depends_on(result, Missing("caller", _("who sends it"), advice), cases)
+        result.depends_on([Missing("caller", _("who sends it"), advice)], cases)
     if credential == TOKEN and not (who.user or who.key):
         result.notes.append(_("This key is taken to have no user. If it signs a user in, add that user to the caller."))
     if who.user and lockout.is_on() and lockout.lock_status(who.user).locked:
@@ -128,147 +97,114 @@ def explain(
     return result
 
 
-def _depends_on(result: Explanation, missing: Missing | None, cases: list[str]) -> None:
-    result.missing = [missing, *result.missing] if missing else result.missing
-    things = get_text_list([each.what for each in result.missing], _("and"))
-    result.outcome, result.refused, result.cases = _("It depends on %s.") % things, False, cases
+class Explanation:
+    """The answer to one request with one credential. ``is_read`` says whether the view reads that credential."""
 
+    def __init__(self, known: PretendCaller, given: Simulation, credential: str, *, is_read: bool) -> None:
+        self.rules, who = known.rules, known.who
+        self.simulation = seen = _as_the_view_sees(given, known, credential if is_read else NONE)
+        self.endpoint = endpoint = endpoint_of(seen.resolved)
+        naming = endpoint.naming(seen.method, seen.user) if endpoint else Naming()
+        self.match = self.rules.matcher.match(seen.request(), naming.scopes if naming.dynamic else ())
+        self.caller = f"{who} ({CREDENTIALS[credential]})".strip() if str(who) or credential != NONE else _("anonymous")
+        self.tier = tier_in_words(self._new_caller())
+        self.refused: tuple[int, str | None] | None = None  # The status and the policy.
+        self.missing: list[Missing] = []
+        self.cases: list[str] = []  # Where it depends, the answers that can be told.
+        self.applied: list[Applied] = []
+        self.others: Pairs = []  # With why each does not apply.
+        self.notes: list[str] = []
 
-class _Explainer:
-    """For one credential."""
-
-    def __init__(
-        self, rules: RuleSet, given: Simulation, who: Identity, known: PretendCaller, credential: str, *, is_read: bool
-    ) -> None:
-        parts = (*rules.conf.keys, *(part for part in who.idents if part.startswith(("header:", "query:", "body:"))))
-        seen = self.simulation = replace(given, idents={part: who.idents[part] for part in parts if part in who.idents})
-        seen.values = known.values
-        if is_read and (not who.user or who.user.is_active):
-            seen.user = who.user
-            if credential == TOKEN:
-                seen.key = known.auth or SOME_KEY
-                seen.idents |= {API_KEY: who.idents[API_KEY]} if API_KEY in who.idents else {}
-        request, endpoint = seen.request(), endpoint_of(seen.resolved)
-        naming = endpoint and endpoint.naming(seen.method, seen.user)
-        self.rules, self.match = rules, rules.matcher.match(request, naming.scopes if naming and naming.dynamic else ())
-        sender = f"{who} ({CREDENTIALS[credential]})" if str(who) or credential != NONE else _("anonymous")
-        self.result = Explanation(self.match.route, sender.strip())
-
-        notes = self.result.notes
         if not endpoint:
-            notes.append(_("No URL of the site matches this path."))
+            self.notes.append(_("No URL of the site matches this path."))
         elif endpoint.methods and endpoint.runs_as(seen.method) not in (*endpoint.methods, "OPTIONS"):
-            notes.append(_("This view has code only for %s.") % ", ".join(endpoint.methods))
-        if naming and naming.dynamic:
-            notes.append(_("The view may pick its throttle_scope at run time. This is its usual choice."))
-        if credential != NONE and not (seen.user or seen.key):
-            notes.append(
-                _("The account is inactive, so the caller counts as anonymous.")
-                if is_read
-                else _("This view does not read that credential, so the caller counts as anonymous.")
-            )
-        self.is_superuser = credential == SESSION and getattr(seen.user, "is_superuser", False)
-        overrides = rules.overrides.rows() if seen.address is None and rules.overrides.any else ()
-        # The actions and policies of the overrides that an address which was not given may have.
-        self.by_address = {
-            (action, policy)
-            for _pk, subject, action, policy, _rate, _tier, until in overrides
-            if subject.startswith("ip:") and (until is None or until * 1000 > now_ms())
-        }
+            self.notes.append(_("This view has code only for %s.") % ", ".join(endpoint.methods))
+        if naming.dynamic:
+            self.notes.append(_("The view may pick its throttle_scope at run time. This is its usual choice."))
+        if credential != NONE and not is_read:
+            self.notes.append(_("This view does not read that credential, so the caller counts as anonymous."))
+        elif credential != NONE and not (seen.user or seen.key):
+            self.notes.append(_("The account is inactive, so the caller counts as anonymous."))
 
-    def caller(self) -> SimulatedCaller:
+        if unchecked := self._why_unchecked(credential):
+            self.outcome = _("Allowed: %s") % unchecked
+        else:
+            self._check()
+
+    def depends_on(self, missing: list[Missing], cases: list[str]) -> None:
+        self.missing, self.cases, self.refused = missing + self.missing, cases, None
+        self.outcome = _("It depends on %s.") % get_text_list([each.what for each in self.missing], _("and"))
+
+    def _new_caller(self) -> SimulatedCaller:
+        """Each keeps its own record of what it was asked for."""
         caller = SimulatedCaller(self.rules, self.simulation, self.match)
         caller.identify()
         return caller
 
-    def explain(self) -> Explanation:
-        result, match, endpoint, caller = self.result, self.match, self.match.endpoint, self.caller()
-        result.tier = tier_in_words(caller)
-        if unchecked := self._why_unchecked():
-            result.outcome = _("Allowed: %s") % unchecked
-            return result
-        standing: set[str] = set()
-        pairs = applicable(caller, match.policies, standing)
-        unknown = self._unknown()
-        told = [pair for pair in pairs if _NO_DEFAULT.isdisjoint(unknown[pair[0]])]
-        if not self.simulation.address:  # A block or an exemption needs no budget.
-            told = [pair for pair in told if UNKNOWN_ADDRESS not in pair[1] or not terms(pair[0], caller).limits]
-        result.applied = [
-            _applied(policy, caller, key if (policy, key) in told else "", unknown[policy]) for policy, key in pairs
-        ]
-        self._list_policies(caller, {name for name in standing if self.rules.policies[name].enforced})
-        if match.missing:
-            result.outcome = _("Refused (503): the policy %s is missing or broken.") % match.missing
-            result.refused = True
-        else:
-            self._decide(pairs, told, {each: needs for each, needs in unknown.items() if not each or each.enforced})
-        if result.refused and endpoint and not checks_before_authentication(endpoint, self.simulation.method):
-            result.notes.append(_("There is no RateLimitMiddleware, so the view's own 401 or 403 would come first."))
-        return result
-
-    def _decide(self, pairs: Pairs, told: Pairs, unknown: Unknown) -> None:
-        """``told`` are the budgets that can be told, if the request has no header or body but those given."""
-        result, certain = self.result, self.caller()
-        if self._read_by_blocks():  # So a block on one of the site's keys is in doubt.
-            certain.idents = dict.fromkeys(self.rules.conf.keys) | self.simulation.idents
-        result.missing = self._missing(unknown)
-        refusal = self._refusal(certain, [pair for pair in told if not unknown.get(pair[0])])
-        result.outcome, result.refused = _in_words(refusal, pairs), bool(refusal)
-        if refusal and result.missing:
-            result.cases = [_("It is refused in any case, but what was not given may bring another refusal first.")]
-        elif result.missing:
-            refusal = self._refusal(self.caller() if _NO_DEFAULT.isdisjoint(self._read_by_blocks()) else certain, told)
-            is_told = told == pairs and all(map(_NO_DEFAULT.isdisjoint, unknown.values()))
-            case = _("Without such a header or body: %s") % _in_words(refusal, pairs)
-            _depends_on(result, None, [case if refusal or is_told else _("Nothing else would refuse it now.")])
-        result.refused_by = (refusal.status, refusal.policy) if refusal else None
-
-    def _why_unchecked(self) -> str:
-        endpoint = self.match.endpoint
-        if not (has_middleware() or (endpoint and limits_itself(endpoint, self.simulation.method))):
+    def _why_unchecked(self, credential: str) -> str:
+        if not (has_middleware() or (self.endpoint and coverage.limits_itself(self.endpoint, self.simulation.method))):
             return _("there is no RateLimitMiddleware, and the view has no PolicyThrottle or @ratelimit.")
-        if self.match.is_console and self.is_superuser:
+        if self.match.is_console and credential == SESSION and getattr(self.simulation.user, "is_superuser", False):
             return _("no policy or block keeps a superuser from this page.")
-        if not endpoint and is_redirected_by_django(self.simulation.request(), HttpResponseNotFound()):
+        if not self.endpoint and is_redirected_by_django(self.simulation.request(), HttpResponseNotFound()):
             return _("Django redirects this path to add a slash or a language, and only the next request counts.")
         return ""
 
-    def _read_by_blocks(self) -> set[str]:
-        caller = self.caller()
+    def _check(self) -> None:
+        needs, endpoint = self._needs(), self.endpoint
+        pairs = self._list_policies(needs)
+        if self.match.missing:
+            self.refused = 503, self.match.missing
+            self.outcome = _("Refused (503): the policy %s is missing or broken.") % self.match.missing
+        else:
+            needs = {policy: each for policy, each in needs.items() if not policy or policy.enforced}
+            missing = [self._ask_for(need, needs) for need in sorted(set().union(*needs.values()))]
+            if refusal := self._refusal([pair for pair in pairs if not needs.get(pair[0])]):
+                self.refused, self.outcome, self.missing = (refusal.status, refusal.policy), _in_words(refusal), missing
+                case = _("It is refused in any case, but what was not given may bring another refusal first.")
+                self.cases = [case] if missing else []
+            elif missing:
+                self.depends_on(missing, [_("Nothing else would refuse it now.")])
+            else:
+                self.outcome = _("Allowed now.") if pairs else _("Allowed: no policy applies.")
+        if self.refused and endpoint and not coverage.checks_before_authentication(endpoint, self.simulation.method):
+            self.notes.append(_("There is no RateLimitMiddleware, so the view's own 401 or 403 would come first."))
+
+    def _needed_by_blocks(self) -> set[str]:
+        caller = self._new_caller()
         if self.rules.overrides.blocks_by_identity:
             caller.overrides()
         return caller.unknown
 
-    def _unknown(self) -> Unknown:
-        unknown: Unknown = {None: self._read_by_blocks()}
-        unknown[None] |= {ADDRESS} if (BLOCK, None) in self.by_address else set()
-        applies = {}  # By name: whether the policy counts this caller, or else what that depends on.
+    def _needs(self) -> Needs:
+        # The actions and policies of the overrides that an address which was not given may have.
+        rows = self.rules.overrides.rows() if self.simulation.address is None else ()
+        by_address = {
+            (action, policy)
+            for _pk, subject, action, policy, _rate, _tier, until in rows
+            if subject.startswith("ip:") and (until is None or until * 1000 > now_ms())
+        }
+        needs: Needs = {None: self._needed_by_blocks() | ({ADDRESS} if (BLOCK, None) in by_address else set())}
         for policy in self.match.policies:
-            caller = self.caller()
-            pairs = applicable(caller, [policy], set())
-            applies[policy.name] = bool(pairs), caller.unknown if self.rules.conf.keys.keys() & policy.parts else set()
+            caller = self._new_caller()
+            replacing = [each for each in self.match.policies if each.enforced and each.name in policy.spec.replaced_by]
+            pairs = [pair for pair in applicable(caller, [policy, *replacing], set()) if pair[0] is policy]
             budgets = Charges(caller, pairs, action=PEEK).budgets if pairs else []
-            needs = unknown[policy] = caller.unknown
+            own = needs[policy] = caller.unknown
             in_key = not self.simulation.address and any(UNKNOWN_ADDRESS in budget.key for budget in budgets)
-            overridden = any(pk == policy.pk or (pk is None and action != BLOCK) for action, pk in self.by_address)
+            overridden = any(pk == policy.pk or (pk is None and action != BLOCK) for action, pk in by_address)
             # The address also stands in for a value that is missing, and then it is the value to ask for.
-            if (in_key and (not needs or "ip" in policy.parts)) or (pairs and overridden):
-                needs.add(ADDRESS)
-        for policy in self.match.policies:
-            others = [
-                name for name in policy.spec.replaced_by if name in applies and self.rules.policies[name].enforced
-            ]
-            if any(applies[name] == (True, set()) for name in others):
-                unknown[policy].clear()
-            else:
-                unknown[policy].update(*(applies[name][1] for name in others))
-        return unknown
+            if (in_key and (not own or "ip" in policy.parts)) or (pairs and overridden):
+                own.add(ADDRESS)
+        return needs
 
-    def _refusal(self, caller: SimulatedCaller, pairs: Pairs) -> Refusal | None:
+    def _refusal(self, pairs: Pairs) -> Refusal | None:
+        caller, endpoint = self._new_caller(), self.endpoint
+        if self._needed_by_blocks():  # So a block on one of the site's keys is in doubt.
+            caller.idents = dict.fromkeys(self.rules.conf.keys) | self.simulation.idents
         stages = [(caller, pairs)]
-        endpoint = self.match.endpoint
         if endpoint and (endpoint.is_drf or endpoint.operations):
-            by_address_first = checks_before_authentication(endpoint, self.simulation.method)
+            by_address_first = coverage.checks_before_authentication(endpoint, self.simulation.method)
         else:
             by_address_first = bool(self.simulation.user)
         if by_address_first:
@@ -277,38 +213,67 @@ class _Explainer:
         decisions = (get_limiter(self.rules).decide(Charges(*stage, action=PEEK)) for stage in stages)
         return next((decision.refusal for decision in decisions if decision.refusal), None)
 
-    def _missing(self, unknown: Unknown) -> list[Missing]:
-        needed_by = defaultdict(list)
-        for policy, needs in unknown.items():
-            for need in needs:
-                needed_by[need].append(policy)
-        found = []
-        for need, policies in sorted(needed_by.items()):
-            where, what, advice = ask_for(need)
-            parts = {part for policy in policies if policy for part in policy.parts} - self.simulation.idents.keys()
-            if need == SITE_CODE and (keys := sorted(parts & self.rules.conf.keys.keys())):
-                advice = _("Add its value to the caller, as in %s.") % ", ".join(f"{key}:VALUE" for key in keys)
-            names = [policy.name if policy else _("a block on the whole site") for policy in policies]
-            found.append(Missing(where, what, _("Needed for: %s.") % ", ".join(names) + f" {advice}"))
-        return found
+    def _ask_for(self, need: str, needs: Needs) -> Missing:
+        policies = [policy for policy in needs if need in needs[policy]]
+        header = need.removeprefix("HTTP_").replace("_", "-").title()
+        as_header = _("Give it as “%(name)s: value”, or as “%(name)s:” if the request has none.") % {"name": header}
+        where, what, advice = {
+            ADDRESS: ("address", _("the IP address"), _("Give the address that the request comes from.")),
+            BODY: ("body", _("the body"), _("Give the body as JSON or form data, or as {} if there is none.")),
+            API_KEY: ("caller", _("the API key"), _("Add the key to the caller, as in api_key:KEY.")),
+            PLAN: ("caller", _("the customer's plan"), _("Give the customer's name, and not its fingerprint.")),
+            SITE_CODE: ("caller", _("what the site's own code finds"), _("Only a real request can tell.")),
+        }.get(need, ("headers", _("the header %s") % header, as_header))
+        parts = {part for policy in policies if policy for part in policy.parts} - self.simulation.idents.keys()
+        if need == SITE_CODE and (keys := sorted(parts & self.rules.conf.keys.keys())):
+            advice = _("Add its value to the caller, as in %s.") % ", ".join(f"{key}:VALUE" for key in keys)
+        names = [policy.name if policy else _("a block on the whole site") for policy in policies]
+        return Missing(where, what, _("Needed for: %s.") % ", ".join(names) + f" {advice}")
 
-    def _list_policies(self, caller: SimulatedCaller, standing: set[str]) -> None:
-        rules, match, result = self.rules, self.match, self.result
-        if gauges := [gauge for each in result.applied for gauge in each.gauges]:
-            source = find_source(rules)
-            read_gauges(source, gauges)
-            result.notes += source.notes
-        views = match.endpoint.url_names if match.endpoint else ()
+    def _list_policies(self, needs: Needs) -> Pairs:
+        """Say of each policy whether it applies, and why. Returns those that do."""
+        rules, match, caller = self.rules, self.match, self._new_caller()
+        counting: set[str] = set()
+        pairs = applicable(caller, match.policies, counting)
+        self.applied = [self._applied(policy, key, caller, needs[policy]) for policy, key in pairs]
+        if gauges := [gauge for each in self.applied for gauge in each.gauges]:
+            (stores := Stores(rules)).read(gauges)
+            self.notes += stores.notes
+        views = self.endpoint.url_names if self.endpoint else ()
         near = {name: str(route) for route, name in rules.matcher.routes.find(METHODS, match.paths(caller.http), views)}
-        applying = {each.policy for each in result.applied}
+        applying, enforced = dict(pairs), {name for name in counting if rules.policies[name].enforced}
         rest = [policy for policy in rules.policies.values() if policy not in applying]
         rest.sort(key=lambda policy: policy.name not in near and policy.name not in match.names)
-        result.others = [(policy, _why_not(policy, caller, match, standing, near)) for policy in rest]
+        self.others = [(policy, _why_not(policy, caller, match, enforced, near)) for policy in rest]
+        return pairs
+
+    def _applied(self, policy: LivePolicy, key: str, caller: SimulatedCaller, needs: set[str]) -> Applied:
+        held, spec, matched = terms(policy, caller), policy.spec, self.match.matched.get(policy.name)
+        rates = ", ".join(limit.rate.in_words() for limit in held.limits)
+        facts = [rates, coverage.counted_per(policy), *coverage.statuses_and_ban(policy)] if held.limits else []
+        cost = _("this request counts as %d") % caller.cost(spec.cost) if spec.cost and not needs else ""
+        is_known = key and not needs and (self.simulation.address or UNKNOWN_ADDRESS not in key)
+        return Applied(
+            policy,
+            _("Its route %s matches.") % matched[0] if matched else _("The view names it."),
+            _("After authentication") if policy.needs_identity else _("Before authentication"),
+            "; ".join(filter(None, [*facts, terms_in_words(held), cost])),
+            [Gauge(policy, key, limit, held) for limit in held.limits if is_known],
+        )
 
 
-def _in_words(refusal: Refusal | None, pairs: Pairs) -> str:
-    if refusal is None:
-        return _("Allowed now.") if pairs else _("Allowed: no policy applies.")
+def _as_the_view_sees(given: Simulation, known: PretendCaller, credential: str) -> Simulation:
+    who = known.who
+    seen = replace(given, user=who.user if credential != NONE and who.user and who.user.is_active else None)
+    seen.key = (known.auth or SOME_KEY) if credential == TOKEN and seen.user == who.user else None
+    seen.address = who.address or (NO_ADDRESS if who.idents.get("ip") == UNKNOWN_ADDRESS else None)
+    kinds = {*known.rules.conf.keys, "header", "query", "body", *([API_KEY] if seen.key else [])}
+    seen.idents = {part: ident for part, ident in who.idents.items() if part.partition(":")[0] in kinds}
+    seen.values = known.values
+    return seen
+
+
+def _in_words(refusal: Refusal) -> str:
     details = {"status": refusal.status, "policy": refusal.policy, "reason": refusal.message}
     if refusal.status == 429 and refusal.wait_ms:
         wait = _("%d s") % whole_seconds(refusal.wait_ms)
@@ -325,27 +290,8 @@ def _in_words(refusal: Refusal | None, pairs: Pairs) -> str:
     return _("Refused (%(status)d) by %(policy)s: %(reason)s") % details
 
 
-def _applied(policy: LivePolicy, caller: SimulatedCaller, key: str, needs: set[str]) -> Applied:
-    held, spec = terms(policy, caller), policy.spec
-    facts = [
-        ", ".join(limit.rate.in_words() for limit in held.limits),
-        counted_per(policy) if held.limits else "",
-        *(statuses_and_ban(policy) if held.limits else ()),
-        terms_in_words(held),
-        _("this request counts as %d") % caller.cost(spec.cost) if spec.cost and not needs else "",
-    ]
-    matched = caller.match and caller.match.matched.get(policy.name)
-    return Applied(
-        policy,
-        _("Its route %s matches.") % matched[0] if matched else _("The view names it."),
-        _("After authentication") if policy.needs_identity else _("Before authentication"),
-        "; ".join(filter(None, facts)),
-        [Gauge(policy, key, limit, held) for limit in held.limits if key],
-    )
-
-
 def _why_not(
-    policy: LivePolicy, caller: SimulatedCaller, match: RouteMatch, standing: set[str], near: dict[str, str]
+    policy: LivePolicy, caller: SimulatedCaller, match: RouteMatch, counting: set[str], near: dict[str, str]
 ) -> str:
     spec, name = policy.spec, policy.name
     if spec.mode == OFF:
@@ -363,6 +309,6 @@ def _why_not(
     if not caller.is_among(spec.who):
         only = {ANONYMOUS: _("It is only for anonymous callers."), SIGNED_IN: _("It is only for signed-in users.")}
         return only.get(spec.who, _("It is only for callers with an API key."))
-    if missing := [part_in_words(part) for part in spec.per if not caller.ident(part, policy)]:
+    if missing := [coverage.part_in_words(part) for part in spec.per if not caller.ident(part, policy)]:
         return _("It counts per %s, and this request has none.") % ", ".join(missing)
-    return _("It is replaced by %s.") % ", ".join(sorted(standing.intersection(spec.replaced_by)))
+    return _("It is replaced by %s.") % ", ".join(sorted(counting.intersection(spec.replaced_by)))

@@ -321,9 +321,9 @@ class PretendCaller(SimulatedCaller):
             return any(map(self._range.holds, _addresses(each)))
         return not self.own.isdisjoint(each)
 
-    def holding(self, idents: list[str]) -> Self:
+    def holding(self, key: str) -> Self:
         """This caller with the address and the OAuth token in a budget's key, whose overrides then count too."""
-        moved = copy(self)
+        moved, idents = copy(self), key.split(",")
         moved.address, moved._overrides = next(_addresses(idents), self.address), None
         for ident in self.oauth_tokens.keys() & idents:
             moved.auth, moved.idents = self.oauth_tokens[ident], self.idents | {"api_key": ident}

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from io import BytesIO
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
 
 from django.conf import settings
@@ -34,28 +34,6 @@ ADDRESS, BODY, API_KEY, PLAN, SITE_CODE = "REMOTE_ADDR", "CONTENT_LENGTH", "api_
 SOME_KEY = object()  # The caller has an API key, but it is not known which.
 _HEADER = re.compile(r"([A-Za-z0-9_-]+)\s*:\s*(.*)")
 _LONGEST_PATH = 2000
-
-
-class Missing(NamedTuple):
-    """Something that the answer depends on."""
-
-    field: str  # Where to give it: caller, address, credential, headers or body.
-    what: str
-    advice: str
-
-
-def ask_for(need: str) -> Missing:
-    if need.startswith("HTTP_"):
-        name = need.removeprefix("HTTP_").replace("_", "-").title()
-        advice = _("Give it as “%(name)s: value”, or as “%(name)s:” if the request has none.") % {"name": name}
-        return Missing("headers", _("the header %s") % name, advice)
-    return {
-        ADDRESS: Missing("address", _("the IP address"), _("Give the address that the request comes from.")),
-        BODY: Missing("body", _("the body"), _("Give the body as JSON or form data, or as {} if there is none.")),
-        API_KEY: Missing("caller", _("the API key"), _("Add the key to the caller, as in api_key:KEY.")),
-        PLAN: Missing("caller", _("the customer's plan"), _("Give the customer's name, and not its fingerprint.")),
-        SITE_CODE: Missing("caller", _("what the site's own code finds"), _("Only a real request can tell.")),
-    }[need]
 
 
 def pretend_request(method: str, url: str) -> WSGIRequest:

@@ -14,10 +14,10 @@ from ratelimits import lockout
 from ratelimits.callers.addresses import Diagnosis, client_address, diagnose
 from ratelimits.conf import get_conf
 from ratelimits.engine.activity import proxies_document_name
-from ratelimits.operations.activity import last_hour, read_documents
+from ratelimits.operations.activity import Activity, read_documents
 from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.stores import all_stores, get_durable_store, get_store
-from ratelimits.stores.base import Store, StoreError
+from ratelimits.stores.base import StoreError
 from ratelimits.stores.failover import FailoverStore
 
 FINE, WARNING, FAILING = "fine", "warning", "failing"
@@ -38,11 +38,6 @@ def status(request: HttpRequest | None = None) -> list[Fact]:
     return [*facts, Fact(_("Sign-in lockout"), _("on") if lockout.is_on() else _("off"))]
 
 
-def _latency(store: Store) -> float:
-    """The median of a few charges, in seconds."""
-    return statistics.median(timeit.repeat(store.probe, number=1, repeat=3))
-
-
 def separate_durable_store() -> FailoverStore | None:
     """The store of durable policies, if there are any and the others are counted elsewhere."""
     durable = get_durable_store()
@@ -54,7 +49,7 @@ def _store(first: FailoverStore, title: str) -> Iterator[Fact]:
     for each in all_stores(first):
         store, label = each.store, title if each is first else _("Until it is back, counts are kept in")
         try:
-            latency = _latency(store)
+            latency = statistics.median(timeit.repeat(store.probe, number=1, repeat=3))
         except StoreError as error:
             details = {"seconds": time.time() - (each.down_since or 0), "error": error}
             words = _("unreachable for %(seconds)d s: %(error)s") if each.down_since else _("unreachable: %(error)s")
@@ -90,7 +85,7 @@ def _rules() -> Iterator[Fact]:
 
 def _uncounted() -> Iterator[Fact]:
     with suppress(StoreError):
-        for policy, words in last_hour(())[1].among(get_rules().policies.values()):
+        for policy, words in Activity(get_rules()).uncounted.items():
             yield Fact(_("Policy %s, in the last hour") % policy.name, words, WARNING)
 
 

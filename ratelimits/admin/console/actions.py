@@ -65,28 +65,14 @@ class OverrideForm(ConfirmedForm, forms.Form):
         return override_effects(self.override, typed, replaced=self.replaced, request=self.request)
 
 
-class FormNotSaved(Exception):
-    """The form has errors, or effects to confirm, and is to be shown again."""
-
-    def __init__(self, form: OverrideForm) -> None:
-        self.form = form
-
-
-def override_forms(request: HttpRequest, subject: str, refusing_policy: str) -> list[OverrideForm]:
-    """A rate is seldom meant for all policies, and a block is seldom meant for one."""
-    both = {"subject": subject, "q": request.GET.get("q", "")}
-    return [OverrideForm(request, RATE, policy=refusing_policy, **both), OverrideForm(request, BLOCK, **both)]
-
-
 def reset_budgets(request: HttpRequest) -> list[str]:
     return reset(request.POST.get("q", ""), request.POST.get("policy", ""), request.user, request.POST.get("budget"))
 
 
-def add_override(request: HttpRequest) -> list[str]:
+def add_override(request: HttpRequest) -> list[str] | OverrideForm:
+    """A form that has errors, or effects to confirm, is returned to be shown again."""
     form = OverrideForm(request, request.POST.get("action", ""), request.POST)
-    if not form.is_valid():
-        raise FormNotSaved(form)
-    return [set_override(form.override, form.replaced, request.user)]
+    return [set_override(form.override, form.replaced, request.user)] if form.is_valid() else form
 
 
 def remove_override(request: HttpRequest) -> list[str]:

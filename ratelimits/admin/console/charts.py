@@ -7,16 +7,12 @@ from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
-from ratelimits.operations.activity import Tally, last_hour
+from ratelimits.operations.activity import Activity, Tally
+from ratelimits.rules.cache import get_rules
 from ratelimits.stores.base import StoreError
 
 _HEIGHT = 100
 _LEAST = 2  # So that one refusal shows beside a million allowed requests.
-
-
-def in_words(tally: Tally) -> str:
-    counts = {name: f"{count:,}" for name, count in tally._asdict().items()}
-    return _("%(allowed)s allowed, %(refused)s refused, %(would_refuse)s would be refused") % counts
 
 
 def chart(series: Sequence[Tally], kind: str, label: str) -> SafeString:
@@ -30,13 +26,14 @@ def chart(series: Sequence[Tally], kind: str, label: str) -> SafeString:
                 height = max(round(count / peak * (_HEIGHT - 2 * _LEAST)), _LEAST)
                 shapes[outcome] += f"M{position}.1 {top}v-{height}h.8v{height}z"
                 top -= height
+    totals = {name: f"{count:,}" for name, count in Tally.total(series)._asdict().items()}
     return format_html(
         '<svg class="rl-{0}" viewBox="0 0 {1} {2}" preserveAspectRatio="none" role="img" aria-label="{3}">'
         "<title>{3}</title>{4}</svg>",
         kind,
         len(series),
         _HEIGHT,
-        f"{label}: {in_words(Tally.total(series))}",
+        f"{label}: " + _("%(allowed)s allowed, %(refused)s refused, %(would_refuse)s would be refused") % totals,
         format_html_join("", '<path class="rl-{}" d="{}"/>', (pair for pair in shapes.items() if pair[1])),
     )
 
@@ -46,13 +43,12 @@ def sparklines(policies: Iterable[Any], noted: Container[int] = ()) -> dict[int,
 
     Those in ``noted`` say so in place of an empty chart, if they never found their key.
     """
-    uids = {policy.uid: policy.pk for policy in policies}
     try:
-        found, uncounted = last_hour(uids)
+        hour = Activity(get_rules())
     except StoreError:
-        return dict.fromkeys(uids.values(), SafeString("&ndash;"))
-    lines = {uids[uid]: chart(series, "sparkline", _("Last hour")) for uid, series in found.items()}
-    for uid, pk in uids.items():
-        if pk in noted and (words := uncounted.in_words(uid)):
-            lines[pk] = format_html('<div class="ratelimits-uncounted">{}: {}</div>', _("Last hour"), words)
+        return {policy.pk: SafeString("&ndash;") for policy in policies}
+    lines = {policy.pk: chart(hour.series_of(policy.uid), "sparkline", _("Last hour")) for policy in policies}
+    for policy, words in hour.uncounted.items():
+        if policy.pk in noted:
+            lines[policy.pk] = format_html('<div class="ratelimits-uncounted">{}: {}</div>', _("Last hour"), words)
     return lines

@@ -8,25 +8,26 @@ from typing import Any
 
 from django.core.paginator import Paginator
 from django.http import HttpRequest
+from django.utils.translation import gettext as _
 
-from ratelimits.admin.console.actions import override_forms
+from ratelimits.admin.console.actions import OverrideForm
 from ratelimits.admin.console.charts import chart, sparklines
 from ratelimits.checks import all_findings, is_failure
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import SHADOW
 from ratelimits.core.routes import METHODS
 from ratelimits.engine.activity import MOST_CALLERS, Refused
-from ratelimits.operations.activity import SPANS, Tally, activity, describe, near_a_limit
-from ratelimits.operations.bans import bans_in_force
-from ratelimits.operations.budgets import find_source
+from ratelimits.operations.activity import SPANS, Activity, Tally, describe
+from ratelimits.operations.budgets import Stores, bans_in_force
 from ratelimits.operations.coverage import CREDENTIALS, coverage
 from ratelimits.operations.explain import explain
 from ratelimits.operations.identity import current_rules, find_policy, without_secret
 from ratelimits.operations.limits_page import as_html
 from ratelimits.operations.overrides import in_words, overridable
 from ratelimits.operations.status import status
-from ratelimits.operations.usage import look_up, reach_in_words, subject_for_url
+from ratelimits.operations.usage import Usage, subject_for_url
 from ratelimits.rules.cache import get_rules
+from ratelimits.rules.overrides import BLOCK, RATE
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.views import limits_page
 
@@ -50,15 +51,14 @@ def _refusals(request: HttpRequest, name: str, records: list[Refused]) -> Any:
 def activity_page(request: HttpRequest) -> Context:
     rules = current_rules()
     only = find_policy(rules, name) if (name := request.GET.get("policy")) else None
-    last = request.GET.get("last", "")
-    span = SPANS.get(last, SPANS["hour"])
-    found = activity(rules, span, only)
+    span = SPANS.get(request.GET.get("last", ""), SPANS["hour"])
+    found = Activity(rules, span, only)
     rows = dict(found.policies)
     for policy in rules.policies.values():  # A shadow that has met nobody is news too.
         if policy.spec.mode == SHADOW:
             rows.setdefault(policy, Tally())
     page = _page(request, "policies", list(rows.items()), _POLICIES_ON_A_PAGE)
-    lines = {} if only else sparklines(each for each, _ in page if isinstance(each, LivePolicy))
+    lines = {} if only else sparklines(each for each, _tally in page if isinstance(each, LivePolicy))
     return {
         "activity": found,
         "only": only,
@@ -71,9 +71,9 @@ def activity_page(request: HttpRequest) -> Context:
         "most_refused": _refusals(request, "most", found.most_refused),
         "recent": _refusals(request, "recent", found.recent),
         "bans": _page(request, "bans", bans_in_force(rules, only), _CALLERS_ON_A_PAGE),
-        "near": _page(request, "near", near_a_limit(rules, span, only), _CALLERS_ON_A_PAGE),
+        "near": _page(request, "near", found.near_a_limit(), _CALLERS_ON_A_PAGE),
         "most_kept": MOST_CALLERS,
-        "notes": find_source().notes,
+        "notes": Stores().notes,
     }
 
 
@@ -98,11 +98,23 @@ def subject_to_open(request: HttpRequest) -> str:
     return "" if subject == text else subject
 
 
+def _reach(subject: str) -> str:
+    """Whom an override for this subject applies to."""
+    kind, _colon, value = subject.partition(":")
+    words = {
+        "user": _("This applies to the user %(value)s only, from any address."),
+        "api_key": _("This applies to every request that is made with this API key."),
+        "ip": _("This applies to everyone who connects from %(value)s, whether or not they are signed in."),
+    }.get(kind, _("This applies to everyone whose %(kind)s is %(value)s."))
+    return words % {"kind": kind, "value": value}
+
+
 def usage_page(request: HttpRequest) -> Context:
     if not (text := request.GET.get("q", "").strip()):
         return {}
-    usage = look_up(text)
+    usage = Usage(text)
     subject = overridable(get_rules(), usage.who)
+    both = {"subject": subject, "q": text}
     refusing = next((gauge.policy.name for gauge in usage.gauges if gauge.policy.enforced and gauge.wait), "")
     return {
         "usage": usage,
@@ -110,10 +122,11 @@ def usage_page(request: HttpRequest) -> Context:
         "budgets": _page(request, "budgets", usage.gauges, _BUDGETS_ON_A_PAGE),
         "refusals": _refusals(request, "recent", usage.refusals),
         "also_reset": sorted({gauge.name for gauge in usage.to_reset if gauge.shared}),
-        "reach": reach_in_words(subject),
+        "reach": _reach(subject),
         "overrides": [(each, in_words(each)) for each in usage.overrides],
         "subject": subject,
-        "override_forms": override_forms(request, subject, refusing),
+        # A rate is seldom meant for all policies, and a block is seldom meant for one.
+        "override_forms": [OverrideForm(request, RATE, policy=refusing, **both), OverrideForm(request, BLOCK, **both)],
     }
 
 

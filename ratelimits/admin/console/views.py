@@ -57,9 +57,8 @@ class ConsoleMixin(BaseAdmin):
     def _console_page(self, request: HttpRequest, name: str) -> HttpResponse:
         if not self.has_view_permission(request):
             raise PermissionDenied
-        request.current_app = self.admin_site.name
         title, fill = _PAGES[name]
-        context = self.admin_site.each_context(request) | {"title": title, **pages.form_values(request)}
+        context = pages.form_values(request)
         try:
             if name == "usage" and (subject := pages.subject_to_open(request)):
                 return self._to_look_up(subject)
@@ -68,26 +67,29 @@ class ConsoleMixin(BaseAdmin):
             context["error"] = _reason(error)
         if name != "status":  # It has the advice in its table.
             warn_of_proxies(request)
-        return TemplateResponse(request, f"admin/ratelimits/console/{name}.html", context)
+        return self._render(request, name, {"title": title, **context})
 
     def _console_action(self, request: Any, name: str) -> HttpResponse:
         permission, act = _ACTIONS[name]
         if not request.user.has_perm(f"ratelimits.{permission}"):
             raise PermissionDenied
         try:
-            done, *warnings = act(request)
-        except actions.FormNotSaved as unsaved:
-            request.current_app = self.admin_site.name
-            title = _("Override for %s") % request.POST.get("subject", "")
-            context = self.admin_site.each_context(request) | {"title": title, "form": unsaved.form}
-            return TemplateResponse(request, "admin/ratelimits/console/override.html", context)
+            outcome = act(request)
         except (InvalidValue, StoreError) as error:
             messages.error(request, _reason(error))
         else:
-            messages.success(request, _("Done. %s") % done)
-            for warning in warnings:
+            if isinstance(outcome, actions.OverrideForm):
+                title = _("Override for %s") % request.POST.get("subject", "")
+                return self._render(request, "override", {"title": title, "form": outcome})
+            messages.success(request, _("Done. %s") % outcome[0])
+            for warning in outcome[1:]:
                 messages.warning(request, warning)
         return self._to_look_up(request.POST.get("q", "")[:MAX_SUBJECT_LENGTH])
+
+    def _render(self, request: HttpRequest, name: str, context: dict[str, Any]) -> HttpResponse:
+        request.current_app = self.admin_site.name
+        template = f"admin/ratelimits/console/{name}.html"
+        return TemplateResponse(request, template, self.admin_site.each_context(request) | context)
 
     def _to_look_up(self, subject: str) -> HttpResponse:
         return redirect(reverse("admin:ratelimits_usage", current_app=self.admin_site.name, query={"q": subject}))
