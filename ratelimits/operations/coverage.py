@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 from uuid import UUID
@@ -16,7 +15,7 @@ from django.utils import translation
 from django.utils.text import get_text_list
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
-from rest_framework.authentication import BasicAuthentication, SessionAuthentication
+from rest_framework.authentication import BasicAuthentication, RemoteUserAuthentication, SessionAuthentication
 
 from ratelimits.conf import get_conf, has_middleware
 from ratelimits.core import policies as fields
@@ -28,6 +27,9 @@ from ratelimits.utils.urlconf import Endpoint, all_endpoints, endpoint_of, named
 
 _ANY_METHOD = ("GET", "POST", "PUT", "PATCH", "DELETE")
 _SAMPLES = ("1", "a", str(UUID(int=0)))
+# These are read as plain text. A URL's argument may well accept that text, but no request will send it.
+COLON_ARGUMENT = re.compile(r"(?<=/):(\w+)")
+SECOND_ROUTE = re.compile(r"[,;|](?=/|view:)")
 
 NONE, WRONG, SESSION, TOKEN, PASSWORD = "none", "wrong", "session", "token", "password"
 CREDENTIALS = {
@@ -36,6 +38,7 @@ CREDENTIALS = {
     PASSWORD: gettext_lazy("Password (HTTP Basic)"),
     NONE: gettext_lazy("No valid credential"),
 }
+_READS = {SessionAuthentication: SESSION, RemoteUserAuthentication: SESSION, BasicAuthentication: PASSWORD}
 _CALLERS = {
     NONE: gettext_lazy("anonymous callers"),
     WRONG: gettext_lazy("wrong credentials"),
@@ -79,34 +82,26 @@ class Covered(NamedTuple):
         return all(any(not _uncounted(each, credential) for each in policies) for credential, policies in self.callers)
 
     @property
-    def verdicts(self) -> list[tuple[str, bool]]:
+    def verdicts(self) -> Iterator[tuple[str, bool]]:
         """For whom it is limited and for whom not, and with each sentence whether it is about those who are not."""
         alike = defaultdict(list)
         for credential, policies in self.callers:
             gaps = min((_uncounted(policy, credential) for policy in policies), key=len, default=None)
             alike[gaps].append(str(_CALLERS[credential]))
-        verdicts = []
         for gaps, callers in alike.items():
             who = get_text_list([*dict.fromkeys(callers)], _("and")) if len(alike) > 1 else _("everyone")
             if gaps is None:
-                text = _("Not limited for %s.") % who if self.is_limited else _("Not limited.")
-            elif gaps:
-                text = _("Limited for %(who)s, except %(gaps)s.") % {
-                    "who": who,
-                    "gaps": get_text_list([*gaps], _("and")),
-                }
+                yield _("Not limited for %s.") % who if self.is_limited else _("Not limited."), True
             else:
-                text = _("Limited for %s.") % who
-            verdicts.append((text, gaps is None))
-        return verdicts
+                text = _("Limited for %(who)s, except %(gaps)s.") if gaps else _("Limited for %(who)s.")
+                yield text % {"who": who, "gaps": get_text_list([*gaps], _("and"))}, False
 
     @property
     def policies_in_words(self) -> list[tuple[LivePolicy, str]]:
         return [(policy, "; ".join(whom_it_counts(policy))) for policy in self.policies]
 
 
-@dataclass
-class Coverage:
+class Coverage(NamedTuple):
     rows: list[Covered]
     stray_routes: list[tuple[LivePolicy, Route]]  # They match no URL.
     missing: dict[str, list[str]]  # Policies that do not exist, with the paths of the views that name them.
@@ -136,8 +131,7 @@ def credentials_read(endpoint: Endpoint | None, method: str) -> list[str]:
         return [SESSION, TOKEN]
     read = {TOKEN} if apps.is_installed("rest_framework_api_key") else set()  # It checks keys as a permission.
     for each in classes:
-        bases = getattr(each, "__mro__", ())
-        read.add(SESSION if SessionAuthentication in bases else PASSWORD if BasicAuthentication in bases else TOKEN)
+        read.add(next((_READS[base] for base in getattr(each, "__mro__", ()) if base in _READS), TOKEN))
     return [each for each in CREDENTIALS if each in read]
 
 
@@ -224,11 +218,14 @@ def _cover(endpoint: Endpoint, method: str, match: RouteMatch) -> tuple[tuple[Li
 @lru_cache(maxsize=1)
 def coverage(matcher: Matcher) -> Coverage:
     """A matcher lasts as long as the policies and the URLs do."""
-    found, strays = places(matcher)
+    found, strays = _places(matcher)
     rows: dict[tuple[str, tuple[str, ...]], Covered] = {}
     for endpoint, path in found:
         by_policies = defaultdict(list)
-        for method, match in matches(matcher, endpoint, path):
+        for method in endpoint.methods or _ANY_METHOD:
+            match = RouteMatch(matcher, request := endpoint.pretend_request(method, path))
+            if match.likely_names:  # A view that picks its scope at run time is taken to pick its usual one.
+                match = RouteMatch(matcher, request, match.likely_names)
             by_policies[_cover(endpoint, method, match)].append((method, match))
         for (policies, callers), alike in by_policies.items():
             methods = tuple(method for method, _match in alike)
@@ -239,7 +236,7 @@ def coverage(matcher: Matcher) -> Coverage:
     return Coverage(sorted(rows.values(), key=lambda row: (row.in_admin, row.path, row.methods)), strays, missing)
 
 
-def places(matcher: Matcher) -> tuple[list[tuple[Endpoint, str]], list[tuple[LivePolicy, Route]]]:
+def _places(matcher: Matcher) -> tuple[list[tuple[Endpoint, str]], list[tuple[LivePolicy, Route]]]:
     """Each endpoint with its path, then the parts of them that routes single out; and the routes that match none."""
     found: list[tuple[Endpoint, str]] = []
     reached: set[Route] = set()
@@ -261,15 +258,8 @@ def places(matcher: Matcher) -> tuple[list[tuple[Endpoint, str]], list[tuple[Liv
             if route not in reached and (part := _singled_out(route)) and part[1] not in listed:
                 listed.add(part[1])
                 add(*part)
-    return found, [(policy, route) for policy, route in routes if route not in reached]
-
-
-def matches(matcher: Matcher, endpoint: Endpoint, path: str) -> Iterator[tuple[str, RouteMatch]]:
-    """For each method of the view. One that picks its scope at run time is taken to pick its usual one."""
-    for method in endpoint.methods or _ANY_METHOD:
-        request = endpoint.pretend_request(method, path)
-        match = RouteMatch(matcher, request, ())
-        yield method, RouteMatch(matcher, request, match.likely_names) if match.likely_names else match
+    reached -= {route for route in reached if COLON_ARGUMENT.search(route.path) or SECOND_ROUTE.search(route.path)}
+    return found, [(policy, route) for policy, route in dict.fromkeys(routes) if route not in reached]
 
 
 def _singled_out(route: Route) -> tuple[Endpoint, str] | None:

@@ -1,6 +1,5 @@
 """What a valid change to policies and tiers will do that its author may not expect, in sentences."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -9,17 +8,15 @@ from typing import NamedTuple
 
 from django.db.models import Count
 from django.utils import timezone
-from django.utils.text import get_text_list
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ratelimits.conf import Conf
-from ratelimits.core.policies import ENFORCE, OFF, PolicySpec, parse_policy
+from ratelimits.core.policies import ENFORCE, PolicySpec, parse_policy
 from ratelimits.core.rates import Rate
 from ratelimits.core.routes import REST, Route
 from ratelimits.models import Override, Policy, Tier
-from ratelimits.models.policies import validate_stored
-from ratelimits.operations.coverage import Covered, coverage
+from ratelimits.operations.coverage import COLON_ARGUMENT, SECOND_ROUTE, Covered, coverage
 from ratelimits.operations.groups import group_names
 from ratelimits.operations.history import Difference
 from ratelimits.rules.matching import Matcher
@@ -27,30 +24,22 @@ from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.urlconf import Endpoint, all_endpoints, named_policies
 
 _MOST_SUGGESTIONS = 50  # Each compares a route with every URL of the site.
-# These are read as plain text. A URL's argument may well accept that text, but no request will send it.
-_COLON_ARGUMENT = re.compile(r"(?<=/):(\w+)")
-_SECOND_ROUTE = re.compile(r"[,;|](?=/|view:)")
 
 
 class Reach(NamedTuple):
     """By policy, what it covers when it is on and nothing replaces it."""
 
     endpoints: defaultdict[str, list[Covered]]
-    stray_routes: defaultdict[str, list[Route]]
+    stray_routes: list[tuple[str, Route]]
 
     @staticmethod
     def of(specs: Iterable[PolicySpec]) -> "Reach":
         policies = {spec.name: LivePolicy(0, "", replace(spec, mode=ENFORCE, replaced_by=())) for spec in specs}
-        found, reach = coverage(Matcher(policies, Conf())), Reach(defaultdict(list), defaultdict(list))
-        strays = set(found.stray_routes)
-        for name, policy in policies.items():
-            for route in dict.fromkeys((*policy.spec.routes, *policy.spec.exclude)):
-                if (policy, route) in strays or _COLON_ARGUMENT.search(route.path) or _SECOND_ROUTE.search(route.path):
-                    reach.stray_routes[name].append(route)
+        found, endpoints = coverage(Matcher(policies, Conf())), defaultdict(list)
         for row in found.rows:
             for policy in row.policies:
-                reach.endpoints[policy.name].append(row)
-        return reach
+                endpoints[policy.name].append(row)
+        return Reach(endpoints, [(policy.name, route) for policy, route in found.stray_routes])
 
 
 def rates_in_words(rates: Iterable[Rate]) -> str:
@@ -76,31 +65,37 @@ def policy_effects(specs: Collection[PolicySpec], before: Collection[PolicySpec]
     if not specs:
         return []
     reach, old = Reach.of(specs), Reach.of(before)
-    for spec in before:
-        known = old.stray_routes[spec.name]
-        reach.stray_routes[spec.name] = [route for route in reach.stray_routes[spec.name] if route not in known]
     named_then = set(_surprises(before, old))
+    reach = reach._replace(stray_routes=[each for each in reach.stray_routes if each not in old.stray_routes])
     return [*stray_routes(reach), *(each for each in _surprises(specs, reach) if each not in named_then)]
 
 
 def _surprises(specs: Collection[PolicySpec], reach: Reach) -> Iterator[str]:
-    yield from _covering_nothing(specs, reach)
-    yield from _always_replaced(specs, reach)
-    yield from missing_url_parts(specs, reach)
-    yield from _dropped_by_tiers(specs)
+    named = named_policies()
+    for spec in specs:
+        if not reach.endpoints[spec.name] and (spec.routes or spec.name not in named):
+            effect = _("Policy %s covers no URL, so it limits nothing unless the site's code uses it by name.")
+            yield effect % spec.name
+        yield from missing_url_parts([spec], reach)
+        for tier, rates in spec.tiers.items():
+            if dropped := dropped_rates(spec.limits, rates):
+                effect = _(
+                    "Under policy %(policy)s, tier %(tier)s is not held to %(dropped)s: a tier's limits replace all "
+                    "of the ordinary ones. To keep that limit, give it to the tier too."
+                )
+                yield effect % {"policy": spec.name, "tier": tier, "dropped": rates_in_words(dropped)}
 
 
 def stray_routes(reach: Reach) -> Iterator[str]:
     endpoints = list(all_endpoints())
-    strays = [(name, route) for name, routes in reach.stray_routes.items() for route in routes]
-    for number, (name, route) in enumerate(strays if endpoints else ()):
+    for number, (name, route) in enumerate(reach.stray_routes if endpoints else ()):
         values = {"policy": name, "route": route}
         effect = _("The route “%(route)s” of policy %(policy)s matches no URL of this site.") % values
         yield f"{effect} {_advice(route, endpoints) if number < _MOST_SUGGESTIONS else ''}".rstrip()
 
 
 def _advice(route: Route, endpoints: list[Endpoint]) -> str:
-    if _SECOND_ROUTE.search(str(route)):
+    if SECOND_ROUTE.search(str(route)):
         return _("It looks like several routes: give each one separately.")
     if route.view:
         names = {name for endpoint in endpoints for name in endpoint.url_names}
@@ -112,7 +107,7 @@ def _advice(route: Route, endpoints: list[Endpoint]) -> str:
         paths = {path for path in paths if path.startswith(folder)} or paths
         if route.path.endswith(REST):
             paths = {"/".join([*path.split("/")[: len(route.segments)], REST]) for path in paths}
-        typed = _COLON_ARGUMENT.sub(r"{\1}", route.path).removesuffix("/") or "/"
+        typed = COLON_ARGUMENT.sub(r"{\1}", route.path).removesuffix("/") or "/"
         below = [f"{typed}/{REST}"] if any(path.startswith(f"{typed}/") for path in paths) else []
         near = [replace(route, path=path) for path in below or get_close_matches(typed, paths, 1)]
         same = [endpoint for endpoint in endpoints if endpoint.path == route.path.removesuffix("/")]
@@ -120,27 +115,7 @@ def _advice(route: Route, endpoints: list[Endpoint]) -> str:
         return _("That URL answers only %s.") % ", ".join(methods)
     if near and near[0] != route:
         return _("Did you mean “%s”?") % near[0]
-    return _("Write {name} for a part of the path that varies.") if _COLON_ARGUMENT.search(route.path) else ""
-
-
-def _covering_nothing(specs: Iterable[PolicySpec], reach: Reach) -> Iterator[str]:
-    named = named_policies()
-    for spec in specs:
-        if not reach.endpoints[spec.name] and (spec.routes or spec.name not in named):
-            effect = _("Policy %s covers no URL, so it limits nothing unless the site's code uses it by name.")
-            yield effect % spec.name
-
-
-def _always_replaced(specs: Collection[PolicySpec], reach: Reach) -> Iterator[str]:
-    replaced = [spec for spec in specs if spec.replaced_by and spec.mode != OFF and reach.endpoints[spec.name]]
-    if not replaced:
-        return
-    site = validate_stored()[0] | {spec.name: spec for spec in specs}
-    rows = coverage(Matcher({name: LivePolicy(0, "", spec) for name, spec in site.items()}, Conf())).rows
-    applying = {policy.name for row in rows for policy in row.policies}
-    for spec in (spec for spec in replaced if spec.name not in applying):
-        effect = _("Policy %(policy)s limits nothing: on every URL that it covers, it is replaced by %(others)s.")
-        yield effect % {"policy": spec.name, "others": get_text_list([*spec.replaced_by], _("or"))}
+    return _("Write {name} for a part of the path that varies.") if COLON_ARGUMENT.search(route.path) else ""
 
 
 def missing_url_parts(specs: Iterable[PolicySpec], reach: Reach) -> Iterator[str]:
@@ -163,17 +138,6 @@ def _takes(endpoint: Endpoint, argument: str) -> bool:
         or argument in getattr(part, "default_args", getattr(part, "default_kwargs", ()))
         for part in endpoint.chain
     )
-
-
-def _dropped_by_tiers(specs: Iterable[PolicySpec]) -> Iterator[str]:
-    for spec in specs:
-        for tier, rates in spec.tiers.items():
-            if dropped := dropped_rates(spec.limits, rates):
-                effect = _(
-                    "Under policy %(policy)s, tier %(tier)s is not held to %(dropped)s: a tier's limits replace all "
-                    "of the ordinary ones. To keep that limit, give it to the tier too."
-                )
-                yield effect % {"policy": spec.name, "tier": tier, "dropped": rates_in_words(dropped)}
 
 
 def _lifted_blocks(changed: Iterable[Difference]) -> Iterator[str]:

@@ -87,13 +87,6 @@ def test_a_policy_that_covers_nothing(admin_client, fields, nothing):
     assert ["covers no URL" in each for each in effects] == [True] * nothing
 
 
-@pytest.mark.parametrize(("routes", "nothing"), [("/search", True), ("/search\n/health", False)])
-def test_a_policy_that_is_always_replaced(admin_client, routes, nothing):
-    form = POLICY | {"routes": routes, "replaced_by": make_policy("wide", "9/s", routes=["/search"]).pk}
-    effect = "Policy p limits nothing: on every URL that it covers, it is replaced by wide."
-    assert asked(admin_client.post(url("policy_add"), form)) == [effect] * nothing
-
-
 def test_a_url_part_that_no_url_has(admin_client):
     [effect] = asked(admin_client.post(url("policy_add"), POLICY | {"routes": "/search", "per_values": "url: id"}))
     assert "url:id, which none of its URLs has, so it counts by IP address instead" in effect

@@ -1,10 +1,14 @@
 import re
 
 import pytest
+from django.contrib import admin
+from django.urls import path
+from rest_framework.authentication import RemoteUserAuthentication
 
 from tests.helpers import make_policy, statuses
 from tests.support.clients import Caller, url
 from tests.support.examples import install
+from tests.support.urlconfs import api, urlconf
 
 pytestmark = pytest.mark.usefixtures("console_site")
 
@@ -23,7 +27,7 @@ def row(admin_client, start):
 def test_it_flags_gaps_strays_and_missing_policies(admin_client):
     make_policy("writes", "1/hour", per=["ip"], routes=["POST /api/**", "/gone", "DELETE /api/items"])
     make_policy("mail", "1/hour", per=[], routes=["/plugins/mail/**", "/api/items/7"])
-    make_policy("trial", "1/hour", per=["ip"], mode="shadow", routes=["/search"])
+    make_policy("trial", "1/hour", per=["ip"], mode="shadow", routes=["/search", "/static/:file"])
     assert set(coverage(admin_client)) >= {
         "/api/items POST Limited for everyone. writes: counted per IP address",
         "/api/items GET Not limited.",
@@ -34,7 +38,7 @@ def test_it_flags_gaps_strays_and_missing_policies(admin_client):
         "The policy export does not exist, but views name it: /api/export, /audited",
     }
     strays = [row for row in coverage(admin_client) if row.startswith(("writes ", "mail ", "trial "))]
-    assert strays == ["writes /gone", "writes DELETE /api/items"]
+    assert strays == ["trial shadow /static/:file", "writes /gone", "writes DELETE /api/items"]
 
 
 def test_a_policy_per_user_does_not_limit_wrong_tokens(settings, admin_client):
@@ -72,6 +76,13 @@ def test_one_that_is_replaced_for_some_callers_is(admin_client, other):
 def test_it_says_for_whom_an_endpoint_is_limited(admin_client, fields, verdict):
     make_policy("p", "1/hour", routes=["/search"], **fields)
     assert row(admin_client, "/search any").startswith(verdict)
+
+
+def test_a_user_whom_the_web_server_signs_in_has_no_token(settings, admin_client):
+    remote = path("remote", api(authentication_classes=[RemoteUserAuthentication]))
+    settings.ROOT_URLCONF = urlconf(path("admin/", admin.site.urls), remote)
+    make_policy("p", "1/hour", routes=["/remote"], per=["user"])
+    assert "Limited for signed-in users. Not limited for anonymous callers." in row(admin_client, "/remote GET, POST")
 
 
 @pytest.mark.usefixtures("no_middleware")

@@ -3,9 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from django.conf import settings
-from rest_framework.authentication import RemoteUserAuthentication, SessionAuthentication
-
+from ratelimits.operations.coverage import SESSION, credentials_read
 from ratelimits.utils.urlconf import Endpoint
 
 # By package. A site's subclass of one of these counts too.
@@ -60,11 +58,5 @@ def resets_or_signs_up(endpoint: Endpoint) -> bool:
 
 def takes_tokens(endpoint: Endpoint) -> bool:
     """Whether a caller can try a token or a password on this view of DRF or Django Ninja."""
-    if not endpoint.is_drf:
-        auths = [auth for operation in endpoint.operations.values() for auth in operation.auth_callbacks]
-        return any(getattr(auth, "param_name", None) != settings.SESSION_COOKIE_NAME for auth in auths)
-    classes = endpoint.option("authentication_classes")
-    if not isinstance(classes, list | tuple):  # Chosen at run time.
-        return True
-    ambient = (SessionAuthentication, RemoteUserAuthentication)
-    return _is_one_of(endpoint, _TOKENS) or not all(isinstance(c, type) and issubclass(c, ambient) for c in classes)
+    read = {credential for method in endpoint.methods or ["GET"] for credential in credentials_read(endpoint, method)}
+    return _is_one_of(endpoint, _TOKENS) or bool(read - {SESSION})
