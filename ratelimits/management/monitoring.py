@@ -7,7 +7,7 @@ from django.core.management.base import BaseCommand, CommandError
 from ratelimits.checks import all_findings, is_failure
 from ratelimits.core.translation import gettext as _
 from ratelimits.management.output import MOST_REFUSALS, local_time, policy_label, refusals_table, say, say_more, table
-from ratelimits.operations.activity import SPANS, Activity
+from ratelimits.operations.activity import SPANS, Activity, by_uid
 from ratelimits.operations.budgets import Stores, bans_in_force
 from ratelimits.operations.coverage import CREDENTIALS
 from ratelimits.operations.explain import explain
@@ -59,7 +59,7 @@ def show_activity(command: BaseCommand, last: str, policy: str | None, **options
     """Show what each policy has allowed and refused, and whom it refused, over all workers."""
     rules = current_rules()
     only = find_policy(rules, policy) if policy else None
-    found = Activity(rules, SPANS[last], only)
+    found = Activity(by_uid(rules, only), SPANS[last], whole_site=not only)
     modes = {"enforce": _("enforce"), "shadow": _("shadow"), "off": _("off")}
     rows = [
         (each.name, modes[each.spec.mode], *tally) if isinstance(each, LivePolicy) else (each, "-", *tally)

@@ -121,19 +121,19 @@ def kept_refusals(rules: RuleSet, span: Span = SPANS["day"]) -> list[Refused]:
     return sorted((each for each in latest.values() if each.policy in known), key=attrgetter("last_ms"), reverse=True)
 
 
-def _requests(answers: Mapping[str, int]) -> Tally:
+def _tally(answers: Mapping[str, int]) -> Tally:
     allowed, would_refuse = answers.get(str(ALLOWED), 0), answers.get(str(WOULD_REFUSE), 0)
     # A count that is taken back may have been lost in an outage.
     return Tally(max(allowed, 0), sum(answers.values()) - allowed - would_refuse, max(would_refuse, 0))
 
 
 class Activity:
-    """What happened in a span, under one policy or on the whole site. It takes one read of the store."""
+    """What happened in a span, under some policies or on the whole site. It takes one read of the store."""
 
-    def __init__(self, rules: RuleSet, span: Span = SPANS["hour"], only: LivePolicy | None = None) -> None:
-        self.span, self.only = span, only
-        self._live = by_uid(rules, only)
-        self._labels: dict[str, Any] = {**self._live} if only else {**NOT_POLICIES, **self._live}
+    def __init__(self, policies: dict[str, LivePolicy], span: Span = SPANS["hour"], *, whole_site: bool = True) -> None:
+        """``policies`` are by uid. The whole site's totals count requests, and the refusals that no policy makes."""
+        self.span, self._live, self._whole_site = span, policies, whole_site
+        self._labels: dict[str, Any] = {**NOT_POLICIES, **policies} if whole_site else {**policies}
         numbers = span.numbers()
         self._since, last = numbers[0] * span.step, numbers[-1] * span.step
         self.times = [as_datetime(number * span.step) for number in numbers]
@@ -146,28 +146,34 @@ class Activity:
         documents = read_documents([RECENT, LOW, *names])
         self.recent = [each for each in self._records(next(documents)) if each.last_ms >= self._since]
         self._low = low_budgets_in(next(documents))
-        self._steps: list[dict[str, Any]] = []  # Each minute's or hour's document, without its many callers.
+        self._counts: list[dict[str, list[int]]] = []  # For each minute or hour, by uid.
+        self._requests: list[dict[str, int]] = []  # For each minute or hour, by answer.
+        self._missed: defaultdict[str, Counter[str]] = defaultdict(Counter)  # By uid and key part.
         callers: list[Refused] = []
         for name, document in zip(names, documents, strict=True):
+            counts = {uid: point for uid, point in document.get("counts", {}).items() if uid in self._labels}
             if name in hours:
-                records = self._records(document)
-                total = Tally.total(point for uid, point in document.get("counts", {}).items() if uid in self._labels)
+                records, total = self._records(document), Tally.total(counts.values())
                 self.unlisted += max(total.refused + total.would_refuse - sum(each.count for each in records), 0)
                 callers += (each for each in records if each.last_ms >= self._since)
             if name in steps:
-                self._steps.append({"counts": {}, "missed": {}} | document | {"callers": (), "values": {}})
+                self._counts.append(counts)
+                self._requests.append(requests_in(document) if whole_site else {})
+                for uid, parts in document.get("missed", {}).items():
+                    self._missed[uid].update(parts)
         self.most_refused = sorted(summed(callers, SAME_ANSWER), key=attrgetter("count", "last_ms"), reverse=True)
 
     def _records(self, document: dict[str, Any]) -> list[Refused]:
         return [each for each in records_in(document) if each.policy in self._labels]
 
     def series_of(self, uid: str) -> list[Tally]:
-        return [Tally(*step["counts"].get(uid, ())) for step in self._steps]
+        return [Tally(*step.get(uid, ())) for step in self._counts]
 
     @cached_property
     def series(self) -> list[Tally]:
-        """Each request is in it once."""
-        return self.series_of(self.only.uid) if self.only else [_requests(requests_in(step)) for step in self._steps]
+        if self._whole_site:
+            return [_tally(step) for step in self._requests]
+        return [Tally.total(step.values()) for step in self._counts]
 
     @cached_property
     def total(self) -> Tally:
@@ -176,29 +182,23 @@ class Activity:
     @cached_property
     def answers(self) -> list[tuple[Any, int]]:
         """How many of the site's refused requests got each."""
-        counts: Counter[str] = Counter()
-        for step in () if self.only else self._steps:
-            counts.update(requests_in(step))
-        return [(words, count) for status, words in _ANSWERS.items() if (count := counts[str(status)]) > 0]
+        counts = {words: sum(step.get(str(status), 0) for step in self._requests) for status, words in _ANSWERS.items()}
+        return [(words, count) for words, count in counts.items() if count > 0]
 
     @cached_property
     def policies(self) -> list[tuple[Any, Tally]]:
         """Those that decided anything, the most refusals first. A label stands for what is not a policy."""
-        points = {uid: [step["counts"][uid] for step in self._steps if uid in step["counts"]] for uid in self._labels}
+        points = {uid: [step[uid] for step in self._counts if uid in step] for uid in self._labels}
         totals = [(self._labels[uid], Tally.total(each)) for uid, each in points.items() if each]
         return sorted(totals, key=lambda pair: (pair[1].refused + pair[1].would_refuse, pair[1].allowed), reverse=True)
 
     @cached_property
     def uncounted(self) -> dict[LivePolicy, str]:
         """The policies that covered requests and counted none, because each request lacked a key part."""
-        missed: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        for step in self._steps:
-            for uid, parts in step["missed"].items():
-                missed[uid].update(parts)
         return {
-            policy: _uncounted_in_words(missed[uid])
+            policy: _uncounted_in_words(self._missed[uid])
             for uid, policy in self._live.items()
-            if uid in missed and policy.spec.mode != OFF and not any(uid in step["counts"] for step in self._steps)
+            if uid in self._missed and policy.spec.mode != OFF and not any(uid in step for step in self._counts)
         }
 
     def near_a_limit(self) -> list[tuple[LowBudget, LivePolicy, list[str], datetime]]:

@@ -14,7 +14,7 @@ from ratelimits import lockout
 from ratelimits.callers.addresses import Diagnosis, client_address, diagnose
 from ratelimits.conf import get_conf
 from ratelimits.engine.activity import proxies_document_name
-from ratelimits.operations.activity import Activity, read_documents
+from ratelimits.operations.activity import Activity, by_uid, read_documents
 from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.stores import all_stores, get_durable_store, get_store
 from ratelimits.stores.base import StoreError
@@ -85,7 +85,7 @@ def _rules() -> Iterator[Fact]:
 
 def _uncounted() -> Iterator[Fact]:
     with suppress(StoreError):
-        for policy, words in Activity(get_rules()).uncounted.items():
+        for policy, words in Activity(by_uid(get_rules())).uncounted.items():
             yield Fact(_("Policy %s, in the last hour") % policy.name, words, WARNING)
 
 

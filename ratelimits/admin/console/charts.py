@@ -7,7 +7,7 @@ from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
-from ratelimits.operations.activity import Activity, Tally
+from ratelimits.operations.activity import Activity, Tally, by_uid
 from ratelimits.rules.cache import get_rules
 from ratelimits.stores.base import StoreError
 
@@ -43,11 +43,12 @@ def sparklines(policies: Iterable[Any], noted: Container[int] = ()) -> dict[int,
 
     Those in ``noted`` say so in place of an empty chart, if they never found their key.
     """
+    pks = {policy.uid: policy.pk for policy in policies}
     try:
-        hour = Activity(get_rules())
+        hour = Activity({uid: each for uid, each in by_uid(get_rules()).items() if uid in pks}, whole_site=False)
     except StoreError:
-        return {policy.pk: SafeString("&ndash;") for policy in policies}
-    lines = {policy.pk: chart(hour.series_of(policy.uid), "sparkline", _("Last hour")) for policy in policies}
+        return dict.fromkeys(pks.values(), SafeString("&ndash;"))
+    lines = {pk: chart(hour.series_of(uid), "sparkline", _("Last hour")) for uid, pk in pks.items()}
     for policy, words in hour.uncounted.items():
         if policy.pk in noted:
             lines[policy.pk] = format_html('<div class="ratelimits-uncounted">{}: {}</div>', _("Last hour"), words)

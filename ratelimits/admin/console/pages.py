@@ -17,7 +17,7 @@ from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import SHADOW
 from ratelimits.core.routes import METHODS
 from ratelimits.engine.activity import MOST_CALLERS, Refused
-from ratelimits.operations.activity import SPANS, Activity, Tally, describe
+from ratelimits.operations.activity import SPANS, Activity, Tally, by_uid, describe
 from ratelimits.operations.budgets import Stores, bans_in_force
 from ratelimits.operations.coverage import CREDENTIALS, coverage
 from ratelimits.operations.explain import explain
@@ -52,7 +52,7 @@ def activity_page(request: HttpRequest) -> Context:
     rules = current_rules()
     only = find_policy(rules, name) if (name := request.GET.get("policy")) else None
     span = SPANS.get(request.GET.get("last", ""), SPANS["hour"])
-    found = Activity(rules, span, only)
+    found = Activity(by_uid(rules, only), span, whole_site=not only)
     rows = dict(found.policies)
     for policy in rules.policies.values():  # A shadow that has met nobody is news too.
         if policy.spec.mode == SHADOW:
