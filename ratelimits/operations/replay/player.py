@@ -16,8 +16,7 @@ from ratelimits.engine.charges import Charges, applicable
 from ratelimits.engine.limiter import Limiter
 from ratelimits.engine.reservations import Reservation, is_counted, outcomes_of
 from ratelimits.models.policies import StoredPolicy
-from ratelimits.operations.policy_file import import_policies
-from ratelimits.operations.policy_file.reading import read_document
+from ratelimits.operations.policy_file import Document, import_policies
 from ratelimits.operations.replay.traffic import IN_THE_URL, MOST_REMEMBERED, Page, Traffic
 from ratelimits.rules.cache import get_cache
 from ratelimits.rules.loading import RuleSet, load, with_policies
@@ -34,7 +33,7 @@ def rules_to_replay(policy_file: str | None) -> RuleSet:
     specs = [policy.spec for policy in live.policies.values()]
     if policy_file is not None:
         import_policies(policy_file, dry_run=True)  # For its faults.
-        specs = [parse_policy(name, fields)[0] for name, fields in read_document(policy_file).policies.items()]
+        specs = [parse_policy(name, fields)[0] for name, fields in Document(policy_file).policies.items()]
     stored = {}
     for number, spec in enumerate(spec for spec in specs if spec.mode != OFF):
         pk = live.policies[spec.name].pk if spec.name in live.policies else 2**63 + number  # Overrides go by this.
