@@ -58,8 +58,7 @@ class Ledger:
     )
 
     def __init__(self, data: bytes | None, order: Order, now: int) -> None:
-        head = self.HEAD.unpack_from(data) if data else None
-        if head is None or head[2] <= now:
+        if not data or (head := self.HEAD.unpack_from(data))[2] <= now:
             head, data = (0, now, now, 0, 0, 0, 0, 1, 1), b""
         (
             self.used,
@@ -72,7 +71,7 @@ class Ledger:
             self.gap_width,
             self.amount_width,
         ) = head
-        self.tape = bytearray((data or b"")[self.HEAD.size :])
+        self.tape = bytearray(data[self.HEAD.size :])
         while self.used and self.oldest <= now:
             self.used -= self._entry(self.first)[1]
             self.first += 1
@@ -100,14 +99,13 @@ class Ledger:
         return divmod(int.from_bytes(self.tape[index * size : index * size + size]), amounts)
 
     def _put(self, index: int, gap: int, amount: int) -> None:
-        gap_width, amount_width = self.gap_width, self.amount_width
-        if gap >> 8 * gap_width or amount >> 8 * amount_width:
-            gap_width, amount_width = max(gap_width, _width(gap)), max(amount_width, _width(amount))
-        size = gap_width + amount_width
-        if size != self.gap_width + self.amount_width or index * size >= len(self.tape):
+        size = self.gap_width + self.amount_width
+        is_full = (self.first or index >= 64) and index * size >= len(self.tape)  # A short tape just grows.
+        if is_full or gap >> 8 * self.gap_width or amount >> 8 * self.amount_width:
             index -= self.first
-            self._repack(gap_width, amount_width)
-        self.tape[index * size : index * size + size] = (gap << 8 * amount_width | amount).to_bytes(size)
+            self._repack(max(self.gap_width, _width(gap)), max(self.amount_width, _width(amount)))
+            size = self.gap_width + self.amount_width
+        self.tape[index * size : index * size + size] = (gap << 8 * self.amount_width | amount).to_bytes(size)
 
     def _repack(self, gap_width: int, amount_width: int) -> None:
         """Drop expired entries, widen the fields if asked, and make room."""

@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 from zlib import crc32
 
 from django.utils.translation import gettext_noop
@@ -95,6 +95,20 @@ def sealed(value: bytes) -> bytes:
 def unsealed(stored: bytes | None) -> bytes | None:
     """The ledger trusts what it is given, so a value that it did not write reads as empty."""
     return value if stored and crc32(value := stored[:-4]).to_bytes(4) == stored[-4:] else None
+
+
+class LastSeen(dict[str, T]):
+    """What a process last saw under each key, as objects with a ``value``. It empties itself at about 4 MB."""
+
+    size = 0
+
+    def put(self, key: str, item: Any) -> None:
+        if self.size > 4_000_000:
+            self.clear()
+            self.size = 0
+        before: Any = self.get(key)
+        self.size += len(item.value) + (-len(before.value) if before else 300)
+        self[key] = item
 
 
 class LockingStore(Store):

@@ -27,7 +27,6 @@ T = TypeVar("T")
 LOCK_SECONDS = 600  # Only to tidy up: whoever waits for an abandoned lock breaks it long before.
 _LONGEST_QUEUE = 3.0
 _MOST_LAG = 60_000
-CLOCK = f"{FORMAT}clock"
 
 
 class Busy(NamedTuple):
@@ -38,8 +37,12 @@ class Busy(NamedTuple):
 NO_HOLDER = Busy("", "")  # The lock was released at once, or the cache takes no writes.
 
 
+def holders(cache: BaseCache, locks: list[str]) -> set[Busy]:
+    return {Busy(lock, str(holder)) for lock, holder in cache.get_many(locks).items()} or {NO_HOLDER}
+
+
 def only_bytes(value: Any) -> bytes | None:
-    return value if isinstance(value, bytes) else None
+    return value or None if isinstance(value, bytes) else None
 
 
 class CacheStore(LockingStore):
@@ -49,8 +52,9 @@ class CacheStore(LockingStore):
     """
 
     reach = gettext_noop("every process that uses that cache")
+    _prefix = FORMAT
 
-    def __init__(self, alias: str, timeout: float, **pymemcache_options: Any) -> None:
+    def __init__(self, alias: str, timeout: float) -> None:
         super().__init__()
         params: dict[str, Any] = dict(settings.CACHES[alias])
         backend, options = import_string(params.pop("BACKEND")), params.get("OPTIONS", {})
@@ -59,16 +63,18 @@ class CacheStore(LockingStore):
             # By default pymemcache waits for ever, and then passes over a failed server in silence.
             ours = {"timeout": timeout, "connect_timeout": timeout, "retry_attempts": 0}
             ours |= {"ignore_exc": False, "default_noreply": False, "no_delay": True}
-            params["OPTIONS"] = pymemcache_options | options | ours
+            params["OPTIONS"] = options | ours
         elif issubclass(backend, LocMemCache):
             params["OPTIONS"] = {"MAX_ENTRIES": 100_000, **options}  # Django drops live entries past 300.
             self.shared, self.reach = False, gettext_noop("this process")
-        self._open = partial(backend, params.get("LOCATION", ""), params)
+        self._backend, self._params, self._timeout = backend, params, timeout
         self._open()  # It imports its library, which should not count towards a timeout.
-        self._timeout = timeout
         self._threads = ThreadPoolExecutor(8, "ratelimits-cache")
         self._lag = 0
         self._forget_connections()
+
+    def _open(self) -> Any:
+        return self._backend(self._params.get("LOCATION", ""), self._params)
 
     def _forget_connections(self) -> None:
         self._local = threading.local()
@@ -101,7 +107,7 @@ class CacheStore(LockingStore):
             self._lag = latest - now
         now += self._lag
         if abs(now - latest) > 1000:
-            cache.set(CLOCK, now, 3600)
+            cache.set(f"{self._prefix}clock", now, 3600)
         return now
 
     def _attempt(self, keys: list[str], change: Change[T], now: int, cache: BaseCache) -> tuple[T] | set[Busy]:
@@ -112,11 +118,10 @@ class CacheStore(LockingStore):
         try:
             for lock in wanted:
                 if not cache.add(lock, holder, LOCK_SECONDS):
-                    held = cache.get_many(wanted[len(locks) :])
-                    return {Busy(name, str(other)) for name, other in held.items()} or {NO_HOLDER}
+                    return holders(cache, wanted[len(locks) :])
                 locks.append(lock)
-            found = cache.get_many([CLOCK, *keys])
-            now = now or self._clock(cache, found.get(CLOCK))
+            found = cache.get_many([clock := f"{self._prefix}clock", *keys])
+            now = now or self._clock(cache, found.get(clock))
             result, writes = change([only_bytes(found.get(key)) for key in keys], now)
             for position, (value, expiry) in writes.items():
                 if time.monotonic() >= deadline:
@@ -132,21 +137,18 @@ class CacheStore(LockingStore):
     def _release(self, cache: BaseCache, locks: list[str], deadline: float) -> None:
         with suppress(Exception):  # It must not hide the call's own result or error. A lock that stays is broken later.
             while locks and time.monotonic() < deadline + self._timeout / 2:  # Later, it may be another's.
-                self._unlock(cache, locks.pop())
-
-    def _unlock(self, cache: BaseCache, lock: str) -> None:
-        cache.delete(lock)
+                cache.delete(locks.pop())
 
     def _break(self, busy: Busy, cache: BaseCache) -> None:
         """Remove the lock of a worker that died or was cut off. Of all who wait for it, only one may."""
         if busy is NO_HOLDER:
             raise StoreError("The cache takes no writes.")
-        turn = f"{FORMAT}break:{crc32(repr(busy).encode())}"
+        turn = f"{self._prefix}break:{crc32(repr(busy).encode())}"
         if cache.add(turn, 1, int(self._timeout) + 2) and str(cache.get(busy.lock)) == busy.holder:
             cache.delete(busy.lock)
 
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
-        attempt, failures = partial(self._attempt, [FORMAT + key for key in keys], change, now), self._failures
+        attempt, failures = partial(self._attempt, [self._prefix + key for key in keys], change, now), self._failures
         started = time.monotonic()
         first_seen: dict[Busy, float] = {}
         while isinstance(outcome := self._call(attempt), set):
@@ -170,5 +172,5 @@ class CacheStore(LockingStore):
         return None
 
     def read(self, names: Sequence[str]) -> list[bytes | None]:
-        found = self._call(lambda cache: cache.get_many([FORMAT + name for name in names]))
-        return [only_bytes(found.get(FORMAT + name)) for name in names]
+        found = self._call(lambda cache: cache.get_many([self._prefix + name for name in names]))
+        return [only_bytes(found.get(self._prefix + name)) for name in names]

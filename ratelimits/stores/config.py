@@ -48,7 +48,8 @@ def _shared_store(conf: Conf, alias: str) -> Store | None:
     if store := redis_store(conf, alias):
         return store
     backend = import_string(settings.CACHES[alias]["BACKEND"])
-    if backend is PyMemcacheCache:  # A subclass may store its values in a way of its own.
+    # A subclass may store its values in a way of its own, and a key function may depend on the thread that calls it.
+    if backend is PyMemcacheCache and not settings.CACHES[alias].get("KEY_FUNCTION"):
         from ratelimits.stores.memcached import MemcachedStore
 
         return MemcachedStore(alias, conf.timeout)

@@ -1,16 +1,21 @@
 """The cache store's locks and clock, and the failures that cache backends keep quiet about."""
 
 import asyncio
+import os
+import socket
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from types import SimpleNamespace
 
 import pytest
 from django.core.cache.backends.memcached import PyMemcacheCache
 from pymemcache import Client
+from pymemcache.serde import compressed_serde
 
 from ratelimits.core.orders import CLEAR
 from ratelimits.stores import cache as cache_store
+from ratelimits.stores import memcached as memcached_store
 from ratelimits.stores.base import StoreDown, StoreError
 from ratelimits.utils.aio import run_sync
 from ratelimits.utils.clock import now_ms
@@ -26,9 +31,17 @@ def other(cache):
     return cache | {"BACKEND": f"{__name__}.OtherCache"}
 
 
-@pytest.fixture(params=[dict, other], ids=["pymemcache", "another backend"])
+@pytest.fixture
+def proxy(monkeypatch):
+    """The server passes for a proxy, to which commands go one at a time."""
+    monkeypatch.setattr(Client, "stats", lambda *args: {b"cas_enabled": b"yes", b"proxy_enabled": b"yes"})
+
+
+@pytest.fixture(params=["pymemcache", "a proxy", "another backend"])
 def backend(request, memcached):
-    return request.param(memcached.cache)
+    if request.param == "a proxy":
+        request.getfixturevalue("proxy")
+    return other(memcached.cache) if request.param == "another backend" else memcached.cache
 
 
 @pytest.fixture
@@ -44,10 +57,10 @@ def test_an_abandoned_lock_is_broken_and_the_count_stays_exact(backend, cache):
         assert sum(pool.map(lambda _: run_sync(store.run(entries, False))[1][1][0], range(8))) == 3
 
 
-def test_a_cache_that_hides_its_failed_writes_is_an_error(backend, monkeypatch):
+def test_a_cache_that_hides_its_failed_writes_is_an_error(memcached, monkeypatch):
     monkeypatch.setattr(Client, "add", lambda *args, **kwargs: False)
     with pytest.raises(StoreError, match="takes no writes"):
-        charge(open_store(backend, TIMEOUT=0.5), "key{a}")
+        charge(open_store(other(memcached.cache), TIMEOUT=0.1), "key{a}")
 
 
 def test_a_call_that_overran_writes_nothing_and_leaves_the_next_holders_lock(backend, cache):
@@ -61,20 +74,22 @@ def test_a_call_that_overran_writes_nothing_and_leaves_the_next_holders_lock(bac
     with pytest.raises(StoreError, match="No answer"):
         store.edit("name", slow, 60)
     store._threads.shutdown()
-    assert cache.get_many(["rl1:name", "rl1:name!"]) == {"rl1:name!": "the next holder"}
+    assert not cache.get("rl1:name")
+    assert cache.get("rl1:name!") == "the next holder"
 
 
 @pytest.mark.parametrize("junk", [b"x", bytes(46), b"\1" * 500, "text", 7, ["a"], 10**30])
 def test_garbage_reads_as_an_empty_budget(backend, cache, junk):
     store = open_store(backend)
     for rate in ("5/hour", "5/hour bucket"):
-        cache.set_many({"rl1:key{a}": junk, "rl1:clock": junk})
-        assert [charge(store, "key{a}", rate).left for _ in range(2)] == [4, 3]
+        cache.set_many({f"rl1:{(key := new_key())}": junk, "rl1:clock": junk}, None)
+        assert [charge(store, key, rate).left for _ in range(2)] == [4, 3]
 
 
 def test_a_machine_whose_clock_is_behind_follows_the_others(backend, monkeypatch):
     first = charge(open_store(backend), new_key())
-    monkeypatch.setattr(cache_store, "now_ms", lambda: now_ms() - 10_000)
+    for module in (cache_store, memcached_store):
+        monkeypatch.setattr(module, "now_ms", lambda: now_ms() - 10_000)
     assert charge(open_store(backend), new_key()).whole_at >= first.whole_at
 
 
@@ -123,28 +138,49 @@ def test_a_cache_that_culls_keeps_more_than_its_default_300():
     assert [charge(store, key).left for key in keys * 2] == [99] * 400 + [98] * 400
 
 
-def test_one_budget_waits_for_two_replies_on_the_callers_thread(memcached, monkeypatch):
-    store, awaited = open_store(memcached.cache), []
-    charge(store, "key{a}")
+class CountingSocket(socket.socket):
+    """Notes each send as its first command, provided that it is on the main thread."""
 
-    def note(name, send):
-        def method(*args, **kwargs):
-            awaited.extend([] if kwargs.get("noreply") else [(name, threading.current_thread())])
-            return send(*args, **kwargs)
+    sent = []
 
-        monkeypatch.setattr(Client, name, method)
-
-    for name in ("add", "get_many", "gets_many", "set", "cas", "delete"):
-        note(name, getattr(Client, name))
-    assert run_sync(store.run([("key{a}", order("100/hour"))], False, now_ms()))[1][0][1] == 98
-    assert awaited == [("gets_many", threading.current_thread()), ("cas", threading.current_thread())]
+    def sendall(self, data):
+        if threading.current_thread() is threading.main_thread():
+            self.sent.append(data.split()[0].decode() + ("!" if b"!" in data.splitlines()[0] else ""))
+        super().sendall(data)
 
 
-@pytest.mark.parametrize("servers", [1, 2])
-def test_one_budget_several_budgets_and_the_released_locking_are_exact_together(tmp_path, servers):
+def test_one_budget_takes_one_command_unless_another_process_charged_it_last(memcached, monkeypatch):
+    for module in (cache_store, memcached_store):
+        monkeypatch.setattr(module, "now_ms", lambda now=now_ms(): now)  # noqa: B008
+    sockets = SimpleNamespace(**vars(socket) | {"socket": CountingSocket})
+    store, rival = open_store(memcached.cache | {"OPTIONS": {"socket_module": sockets}}), open_store(memcached.cache)
+    store.probe()
+
+    def sends(*keys, rate="9/hour"):
+        CountingSocket.sent.clear()
+        run_sync(store.run([(key, order(rate)) for key in keys], False))
+        return CountingSocket.sent[:]
+
+    locking = ["ms!", "ms"]  # One to lock and read, and one to write and unlock.
+    assert [sends("a"), sends("a"), sends("a", rate="2/hour"), sends("b", "c", "d")] == [
+        ["ms"],
+        ["ms"],
+        ["mg"],
+        locking,
+    ]
+    for expected in (["ms", *locking], locking):
+        charge(rival, "a")
+        assert sends("a") == expected
+    assert [sends("a"), sends("a")] == [locking, ["ms"]]
+    assert charge(rival, "a", "9/hour").left == 0
+
+
+@pytest.mark.parametrize("kind", ["one server", "a pool, beside the released locking"])
+def test_one_budget_and_several_budgets_are_exact_together(tmp_path, kind):
     with Memcached(tmp_path) as one, Memcached(tmp_path) as two:
-        cache = one.cache | {"LOCATION": [one.cache["LOCATION"], two.cache["LOCATION"]][:servers], "KEY_PREFIX": "site"}
-        stores = [open_store(cache), open_store(cache), open_store(other(cache))]
+        servers = [one.cache["LOCATION"], two.cache["LOCATION"]][: 1 if kind == "one server" else 2]
+        cache = one.cache | {"LOCATION": ",".join(servers), "KEY_PREFIX": "site"}
+        stores = [open_store(cache), open_store(cache), open_store(cache if kind == "one server" else other(cache))]
 
         def client(number):
             entries = [(key, order("150/hour")) for key in ["site", "team"][: 1 + number % 2]]
@@ -157,18 +193,62 @@ def test_one_budget_several_budgets_and_the_released_locking_are_exact_together(
         assert charge(stores[0], "team", "150/hour", cost=0).left == 150 - sum(passed[1::2])
 
 
-@pytest.mark.parametrize("before", [b"", b"old "])
-def test_a_value_that_changed_after_it_was_read_is_not_overwritten(memcached, cache, before):
-    store = open_store(memcached.cache)
-    store.edit("name", lambda old: before, 60)
+@pytest.mark.parametrize("before", [0, 1])
+def test_a_budget_that_is_locked_is_not_written_without_the_lock(memcached, before):
+    holder, rival = open_store(memcached.cache), open_store(memcached.cache)
+    rival.probe()
+    charge(rival, "key", cost=before)
+    with ThreadPoolExecutor(1) as pool:
 
-    def change(old):
-        if old != b"theirs ":
-            cache.set("rl1:name", b"theirs ")
-        return (old or b"") + b"ours"
+        def change(values, now):
+            waiting = pool.submit(charge, rival, "key")
+            return (waiting, wait([waiting], 0.1).done), {0: (b"", 0)}
 
-    store.edit("name", change, 60)
-    assert store.read(["name"]) == [b"theirs ours"]
+        waiting, done = holder.update(["key", "other"], change)
+    assert (done, waiting.result().left) == (set(), 99)
+
+
+def test_an_item_does_not_expire_while_it_is_locked(memcached, cache):
+    cache.set("rl1:name", b"old", 2)
+
+    def change(values, now):
+        client = Client(memcached.cache["LOCATION"])
+        return (values, int(client.raw_command("mg :1:rl1:name t").removeprefix(b"HD t")) > 20), {}
+
+    assert open_store(memcached.cache, TIMEOUT=20).update(["name"], change) == ([b"old"], True)
+
+
+@pytest.mark.parametrize("options", [{}, {"serde": compressed_serde, "key_prefix": b"ours:", "use_pooling": True}])
+def test_the_released_locking_and_ours_share_their_values(memcached, options):
+    cache = memcached.cache | {"OPTIONS": options, "KEY_PREFIX": "site", "VERSION": 3}
+    stores, part = [open_store(cache), open_store(other(cache))], os.urandom(100_000) + b"\r\n" * 1000
+    assert [charge(store, "key").left for store in stores * 2] == [99, 98, 97, 96]
+    for store in stores * 3:
+        store.edit("name", lambda old: (old or b"") + part, 60)
+    stores[0].edit("name", lambda old: old, 60)
+    assert [store.read(["name"]) for store in stores] == [[part * 6]] * 2
+
+
+def key_of_this_thread(key, prefix, version):
+    """As django-tenants' key function has the schema of this thread's connection."""
+    return f"{threading.current_thread() is threading.main_thread()}:{key}"
+
+
+def test_a_key_function_gives_all_threads_the_same_budget(memcached):
+    store = open_store(memcached.cache | {"KEY_FUNCTION": key_of_this_thread})
+    with ThreadPoolExecutor(1) as pool:
+        assert [charge(store, "key").left, pool.submit(charge, store, "key").result().left] == [99, 98]
+
+
+@pytest.mark.parametrize("key", ["two words", "a\r\nb", "long" * 70])
+def test_a_key_that_memcached_does_not_allow_is_an_error(backend, key):
+    with pytest.raises(StoreError, match=r"[Kk]ey"):
+        charge(open_store(backend), key)
+
+
+def test_a_write_that_fails_is_an_error(backend):
+    with pytest.raises(StoreError, match="too large"):
+        open_store(backend).edit("name", lambda old: os.urandom(2_000_000), 60)
 
 
 def test_a_cleared_budget_leaves_no_key(backend, cache):
@@ -177,10 +257,10 @@ def test_a_cleared_budget_leaves_no_key(backend, cache):
         charge(store, "key{a}")
         charge(store, "key{a}", action=CLEAR)
         charge(store, "key{a}", action=CLEAR)
-        assert cache.get("rl1:key{a}") is None
+        assert not cache.get("rl1:key{a}")
 
 
-def test_a_failed_unlock_does_not_hide_why_the_call_failed(memcached):
+def test_a_failed_unlock_does_not_hide_why_the_call_failed(memcached, proxy):
     store = open_store(memcached.cache, TIMEOUT=0.3)
 
     def change(values, now):
@@ -196,6 +276,7 @@ def test_a_sync_caller_waits_one_timeout_for_a_frozen_server(memcached, backend)
     store = open_store(backend, TIMEOUT=0.5)
     charge(store, "key{a}")
     memcached.freeze()
+    time.sleep(0.03)  # Its threads stop one by one.
     started = time.monotonic()
     with pytest.raises(StoreError, match="No answer within"):
         charge(store, "key{a}")
