@@ -1,6 +1,7 @@
 """The database store's statements, on a connection of its own. None leaves a lock or a transaction open."""
 
 import atexit
+import selectors
 import socket
 import threading
 import time
@@ -47,7 +48,7 @@ def _columns(key: str, row: Row) -> tuple[int | bytes, ...]:
 class Table:
     """One connection to MariaDB or MySQL, for one thread at a time. It raises the driver's errors.
 
-    No driver can limit its waits to a fraction of a second. So a thread opens the connection, and then stays to
+    Only PyMySQL can limit its waits to a fraction of a second. So a thread opens the connection, and then stays to
     cut it if an answer is overdue.
     """
 
@@ -60,16 +61,18 @@ class Table:
         self._timeout, self._table = timeout, apps.get_model("ratelimits.Count")._meta.db_table
         if tenants := django_tenants():
             self._table = f'"{tenants.get_public_schema_name()}".{self._table}'
-        self._database: Any = connections.create_connection(alias)
-        options = self._options(self._database.settings_dict["OPTIONS"]) | {"connect_timeout": int(timeout) + 2}
-        self._database.settings_dict = self._database.settings_dict | {"AUTOCOMMIT": True, "OPTIONS": options}
+        database: Any = connections.create_connection(alias)
+        self._database, self._driver = database, database.Database.__name__
+        options = self._options(database.settings_dict["OPTIONS"]) | {"connect_timeout": int(timeout) + 2}
+        database.settings_dict = database.settings_dict | {"AUTOCOMMIT": True, "OPTIONS": options}
         self._lock, self._opened, self._socket = threading.Lock(), Future[None](), 0
         self._asked_at, self._is_waiting, self.is_closed = time.monotonic(), True, False
         _tables.add(self)
         threading.Thread(target=self._watch, name="ratelimits-database", daemon=True).start()
 
     def _options(self, theirs: dict[str, Any]) -> dict[str, Any]:
-        return theirs | {"isolation_level": "read committed", "read_timeout": int(self._timeout) + 2}
+        seconds = self._timeout if self._driver == "pymysql" else int(self._timeout) + 2
+        return theirs | {"isolation_level": "read committed", "read_timeout": seconds, "write_timeout": seconds}
 
     def _set_up(self) -> None:
         self._execute("SET innodb_lock_wait_timeout = {0}, lock_wait_timeout = {0}".format(int(self._timeout) + 1))
@@ -78,7 +81,8 @@ class Table:
         try:
             self._database.inc_thread_sharing()
             self._database.connect()
-            self._socket, self._cursor = self._duplicate_socket(), self._database.connection.cursor()
+            self._socket = 0 if self._driver == "pymysql" else self._duplicate_socket()
+            self._cursor = self._database.connection.cursor()
             self._set_up()
             self._read_clock()
         except Exception as error:  # The site's own database backend may raise anything.
@@ -113,11 +117,10 @@ class Table:
 
     def _duplicate_socket(self) -> int:
         """Unlike the driver's own descriptor, this cannot be closed and reused while we hold it."""
-        connection = self._database.connection
-        return socket.dup(self._socket or getattr(connection, "_sock", connection).fileno())  # PyMySQL has `_sock`.
+        return socket.dup(self._socket or self._database.connection.fileno())
 
     def _cut(self) -> None:
-        # It may be closed, or not yet open.
+        # It may be closed, not yet open, or PyMySQL's.
         with self._lock, suppress(Exception), socket.socket(fileno=self._duplicate_socket()) as duplicate:
             duplicate.shutdown(socket.SHUT_RDWR)
 
@@ -242,6 +245,8 @@ class PostgresTable(Table):
         )
         self._prefix = ""
         self._prepared: dict[str, str] = {}
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._socket, selectors.EVENT_READ)
         [(pid,)] = self._execute("SELECT pg_backend_pid()").fetchall()
         if pid == self._database.connection.info.backend_pid:  # A pooler makes up a number.
             self._execute("; ".join(settings).format("SESSION", "SESSION CHARACTERISTICS AS"))
@@ -256,23 +261,32 @@ class PostgresTable(Table):
         if not (name := self._prepared.get(statement)):
             name = self._prepared[statement] = f"ratelimits_{len(self._prepared)}"
             self._execute(f"PREPARE {name} AS {statement.format('$1', '$2', '$3', '$4', '$5')}")
-        if self._database.Database.__name__ == "psycopg":
+        if self._driver == "psycopg":
             return self._ask(self._send_prepared, name, values)
         return super()._run(f"EXECUTE {name}({_listed(['{}'] * len(values))})", *values)
 
     def _send_prepared(self, name: str, values: Iterable[int | bytes]) -> "_Result":
         """Through psycopg 3's libpq wrapper, in binary: its cursors take as long as the server does."""
-        psycopg, connection = self._database.Database, self._database.connection
+        psycopg, libpq = self._database.Database, self._database.connection.pgconn
         binary = [value if isinstance(value, bytes) else value.to_bytes(8) for value in values]
-        connection.pgconn.send_query_prepared(name.encode(), binary, [1] * len(binary), 1)
-        for result in connection.wait(psycopg.generators.execute(connection.pgconn)):
-            if result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
-                raise psycopg.DatabaseError(result.error_message.decode(errors="replace"))
+        libpq.send_query_prepared(name.encode(), binary, [1] * len(binary), 1)
+        while libpq.flush():  # The value is larger than the socket's buffer.
+            time.sleep(0.001)
+        result = self._next_result(libpq)
+        if result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
+            raise psycopg.DatabaseError(result.error_message.decode(errors="replace"))
+        self._next_result(libpq)  # There is none, but libpq takes no other statement until it has said so.
         return _Result(result)
+
+    def _next_result(self, libpq: Any) -> Any:
+        while libpq.is_busy():
+            self._selector.select()
+            libpq.consume_input()
+        return libpq.get_result()
 
     def _execute(self, *statements: str) -> Any:
         cursor = super()._execute(self._prefix + "; ".join(statements))
-        while self._database.Database.__name__ == "psycopg" and cursor.nextset():
+        while self._driver == "psycopg" and cursor.nextset():
             pass  # psycopg 2 starts at the last statement's result, and psycopg 3 at the first.
         return cursor
 
