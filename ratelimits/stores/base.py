@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 from zlib import crc32
 
 from django.utils.translation import gettext_noop
@@ -72,20 +72,10 @@ class Unusable(Store):
     def __init__(self, description: Translatable, reason: str) -> None:
         self.description, self._reason = description, reason
 
-    async def run(self, entries: Sequence[Entry], aio: bool, now: int = 0) -> Answer:
+    def _fail(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise StoreDown(self._reason)
 
-    def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
-        raise StoreDown(self._reason)
-
-    def find(self, text: str, most: int) -> None:
-        raise StoreDown(self._reason)
-
-    def read(self, names: Sequence[str]) -> list[bytes | None]:
-        raise StoreDown(self._reason)
-
-    def edit(self, name: str, change: Callable[[bytes | None], bytes], seconds: int) -> None:
-        raise StoreDown(self._reason)
+    run = update = find = read = edit = _fail
 
 
 def sealed(value: bytes) -> bytes:
@@ -138,6 +128,9 @@ class LockingStore(Store):
         if aio:
             return await asyncio.wrap_future(self._waiters.submit(in_turn, self._failures))
         return self.update(keys, change, now)
+
+    def read(self, names: Sequence[str]) -> list[bytes | None]:
+        return self.update(names, lambda values, now: (values, {})) if names else []
 
     def edit(self, name: str, change: Callable[[bytes | None], bytes], seconds: int) -> None:
         def write(values: list[bytes | None], now: int) -> tuple[None, Mapping[int, ledger.Write]]:

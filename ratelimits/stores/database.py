@@ -14,7 +14,7 @@ from django.db import connections
 from django.utils.translation import gettext_noop
 
 from ratelimits.core.translation import Translatable
-from ratelimits.stores.base import Change, LockingStore, StoreDown, StoreError
+from ratelimits.stores.base import Change, LastSeen, LockingStore, StoreDown, StoreError
 from ratelimits.stores.database_table import ABSENT, SWEEP_ROWS, PostgresTable, Row, Table
 from ratelimits.utils.threads import Job
 
@@ -25,8 +25,6 @@ SWEEP_EVERY = 60.0
 _SWEEP_DELAY = 1.0  # So that a short command does not exit in the middle of one.
 _LONGEST_SCAN = 10.0
 _MOST_CALLS = 64
-_MOST_REMEMBERED = 4_000_000  # Bytes.
-_BYTES_PER_ROW = 300  # Besides its value.
 
 
 @dataclass(slots=True)
@@ -59,8 +57,7 @@ class DatabaseStore(LockingStore):
         self._queue: list[_Call] = []
         self._lock, self._is_busy = threading.Lock(), False
         self._turn = threading.Condition(self._lock)
-        self._seen: dict[str, Row] = {}
-        self._seen_bytes = 0
+        self._seen = LastSeen[Row]()
         self._contested: set[str] = set()  # Keys that other processes write too, so that reading first is quicker.
         self._sweeping, self._sweep_at = Job("expiry", _SWEEP_DELAY, self._sweep), 0.0
 
@@ -166,7 +163,10 @@ class DatabaseStore(LockingStore):
             if misses > 1:  # Other processes are writing these rows now. Make way, so that fewer statements are lost.
                 time.sleep(random.uniform(0, 0.04 if waited < 0.15 else 0.01))  # Who has waited long goes first.
                 rows = self._exchange(rows, {})
-        self._remember(rows)
+        for key, row in rows.items():
+            self._seen.put(key, row)
+        if len(self._contested) > len(self._seen):
+            self._contested.clear()
         if started > self._sweep_at:
             self._sweep_at = started + SWEEP_EVERY
             self._sweeping.ask()
@@ -186,14 +186,6 @@ class DatabaseStore(LockingStore):
                     writes[call.keys[at]] = Row(2 + secrets.randbits(62), expiry, value)
         return results, writes
 
-    def _remember(self, rows: dict[str, Row]) -> None:
-        if self._seen_bytes > _MOST_REMEMBERED:
-            self._seen, self._seen_bytes, self._contested = {}, 0, set()
-        for key, row in rows.items():
-            before = self._seen.get(key)
-            self._seen_bytes += len(row.value) + (-len(before.value) if before else _BYTES_PER_ROW)
-            self._seen[key] = row
-
     def _sweep(self) -> None:
         """On a connection of its own, like `find`, so that no decision queues behind it."""
         with suppress(Exception), closing(self._open(_LONGEST_SCAN)) as table:  # Decisions report an outage.
@@ -209,6 +201,3 @@ class DatabaseStore(LockingStore):
                 return table.find(text, most)
         except Exception as error:
             raise StoreError(str(error) or repr(error)) from error
-
-    def read(self, names: Sequence[str]) -> list[bytes | None]:
-        return self.update(names, lambda values, now: (values, {})) if names else []

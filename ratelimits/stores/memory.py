@@ -41,13 +41,10 @@ class MemoryStore(LockingStore):
         return now, verdicts
 
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
-        result, writes = change(self.read(keys), now or self._clock())
+        now, found = now or self._clock(), [self._values.get(key, _NOTHING) for key in keys]
+        result, writes = change([value if expiry > now else None for value, expiry in found], now)
         self._values.update((keys[position], write) for position, write in writes.items())
         return result
 
     def find(self, text: str, most: int) -> list[str]:
         return [key for key, (_, expiry) in self._values.items() if text in key and expiry > self._clock()][:most]
-
-    def read(self, names: Sequence[str]) -> list[bytes | None]:
-        found = [self._values.get(name, _NOTHING) for name in names]
-        return [value if expiry > self._clock() else None for value, expiry in found]

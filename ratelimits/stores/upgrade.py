@@ -15,7 +15,7 @@ from django.core.cache import caches
 from django.db import connections, router
 
 from ratelimits.core.ledger import DAY, OVERDRAWN, Bucket, Ledger, Write
-from ratelimits.core.orders import AT_ONCE, CHARGE, GIVE_BACK, ROLLING, Order
+from ratelimits.core.orders import AT_ONCE, CHARGE, GIVE_BACK, Order
 from ratelimits.stores.base import FORMAT, PROBE, Change, LockingStore, StoreError, sealed, unsealed
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.stores.sqlite import SCHEMA
@@ -113,10 +113,6 @@ class UpgradedStore(LockingStore):
         self._carry([key for key in list(self._left) if text in key][:most])
         return self._store.find(text, most)
 
-    def read(self, names: Sequence[str]) -> list[bytes | None]:
-        self._carry(names)
-        return self._store.read(names)
-
 
 def _add(old: list[bytes], values: list[bytes | None], now: int) -> tuple[None, dict[int, Write]]:
     """``values`` are what the store holds for each old value, and then what it has taken of each before."""
@@ -165,25 +161,11 @@ def copying_lock(key: str, store: FailoverStore) -> Iterator[None]:
         run_sync(store.settle([(lock, _LOCK._replace(action=GIVE_BACK, receipt=receipt))], aio=False))
 
 
-class _ExactLedger(Ledger):
-    """It never rounds an expiry, by which a charge is known again."""
-
-    def _new_expiry(self, order: Order, now: int) -> int:
-        return now + order.period
-
-
 def _sum_ledgers(held: bytes | None, old: bytes | None, taken: bytes | None, now: int) -> Write:
-    def charges(data: bytes | None) -> Counter[int]:
-        ledger, found = Ledger(data, PROBE, now), Counter[int]()
-        expiry = ledger.newest
-        for index in reversed(range(ledger.first, ledger.stop)):
-            gap, found[expiry] = ledger._entry(index)
-            expiry -= gap
-        return found
-
-    total = _ExactLedger(None, PROBE, now)
-    for expiry, cost in sorted((charges(held) + (charges(old) - charges(taken))).items()):
-        total.add(Order(CHARGE, ROLLING, cost, cost, expiry - now, cost), now)
+    ours, new, had = (Counter(dict(Ledger(data, PROBE, now).cut(0))) for data in (held, old, taken))
+    total = Ledger(None, PROBE, now)
+    for expiry, cost in sorted((ours + (new - had)).items()):
+        total._append(PROBE, expiry, cost)  # It does not round the expiry, by which a charge is known again.
     return total.dump()
 
 
