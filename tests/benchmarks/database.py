@@ -13,7 +13,7 @@ from django.core.management import call_command
 from django.db import connection
 
 from tests.benchmarks.harness import ROUNDS, print_table, site_on_redis
-from tests.benchmarks.requests import HEAD, PEER_RATES, compare, one, several
+from tests.benchmarks.requests import HEAD, PEER_RATES, compare, one, several, take_turns
 from tests.databases import MariaDB, Postgres
 from tests.servers import wait_until
 
@@ -24,14 +24,13 @@ SECONDS = 3
 
 
 def added():
-    from ratelimits.stores import get_store, use_store, with_failover
+    from ratelimits.stores import get_store, with_failover
     from ratelimits.stores.database import DatabaseStore
     from tests.benchmarks.contenders import Traffic
 
     def rows(work, traffic, rates, policies, stores):
         peer, ours = traffic.drf(rates), [traffic.ours(entry, policies) for entry in ("middleware", "throttle")]
-        for each in ours:
-            each.before = lambda turns=itertools.cycle(stores): use_store(next(turns))  # noqa: B008
+        take_turns(ours, stores)
         for each in (peer, *ours):  # So that every caller is known.
             each.before()
             each.block(traffic.callers)

@@ -1,9 +1,10 @@
 """Time added to a whole request, by entry point, store, window, caller and size, beside the Django peers."""
 
+import itertools
 import sys
 from functools import partial
 
-from tests.benchmarks.harness import ROUNDS, print_table, race, site_on_redis, times_less
+from tests.benchmarks.harness import BLOCK, ROUNDS, print_table, race, site_on_redis, times_less
 from tests.servers import Memcached
 
 ENTRY_POINTS = ("middleware", "throttle", "decorator", "middleware and throttle")
@@ -25,6 +26,14 @@ def compare(work, peers, ours, extra=(), rounds=ROUNDS):
     fastest = min(peers, key=lambda peer: peer.added)
     for each in (*extra, *peers, *ours):
         yield work, each.name, each.added, each.p99, each.added_cpu, times_less(fastest, each) if each in ours else ""
+
+
+def take_turns(contenders, stores):
+    """Each block of a contender counts in the next of these stores, which stand for processes."""
+    from ratelimits.stores import use_store
+
+    for each in contenders:
+        each.before = lambda turns=itertools.cycle(stores): use_store(next(turns))  # noqa: B008
 
 
 def headline(server, folder):
@@ -54,7 +63,7 @@ def stores(server, folder):
     from django.test import override_settings
     from django_smart_ratelimit.backends import get_backend
 
-    from ratelimits.stores import get_store, use_store
+    from ratelimits.stores import get_store, open_store, use_store
     from tests.benchmarks.contenders import Traffic
 
     traffic, redis, ours = Traffic(), get_store(), []
@@ -68,13 +77,16 @@ def stores(server, folder):
         smart = {"RATELIMIT_BACKEND": "memcached", "RATELIMIT_MEMCACHED": {"PORT": memcached.port}}
         with override_settings(CACHES={"default": memcached.cache}, RATELIMITS=patient, **smart):
             assert get_backend().name == "memcached"
-            for work, rates, policies in (
-                ("one limit", PEER_RATES[:1], one()),
-                ("three policies", PEER_RATES, several(3)),
+            own, others, few = [get_store()], [open_store() for _ in range(3)], Traffic(callers=BLOCK)
+            for work, callers, rates, policies, processes in (
+                ("one limit", traffic, PEER_RATES[:1], one(), own),
+                ("one limit, last charged by another process", few, PEER_RATES[:1], one(), others),
+                ("three policies", traffic, PEER_RATES, several(3), own),
             ):
-                ours = [traffic.ours(entry, policies) for entry in ENTRY_POINTS[:2]]
-                yield from compare(f"memcached, {work}", traffic.peers(rates), ours)
-            assert not get_store().error, get_store().error
+                ours = [callers.ours(entry, policies) for entry in ENTRY_POINTS[:2]]
+                take_turns(ours, processes)
+                yield from compare(f"memcached, {work}", callers.peers(rates), ours)
+            assert not any(store.error for store in own + others)
 
 
 def windows(server, folder):
