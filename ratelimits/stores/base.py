@@ -119,7 +119,9 @@ class LockingStore(Store):
 
         def change(values: list[bytes | None], now: int) -> tuple[Answer, Mapping[int, ledger.Write]]:
             verdicts, writes = ledger.run(orders, [*map(unsealed, values)], now)
-            return (now, verdicts), {at: (sealed(value), expiry) for at, (value, expiry) in writes.items()}
+            for at, (value, expiry) in writes.items():
+                writes[at] = sealed(value), expiry
+            return (now, verdicts), writes
 
         def in_turn(failures: int) -> Answer:
             self._give_up_if_failed(failures)
