@@ -92,6 +92,19 @@ def test_the_first_of_several_servers_is_the_primary(redis_server, backend):
     assert counts(open_store({"BACKEND": backend, "LOCATION": [redis_server.url, f"redis://127.0.0.1:{free_port()}"]}))
 
 
+class SigningInPool(redis.ConnectionPool):
+    def __init__(self, **options):
+        super().__init__(password="secret", **options)
+
+
+@pytest.mark.parametrize("pool_class", [SigningInPool, f"{__name__}.SigningInPool"])
+def test_the_options_of_djangos_backend(tmp_path, pool_class):
+    with Redis(tmp_path, "--requirepass", "secret") as server:
+        options = {"pool_class": pool_class, "db": 4, "serializer": "pickle", "parser_class": "redis.DefaultParser"}
+        location = f"redis://127.0.0.1:{server.port};redis://127.0.0.1:{free_port()}"
+        assert counts(open_store({"BACKEND": DJANGO, "LOCATION": location, "OPTIONS": options}))
+
+
 @pytest.mark.parametrize("backend", [VALKEY, ASYNC_VALKEY])
 def test_django_valkey_with_its_own_scheme_and_a_password(tmp_path, backend):
     with Redis(tmp_path, "--requirepass", "secret") as server:
