@@ -1,17 +1,19 @@
 """Counts in memcached through pymemcache. Import this only where the site uses that library."""
 
-import random
 import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
+from secrets import randbits
 from typing import Any, TypeVar
 
 from django.core.cache import caches
 from django.utils.functional import cached_property
 from pymemcache.client.hash import HashClient
+from pymemcache.client.rendezvous import RendezvousHash
 from pymemcache.exceptions import MemcacheClientError, MemcacheError
 from pymemcache.serde import pickle_serde
 
@@ -27,10 +29,9 @@ _is_valid_name = re.compile(rb"[^\x00-\x20\x7f]{1,249}").fullmatch  # It leaves 
 
 @dataclass(slots=True)
 class _Item:
-    value: bytes
+    value: Any
     expires_ms: int
-    condition: bytes = b""  # The flag with which a write succeeds only if the item is unchanged, once that is known.
-    is_contested: bool = False  # Another process wrote it between this one's last two calls.
+    condition: bytes = b""  # The flag with which a write succeeds only if the item is unchanged. Empty if not known.
 
 
 _ABSENT = _Item(b"", 0, _IF_ABSENT)
@@ -42,23 +43,25 @@ def _lifetime(seconds: int) -> int:
 
 
 class _Pipeline:
-    """Meta commands on a client's socket. pymemcache can neither send several at once nor read a reply later."""
+    """Meta commands on a client's socket. pymemcache cannot send several at once, and `raw_command` cuts long replies.
+
+    Of their flags, ``c`` asks for the item's CAS token, ``k`` for its name, and ``q`` for no reply unless it fails.
+    """
 
     def __init__(self, client: Any) -> None:
         self.send, self._replies = client.sock.sendall, client.sock.makefile("rb")
         self._prefix: bytes = client.key_prefix
-        self._serde = client.serde
-        self.unconfirmed: list[_Item] = []  # Writes whose replies are still to be read.
+        self._serde, self._holders = client.serde, count(randbits(60))
 
     def name(self, key: str) -> bytes:
         if not _is_valid_name(name := self._prefix + key.encode()):
             raise MemcacheError(f"memcached does not allow the key {key!r}.")
         return name
 
-    def set_command(self, name: bytes, value: bytes, seconds: int, condition: bytes = b"") -> bytes:
-        data, flags = self._serde.serialize(name, value)
+    def set_command(self, name: bytes, value: bytes, seconds: int, flags: bytes) -> bytes:
+        data, kind = self._serde.serialize(name, value)
         data = data.encode() if isinstance(data, str) else data
-        return b"ms %b %d F%d T%d c %b\r\n%b\r\n" % (name, len(data), flags, _lifetime(seconds), condition, data)
+        return b"ms %b %d F%d T%d %b\r\n%b\r\n" % (name, len(data), kind, _lifetime(seconds), flags, data)
 
     def _reply(self) -> list[bytes]:
         line: bytes = self._replies.readline()
@@ -71,28 +74,32 @@ class _Pipeline:
         reply = self._reply()
         return reply[1].upper() if reply[0] == b"HD" else _IF_ABSENT if reply[0] == b"EN" else b""
 
-    def read_item(self, name: bytes) -> tuple[Any, int, bytes]:
-        """The reply to ``mg name v f t c``: the value, the seconds that it has left, and its condition."""
+    def _read_item(self, name: bytes, now: int) -> _Item:
         if len(reply := self._reply()) == 1:
-            return None, 0, _IF_ABSENT
+            return _ABSENT
         data = self._replies.read(int(reply[1]) + 2)[:-2]
-        return data and self._serde.deserialize(name, data, int(reply[2][1:])), int(reply[3][1:]), reply[4].upper()
+        value = data and self._serde.deserialize(name, data, int(reply[2][1:]))
+        return _Item(value, now + int(reply[3][1:]) * 1000, reply[4].upper())
 
-    def lock_and_read(self, names: list[bytes], clock: bytes, seconds: int) -> tuple[list[bytes], list[_Item], Any]:
-        """Returns the names that it locked, their items, and the clock's value.
+    def lock_and_read(self, names: list[bytes], clock: bytes, seconds: int) -> tuple[set[bytes], list[_Item]]:
+        """Returns the names of the locks that it could not take and items that had gone; then the items and the clock.
 
         A swap ignores locks. So that it fails, each item is created if need be, for so long, and gets an empty suffix.
         """
-        holder, wanted, items = b"%d" % random.getrandbits(60), {*names}, []
-        read = b"add %b 0 %d 0 noreply\r\n\r\nms %b 0 MA c\r\n\r\nmg %b v f t c\r\n"
-        commands = [self.set_command(name + b"!", holder, LOCK_SECONDS, _IF_ABSENT) for name in wanted]
-        commands += [read % (name, seconds, name, name) for name in names]
-        self.send(b"%bmg %b v f t c\r\n" % (b"".join(commands), clock))
-        now, taken = now_ms(), [name for name in wanted if self.read_condition()]
-        for name in names:
-            has_suffix, (value, left, condition) = self.read_condition(), self.read_item(name)
-            items.append(_Item(only_bytes(value) or b"", now + left * 1000 if has_suffix else 0, condition))
-        return taken, items, self.read_item(clock)[0]
+        holder, failed, wanted = b"%d" % next(self._holders), set(), [*names, clock]
+        commands = [self.set_command(name + b"!", holder, LOCK_SECONDS, b"ME q k") for name in {*names}]
+        commands += [b"add %b 0 %d 0 noreply\r\n\r\nms %b 0 MA q k\r\n\r\n" % (name, seconds, name) for name in names]
+        self.send(b"".join(commands + [b"mg %b v f t c\r\n" % name for name in wanted]))
+        now = now_ms()
+        while self._replies.peek()[:1] == b"N":
+            failed.add(self._reply()[1][1:])
+        return failed, [self._read_item(name, now) for name in wanted]
+
+
+class _Hasher(RendezvousHash):
+    def get_node(self, key: str) -> Any:
+        """pymemcache hashes each key in Python, which is slow, even if there is only one server to choose."""
+        return self.nodes[0] if len(self.nodes) == 1 else super().get_node(key)  # type: ignore[no-untyped-call]
 
 
 class _Client(HashClient):
@@ -126,7 +133,8 @@ class MemcachedStore(CacheStore):
     """Calls run on the caller's thread, since pymemcache's timeouts bound the wait, and usually wait for one reply.
 
     A single budget is worked out from its item as this process last saw it, and written on condition that it is still
-    so. Otherwise one round trip takes the locks and reads, and the writes go out with the unlocking, unawaited.
+    so. Otherwise one round trip takes the locks and reads. The writes then go out with the unlocking, and need not be
+    awaited: the next holder comes after them, and an error is raised by the connection's next call.
     """
 
     def __init__(self, alias: str, timeout: float) -> None:
@@ -137,8 +145,8 @@ class MemcachedStore(CacheStore):
     def _open(self) -> _Client:
         servers = self._params["LOCATION"]
         servers = re.split("[;,]", servers) if isinstance(servers, str) else servers
-        options = {"allow_unicode_keys": True, "serde": pickle_serde, **self._params["OPTIONS"], "use_pooling": False}
-        return _Client(servers, **options)  # type: ignore[no-untyped-call]
+        options = {"allow_unicode_keys": True, "serde": pickle_serde, "hasher": _Hasher, **self._params["OPTIONS"]}
+        return _Client(servers, **options | {"use_pooling": False})  # type: ignore[no-untyped-call]
 
     def _forget_connections(self) -> None:
         super()._forget_connections()
@@ -149,21 +157,17 @@ class MemcachedStore(CacheStore):
         try:
             client = (idle := self._idle).pop()
         except IndexError:
-            return super()._wait_for(partial(self._after_earlier_writes, work))
+            return super()._wait_for(work)
         try:
-            return self._after_earlier_writes(work, client)
+            return work(client)
         except BaseException:
             client = self._open()  # A reply may yet come.
             raise
         finally:
             idle.append(client)
 
-    def _after_earlier_writes(self, work: Callable[[Any], T], client: Any) -> T:
-        while (pipeline := client.pipeline) and pipeline.unconfirmed:
-            pipeline.unconfirmed.pop(0).condition = pipeline.read_condition()
-        return work(client)
-
     def _seconds(self, value: bytes, milliseconds: int) -> int:
+        """An item outlasts its value by as long as a lock can be held."""
         return milliseconds // 1000 + 1 + self._longest_hold if value else 0
 
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
@@ -181,7 +185,7 @@ class MemcachedStore(CacheStore):
         """The result, unless the item is not as this process last saw it."""
         if (item := self._seen.get(key, _ABSENT)).expires_ms <= now:
             item = _ABSENT
-        if item.is_contested or not item.condition or not (pipeline := client.pipeline):
+        if not item.condition or not (pipeline := client.pipeline):
             return None
         name = pipeline.name(key)
         result, writes = change([item.value or None], now)
@@ -189,10 +193,11 @@ class MemcachedStore(CacheStore):
             pipeline.send(b"mg %b c\r\n" % name)
             return (result,) if pipeline.read_condition() == item.condition else None
         value, expiry = writes[0]
-        pipeline.send(pipeline.set_command(name, value, self._seconds(value, expiry - now), item.condition))
+        seconds = self._seconds(value, expiry - now)
+        pipeline.send(pipeline.set_command(name, value, seconds, b"c " + item.condition))
         if not (condition := pipeline.read_condition()):
             return None
-        self._seen.put(key, _Item(value, expiry, condition))
+        self._seen.put(key, _Item(value, now + seconds * 1000, condition))
         return (result,)
 
     def _attempt(self, keys: list[str], change: Change[T], now: int, cache: Any) -> tuple[T] | set[Busy]:
@@ -200,29 +205,32 @@ class MemcachedStore(CacheStore):
             return super()._attempt(keys, change, now, cache)
         names, seconds = [*map(pipeline.name, keys)], self._longest_hold + 1
         deadline, held_until = time.monotonic() + self._timeout, now_ms() + self._longest_hold * 1000
-        taken, items, clock = pipeline.lock_and_read(names, pipeline.name(f"{self._prefix}clock"), seconds)
+        failed, (*items, clock) = pipeline.lock_and_read(names, pipeline.name(f"{self._prefix}clock"), seconds)
         # If an item expired while we held its lock, a swap could add it anew. So it is prolonged, and we try again.
         fading = [names[at] for at, item in enumerate(items) if item.expires_ms < held_until]
         commands = [b"touch %b %d noreply\r\n" % (name, seconds) for name in fading]
         try:
-            if busy := [f"{keys[at]}!" for at, name in enumerate(names) if name not in taken]:
-                return holders(cache, busy)
-            if fading:
-                return set()
-            self._clock_read_at = self._clock(cache, clock)
-            now, found = now or self._clock_read_at, items[0].value
-            result, writes = change([item.value or None for item in items], now)
+            if failed or fading:
+                busy = [f"{keys[at]}!" for at, name in enumerate(names) if name + b"!" in failed]
+                return holders(cache, busy) if busy else set()
+            self._clock_read_at = self._clock(cache, clock.value)
+            values, now = [only_bytes(item.value) for item in items], now or self._clock_read_at
+            result, writes = change(values, now)
             if writes and time.monotonic() >= deadline:
                 raise TimeoutError
+            # A swap is worth trying next time only if no other process has written the item since our last call.
+            will_swap = len(keys) == 1 and (values[0] or b"") == self._seen.get(keys[0], _ABSENT).value
+            last = _Item(values[0] or b"", items[0].expires_ms, items[0].condition if will_swap else b"")
             for at, (value, expiry) in writes.items():
-                commands.append(pipeline.set_command(names[at], value, self._seconds(value, expiry - now)))
-                items[at] = _Item(value, expiry)
-                pipeline.unconfirmed.append(items[at])
-            if len(keys) == 1:
-                items[0].is_contested = found != self._seen.get(keys[0], _ABSENT).value
-                self._seen.put(keys[0], items[0])
-            return (result,)
+                seconds = self._seconds(value, expiry - now)
+                last = _Item(value, now + seconds * 1000)
+                commands.append(pipeline.set_command(names[at], value, seconds, b"c" if will_swap else b"q"))
         finally:
             if time.monotonic() < deadline + self._timeout / 2:  # Later, they may be another's.
-                commands += [b"delete %b! noreply\r\n" % name for name in taken]
+                commands += [b"delete %b! noreply\r\n" % name for name in {*names} if name + b"!" not in failed]
             pipeline.send(b"".join(commands))
+        if will_swap and writes:
+            last.condition = pipeline.read_condition()
+        if len(keys) == 1:
+            self._seen.put(keys[0], last)
+        return (result,)

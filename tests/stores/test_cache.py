@@ -246,9 +246,19 @@ def test_a_key_that_memcached_does_not_allow_is_an_error(backend, key):
         charge(open_store(backend), key)
 
 
-def test_a_write_that_fails_is_an_error(backend):
+def test_a_write_that_fails_is_an_error_by_the_next_call(backend):
+    store, too_large = open_store(backend), {0: (bytes(2_000_000), now_ms() + 60_000)}
     with pytest.raises(StoreError, match="too large"):
-        open_store(backend).edit("name", lambda old: os.urandom(2_000_000), 60)
+        store.update(["a", "b"], lambda *_: (None, too_large))
+        charge(store, "c")
+
+
+@pytest.mark.parametrize("command", ["stats", "raw_command"])
+def test_a_server_that_lacks_a_command_still_counts(memcached, monkeypatch, command):
+    send = Client.raw_command
+    monkeypatch.setattr(Client, command, lambda client, *args: send(client, "unknown"))
+    store = open_store(memcached.cache)
+    assert [charge(store, "key").left for _ in range(2)] == [99, 98]
 
 
 def test_a_cleared_budget_leaves_no_key(backend, cache):
