@@ -2,11 +2,13 @@ import gc
 import os
 from collections import Counter
 from contextlib import ExitStack
+from weakref import WeakSet
 
 import pytest
 from django.contrib.auth.models import Permission
 from django.core.cache import cache
 from django.db import connection, connections
+from django.db.backends.signals import connection_created
 from django.test import Client
 from freezegun import freeze_time
 from hypothesis import HealthCheck
@@ -18,6 +20,7 @@ from rest_framework.views import APIView
 from ratelimits import testing
 from tests.databases import MariaDB, Postgres
 from tests.servers import Memcached, Redis, program
+from tests.sites import Site
 from tests.support import internals, views
 from tests.support.clients import MIDDLEWARE, START, token
 from tests.support.lockout import LOCKOUT, MODEL
@@ -27,16 +30,30 @@ hypothesis_settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 hypothesis_settings.load_profile("seeded")
+Site.forks = True
+
+CHROMIUM_ARGUMENTS = [
+    "--disable-background-networking",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    # These are a third of its work: an address bar that nobody sees, and renderers that are built anew.
+    "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,RenderDocument,SpareRendererForSitePerProcess,"
+    # That switch replaces Playwright's own, so this repeats the features that matter from its list.
+    "AvoidUnnecessaryBeforeUnloadCheckSync,AvoidCorsURLLoaderRestartOnRedirect,DestroyProfileOnBrowserClose,"
+    "PaintHolding,HttpsUpgrades,HttpsFirstBalancedModeAutoEnable,LensOverlay,MediaRouter,OptimizationHints,"
+    "NetworkTimeServiceQuerying,AimEnabled,PreconnectToSearch",
+]
 
 
 def pytest_collection_modifyitems(items):
-    """Start with the files that have the most live tests, so that no worker is left alone with a long file."""
+    """Start with the files that have the most live tests, then the most tests, so that the last ones are short."""
     live = Counter(item.path for item in items if item.get_closest_marker("live"))
-    items.sort(key=lambda item: -live[item.path])
+    total = Counter(item.path for item in items)
+    items.sort(key=lambda item: (-live[item.path], -total[item.path]))
 
 
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection walks all the imported modules and collected tests again.
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)
@@ -94,10 +111,26 @@ def django_db_modify_db_settings(request, django_db_modify_db_settings_parallel_
         del connections["default"]
 
 
+@pytest.fixture(scope="session")
+def django_db_setup(django_db_setup):
+    """Close the connections that other threads have opened: PostgreSQL drops no database that is in use."""
+    main, opened = connections["default"], WeakSet()
+
+    def note(connection, **kwargs):
+        if connection.alias == "default" and connection is not main:
+            opened.add(connection)
+
+    connection_created.connect(note)
+    yield
+    for each in list(opened):
+        each.inc_thread_sharing()
+        each.close()
+
+
 @pytest.fixture(scope="module")
 def chromium():
     """Not for the whole session: while Playwright's event loop runs, Django refuses queries on this thread."""
-    options = {"executable_path": program("chromium"), "args": ["--disable-background-networking"]}
+    options = {"executable_path": program("chromium"), "args": CHROMIUM_ARGUMENTS}
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright, playwright.chromium.launch(**options) as browser:
         yield browser

@@ -67,13 +67,16 @@ class Server:
 
     def start(self):
         with self.log_path.open("ab") as log:
-            self.process = subprocess.Popen(self.command, stdout=log, stderr=log, start_new_session=True, **self.popen)
+            self.process = self.spawn(self.command, stdout=log, stderr=log, **self.popen)
         try:
             wait_until(self._is_up, 60)
         except BaseException:
             self.stop()
             raise
         return self
+
+    def spawn(self, command, **options):
+        return subprocess.Popen(command, start_new_session=True, **options)
 
     def _is_up(self):
         assert self.process.poll() is None, self.log()

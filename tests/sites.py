@@ -2,33 +2,51 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from textwrap import dedent
 
 import urllib3
 
-from tests.servers import Server, free_port
+from tests.servers import Server, free_port, wait_until
+from tests.support.forkserver import Fork
 
 ROOT = Path(__file__).parent.parent
 MIGRATE = "from django.core.management import call_command\ncall_command('migrate', verbosity=0, skip_checks=False)"
 
 
+@cache
+def migrated_sqlite():
+    """The bytes of a database with the usual apps' tables. Each site's own ``migrate`` gives it a salt of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        Site(Path(folder)).python(f"{MIGRATE}\nRevision.objects.all().delete()")
+        return Path(folder, "db.sqlite3").read_bytes()
+
+
 class Site:
-    """``settings`` are laid over the module ``base``. The database and the local store live in ``folder``."""
+    """``settings`` are laid over the module ``base``. The database and the local store live in ``folder``.
+
+    In tests its processes are forks of one that has imported Django. Set ``forks`` to false where the interpreter's
+    start matters, as with ``PYTHONIOENCODING`` or with what must come before any import.
+    """
+
+    forks = False  # The benchmarks measure processes that started as they would on a server.
 
     def __init__(self, folder, base="tests.settings", **settings):
         self.folder = folder
         folder.mkdir(exist_ok=True)
         self.settings = {"base": base, **settings}
         database = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(folder / "db.sqlite3")}
-        settings.setdefault("DATABASES", {"default": database})
+        self.database = settings.setdefault("DATABASES", {"default": database})["default"]
         limits = {"LOCAL_PATH": str(folder / "counts.sqlite3"), **settings.pop("RATELIMITS", {})}
         lines = [f"from {base} import *", *(f"{name} = {value!r}" for name, value in settings.items())]
         lines.append(f"RATELIMITS = globals().get('RATELIMITS', {{}}) | {limits!r}")
@@ -38,9 +56,24 @@ class Site:
         paths = os.pathsep.join([str(folder), str(ROOT)])
         self.env = os.environ | {"DJANGO_SETTINGS_MODULE": "site_settings", "PYTHONPATH": paths}
 
+    def spawn(self, command, **outputs):
+        """Start ``python -m`` in a process group of its own."""
+        options = {"env": self.env, "cwd": self.folder, **outputs}
+        if self.forks and "gevent" not in command:  # gevent must patch the standard library before others import it.
+            return Fork(command, **options)
+        return subprocess.Popen([sys.executable, "-m", *command], start_new_session=True, **options)
+
     def manage(self, *arguments, check=True):
-        command = [sys.executable, "-m", "django", *map(str, arguments)]
-        done = subprocess.run(command, env=self.env, cwd=self.folder, capture_output=True, text=True, timeout=300)
+        command = ["django", *map(str, arguments)]
+        with tempfile.NamedTemporaryFile() as stdout, tempfile.NamedTemporaryFile() as stderr:
+            process = self.spawn(command, stdout=stdout, stderr=stderr)
+            try:
+                wait_until(lambda: process.poll() is not None, 300)
+            finally:
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+            outputs = Path(stdout.name).read_text(), Path(stderr.name).read_text()
+        done = subprocess.CompletedProcess(command, process.returncode, *outputs)
         assert not check or done.returncode == 0, done.stdout + done.stderr
         return done
 
@@ -54,7 +87,11 @@ class Site:
         return self
 
     def set_up(self, code):
-        """``migrate()`` and then ``python()``, in one process: starting it takes longer than either."""
+        """``migrate()`` and then ``python()``, in one process. A usual SQLite database starts with its tables."""
+        has_usual_apps = self.settings["base"] == "tests.settings" and "INSTALLED_APPS" not in self.settings
+        path = self.folder / self.database["NAME"]
+        if has_usual_apps and "sqlite" in self.database["ENGINE"] and not path.exists():
+            path.write_bytes(migrated_sqlite())
         return self.python(f"{MIGRATE}\n{dedent(code)}")
 
     def gunicorn(self, *options, workers=4):
@@ -70,7 +107,8 @@ class Site:
 
 class WebServer(Server):
     def __init__(self, command, port, site):
-        super().__init__([sys.executable, "-m", *command], port, site.folder, env=site.env, cwd=site.folder)
+        super().__init__(command, port, site.folder)
+        self.spawn = site.spawn
         self.url = f"http://127.0.0.1:{port}"
         self.http = urllib3.PoolManager(maxsize=64, retries=False, timeout=60)
 

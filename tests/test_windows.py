@@ -42,6 +42,7 @@ def test_without_the_calls_that_windows_lacks(tmp_path, request, store):
     (tmp_path / "like_windows.py").write_text(f"from tests.settings import *\n{LIKE_WINDOWS}")
     settings = {"AUTHENTICATION_BACKENDS": [LOCKOUT, MODEL], "ROOT_URLCONF": "tests.support.lockout_site"}
     site = Site(tmp_path, "like_windows", RATELIMITS={"LOCAL_PATH": None}, **settings, **caches)
+    site.forks = False
     output = site.set_up(STORY)
     assert output.splitlines()[:2] == ["401 401 401 429", "True"]
     assert store in output

@@ -4,8 +4,9 @@ from importlib import import_module
 
 from django.contrib.auth.models import Group, User
 
-from testproject.demo.catalogue import create_users, site_file
-from tests.support.commands import import_policies
+from ratelimits.testing import load_policies
+from testproject.demo.catalogue import create_users
+from tests.sites import ROOT
 
 
 def install(name, settings):
@@ -14,7 +15,7 @@ def install(name, settings):
         if hasattr(site, setting):
             setattr(settings, setting, getattr(site, setting))
     settings.RATELIMITS = site.RATELIMITS | {"TRUSTED_PROXY_COUNT": 0}
-    import_policies(site_file("policies.toml"))
+    load_policies(ROOT / "testproject" / name / "policies.toml").enable()  # The test's rollback undoes it.
     create_users()
 
 

@@ -78,6 +78,13 @@ def look_for_raw_sql_every_second():
     cache.REREAD_EVERY = 1.0
 
 
+def remember_100_plans():
+    from ratelimits.callers import plans
+
+    assert plans._MOST_REMEMBERED == 10_000, "The manual promises as many."
+    plans._MOST_REMEMBERED = 100
+
+
 def shorten_leases(seconds):
     """Call this from a settings module, before the package is loaded."""
     from ratelimits.core import orders

@@ -21,7 +21,7 @@ def make_site(folder, cache=None, limits=(), setup="", **settings):
         settings["CACHES"] = {"default": cache}
     limits = {"TIMEOUT": 1.5, **dict(limits)}
     site = Site(folder, ROOT_URLCONF="tests.support.outage_site", RATELIMITS=limits, **settings)
-    site.python(f"from django.core.management import call_command\ncall_command('migrate')\n{POLICIES}\n{setup}")
+    site.set_up(f"{POLICIES}\n{setup}")
     return site
 
 

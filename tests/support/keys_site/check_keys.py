@@ -25,10 +25,11 @@ from rest_framework_api_key.permissions import BaseHasAPIKey, HasAPIKey
 
 from ratelimits import acharge, charge, peek
 from ratelimits.models import Change, Override
+from ratelimits.testing import load_policies
 from ratelimits.views import my_usage
 from tests.helpers import make_policy
 from tests.support.clients import Caller, budget, left, token, url
-from tests.support.commands import import_policies, run
+from tests.support.commands import run
 from tests.support.keys_site.models import PartnerKey
 from tests.support.manual import block
 from tests.support.urlconfs import api, urlconf
@@ -82,9 +83,14 @@ def _site(db, settings):
 # djangorestframework-api-key
 
 
+def load(folder, holding):
+    (folder / "limits.toml").write_text(block(PAGE, "toml", holding))
+    load_policies(folder / "limits.toml").enable()  # The test's rollback undoes it.
+
+
 @pytest.fixture
-def key():
-    import_policies(block(PAGE, "toml", "[policies.no-key]"))
+def key(tmp_path):
+    load(tmp_path, "[policies.no-key]")
     return issue()
 
 
@@ -204,8 +210,8 @@ def test_an_override_keeps_and_shows_no_secret(key, admin_client, caplog, way, t
 
 
 @pytest.fixture
-def application(bob):
-    import_policies(block(PAGE, "toml", "[policies.applications]"))
+def application(bob, tmp_path):
+    load(tmp_path, "[policies.applications]")
     return register(bob)
 
 
