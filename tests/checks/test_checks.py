@@ -220,7 +220,7 @@ def test_a_site_without_the_admin_from_first_migrate_to_fixed_row(tmp_path):
     site.migrate().migrate()
     site.python("make_policy('contact', '1/s').limits.update(amount=None)")
     assert "ratelimits.E007" in site.manage("migrate", check=False).stderr
-    site.env["PYTHONIOENCODING"] = "ascii"
+    site.env["PYTHONIOENCODING"], site.forks = "ascii", False
     site.manage("ratelimits", "import", "p.toml")
     assert "Arrêt" in site.manage("ratelimits", "export").stdout
     site.manage("ratelimits", "check", "--strict")
