@@ -1,13 +1,12 @@
 """Explain, Coverage, History and the public page in Chromium, on the hosting site, as a new operator uses them."""
 
 import re
-import sys
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.servers import Server, free_port
-from tests.sites import Site
+from tests.servers import free_port
+from tests.sites import Site, WebServer
 
 pytestmark = [pytest.mark.live, pytest.mark.browser]
 PHONE = {"width": 360, "height": 740}
@@ -33,8 +32,7 @@ def page(tmp_path_factory, chromium):
     )
     site.env |= {"DEMO_DIR": str(folder), "REDIS_URL": ""}
     site.python(SET_UP)
-    command = [sys.executable, "-m", "django", "runserver", port, "--noreload", "--insecure"]
-    with Server(command, port, folder, env=site.env):
+    with WebServer(["django", "runserver", port, "--noreload", "--insecure"], port, site):
         page = chromium.new_page(base_url=f"http://127.0.0.1:{port}")
         page.goto("/admin/")
         page.get_by_label("Username").fill("olga")

@@ -4,8 +4,6 @@ from django.urls import path
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-import ratelimits.admin
-
 
 def page(request, **kwargs):
     return HttpResponse("ok")
@@ -26,12 +24,8 @@ def names(request):
     return 2
 
 
-staff_site = admin.AdminSite(name="staff")
-ratelimits.admin.register(staff_site)
-
 urlpatterns = [
     path("admin/", admin.site.urls),
-    path("staff/", staff_site.urls),
     path("page", page),
     path("vps/<int:vps_id>", page),
     path("report", Report.as_view()),
