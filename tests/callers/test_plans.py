@@ -143,7 +143,9 @@ def test_plans_are_remembered_for_five_seconds_and_for_the_latest_customers(tmp_
         from freezegun import freeze_time
         from ratelimits import Plan, peek
         from tests.support.billing import asked, subscriptions
+        from tests.support.internals import remember_100_plans
 
+        remember_100_plans()
         make_policy("p", "2/day", per="user", tiers={"pro": ["4/day"]})
         with freeze_time() as clock:
             peek("p", key=1)
@@ -151,7 +153,7 @@ def test_plans_are_remembered_for_five_seconds_and_for_the_latest_customers(tmp_
             for seconds in (4, 1):
                 clock.tick(seconds)
                 print(peek("p", key=1).limit, len(asked))
-            for customer in range(2, 10_002):
+            for customer in range(2, 102):
                 peek("p", key=customer)
             asked.clear()
             peek("p", key=2), peek("p", key=1)
