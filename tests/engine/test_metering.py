@@ -324,7 +324,13 @@ def test_an_async_stream_settles():
 # Stores
 
 
-@pytest.mark.parametrize("window", WINDOWS)
+# Every window on one store for each ledger, Python's and Lua's. The other stores differ only in how they lock.
+@pytest.mark.parametrize(
+    ("each_store", "window"),
+    [(store, window) for store in ("file", "redis_server") for window in WINDOWS]
+    + [(store, "rolling") for store in ("memcached", "postgres", "mariadb", "durable")],
+    indirect=["each_store"],
+)
 def test_32_parallel_calls_leave_exactly_their_sum(each_store, window):
     tokens("10000/year bucket" if window == "bucket" else f"10000/month {window}", durable=each_store == "durable")
     remaining()  # The threads cannot read the test's transaction.
