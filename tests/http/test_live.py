@@ -56,7 +56,7 @@ def make_site(tmp_path_factory, module_redis):
             **settings,
         )
 
-    make().python(f"from django.core.management import call_command\ncall_command('migrate', skip_checks=True){SET_UP}")
+    make().set_up(SET_UP)
     return make
 
 
