@@ -21,8 +21,6 @@ pytestmark = pytest.mark.live
 SET_UP = """
 from django.contrib.auth.hashers import make_password
 from django.contrib.auth.models import User
-from django.core.management import call_command
-call_command("migrate", verbosity=0)
 User.objects.bulk_create(User(username=f"user{n}", password=make_password("right")) for n in range(200))
 """
 WORKERS = ("--preload", "--threads", 4, "--keep-alive", 0)
@@ -50,7 +48,7 @@ def sqlite(folder, **options):
 def database(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     found = sqlite(folder) if request.param == "sqlite" else request.getfixturevalue(request.param).create()
-    make_site(folder, found).python(SET_UP)
+    make_site(folder, found).set_up(SET_UP)
     return found
 
 
@@ -136,7 +134,7 @@ def test_under_asgi(database, tmp_path, name):
 def test_sqlite_with_immediate_transactions_and_wal(tmp_path, name, path, wrong):
     database = sqlite(tmp_path, transaction_mode="IMMEDIATE", init_command="PRAGMA journal_mode=WAL")
     site = make_site(tmp_path, database | {"ATOMIC_REQUESTS": True})
-    site.python(SET_UP)
+    site.set_up(SET_UP)
     with site.gunicorn(*WORKERS) as server:
         assert at_once(20, server, name, "right", path) == {200: 20}
         assert at_once(50, server, name, "wrong", path) == {wrong: 4, 423: 46}
@@ -146,7 +144,7 @@ def test_sqlite_with_immediate_transactions_and_wal(tmp_path, name, path, wrong)
 
 def test_a_lock_outlives_the_workers_and_redis(tmp_path, redis_server, name):
     site = make_site(tmp_path, sqlite(tmp_path), CACHES={"default": redis_server.cache})
-    site.python(f"{SET_UP}\nmake_policy('all', '1000/min', routes=['/**'])")
+    site.set_up(f"{SET_UP}\nmake_policy('all', '1000/min', routes=['/**'])")
     with site.gunicorn(*WORKERS, workers=2) as server:
         assert at_once(5, server, name, "wrong") == {400: 4, 423: 1}
     redis_server.client.flushall()
@@ -160,7 +158,7 @@ def test_a_lock_outlives_the_workers_and_redis(tmp_path, redis_server, name):
 
 def test_the_attempt_of_a_killed_worker_expires(tmp_path, name):
     site = make_site(tmp_path, sqlite(tmp_path) | {"ATOMIC_REQUESTS": True})
-    site.python(SET_UP)
+    site.set_up(SET_UP)
     with site.gunicorn(*WORKERS, workers=1) as server, ThreadPoolExecutor() as pool:
         assert at_once(4, server, name, "wrong") == {400: 4}
         hanging = pool.submit(sign_in, server, name, "hang")
@@ -181,7 +179,7 @@ with mock.patch("time.time", return_value=time.time() + 50):
 def test_with_the_database_down_no_password_is_checked(tmp_path, name):
     with Postgres() as postgres:
         site = make_site(tmp_path, postgres.create())
-        site.python(SET_UP)
+        site.set_up(SET_UP)
         with site.gunicorn(*WORKERS, workers=2) as server:
             assert sign_in(server, name, "wrong") == 400
             postgres.stop()
@@ -207,7 +205,7 @@ def test_the_sites_transaction_is_never_ended(tmp_path):
             list(pool.map(spend, ["right", "wrong"] * 2))
         print(User.objects.get(username="user0").last_name)
     """
-    assert site.python(f"exec({SET_UP + dedent(story)!r}, {{}})") == "60"
+    assert site.set_up(f"exec({SET_UP + dedent(story)!r}, {{}})") == "60"
 
 
 def test_a_failure_that_a_task_rolls_back_reaches_the_database(database, tmp_path, name):
@@ -228,7 +226,7 @@ def test_a_failure_that_a_task_rolls_back_reaches_the_database(database, tmp_pat
 
 def test_behind_a_pooler_with_fewer_connections_than_requests(postgres, tmp_path, name):
     database = postgres.create()
-    make_site(tmp_path, database).python(SET_UP)
+    make_site(tmp_path, database).set_up(SET_UP)
     with PgBouncer(postgres, pool_size=4) as pooler:
         pooled = database | {"PORT": pooler.port, "ATOMIC_REQUESTS": True, "DISABLE_SERVER_SIDE_CURSORS": True}
         site = make_site(tmp_path, pooled)
@@ -250,7 +248,7 @@ def test_a_transactions_old_snapshot_loses_no_failure(postgres, tmp_path):
             list(pool.map(lambda _: authenticate(username="user0", password="wrong"), range(5)))
             print(authenticate(username="user0", password="right"))
     """
-    assert site.python(f"exec({SET_UP + dedent(story)!r}, {{}})") == "None"
+    assert site.set_up(f"exec({SET_UP + dedent(story)!r}, {{}})") == "None"
     assert not checked(site, "right")
 
 
@@ -259,7 +257,7 @@ def test_two_machines_that_share_a_store_and_then_lose_it(request, postgres, tmp
     shared, database = request.getfixturevalue(store), postgres.create() | {"ATOMIC_REQUESTS": True}
     settings = {"CACHES": {"default": shared.cache}, "RATELIMITS": {"TIMEOUT": 5}}
     sites = [make_site(tmp_path / machine, database, **settings) for machine in "ab"]
-    sites[0].python(SET_UP)
+    sites[0].set_up(SET_UP)
     with sites[0].gunicorn(*WORKERS, workers=2) as a, sites[1].gunicorn(*WORKERS, workers=2) as b:
         with ThreadPoolExecutor(50) as pool:
             assert Counter(pool.map(lambda server: sign_in(server, name, "wrong"), [a, b] * 25)) == {400: 4, 423: 46}
