@@ -15,6 +15,7 @@ from ratelimits.core.policies import FIELDS
 from ratelimits.models import Change, Limit, LockoutRule, Override, Policy, Revision, Tier
 from tests.helpers import make_policy, statuses
 from tests.support.commands import command, export_policies, import_policies
+from tests.support.urlconfs import urlconf
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("policy_site")]
 
@@ -279,7 +280,8 @@ def test_text_gives_a_difference_or_our_error(text):
 
 
 @given(st.dictionaries(st.sampled_from("abcde"), st.lists(st.sampled_from("abcde"), max_size=2)))
-def test_exactly_the_links_in_a_circle_are_faults(links):
+def test_exactly_the_links_in_a_circle_are_faults(settings, links):
+    settings.ROOT_URLCONF = urlconf()  # An import looks at every URL, and the admin has many.
     links = {name: [] for name in "abcde"} | links
 
     def reached(name):
