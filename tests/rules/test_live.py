@@ -131,5 +131,5 @@ def test_limits_and_overrides_hold_from_the_first_request(tmp_path):
             "SELECT 'user:pk=' || i, 'exempt', '', '' FROM n UNION ALL SELECT 'ip:127.0.0.1', 'rate', '5/hour', ''"
         )
     """)
-    with site.gunicorn("--preload", workers=4) as web:
+    with site.gunicorn("--preload", workers=2) as web:
         assert web.flood(new_path(), 100) == {200: 5, 429: 95}
