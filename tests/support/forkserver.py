@@ -18,12 +18,11 @@ from importlib import import_module
 
 # None of them may keep the settings, the environment or the working directory at import. gunicorn would.
 PRELOADED = """
-    django.contrib.admin django.contrib.auth.hashers django.contrib.postgres.fields django.contrib.staticfiles.finders
-    django.core.asgi django.core.wsgi django.core.management.commands.migrate django.core.management.commands.shell
+    django.contrib.admin django.contrib.auth.hashers django.contrib.staticfiles.handlers django.core.asgi
+    django.core.management.commands.migrate django.core.management.commands.shell django.core.wsgi
     django.db.backends.postgresql.base django.db.backends.sqlite3.base django.templatetags.i18n django.test
-    uvicorn.main uvicorn.lifespan.off uvicorn.loops.auto uvicorn.protocols.http.auto django.contrib.staticfiles.handlers
-    jinja2 jwt markdown pydantic.fields pydantic.main pydantic.types pygments.formatters.html pygments.lexers
-    django_redis.cache django_redis.client pygments.lexers.special redis.asyncio requests tomli_w tomllib yaml
+    django_redis.cache django_redis.client jwt pydantic.fields pydantic.main pydantic.types rest_framework.compat
+    tomli_w tomllib uvicorn.lifespan.off uvicorn.loops.auto uvicorn.main uvicorn.protocols.http.auto
 """
 _lock = threading.Lock()
 
