@@ -20,6 +20,7 @@ def links(response):
     return {text: href for href, text in found if text in PAGES}
 
 
+@pytest.mark.usefixtures("second_admin_site")
 @pytest.mark.parametrize("site", ["admin", "staff"])
 @pytest.mark.parametrize(
     ("permission", "shown"),

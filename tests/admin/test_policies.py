@@ -3,20 +3,16 @@ from datetime import timedelta
 from html import unescape
 
 import pytest
-from django.contrib import admin
 from django.contrib.auth.models import Group
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
-from django.urls import path
 from django.utils import timezone
 
-import ratelimits.admin
 from ratelimits.models import Change, Limit, Override, Policy, Tier
 from tests.helpers import make_policy, statuses
 from tests.support.clients import save_anyway
 from tests.support.commands import export_policies, import_policies
-from tests.support.urlconfs import urlconf
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("policy_site")]
 POLICIES, TIERS, OVERRIDES = (f"/admin/ratelimits/{name}/" for name in ("policy", "tier", "override"))
@@ -332,9 +328,7 @@ def test_lists_make_a_constant_number_of_queries(admin_client, django_user_model
 
 
 @pytest.mark.parametrize("page", ["policy/", "policy/add/", "policy/import/", "tier/add/", "override/", "change/"])
-def test_pages_on_a_custom_site_need_no_inline_script_or_style(admin_client, settings, page):
-    ratelimits.admin.register(staff_site := admin.AdminSite(name="staff"))
-    settings.ROOT_URLCONF = urlconf(path("admin/", admin.site.urls), path("staff/", staff_site.urls))
+def test_pages_on_a_custom_site_need_no_inline_script_or_style(admin_client, second_admin_site, page):
     make_policy("p", "1/s", description="<script>alert(1)</script>")
     html = admin_client.get(f"/staff/ratelimits/{page}").content.decode()
     assert "/staff/ratelimits/policy/" in html and '"/admin/' not in html
