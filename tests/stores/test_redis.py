@@ -100,7 +100,7 @@ class SigningInPool(redis.ConnectionPool):
 @pytest.mark.parametrize("pool_class", [SigningInPool, f"{__name__}.SigningInPool"])
 def test_the_options_of_djangos_backend(tmp_path, pool_class):
     with Redis(tmp_path, "--requirepass", "secret") as server:
-        options = {"pool_class": pool_class, "db": 4, "parser_class": "redis.DefaultParser"}
+        options = {"pool_class": pool_class, "db": 4}
         location = f"redis://127.0.0.1:{server.port};redis://127.0.0.1:{free_port()}"
         assert counts(open_store({"BACKEND": DJANGO, "LOCATION": location, "OPTIONS": options}))
 
