@@ -42,6 +42,17 @@ def _iso_second(second: int) -> str:
     return f"{as_datetime(second * 1000):%Y-%m-%dT%H:%M:%S}"
 
 
+def _problem_to_json(body: dict[str, Any]) -> str:
+    """In a flood only these two members change. Encoding the others anew would add a tenth to its cost."""
+    request_id, timestamp = _to_json(body.pop("requestId")), body.pop("timestamp")
+    return f'{_open_object(*body.items())}, "requestId": {request_id}, "timestamp": "{timestamp}"}}'
+
+
+@lru_cache(maxsize=64)
+def _open_object(*members: tuple[str, Any]) -> str:
+    return _to_json(dict(members)).removesuffix("}")
+
+
 def _title(status: int) -> str:
     return gettext(_TITLES.get(status) or HTTPStatus(status).phrase)
 
@@ -119,7 +130,8 @@ class Responder:
     def refuse(self, request: HttpRequest, decision: Decision, refusal: Refusal) -> HttpResponse:
         if self.wants_page(request):
             return HttpResponse(self.page(request, decision, refusal), status=refusal.status)
-        content = _to_json(self.body(request, decision, refusal))
+        body = self.body(request, decision, refusal)
+        content = _problem_to_json(body) if type(self).body is Responder.body else _to_json(body)
         return HttpResponse(content.encode(), self.content_type, refusal.status)
 
 

@@ -52,12 +52,5 @@ def call_when_closed(request: HttpRequest, callback: Callable[[], object]) -> No
     request.close = close_both  # type: ignore[method-assign]
 
 
-def set_plain_headers(response: HttpResponseBase, headers: dict[str, str]) -> None:
-    """For our own words and numbers. Django's checks of each would add a tenth to our time, and more in a flood."""
-    stored = response.headers._store
-    for name in headers:
-        stored[name.lower()] = name, headers[name]
-
-
 def keep_out_of_log(response: HttpResponseBase) -> None:
     response._has_been_logged = True  # type: ignore[attr-defined]
