@@ -202,7 +202,12 @@ def get_conf() -> Conf:
 
 def is_listed(setting: str, path: str) -> bool:
     """Whether a setting such as ``MIDDLEWARE`` lists the class at ``path``, or a subclass of it."""
-    for entry in getattr(settings, setting) or ():
+    return _lists(tuple(getattr(settings, setting) or ()), path)
+
+
+@cache
+def _lists(entries: tuple[str, ...], path: str) -> bool:
+    for entry in entries:
         try:
             bases = getattr(import_string(entry), "__mro__", ())
         except ImportError:

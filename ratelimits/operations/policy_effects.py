@@ -64,7 +64,7 @@ def change_effects(differences: Sequence[Difference]) -> list[str]:
 def policy_effects(specs: Collection[PolicySpec], before: Collection[PolicySpec] = ()) -> list[str]:
     if not specs:
         return []
-    reach, old = Reach.of(specs), Reach.of(before)
+    reach, old = Reach.of(specs), Reach.of(before) if before else Reach(defaultdict(list), [])
     named_then = set(_surprises(before, old))
     reach = reach._replace(stray_routes=[each for each in reach.stray_routes if each not in old.stray_routes])
     return [*stray_routes(reach), *(each for each in _surprises(specs, reach) if each not in named_then)]
