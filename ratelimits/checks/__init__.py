@@ -17,7 +17,7 @@ def all_findings() -> list[checks.CheckMessage]:
     databases = [primary_database()]
     try:
         if not rows.has_tables():
-            raise Error("their tables do not exist.")
+            raise Error("their tables are missing or out of date.")
     except Error as error:
         findings, databases = [rows.unreadable(error)], []
     for check in registry.get_checks(include_deployment_checks=True):

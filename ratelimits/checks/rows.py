@@ -14,7 +14,7 @@ from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import PolicySpec, parse_tier
 from ratelimits.core.rates import parse_rates
 from ratelimits.core.subjects import Subject
-from ratelimits.models import LockoutRule, Override, Policy
+from ratelimits.models import Limit, LockoutRule, Override, Policy, Tier
 from ratelimits.models.overrides import USER_KEY
 from ratelimits.models.policies import stored_tiers, validate_stored
 from ratelimits.models.revision import primary_database
@@ -25,7 +25,15 @@ _FIX = "Fix it in the admin, or with `manage.py ratelimits import`."
 
 
 def has_tables() -> bool:
-    return Policy._meta.db_table in connections[primary_database()].introspection.table_names()
+    """False until ``migrate`` has created the tables that these checks read, or added an upgrade's columns."""
+    connection = connections[primary_database()]
+    with connection.cursor() as cursor:
+        tables, describe = connection.introspection.table_names(cursor), connection.introspection.get_table_description
+        return all(
+            meta.db_table in tables
+            and {field.column for field in meta.fields} <= {column.name for column in describe(cursor, meta.db_table)}
+            for meta in (model._meta for model in (Policy, Limit, Tier, Override, LockoutRule))
+        )
 
 
 @checks.register(checks.Tags.database)

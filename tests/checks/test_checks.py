@@ -227,6 +227,14 @@ def test_a_site_without_the_admin_from_first_migrate_to_fixed_row(tmp_path):
 
 
 @pytest.mark.live
+def test_the_migrate_of_an_upgrade_does_not_ask_for_migrate(tmp_path):
+    site = Site(tmp_path)
+    site.manage("migrate", "ratelimits", "0001")
+    assert "ratelimits.W003" in site.manage("ratelimits", "check", check=False).stderr
+    assert "ratelimits.W003" not in site.manage("migrate").stderr
+
+
+@pytest.mark.live
 def test_a_site_without_auth(tmp_path):
     site = Site(tmp_path, INSTALLED_APPS=["ratelimits"], ROOT_URLCONF=None, MIDDLEWARE=[], TEMPLATES=[])
     assert "ratelimits.E003" in site.manage("check", check=False).stderr
