@@ -80,7 +80,7 @@ from django.contrib.auth.models import User
 from django.test import Client
 from tests.helpers import make_policy
 User.objects.create_superuser("ann", password="right")
-make_policy("site", "100/min", routes=["/**"])
+make_policy("site", "100/min", "5 at once", routes=["/**"])
 client = Client()
 client.post("/admin/login/", {"username": "ann", "password": "right"})
 for _ in range(5):
@@ -111,6 +111,7 @@ def test_uninstalling_leaves_no_table_and_signs_nobody_out(tmp_path):
         return [name for name in names if not name.startswith("ratelimits")]
 
     unused = {"MIDDLEWARE": without_ours(test_settings.MIDDLEWARE), "REST_FRAMEWORK": {}}
+    exec(example("uninstall.md", "SILENCED_SYSTEM_CHECKS"), {}, unused)
     site = Site(tmp_path, **unused)
     export, drop_tables = commands("uninstall.md", "zero")
     assert "[policies.site]" in site.manage(*export[: export.index(">")]).stdout
