@@ -188,7 +188,7 @@ class Explanation:
         for policy in self.match.policies:
             caller = self._new_caller()
             replacing = [each for each in self.match.policies if each.enforced and each.name in policy.spec.replaced_by]
-            pairs = [pair for pair in applicable(caller, [policy, *replacing], set()) if pair[0] is policy]
+            pairs = [] if applicable(caller, replacing, set()) else applicable(caller, [policy], set())
             budgets = Charges(caller, pairs, action=PEEK).budgets if pairs else []
             own = needs[policy] = caller.unknown
             in_key = not self.simulation.address and any(UNKNOWN_ADDRESS in budget.key for budget in budgets)

@@ -45,6 +45,12 @@ def test_each_policy_applies_or_has_its_reason(alice_client):
     assert "keys 1 per hour; counted per API key" in run("explain", "GET", "/api/export", "alice", "api_key:any")
 
 
+def test_nothing_is_asked_for_a_policy_that_is_replaced(alice_client):
+    make_policy("export", "2/hour")
+    make_policy("guests", "1/hour", per=["body:email"], routes=["/api/**"], replaced_by=["export"])
+    assert "Allowed now." in run("explain", "POST", "/api/export", "alice").splitlines()
+
+
 def test_the_outcome_is_what_the_request_then_gets(client):
     make_policy("item", "1/hour", per=["ip", "url:id"], routes=["/api/items/{id}"])
     make_policy("trial", "1/hour", mode="shadow", routes=["/**"])
