@@ -88,7 +88,7 @@ def _counting_old_password(clean: Callable[[Any], str]) -> Any:
 
 def _user_saved(instance: Any, created: bool, **kwargs: Any) -> None:
     if is_wired():
-        instance.ratelimits_existed = not created  # A new user has no counts.
+        instance._ratelimits_existed = not created  # A new user has no counts.
 
 
 def _unlocking(password_changed: Callable[..., None]) -> Any:
@@ -96,7 +96,7 @@ def _unlocking(password_changed: Callable[..., None]) -> Any:
 
     @sensitive_variables()
     def wrapper(password: str, user: Any = None, *args: Any, **kwargs: Any) -> None:
-        if getattr(user, "ratelimits_existed", False):
+        if getattr(user, "_ratelimits_existed", False):
             _clear_counts(user)
         password_changed(password, user, *args, **kwargs)
 

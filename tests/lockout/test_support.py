@@ -157,6 +157,11 @@ def test_changepassword_ends_the_lock(locked, client):
     assert sign_in(client, "new").status_code == 200
 
 
+def test_saving_a_user_adds_nothing_that_looks_like_a_field(alice, django_user_model):
+    copy = django_user_model(**{name: value for name, value in vars(alice).items() if not name.startswith("_")})
+    assert copy == alice
+
+
 def test_a_hash_upgrade_or_another_edit_does_not(locked):
     weak = locked.password = MD5PasswordHasher().encode("right", "short")
     locked.save()
