@@ -172,7 +172,8 @@ class HistoryAdmin(BaseAdmin):
             queryset.delete()
 
     def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
-        changes = Change.objects.filter(kind=str(self.opts.model_name), object_pk=unquote(object_id))
+        row = self.get_object(request, unquote(object_id))
+        changes = Change.objects.filter(kind=str(self.opts.model_name), object_pk=str(row and row.pk))
         page = self.get_paginator(request, changes, 100).get_page(request.GET.get(PAGE_VAR))
         _describe(page)
         for change in page:  # What the admin's own template reads of a `LogEntry`.

@@ -4,10 +4,10 @@ import pytest
 from django.contrib.auth import authenticate
 from django.contrib.auth.models import Group
 
-from ratelimits.models import SignInCounter, Tier
+from ratelimits.models import Policy, SignInCounter, Tier
 from tests.helpers import make_policy
 from tests.support.clients import url
-from tests.support.commands import run
+from tests.support.commands import import_policies, run
 from tests.support.lockout import LOCKOUT, MODEL
 
 pytestmark = pytest.mark.usefixtures("console_site")
@@ -80,3 +80,10 @@ def test_a_group_that_is_renamed_in_the_admin_is_credited_to_the_operator(admin_
     Tier.objects.create(name="pro", groups=["paying"])
     admin_client.post(f"/back-office/auth/group/{group.pk}/change/", {"name": "customers"})
     assert history(admin_client)[0].startswith("admin Changed Tier pro")
+
+
+def test_a_rows_history_goes_by_the_row_that_the_url_finds(admin_client):
+    import_policies('policies.p = { limits = "1/s", description = "<b>bold</b>" }')
+    rows, pk = url("policy_changelist"), Policy.objects.get().pk
+    assert "&lt;b&gt;bold" in admin_client.get(f"{rows}0{pk}/history/").text
+    assert admin_client.get(f"{rows}%00/history/").status_code == 302  # PostgreSQL refuses a NUL in a query.
