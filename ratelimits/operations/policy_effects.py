@@ -12,11 +12,11 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ratelimits.conf import Conf
-from ratelimits.core.policies import ENFORCE, PolicySpec, parse_policy
+from ratelimits.core.policies import ENFORCE, REQUESTS, SUCCESSES, PolicySpec, parse_policy
 from ratelimits.core.rates import Rate
 from ratelimits.core.routes import REST, Route
 from ratelimits.models import Override, Policy, Tier
-from ratelimits.operations.coverage import COLON_ARGUMENT, SECOND_ROUTE, Covered, coverage
+from ratelimits.operations.coverage import COLON_ARGUMENT, SECOND_ROUTE, SESSION, Covered, coverage
 from ratelimits.operations.groups import group_names
 from ratelimits.operations.history import Difference
 from ratelimits.rules.matching import Matcher
@@ -24,6 +24,8 @@ from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.urlconf import Endpoint, all_endpoints, named_policies
 
 _MOST_SUGGESTIONS = 50  # Each compares a route with every URL of the site.
+_REQUESTS_TO_UNDO = 10  # Signing in to the admin, opening a policy and saving it takes about this many.
+_PAGES_TO_UNDO = {"admin:index", "admin:ratelimits_policy_changelist", "admin:ratelimits_policy_change"}
 
 
 class Reach(NamedTuple):
@@ -77,6 +79,7 @@ def _surprises(specs: Collection[PolicySpec], reach: Reach) -> Iterator[str]:
             effect = _("Policy %s covers no URL, so it limits nothing unless the site's code uses it by name.")
             yield effect % spec.name
         yield from missing_url_parts([spec], reach)
+        yield from _keeping_staff_out(spec, reach.endpoints[spec.name])
         for tier, rates in spec.tiers.items():
             if dropped := dropped_rates(spec.limits, rates):
                 effect = _(
@@ -84,6 +87,18 @@ def _surprises(specs: Collection[PolicySpec], reach: Reach) -> Iterator[str]:
                     "of the ordinary ones. To keep that limit, give it to the tier too."
                 )
                 yield effect % {"policy": spec.name, "tier": tier, "dropped": rates_in_words(dropped)}
+
+
+def _keeping_staff_out(spec: PolicySpec, rows: list[Covered]) -> Iterator[str]:
+    tight = [rate for rate in spec.limits if rate.capacity <= _REQUESTS_TO_UNDO and rate.seconds >= 60]
+    needed = (row for row in rows if _PAGES_TO_UNDO.intersection(row.endpoint.url_names))
+    is_counting = spec.mode == ENFORCE and spec.counts in (REQUESTS, SUCCESSES)
+    if tight and is_counting and any(dict(row.callers).get(SESSION) for row in needed):
+        effect = _(
+            "Policy %(policy)s allows only %(rates)s in the admin too, which can keep out staff who are not "
+            "superusers. To prevent that, exclude the admin's URLs."
+        )
+        yield effect % {"policy": spec.name, "rates": rates_in_words(tight)}
 
 
 def stray_routes(reach: Reach) -> Iterator[str]:

@@ -63,6 +63,30 @@ def test_a_route_that_matches_no_url(admin_client, capsys, route, advice):
     assert effect in run("check")
 
 
+@pytest.mark.parametrize(
+    ("changes", "asks"),
+    [
+        ({}, True),
+        ({"routes": "/back-office/ratelimits/**", "who": "signed_in", "counts": "successes"}, True),
+        ({"limits-0-amount": 60}, False),
+        ({"limits-0-period": "s"}, False),
+        ({"exclude": "/back-office/**"}, False),
+        ({"routes": "view:admin:login"}, False),
+        ({"mode": "shadow"}, False),
+        ({"who": "anonymous"}, False),
+        ({"per": "api_key"}, False),
+        ({"counts": "failures"}, False),
+    ],
+)
+def test_a_limit_that_would_keep_staff_out_of_the_admin(admin_client, changes, asks):
+    response = admin_client.post(url("policy_add"), POLICY | {"routes": "/**"} | changes)
+    effect = (
+        "Policy p allows only 5 per minute in the admin too, which can keep out staff who are not superusers. "
+        "To prevent that, exclude the admin's URLs."
+    )
+    assert (asked(response), Policy.objects.exists()) == ([effect] * asks, not asks)
+
+
 def test_an_effect_is_confirmed_once_and_then_stays_on_the_page(admin_client):
     save_anyway(admin_client, url("policy_add"), POLICY | {"routes": "/serch"})
     policy = Policy.objects.get()
