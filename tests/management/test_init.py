@@ -8,7 +8,7 @@ from django.http import HttpResponse
 from django.urls import include, path, re_path
 from ninja import NinjaAPI
 from ninja.security import django_auth
-from rest_framework.authentication import SessionAuthentication
+from rest_framework.authentication import SessionAuthentication, TokenAuthentication
 from rest_framework.authtoken.views import obtain_auth_token
 from rest_framework.decorators import action
 from rest_framework.response import Response
@@ -106,6 +106,15 @@ def test_a_scope_that_is_meant_to_have_no_limit_passes_the_check(settings, drf, 
 def test_a_scope_without_a_rate_is_not_reported_as_a_lost_rate(settings, drf, classes, scope):
     drf(classes, {"anon": "1/min", "user": "2/min"})
     assert not Starter(settings, path("api/", api(throttle_scope=scope))).left
+
+
+def test_wrong_tokens_are_limited_on_a_view_that_picks_its_authenticators(settings, client):
+    session = {"authentication_classes": [SessionAuthentication]}
+    picking = api(**session, get_authenticators=lambda self: [TokenAuthentication()])
+    Starter(settings, path("tokens/", picking), path("session/", api(**session)))
+    wrong = {"Authorization": "Token wrong"}
+    assert statuses(lambda: client.get("/tokens/", headers=wrong), 31) == [401] * 30 + [429]
+    assert client.get("/session/").status_code == 200
 
 
 def test_wrong_tokens_are_limited_on_ninja_operations_that_take_them(settings, drf, client):

@@ -27,9 +27,9 @@ from ratelimits import acharge, charge, peek
 from ratelimits.models import Change, Override
 from ratelimits.testing import load_policies
 from ratelimits.views import my_usage
-from tests.helpers import make_policy
+from tests.helpers import make_policy, statuses
 from tests.support.clients import Caller, budget, left, token, url
-from tests.support.commands import run
+from tests.support.commands import command, import_policies, run
 from tests.support.keys_site.models import PartnerKey
 from tests.support.manual import block
 from tests.support.urlconfs import api, urlconf
@@ -101,6 +101,14 @@ def test_a_key_sees_its_own_usage(client, model):
     client.get("/api/either", headers=ours)
     answers = [client.get("/usage", headers=each) for each in (ours, theirs, {"Authorization": "Api-Key a.b"})]
     assert [[each["used"] for each in answer.json()["budgets"]] for answer in answers] == [[1], [0], []]
+
+
+def test_the_starter_file_limits_wrong_keys_on_a_view_with_no_authenticators(client, settings):
+    settings.ROOT_URLCONF = urlconf(path("orders", api(permission_classes=[HasAPIKey], authentication_classes=[])))
+    import_policies(command("init"))
+    right, wrong = ({"Authorization": f"Api-Key {each}"} for each in (issue().secret, "a.b"))
+    assert statuses(lambda: client.get("/orders", headers=right), 31) == [200] * 31
+    assert statuses(lambda: client.get("/orders", headers=wrong), 31) == [403] * 30 + [429]
 
 
 def issue(model=APIKey, **fields):
