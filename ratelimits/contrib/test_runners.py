@@ -70,17 +70,18 @@ def _current_test() -> object:
 
 
 def _count_tests() -> None:
-    from unittest import TestResult
+    """Under pytest too, which takes ``setUpTestData`` for a part of the class's first test."""
+    from unittest import TestCase
 
-    start_test = TestResult.startTest
+    run = TestCase.run
 
-    @wraps(start_test)
-    def wrapper(result: Any, test: Any) -> None:
+    @wraps(run)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         global _tests_started
         _tests_started += 1
-        start_test(result, test)
+        return run(*args, **kwargs)
 
-    TestResult.startTest = wrapper  # type: ignore[method-assign, assignment]
+    TestCase.run = wrapper  # type: ignore[method-assign]
 
 
 @cache

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 from django.db import OperationalError
+from django.test import Client, TestCase
 
 from tests.helpers import make_policy
 
@@ -22,3 +23,17 @@ def test_another_thread_meets_the_tests_uncommitted_policy(site, db, client):
     assert client.get("/plain").status_code == 200
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(client.get, "/plain").result().status_code == 429
+
+
+class TestAfterClassData(TestCase):
+    @pytest.fixture(autouse=True)
+    def _start_clean(self):
+        """In place of this suite's own, which a site does not have."""
+
+    @classmethod
+    def setUpTestData(cls):
+        make_policy("p", "1/min", routes=["/admin/login"], per=["ip"])
+        Client().get("/admin/login/")
+
+    def test_the_first_test_starts_with_empty_counts_too(self):
+        assert [self.client.get("/admin/login/").status_code for _ in range(2)] == [200, 429]
