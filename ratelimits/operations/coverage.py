@@ -170,7 +170,8 @@ def whom_it_counts(policy: LivePolicy) -> list[str]:
         fields.FAILURES: _("only failed requests count"),
         fields.BAD_CREDENTIALS: _("only wrong credentials count"),
     }
-    return [counted_per(policy), *(only[each] for each in (policy.spec.who, policy.spec.counts) if each in only)]
+    limited_to = [only[each] for each in (policy.spec.who, policy.spec.counts) if each in only]
+    return [counted_per(policy), *limited_to, *statuses_and_ban(policy)]
 
 
 def _uncounted(policy: LivePolicy, credential: str) -> tuple[str, ...]:

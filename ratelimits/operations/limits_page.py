@@ -19,7 +19,7 @@ from ratelimits.core import rates
 from ratelimits.core.decision import Budget, Decision, Refusal
 from ratelimits.http.headers import add_headers, refusal_response
 from ratelimits.models import LockoutRule
-from ratelimits.operations.coverage import Covered, coverage, statuses_and_ban, whom_it_counts
+from ratelimits.operations.coverage import Covered, coverage, whom_it_counts
 from ratelimits.operations.markup import Code, Html, Markdown
 from ratelimits.operations.simulation import pretend_request
 from ratelimits.responses import Responder, iso_time
@@ -117,7 +117,7 @@ def _describe(page: Markdown | Html, policy: LivePolicy, replaced_by: list[str])
             _("Tier %(tier)s: %(limits)s") % {"tier": tier, "limits": _rates(policy, own)}
             for tier, own in spec.tiers.items()
         ),
-        *map(capfirst, whom_it_counts(policy) + statuses_and_ban(policy)),
+        *map(capfirst, whom_it_counts(policy)),
         spec.cost and _("How much a request counts depends on what it asks for"),
         _("Refused requests count too") if spec.count_refused else "",
         _("Does not count requests that %s counts") % " / ".join(replaced_by) if replaced_by else "",

@@ -91,3 +91,8 @@ def test_without_the_middleware_only_the_throttle_limits(admin_client, client):
     assert statuses(lambda: client.get("/api/items", headers={"Authorization": "Token wrong"}), 2) == [401, 401]
     assert "Not limited for wrong credentials." in row(admin_client, "/api/items GET, POST")
     assert row(admin_client, "/search any") == "Not limited."
+
+
+def test_it_names_the_statuses_that_count(admin_client):
+    make_policy("scanners", "9/hour", per=["ip"], routes=["/search"], counts="failures", statuses=[404])
+    assert "only the status 404 counts" in row(admin_client, "/search any")

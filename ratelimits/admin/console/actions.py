@@ -21,6 +21,10 @@ from ratelimits.operations.usage import reset
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER
 
 
+def _names(model: type[Policy | Tier]) -> list[tuple[str, str]]:
+    return [(name, name) for name in model.objects.values_list("name", flat=True)]
+
+
 class OverrideForm(ConfirmedForm, forms.Form):
     """For a rate or a tier, or else for a block or an exemption, as ``action`` says."""
 
@@ -38,11 +42,11 @@ class OverrideForm(ConfirmedForm, forms.Form):
         ids = "rl-limit-%s" if changes_limit else "rl-block-%s"
         super().__init__(data, initial={"action": action, **initial}, auto_id=ids, label_suffix="")
         self.request, self.title = request, _("Change a limit") if changes_limit else _("Block or exempt")
-        fields, tiers = dict[str, Any](self.fields), Tier.objects.values_list("name", "name")
+        fields, tiers = dict[str, Any](self.fields), _names(Tier)
         actions = [RATE, *([TIER] if tiers else [])] if changes_limit else [BLOCK, EXEMPT]
         fields["action"].choices = [(each, Override.Action(each).label) for each in actions]
         fields["tier"].choices = [("", "-"), *tiers]
-        fields["policy"].choices = [("", _("All policies")), *Policy.objects.values_list("name", "name")]
+        fields["policy"].choices = [("", _("All policies")), *_names(Policy)]
         ends = _("Ends: write 1 hour, 1 day, or a time such as 2031-01-31 18:00 (%s). If empty, it never ends.")
         fields["until"].help_text = ends % timezone.get_current_timezone_name()
         for name in {RATE, TIER} - {*actions}:

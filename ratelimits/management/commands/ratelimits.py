@@ -52,7 +52,7 @@ class Command(BaseCommand):
         except BrokenPipeError:  # As in `export | head`. Python would flush again at exit, and complain.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(1)
-        except (InvalidValue, ImproperlyConfigured) as error:
+        except (InvalidValue, ImproperlyConfigured, OSError) as error:
             raise CommandError(str(error)) from error
         except StoreError as error:
             raise CommandError(_("The store cannot be reached: %(error)s", error=error)) from error
