@@ -78,7 +78,7 @@ class _Pipeline:
         if len(reply := self._reply()) == 1:
             return _ABSENT
         data = self._replies.read(int(reply[1]) + 2)[:-2]
-        value = data and self._serde.deserialize(name, data, int(reply[2][1:]))
+        value = self._serde.deserialize(name, data, int(reply[2][1:]))
         return _Item(value, now + int(reply[3][1:]) * 1000, reply[4].upper())
 
     def lock_and_read(self, names: list[bytes], clock: bytes, seconds: int) -> tuple[set[bytes], list[_Item]]:
@@ -96,6 +96,16 @@ class _Pipeline:
         return failed, [self._read_item(name, now) for name in wanted]
 
 
+class _Serde:
+    """The site's serde, which may not be able to read the empty items that `lock_and_read` creates."""
+
+    def __init__(self, serde: Any) -> None:
+        self.serialize, self._deserialize = serde.serialize, serde.deserialize
+
+    def deserialize(self, name: bytes, data: bytes, kind: int) -> Any:
+        return data and self._deserialize(name, data, kind)
+
+
 class _Hasher(RendezvousHash):
     def get_node(self, key: str) -> Any:
         """pymemcache hashes each key in Python, which is slow, even if there is only one server to choose."""
@@ -107,15 +117,19 @@ class _Client(HashClient):
 
     @cached_property
     def pipeline(self) -> _Pipeline | None:
-        """None for a pool or a proxy, which may run commands out of order, and for memcached before 1.6.10."""
+        """None for a pool or a proxy, which may run commands out of order, and for memcached before 1.6.10.
+
+        None with extstore too, since an item that is on disk takes no suffix.
+        """
         client, *others = self.clients.values()
         if others:
             return None
         client.get(FORMAT)  # An outage must not pass for a missing feature.
         settings = {}
         with suppress(MemcacheError, ConnectionResetError):
-            settings = client.stats("settings")
-        if settings.get(b"cas_enabled") == b"yes" and settings.get(b"proxy_enabled") != b"yes":
+            settings = client.stats("settings") | client.stats()
+        is_plain = settings.get(b"proxy_enabled") != b"yes" and b"extstore_limit_maxbytes" not in settings
+        if is_plain and settings.get(b"cas_enabled") == b"yes":
             with suppress(MemcacheClientError):
                 if client.raw_command(f"ms {FORMAT} 0 T1 c\r\n").startswith(b"HD c"):
                     return _Pipeline(client)
@@ -146,7 +160,10 @@ class MemcachedStore(CacheStore):
         servers = self._params["LOCATION"]
         servers = re.split("[;,]", servers) if isinstance(servers, str) else servers
         options = {"allow_unicode_keys": True, "serde": pickle_serde, "hasher": _Hasher, **self._params["OPTIONS"]}
-        return _Client(servers, **options | {"use_pooling": False})  # type: ignore[no-untyped-call]
+        cache = _Client(servers, **options | {"use_pooling": False})  # type: ignore[no-untyped-call]
+        for client in cache.clients.values():
+            client.serde = _Serde(client.serde)
+        return cache
 
     def _forget_connections(self) -> None:
         super()._forget_connections()
@@ -200,19 +217,28 @@ class MemcachedStore(CacheStore):
         self._seen.put(key, _Item(value, now + seconds * 1000, condition))
         return (result,)
 
+    def _unlocking(self, names: list[bytes], deadline: float) -> bytes:
+        if time.monotonic() >= deadline + self._timeout / 2:  # By now, the locks may be another's.
+            return b""
+        return b"".join([b"delete %b! noreply\r\n" % name for name in {*names}])
+
     def _attempt(self, keys: list[str], change: Change[T], now: int, cache: Any) -> tuple[T] | set[Busy]:
         if not (pipeline := cache.pipeline):
             return super()._attempt(keys, change, now, cache)
         names, seconds = [*map(pipeline.name, keys)], self._longest_hold + 1
         deadline, held_until = time.monotonic() + self._timeout, now_ms() + self._longest_hold * 1000
         failed, (*items, clock) = pipeline.lock_and_read(names, pipeline.name(f"{self._prefix}clock"), seconds)
-        # If an item expired while we held its lock, a swap could add it anew. So it is prolonged, and we try again.
-        fading = [names[at] for at, item in enumerate(items) if item.expires_ms < held_until]
-        commands = [b"touch %b %d noreply\r\n" % (name, seconds) for name in fading]
+        if failed:
+            pipeline.send(self._unlocking([name for name in names if name + b"!" not in failed], deadline))
+            busy = [f"{keys[at]}!" for at, name in enumerate(names) if name + b"!" in failed]
+            return holders(cache, busy) if busy else set()
+        commands: list[bytes] = []
         try:
-            if failed or fading:
-                busy = [f"{keys[at]}!" for at, name in enumerate(names) if name + b"!" in failed]
-                return holders(cache, busy) if busy else set()
+            # If an item expired while we held its lock, a swap could add it anew. So it is prolonged, and we try again.
+            if fading := [names[at] for at, item in enumerate(items) if item.expires_ms < held_until]:
+                if time.monotonic() < deadline:  # Like any write: it would cut short what another holder wrote.
+                    commands = [b"touch %b %d noreply\r\n" % (name, seconds) for name in fading]
+                return set()
             self._clock_read_at = self._clock(cache, clock.value)
             values, now = [only_bytes(item.value) for item in items], now or self._clock_read_at
             result, writes = change(values, now)
@@ -226,9 +252,7 @@ class MemcachedStore(CacheStore):
                 last = _Item(value, now + seconds * 1000)
                 commands.append(pipeline.set_command(names[at], value, seconds, b"c" if will_swap else b"q"))
         finally:
-            if time.monotonic() < deadline + self._timeout / 2:  # Later, they may be another's.
-                commands += [b"delete %b! noreply\r\n" % name for name in {*names} if name + b"!" not in failed]
-            pipeline.send(b"".join(commands))
+            pipeline.send(b"".join(commands) + self._unlocking(names, deadline))
         if will_swap and writes:
             last.condition = pipeline.read_condition()
         if len(keys) == 1:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import pickle
 import socket
 import threading
 import time
@@ -19,7 +20,7 @@ from ratelimits.stores import memcached as memcached_store
 from ratelimits.stores.base import StoreDown, StoreError
 from ratelimits.utils.aio import run_sync
 from ratelimits.utils.clock import now_ms
-from tests.servers import Memcached
+from tests.servers import Memcached, wait_until
 from tests.support.stores import charge, new_key, open_store, order
 
 
@@ -216,6 +217,40 @@ def test_an_item_does_not_expire_while_it_is_locked(memcached, cache):
         return (values, int(client.raw_command("mg :1:rl1:name t").removeprefix(b"HD t")) > 20), {}
 
     assert open_store(memcached.cache, TIMEOUT=20).update(["name"], change) == ([b"old"], True)
+
+
+def test_a_call_that_waits_for_a_lock_does_not_shorten_the_life_of_what_its_holder_writes(memcached, cache):
+    class Overtaken(socket.socket):
+        def sendall(self, data):
+            if data.startswith(b"get :1:rl1:name!"):
+                cache.set("rl1:name", b"the holder's", 3600)
+                cache.delete("rl1:name!")
+            super().sendall(data)
+
+    sockets = SimpleNamespace(**vars(socket) | {"socket": Overtaken})
+    store = open_store(memcached.cache | {"OPTIONS": {"socket_module": sockets}})
+    cache.set_many({"rl1:name": b"old", "rl1:name!": "holder"}, 10)
+    assert store.update(["name"], lambda values, now: (values, {})) == [b"the holder's"]
+    assert int(Client(memcached.cache["LOCATION"]).raw_command("mg :1:rl1:name t").removeprefix(b"HD t")) > 3000
+
+
+def test_an_item_that_memcached_has_moved_to_disk_can_be_changed(tmp_path):
+    server = Memcached(tmp_path)
+    disk = f"ext_page_size=8,ext_path={tmp_path}/disk:64M,ext_item_age=0,ext_recache_rate=0,ext_max_sleep=10000"
+    server.command += ["-u", "root", "-o", disk]  # Only root changes its user, and "nobody" cannot write there.
+    with server:
+        open_store(server.cache).edit("name", lambda old: bytes(2000), 3600)
+        wait_until(lambda: Client(server.cache["LOCATION"]).stats()[b"extstore_objects_written"])
+        (store := open_store(server.cache, TIMEOUT=1)).edit("name", lambda old: old + b"more", 3600)
+        assert store.read(["name"]) == [bytes(2000) + b"more"]
+
+
+def test_a_sites_serde_is_given_only_what_it_wrote(memcached):
+    serde = SimpleNamespace(
+        serialize=lambda key, value: (pickle.dumps(value), 1), deserialize=lambda key, data, flags: pickle.loads(data)
+    )
+    store = open_store(memcached.cache | {"OPTIONS": {"serde": serde}})
+    assert store.update(["a", "b"], lambda values, now: (store.read(["a"]), {})) == [None]
 
 
 @pytest.mark.parametrize("options", [{}, {"serde": compressed_serde, "key_prefix": b"ours:", "use_pooling": True}])
