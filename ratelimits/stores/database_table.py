@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -67,6 +67,7 @@ class Table:
         database.settings_dict = database.settings_dict | {"AUTOCOMMIT": True, "OPTIONS": options}
         self._lock, self._opened, self._socket = threading.Lock(), Future[None](), 0
         self._asked_at, self._is_waiting, self.is_closed = time.monotonic(), True, False
+        self._resources = ExitStack()  # What must be closed before the socket is.
         _tables.add(self)
         threading.Thread(target=self._watch, name="ratelimits-database", daemon=True).start()
 
@@ -131,6 +132,7 @@ class Table:
 
     def _close(self) -> None:
         connection, self._database.connection, self.is_closed = self._database.connection, None, True
+        self._resources.close()
         if connection:
             with suppress(self._database.Database.Error):
                 connection.close()
@@ -245,7 +247,7 @@ class PostgresTable(Table):
         )
         self._prefix = ""
         self._prepared: dict[str, str] = {}
-        self._selector = selectors.DefaultSelector()
+        self._selector = self._resources.enter_context(selectors.DefaultSelector())
         self._selector.register(self._socket, selectors.EVENT_READ)
         [(pid,)] = self._execute("SELECT pg_backend_pid()").fetchall()
         if pid == self._database.connection.info.backend_pid:  # A pooler makes up a number.

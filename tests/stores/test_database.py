@@ -307,6 +307,17 @@ def test_a_connection_may_be_slow_to_open_and_an_idle_one_is_closed(alias, monke
     wait_until(lambda: recovers(store))
 
 
+@only_postgres
+def test_a_connection_that_is_closed_leaves_no_descriptor_open(alias):
+    def selectors():
+        return sum("eventpoll" in os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
+
+    before = selectors()
+    charge(store := DatabaseStore(alias, 20), "key")
+    store._table.close()
+    assert selectors() <= before
+
+
 def test_a_value_larger_than_the_sockets_buffer_is_written_and_read(alias):
     value = os.urandom(3_000_000)
     DatabaseStore(alias, 20).edit("name", lambda old: value, 60)
