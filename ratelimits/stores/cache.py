@@ -70,6 +70,8 @@ class CacheStore(LockingStore):
         self._backend, self._params, self._timeout = backend, params, timeout
         self._open()  # It imports its library, which should not count towards a timeout.
         self._threads = ThreadPoolExecutor(8, "ratelimits-cache")
+        # A process's calls for one budget retry in turn. If all retried at once, some would never get its lock.
+        self._turns = [threading.Lock() for _ in range(256)]
         self._lag = 0
         self._forget_connections()
 
@@ -149,12 +151,20 @@ class CacheStore(LockingStore):
 
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
         attempt, failures = partial(self._attempt, [self._prefix + key for key in keys], change, now), self._failures
+        deadline = time.monotonic() + _LONGEST_QUEUE + 2 * self._timeout
+        if not isinstance(outcome := self._call(attempt), set):
+            return outcome[0]
+        with self._turns[hash(min(keys)) % len(self._turns)]:
+            return self._retry(attempt, failures, deadline)
+
+    def _retry(self, attempt: Callable[[BaseCache], tuple[T] | set[Busy]], failures: int, deadline: float) -> T:
         started = time.monotonic()
         first_seen: dict[Busy, float] = {}
-        while isinstance(outcome := self._call(attempt), set):
+        while True:
             self._give_up_if_failed(failures)
-            moment = time.monotonic()
-            if moment - started > _LONGEST_QUEUE + 2 * self._timeout:
+            if not isinstance(outcome := self._call(attempt), set):
+                return outcome[0]
+            if (moment := time.monotonic()) > deadline:
                 raise StoreError("A lock could not be taken.")
             if NO_HOLDER not in outcome:
                 first_seen.pop(NO_HOLDER, None)
@@ -162,7 +172,6 @@ class CacheStore(LockingStore):
                 if moment - first_seen.setdefault(busy, moment) > 2 * self._timeout:
                     self._call(partial(self._break, busy))
             time.sleep(random.uniform(0, min(0.001 + (moment - started) / 4, 0.02)))
-        return outcome[0]
 
     def probe(self) -> None:
         self.read([f"probe{number}" for number in range(64)])  # Enough keys to reach each server of a pool.

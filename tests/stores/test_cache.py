@@ -234,6 +234,26 @@ def test_a_call_that_waits_for_a_lock_does_not_shorten_the_life_of_what_its_hold
     assert int(Client(memcached.cache["LOCATION"]).raw_command("mg :1:rl1:name t").removeprefix(b"HD t")) > 3000
 
 
+def test_only_one_of_the_waiting_threads_keeps_asking_for_a_busy_lock(memcached, cache):
+    asked = []
+
+    class Asking(socket.socket):
+        def sendall(self, data):
+            if data.startswith(b"ms :1:rl1:key!"):
+                asked.append(threading.get_ident())
+            super().sendall(data)
+
+    sockets = SimpleNamespace(**vars(socket) | {"socket": Asking})
+    store = open_store(memcached.cache | {"OPTIONS": {"socket_module": sockets}})
+    cache.set("rl1:key!", "holder")
+    with ThreadPoolExecutor(6) as pool:
+        calls = [pool.submit(charge, store, "key") for _ in range(6)]
+        wait_until(lambda: len(asked) > 30)
+        repeaters = {thread for thread in asked[:30] if asked[:30].count(thread) > 1}
+        cache.delete("rl1:key!")
+    assert (len(repeaters), sorted(call.result().left for call in calls)) == (1, [94, 95, 96, 97, 98, 99])
+
+
 def test_an_item_that_memcached_has_moved_to_disk_can_be_changed(tmp_path):
     server = Memcached(tmp_path)
     disk = f"ext_page_size=8,ext_path={tmp_path}/disk:64M,ext_item_age=0,ext_recache_rate=0,ext_max_sleep=10000"
