@@ -96,7 +96,8 @@ class Site:
 
     def gunicorn(self, *options, workers=4):
         port = free_port()
-        command = ["gunicorn", "-b", f"127.0.0.1:{port}", "-w", workers, *options]
+        # gunicorn closes a connection that has been idle for 2 seconds, even as the client sends a request on it.
+        command = ["gunicorn", "-b", f"127.0.0.1:{port}", "-w", workers, "--keep-alive", 0, *options]
         return WebServer([*command, "django.core.wsgi:get_wsgi_application()"], port, self)
 
     def uvicorn(self, *options):

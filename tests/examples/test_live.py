@@ -39,7 +39,7 @@ def test_the_control_panel_on_gunicorn_and_redis(tmp_path, module_redis):
     def sign_in(server, password):
         return server.request("POST", "/api/auth/sign-in", json={"username": "carol", "password": password}).status
 
-    with site.gunicorn("--threads", 8, "--keep-alive", 0, workers=2) as server:
+    with site.gunicorn("--threads", 8, workers=2) as server:
         assert server.flood("/api/domains/whois", 100, headers=alice) == {200: 60, 429: 40}
         exports = [server.get("/api/reports/export", headers=alice, preload_content=False) for _ in range(8)]
         assert [each.status for each in exports] == [200] * 5 + [429] * 3

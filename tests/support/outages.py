@@ -7,8 +7,7 @@ from tests.servers import wait_until
 from tests.sites import Site
 
 WORKERS, LIMIT = 2, 20
-# gunicorn closes a connection that has been idle for 2 seconds, even as the client sends a request on it.
-THREADS = ("--preload", "--threads", 4, "--keep-alive", 0)
+THREADS = ("--preload", "--threads", 4)
 POLICIES = f"""
 make_policy("hundred", "100/min", routes="/hundred/{{key}}", per="url:key")
 make_policy("named", "1000000/hour")
