@@ -27,13 +27,15 @@ _FIX = "Fix it in the admin, or with `manage.py ratelimits import`."
 def has_tables() -> bool:
     """False until ``migrate`` has created the tables that these checks read, or added an upgrade's columns."""
     connection = connections[primary_database()]
+    tables = connection.introspection.table_names()
     with connection.cursor() as cursor:
-        tables, describe = connection.introspection.table_names(cursor), connection.introspection.get_table_description
-        return all(
-            meta.db_table in tables
-            and {field.column for field in meta.fields} <= {column.name for column in describe(cursor, meta.db_table)}
-            for meta in (model._meta for model in (Policy, Limit, Tier, Override, LockoutRule))
-        )
+        for meta in (model._meta for model in (Policy, Limit, Tier, Override, LockoutRule)):
+            if meta.db_table not in tables:
+                return False
+            cursor.execute(f"SELECT * FROM {connection.ops.quote_name(meta.db_table)} WHERE 1 = 0")
+            if {field.column for field in meta.fields} - {column[0] for column in cursor.description}:
+                return False
+    return True
 
 
 @checks.register(checks.Tags.database)
