@@ -13,7 +13,7 @@ from django.db import transaction
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 
-from tests.benchmarks.harness import Contender, print_table, race, site_on_redis
+from tests.benchmarks.harness import ROUNDS, Contender, print_table, race, site_on_redis
 from tests.servers import wait_until
 
 CALLERS = int(os.environ.get("BENCH_CALLERS", "1000000"))
@@ -71,7 +71,7 @@ def time_per_request():
         Contender("", lambda n: [timed_request()[0] for _ in range(n)], before=partial(serve, grow(*size)))
         for size in sizes
     ]
-    race(contenders)
+    race(contenders, 6 * ROUNDS)  # Long enough that no one background check of the rules decides the median.
     limiter.get_rules = get_rules
     rows = [(f"{p:,}", f"{o:,}", each.median) for (p, o), each in zip(sizes, contenders, strict=True)]
     print_table(["Policies", "Overrides", "Request (µs)"], rows)
