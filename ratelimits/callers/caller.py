@@ -35,7 +35,7 @@ _FIELDS = ("header:", "query:", "body:")
 
 def _fits_primary_key(text: str) -> bool:
     try:
-        return str(get_user_model()._meta.pk.to_python(text)) == text
+        return text.isdigit() or str(get_user_model()._meta.pk.to_python(text)) == text
     except ValidationError:
         return False
 
@@ -158,8 +158,7 @@ class Caller:
         if self.user_pk is None:
             return None
         # Code may give any key in a user's place. One that cannot be a user's may be a secret, so it is hashed.
-        kind = "user" if self.user_pk.isdigit() or _fits_primary_key(self.user_pk) else "key"
-        return ident(kind, self.user_pk + tenant_suffix(), self.rules.salt)
+        return ident("user" if _fits_primary_key(self.user_pk) else "key", self.user_key or "", self.rules.salt)
 
     @property
     def user_key(self) -> str | None:

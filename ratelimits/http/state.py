@@ -1,6 +1,5 @@
 """What is known of one request. Every entry point works on the same state, so nothing is charged twice."""
 
-import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -30,7 +29,7 @@ UNCHECKED, ADDRESS_CHECKED, IDENTITY_CHECKED = range(3)
 
 @dataclass(slots=True, eq=False, repr=False)
 class RequestState:
-    began_at: float  # In Unix seconds.
+    began_ms: int
     applied: set[str]  # The policies that have counted the request.
 
     # The limiter is the first check's, so that a request sees one version of the rules.
@@ -89,7 +88,7 @@ def state_of(request: Any) -> RequestState:
     state: RequestState | None = request.__dict__.get(ATTRIBUTE)
     if state is None:
         inner = unwrap(request)
-        state = RequestState(time.time(), set()) if inner is request else state_of(inner)
+        state = RequestState(now_ms(), set()) if inner is request else state_of(inner)
         request.__dict__[ATTRIBUTE] = state
     return state
 

@@ -173,7 +173,7 @@ class Attempt:
         saving.save_waiting()
         saves = {name: progress.last_saves.get(name, progress.NO_SAVE) for name in (target.account, target.browser)}
         with refusing_on_outage():
-            row = counters.read(target, now_ms(), int(self._state.began_at * 1000) if self._state else 0)
+            row = counters.read(target, now_ms(), self._state.began_ms if self._state else 0)
         if row.locked_until_ms:
             if row.last_attempt_ms // 1000 != now_ms() // 1000:  # So that most of a flood writes nothing.
                 saving.save(partial(counters.note_attempt, row, now_ms(), self._address), self._state)
