@@ -154,9 +154,10 @@ class Ledger:
 
     def add(self, order: Order, now: int) -> int:
         """Make the charge and return its receipt. One made on a slow clock expires with the newest."""
-        return self._append(order, self._new_expiry(order, now), order.cost)
+        return self.append(order, self._new_expiry(order, now), order.cost)
 
-    def _append(self, order: Order, expiry: int, cost: int) -> int:
+    def append(self, order: Order, expiry: int, cost: int) -> int:
+        """Like `add`, for a cost and an expiry that are given. The expiry is not rounded."""
         if order.anchor and self.used and expiry < self.newest and (self.newest - expiry) % order.period:
             # The billing day has moved, and earlier charges must not outlast it. A whole number of periods
             # is no move: that is a charge that waits, or one made on a faster clock.
@@ -191,10 +192,10 @@ class Ledger:
             if change <= 0 or 0 < receipt <= now:
                 return receipt
             if not receipt:
-                return self._append(order, self._new_expiry(order, now), change)
+                return self.append(order, self._new_expiry(order, now), change)
             later = self.cut(receipt := self._rounded(receipt, order))  # Its entry went when it came to nothing.
             for each in (receipt, change), *reversed(later):
-                self._append(order, *each)
+                self.append(order, *each)
             return receipt
         gap, amount = self._entry(index)
         self._put(index, gap, max(amount + change, 0))
@@ -379,9 +380,9 @@ def _new_ban(
         return None
     ban, offences = Ledger(None, order, now), min(old.used + 1, o.MAX_BANS)
     until = now + o.LENGTHS.unpack(order.lengths)[offences - 1] * 1000
-    ban._append(order, until, o.IN_FORCE)
-    ban._append(order, room_at, o.SAME_OFFENCE)
-    ban._append(order, ban.newest + order.period, offences)
+    ban.append(order, until, o.IN_FORCE)
+    ban.append(order, room_at, o.SAME_OFFENCE)
+    ban.append(order, ban.newest + order.period, offences)
     return ban
 
 

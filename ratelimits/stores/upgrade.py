@@ -165,7 +165,7 @@ def _sum_ledgers(held: bytes | None, old: bytes | None, taken: bytes | None, now
     ours, new, had = (Counter(dict(Ledger(data, PROBE, now).cut(0))) for data in (held, old, taken))
     total = Ledger(None, PROBE, now)
     for expiry, cost in sorted((ours + (new - had)).items()):
-        total._append(PROBE, expiry, cost)  # It does not round the expiry, by which a charge is known again.
+        total.append(PROBE, expiry, cost)  # A charge is known again by its exact expiry.
     return total.dump()
 
 
