@@ -136,9 +136,12 @@ class CacheStore(LockingStore):
         finally:
             self._release(cache, locks, deadline)
 
+    def _may_release(self, deadline: float) -> bool:
+        return time.monotonic() < deadline + self._timeout / 2  # Later, the lock may be another's.
+
     def _release(self, cache: BaseCache, locks: list[str], deadline: float) -> None:
         with suppress(Exception):  # It must not hide the call's own result or error. A lock that stays is broken later.
-            while locks and time.monotonic() < deadline + self._timeout / 2:  # Later, it may be another's.
+            while locks and self._may_release(deadline):
                 cache.delete(locks.pop())
 
     def _break(self, busy: Busy, cache: BaseCache) -> None:

@@ -81,7 +81,7 @@ class _Pipeline:
         value = self._serde.deserialize(name, data, int(reply[2][1:]))
         return _Item(value, now + int(reply[3][1:]) * 1000, reply[4].upper())
 
-    def lock_and_read(self, names: list[bytes], clock: bytes, seconds: int) -> tuple[set[bytes], list[_Item]]:
+    def lock_and_read(self, names: list[bytes], clock: bytes, seconds: int, now: int) -> tuple[set[bytes], list[_Item]]:
         """Returns the names of the locks that it could not take and items that had gone; then the items and the clock.
 
         A swap ignores locks. So that it fails, each item is created if need be, for so long, and gets an empty suffix.
@@ -90,7 +90,6 @@ class _Pipeline:
         commands = [self.set_command(name + b"!", holder, LOCK_SECONDS, b"ME q k") for name in {*names}]
         commands += [b"add %b 0 %d 0 noreply\r\n\r\nms %b 0 MA q k\r\n\r\n" % (name, seconds, name) for name in names]
         self.send(b"".join(commands + [b"mg %b v f t c\r\n" % name for name in wanted]))
-        now = now_ms()
         while self._replies.peek()[:1] == b"N":
             failed.add(self._reply()[1][1:])
         return failed, [self._read_item(name, now) for name in wanted]
@@ -114,6 +113,13 @@ class _Hasher(RendezvousHash):
 
 class _Client(HashClient):
     """What `CacheStore` needs of a cache, on connections that a pipeline can share."""
+
+    def __init__(self, location: Any, options: dict[str, Any]) -> None:
+        servers = re.split("[;,]", location) if isinstance(location, str) else location
+        options = {"allow_unicode_keys": True, "serde": pickle_serde, "hasher": _Hasher, **options}
+        super().__init__(servers, **options | {"use_pooling": False})  # type: ignore[no-untyped-call]
+        for client in self.clients.values():
+            client.serde = _Serde(client.serde)
 
     @cached_property
     def pipeline(self) -> _Pipeline | None:
@@ -157,13 +163,7 @@ class MemcachedStore(CacheStore):
         super().__init__(alias, timeout)
 
     def _open(self) -> _Client:
-        servers = self._params["LOCATION"]
-        servers = re.split("[;,]", servers) if isinstance(servers, str) else servers
-        options = {"allow_unicode_keys": True, "serde": pickle_serde, "hasher": _Hasher, **self._params["OPTIONS"]}
-        cache = _Client(servers, **options | {"use_pooling": False})  # type: ignore[no-untyped-call]
-        for client in cache.clients.values():
-            client.serde = _Serde(client.serde)
-        return cache
+        return _Client(self._params["LOCATION"], self._params["OPTIONS"])
 
     def _forget_connections(self) -> None:
         super()._forget_connections()
@@ -218,16 +218,15 @@ class MemcachedStore(CacheStore):
         return (result,)
 
     def _unlocking(self, names: list[bytes], deadline: float) -> bytes:
-        if time.monotonic() >= deadline + self._timeout / 2:  # By now, the locks may be another's.
-            return b""
-        return b"".join([b"delete %b! noreply\r\n" % name for name in {*names}])
+        return b"".join([b"delete %b! noreply\r\n" % name for name in {*names}]) if self._may_release(deadline) else b""
 
     def _attempt(self, keys: list[str], change: Change[T], now: int, cache: Any) -> tuple[T] | set[Busy]:
         if not (pipeline := cache.pipeline):
             return super()._attempt(keys, change, now, cache)
         names, seconds = [*map(pipeline.name, keys)], self._longest_hold + 1
-        deadline, held_until = time.monotonic() + self._timeout, now_ms() + self._longest_hold * 1000
-        failed, (*items, clock) = pipeline.lock_and_read(names, pipeline.name(f"{self._prefix}clock"), seconds)
+        deadline, sent_at = time.monotonic() + self._timeout, now_ms()
+        failed, (*items, clock) = pipeline.lock_and_read(names, pipeline.name(f"{self._prefix}clock"), seconds, sent_at)
+        held_until = sent_at + self._longest_hold * 1000
         if failed:
             pipeline.send(self._unlocking([name for name in names if name + b"!" not in failed], deadline))
             busy = [f"{keys[at]}!" for at, name in enumerate(names) if name + b"!" in failed]
