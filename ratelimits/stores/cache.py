@@ -102,14 +102,14 @@ class CacheStore(LockingStore):
             silent = isinstance(error, TimeoutError)
             raise StoreError(f"No answer within {self._timeout} s" if silent else str(error) or repr(error)) from error
 
-    def _clock(self, cache: BaseCache, stored: Any) -> int:
+    def _clock(self, cache: BaseCache, key: str, *stored: Any) -> int:
         """This machine's time, moved up to that of the fastest machine, so that a slow clock frees nothing."""
-        now, latest = now_ms(), stored if isinstance(stored, int) else 0
+        now, latest = now_ms(), max([each if isinstance(each, int) else 0 for each in stored])
         if self._lag < latest - now <= _MOST_LAG:
             self._lag = latest - now
         now += self._lag
         if abs(now - latest) > 1000:
-            cache.set(f"{self._prefix}clock", now, 3600)
+            cache.set(key, now, 3600)
         return now
 
     def _attempt(self, keys: list[str], change: Change[T], now: int, cache: BaseCache) -> tuple[T] | set[Busy]:
@@ -123,7 +123,7 @@ class CacheStore(LockingStore):
                     return holders(cache, wanted[len(locks) :])
                 locks.append(lock)
             found = cache.get_many([clock := f"{self._prefix}clock", *keys])
-            now = now or self._clock(cache, found.get(clock))
+            now = now or self._clock(cache, clock, found.get(clock))
             result, writes = change([only_bytes(found.get(key)) for key in keys], now)
             for position, (value, expiry) in writes.items():
                 if time.monotonic() >= deadline:

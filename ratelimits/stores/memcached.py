@@ -81,12 +81,14 @@ class _Pipeline:
         value = self._serde.deserialize(name, data, int(reply[2][1:]))
         return _Item(value, now + int(reply[3][1:]) * 1000, reply[4].upper())
 
-    def lock_and_read(self, names: list[bytes], clock: bytes, seconds: int, now: int) -> tuple[set[bytes], list[_Item]]:
-        """Returns the names of the locks that it could not take and items that had gone; then the items and the clock.
+    def lock_and_read(
+        self, names: list[bytes], also: list[str], seconds: int, now: int
+    ) -> tuple[set[bytes], list[_Item]]:
+        """Returns the names of the locks that it could not take and items that had gone; then the items, and ``also``.
 
         A swap ignores locks. So that it fails, each item is created if need be, for so long, and gets an empty suffix.
         """
-        holder, failed, wanted = b"%d" % next(self._holders), set(), [*names, clock]
+        holder, failed, wanted = b"%d" % next(self._holders), set(), [*names, *map(self.name, also)]
         commands = [self.set_command(name + b"!", holder, LOCK_SECONDS, b"ME q k") for name in {*names}]
         commands += [b"add %b 0 %d 0 noreply\r\n\r\nms %b 0 MA q k\r\n\r\n" % (name, seconds, name) for name in names]
         self.send(b"".join(commands + [b"mg %b v f t c\r\n" % name for name in wanted]))
@@ -155,11 +157,15 @@ class MemcachedStore(CacheStore):
     A single budget is worked out from its item as this process last saw it, and written on condition that it is still
     so. Otherwise one round trip takes the locks and reads. The writes then go out with the unlocking, and need not be
     awaited: the next holder comes after them, and an error is raised by the connection's next call.
+
+    A swap ignores locks, so a worker that only locks, as those of release 0.1 do, would overwrite it. Those workers
+    keep the time under another key than we do. Nothing is swapped until that key expires, an hour after they stop.
     """
 
     def __init__(self, alias: str, timeout: float) -> None:
         self._prefix = caches.create_connection(alias).make_key(FORMAT)
-        self._longest_hold, self._clock_read_at = int(timeout) + 2, 0
+        self._clocks = [f"{self._prefix}clock", f"{self._prefix}swap-clock"]
+        self._longest_hold, self._may_swap_from = int(timeout) + 2, 0
         super().__init__(alias, timeout)
 
     def _open(self) -> _Client:
@@ -189,7 +195,7 @@ class MemcachedStore(CacheStore):
 
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
         clock = now_ms() + self._lag
-        may_swap = len(keys) == 1 and 0 <= clock - self._clock_read_at < 500  # Only `_attempt` follows the clock.
+        may_swap = len(keys) == 1 and 0 <= clock - self._may_swap_from < 500  # Only `_attempt` reads the clocks.
         if may_swap and (done := self._call(partial(self._swap, self._prefix + keys[0], change, now or clock))):
             return done[0]
         return super().update(keys, change, now)
@@ -225,7 +231,7 @@ class MemcachedStore(CacheStore):
             return super()._attempt(keys, change, now, cache)
         names, seconds = [*map(pipeline.name, keys)], self._longest_hold + 1
         deadline, sent_at = time.monotonic() + self._timeout, now_ms()
-        failed, (*items, clock) = pipeline.lock_and_read(names, pipeline.name(f"{self._prefix}clock"), seconds, sent_at)
+        failed, (*items, their_clock, our_clock) = pipeline.lock_and_read(names, self._clocks, seconds, sent_at)
         held_until = sent_at + self._longest_hold * 1000
         if failed:
             pipeline.send(self._unlocking([name for name in names if name + b"!" not in failed], deadline))
@@ -238,8 +244,9 @@ class MemcachedStore(CacheStore):
                 if time.monotonic() < deadline:  # Like any write: it would cut short what another holder wrote.
                     commands = [b"touch %b %d noreply\r\n" % (name, seconds) for name in fading]
                 return set()
-            self._clock_read_at = self._clock(cache, clock.value)
-            values, now = [only_bytes(item.value) for item in items], now or self._clock_read_at
+            clock = self._clock(cache, self._clocks[1], their_clock.value, our_clock.value)
+            self._may_swap_from = 0 if their_clock.value else clock
+            values, now = [only_bytes(item.value) for item in items], now or clock
             result, writes = change(values, now)
             if writes and time.monotonic() >= deadline:
                 raise TimeoutError

@@ -83,7 +83,7 @@ def test_a_call_that_overran_writes_nothing_and_leaves_the_next_holders_lock(bac
 def test_garbage_reads_as_an_empty_budget(backend, cache, junk):
     store = open_store(backend)
     for rate in ("5/hour", "5/hour bucket"):
-        cache.set_many({f"rl1:{(key := new_key())}": junk, "rl1:clock": junk}, None)
+        cache.set_many({f"rl1:{(key := new_key())}": junk, "rl1:clock": junk, "rl1:swap-clock": junk}, None)
         assert [charge(store, key, rate).left for _ in range(2)] == [4, 3]
 
 
@@ -176,12 +176,13 @@ def test_one_budget_takes_one_command_unless_another_process_charged_it_last(mem
     assert charge(rival, "a", "9/hour").left == 0
 
 
-@pytest.mark.parametrize("kind", ["one server", "a pool, beside the released locking"])
-def test_one_budget_and_several_budgets_are_exact_together(tmp_path, kind):
+@pytest.mark.parametrize(("size", "with_released"), [(1, False), (1, True), (2, True)])
+def test_one_budget_and_several_budgets_are_exact_together(tmp_path, size, with_released):
     with Memcached(tmp_path) as one, Memcached(tmp_path) as two:
-        servers = [one.cache["LOCATION"], two.cache["LOCATION"]][: 1 if kind == "one server" else 2]
+        servers = [one.cache["LOCATION"], two.cache["LOCATION"]][:size]
         cache = one.cache | {"LOCATION": ",".join(servers), "KEY_PREFIX": "site"}
-        stores = [open_store(cache), open_store(cache), open_store(cache if kind == "one server" else other(cache))]
+        stores = [open_store(cache), open_store(cache), open_store(other(cache) if with_released else cache)]
+        stores[2].probe()
 
         def client(number):
             entries = [(key, order("150/hour")) for key in ["site", "team"][: 1 + number % 2]]
@@ -195,8 +196,9 @@ def test_one_budget_and_several_budgets_are_exact_together(tmp_path, kind):
 
 
 @pytest.mark.parametrize("before", [0, 1])
-def test_a_budget_that_is_locked_is_not_written_without_the_lock(memcached, before):
-    holder, rival = open_store(memcached.cache), open_store(memcached.cache)
+def test_a_budget_that_is_locked_is_not_written_without_the_lock(memcached, backend, before):
+    holder, rival = open_store(backend), open_store(memcached.cache)
+    holder.probe()
     rival.probe()
     charge(rival, "key", cost=before)
     with ThreadPoolExecutor(1) as pool:
