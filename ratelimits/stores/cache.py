@@ -19,7 +19,7 @@ from django.utils.module_loading import import_string
 from django.utils.translation import gettext_noop
 
 from ratelimits.core.translation import Translatable
-from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreError
+from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreDown, StoreError
 from ratelimits.utils.clock import now_ms
 
 T = TypeVar("T")
@@ -48,7 +48,8 @@ def only_bytes(value: Any) -> bytes | None:
 class CacheStore(LockingStore):
     """Calls run on threads of their own: that bounds the wait on any backend.
 
-    The holder of a lock starts no write after one timeout, so after two the lock can be broken.
+    The holder of a lock starts no write after one timeout, so after two the lock can be broken. If it has written
+    nothing by then it tries again, since it may be this process that stalled.
     """
 
     reach = gettext_noop("every process that uses that cache")
@@ -89,13 +90,18 @@ class CacheStore(LockingStore):
 
         future = self._threads.submit(on_thread, self._local)
         try:
-            return future.result(self._timeout)
+            for _ in range(4):  # In steps, so that a stall of this process uses up only one.
+                with suppress(TimeoutError):
+                    return future.result(self._timeout / 5)
+            return future.result(self._timeout / 5)
         finally:
             future.cancel()
 
     def _call(self, work: Callable[[BaseCache], T]) -> T:
         try:
             return self._wait_for(work)
+        except StoreDown:
+            raise
         except Exception as error:  # Each backend raises errors of its own.
             self._failures += 1
             self._forget_connections()  # The others would each fail once too.
@@ -125,9 +131,11 @@ class CacheStore(LockingStore):
             found = cache.get_many([clock := f"{self._prefix}clock", *keys])
             now = now or self._clock(cache, clock, found.get(clock))
             result, writes = change([only_bytes(found.get(key)) for key in keys], now)
-            for position, (value, expiry) in writes.items():
+            for written, (position, (value, expiry)) in enumerate(writes.items()):
                 if time.monotonic() >= deadline:
-                    raise TimeoutError
+                    if written:
+                        raise TimeoutError
+                    return set()
                 if value:
                     cache.set(keys[position], value, (expiry - now) // 1000 + 2)
                 else:

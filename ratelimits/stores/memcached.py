@@ -1,6 +1,7 @@
 """Counts in memcached through pymemcache. Import this only where the site uses that library."""
 
 import re
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -166,28 +167,27 @@ class MemcachedStore(CacheStore):
         self._prefix = caches.create_connection(alias).make_key(FORMAT)
         self._clocks = [f"{self._prefix}clock", f"{self._prefix}swap-clock"]
         self._longest_hold, self._may_swap_from = int(timeout) + 2, 0
+        self._connections = threading.Semaphore(16)
         super().__init__(alias, timeout)
 
     def _open(self) -> _Client:
         return _Client(self._params["LOCATION"], self._params["OPTIONS"])
 
     def _forget_connections(self) -> None:
-        super()._forget_connections()
-        self._idle = [self._open() for _ in range(8)]  # Each connects when it is first used.
+        self._idle: list[_Client] = []
         self._seen = LastSeen[_Item]()
 
     def _wait_for(self, work: Callable[[Any], T]) -> T:
-        try:
-            client = (idle := self._idle).pop()
-        except IndexError:
-            return super()._wait_for(work)
-        try:
-            return work(client)
-        except BaseException:
-            client = self._open()  # A reply may yet come.
-            raise
-        finally:
-            idle.append(client)
+        failures = self._failures
+        with self._connections:
+            self._give_up_if_failed(failures)
+            try:
+                client = (idle := self._idle).pop()
+            except IndexError:
+                client = self._open()
+            result = work(client)
+            idle.append(client)  # Not after an error: a reply may yet come.
+            return result
 
     def _seconds(self, value: bytes, milliseconds: int) -> int:
         """An item outlasts its value by as long as a lock can be held."""
@@ -249,7 +249,7 @@ class MemcachedStore(CacheStore):
             values, now = [only_bytes(item.value) for item in items], now or clock
             result, writes = change(values, now)
             if writes and time.monotonic() >= deadline:
-                raise TimeoutError
+                return set()
             # A swap is worth trying next time only if no other process has written the item since our last call.
             will_swap = len(keys) == 1 and (values[0] or b"") == self._seen.get(keys[0], _ABSENT).value
             last = _Item(values[0] or b"", items[0].expires_ms, items[0].condition if will_swap else b"")

@@ -1,6 +1,7 @@
 """The cache store's locks and clock, and the failures that cache backends keep quiet about."""
 
 import asyncio
+import ctypes
 import os
 import pickle
 import socket
@@ -64,19 +65,38 @@ def test_a_cache_that_hides_its_failed_writes_is_an_error(memcached, monkeypatch
         charge(open_store(other(memcached.cache), TIMEOUT=0.1), "key{a}")
 
 
+@pytest.mark.parametrize("callers", [1, 20])
+def test_a_process_that_stalls_with_a_lock_starts_again(backend, cache, callers):
+    store, seen = open_store(backend, TIMEOUT=0.5), []
+
+    def stall(old):
+        seen.append(old)
+        if len(seen) == 1:
+            cache.set("rl1:name", b"theirs")
+            ctypes.PyDLL(None).usleep(800_000)  # It keeps the GIL, as a long call into C does.
+        return (old or b"") + b"+"
+
+    with ThreadPoolExecutor(callers) as pool:
+        list(pool.map(lambda _: store.edit("name", stall, 60), range(callers)))
+    assert cache.get("rl1:name") == b"theirs" + b"+" * callers
+
+
 def test_a_call_that_overran_writes_nothing_and_leaves_the_next_holders_lock(backend, cache):
-    store = open_store(backend, TIMEOUT=0.2)
+    store, overran = open_store(backend, TIMEOUT=0.5), threading.Event()
 
     def slow(old):
-        cache.set("rl1:name!", "the next holder")
-        time.sleep(0.4)
-        return b"stale"
+        if not overran.is_set():
+            cache.set("rl1:name!", "the next holder")
+            ctypes.PyDLL(None).usleep(800_000)
+            overran.set()
+        return b"ours"
 
-    with pytest.raises(StoreError, match="No answer"):
-        store.edit("name", slow, 60)
-    store._threads.shutdown()
-    assert not cache.get("rl1:name")
-    assert cache.get("rl1:name!") == "the next holder"
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(store.edit, "name", slow, 60)
+        overran.wait()
+        time.sleep(0.1)
+        assert not cache.get("rl1:name")
+        assert cache.get("rl1:name!") == "the next holder"
 
 
 @pytest.mark.parametrize("junk", [b"x", bytes(46), b"\1" * 500, "text", 7, ["a"], 10**30])
@@ -171,6 +191,7 @@ def test_one_budget_takes_one_command_unless_another_process_charged_it_last(mem
     ]
     for expected in (["ms", *locking], locking):
         charge(rival, "a")
+        rival.read(["a"])  # Its write and its unlocking were not awaited.
         assert sends("a") == expected
     assert [sends("a"), sends("a")] == [locking, ["ms"]]
     assert charge(rival, "a", "9/hour").left == 0
