@@ -1,5 +1,6 @@
 """Counts in any Django cache whose ``add`` is atomic, which serves as a lock."""
 
+import math
 import random
 import threading
 import time
@@ -7,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from hashlib import blake2b
 from secrets import token_hex
 from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
@@ -14,7 +16,7 @@ from zlib import crc32
 from django.conf import settings
 from django.core.cache.backends.base import BaseCache
 from django.core.cache.backends.locmem import LocMemCache
-from django.core.cache.backends.memcached import PyMemcacheCache
+from django.core.cache.backends.memcached import BaseMemcachedCache, PyMemcacheCache
 from django.utils.module_loading import import_string
 from django.utils.translation import gettext_noop
 
@@ -45,6 +47,17 @@ def only_bytes(value: Any) -> bytes | None:
     return value or None if isinstance(value, bytes) else None
 
 
+def _longest_name(params: dict[str, Any]) -> int:
+    """How many of a memcached key's 250 bytes the prefixes and a lock's "!" leave. A key function may add a schema."""
+    key = f"{params.get('KEY_PREFIX', '')}:{params.get('VERSION', 1)}:{FORMAT}!".encode()
+    return (
+        250
+        - len(key)
+        - len((params.get("OPTIONS") or {}).get("key_prefix", ""))
+        - 64 * bool(params.get("KEY_FUNCTION"))
+    )
+
+
 class CacheStore(LockingStore):
     """Calls run on threads of their own: that bounds the wait on any backend.
 
@@ -68,6 +81,7 @@ class CacheStore(LockingStore):
         elif issubclass(backend, LocMemCache):
             params["OPTIONS"] = {"MAX_ENTRIES": 100_000, **options}  # Django drops live entries past 300.
             self.shared, self.reach = False, gettext_noop("this process")
+        self._longest_name = _longest_name(params) if issubclass(backend, BaseMemcachedCache) else math.inf
         self._backend, self._params, self._timeout = backend, params, timeout
         self._open()  # It imports its library, which should not count towards a timeout.
         self._threads = ThreadPoolExecutor(8, "ratelimits-cache")
@@ -79,6 +93,10 @@ class CacheStore(LockingStore):
     def _open(self) -> Any:
         return self._backend(self._params.get("LOCATION", ""), self._params)
 
+    def _key(self, name: str) -> str:
+        is_short = len(encoded := name.encode()) <= self._longest_name
+        return self._prefix + (name if is_short else blake2b(encoded, digest_size=12).hexdigest())
+
     def _forget_connections(self) -> None:
         self._local = threading.local()
 
@@ -88,7 +106,12 @@ class CacheStore(LockingStore):
                 local.cache = self._open()
             return work(local.cache)
 
-        future = self._threads.submit(on_thread, self._local)
+        try:
+            future = self._threads.submit(on_thread, self._local)
+        except RuntimeError as error:
+            if "shutdown" not in str(error):  # The work is queued, and may yet run.
+                raise
+            return on_thread(self._local)  # The main thread has ended. Other threads and exit handlers still count.
         try:
             for _ in range(4):  # In steps, so that a stall of this process uses up only one.
                 with suppress(TimeoutError):
@@ -161,7 +184,7 @@ class CacheStore(LockingStore):
             cache.delete(busy.lock)
 
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
-        attempt, failures = partial(self._attempt, [self._prefix + key for key in keys], change, now), self._failures
+        attempt, failures = partial(self._attempt, [*map(self._key, keys)], change, now), self._failures
         deadline = time.monotonic() + _LONGEST_QUEUE + 2 * self._timeout
         if not isinstance(outcome := self._call(attempt), set):
             return outcome[0]
@@ -192,5 +215,6 @@ class CacheStore(LockingStore):
         return None
 
     def read(self, names: Sequence[str]) -> list[bytes | None]:
-        found = self._call(lambda cache: cache.get_many([self._prefix + name for name in names]))
-        return [only_bytes(found.get(self._prefix + name)) for name in names]
+        keys = [*map(self._key, names)]
+        found = self._call(lambda cache: cache.get_many(keys))
+        return [only_bytes(found.get(key)) for key in keys]

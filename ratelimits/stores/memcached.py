@@ -196,7 +196,7 @@ class MemcachedStore(CacheStore):
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
         clock = now_ms() + self._lag
         may_swap = len(keys) == 1 and 0 <= clock - self._may_swap_from < 500  # Only `_attempt` reads the clocks.
-        if may_swap and (done := self._call(partial(self._swap, self._prefix + keys[0], change, now or clock))):
+        if may_swap and (done := self._call(partial(self._swap, self._key(keys[0]), change, now or clock))):
             return done[0]
         return super().update(keys, change, now)
 

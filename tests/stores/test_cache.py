@@ -318,10 +318,25 @@ def test_a_key_function_gives_all_threads_the_same_budget(memcached):
         assert [charge(store, "key").left, pool.submit(charge, store, "key").result().left] == [99, 98]
 
 
-@pytest.mark.parametrize("key", ["two words", "a\r\nb", "long" * 70])
+@pytest.mark.parametrize("key", ["two words", "a\r\nb"])
 def test_a_key_that_memcached_does_not_allow_is_an_error(backend, key):
     with pytest.raises(StoreError, match=r"[Kk]ey"):
         charge(open_store(backend), key)
+
+
+@pytest.mark.parametrize(
+    "more", [{}, {"KEY_PREFIX": "é" * 90, "OPTIONS": {"key_prefix": b"ours:"}}, {"KEY_FUNCTION": key_of_this_thread}]
+)
+def test_keys_of_any_length_are_counted_apart(backend, more):
+    store, keys = open_store(backend | more), ["ü" + "k" * length for length in range(300)]
+    assert [charge(store, key).left for key in keys * 2] == [99] * 300 + [98] * 300
+    store.edit("name" * 70, lambda old: b"text", 60)
+    assert store.read(["name" * 70]) == [b"text"]
+
+
+def test_the_longest_key_that_memcached_allows_keeps_its_name(backend, cache):
+    open_store(backend).edit(name := "k" * (250 - len(":1:rl1:!")), lambda old: b"text", 60)
+    assert cache.get(f"rl1:{name}") == b"text"
 
 
 def test_a_write_that_fails_is_an_error_by_the_next_call(backend):

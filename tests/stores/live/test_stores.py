@@ -50,6 +50,13 @@ def test_memcached_stopped_and_frozen(tmp_path, memcached):
             assert (web.log().count("has failed"), web.log().count("is back")) == (failures, failures), web.log()
 
 
+def test_a_cache_counts_while_the_process_exits(tmp_path, memcached):
+    site = make_site(tmp_path, memcached.cache | {"KEY_FUNCTION": "django.core.cache.backends.base.default_key_func"})
+    site.forks = False
+    code = "from ratelimits import charge; job = lambda: print(charge('named', key='a').remaining); job()"
+    assert site.python(f"{code}; import atexit; atexit.register(job)").split() == ["999999", "999998"]
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     setup = """
