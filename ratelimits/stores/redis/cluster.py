@@ -24,6 +24,14 @@ _MOST_REDIRECTS = 16
 _PAUSE = 0.01
 
 
+def _hash_slot(command: Command) -> int:
+    """That of its first key. A script's keys follow the script and their number."""
+    match command:
+        case ("EVAL" | "EVALSHA", _, _, key, *_) | ("MGET", key, *_):
+            return key_slot(key.encode())
+    raise ValueError(f"The keys of {command[0]} are not known.")
+
+
 class Cluster:
     def __init__(self, seed: Node, new_pool: Callable[[Node], Pool]) -> None:
         self.description = Translatable(gettext_noop("Redis Cluster at %(place)s"), place="{}:{}".format(*seed))
@@ -67,8 +75,7 @@ class Cluster:
 
     async def call(self, command: Command, aio: bool) -> Any:
         """Have the node that holds its keys run a script or an MGET, at most once."""
-        key = command[3 if command[0].startswith("EVAL") else 1]
-        owners, slot = self._owners or await self._map(aio), key_slot(key.encode())
+        owners, slot = self._owners or await self._map(aio), _hash_slot(command)
         node, asking = owners[slot], False
         for _ in range(_MOST_REDIRECTS):
             try:
