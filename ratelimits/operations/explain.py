@@ -186,17 +186,31 @@ class Explanation:
         }
         needs: Needs = {None: self._needed_by_blocks() | ({ADDRESS} if (BLOCK, None) in by_address else set())}
         for policy in self.match.policies:
-            caller = self._new_caller()
-            replacing = [each for each in self.match.policies if each.enforced and each.name in policy.spec.replaced_by]
-            pairs = [] if applicable(caller, replacing, set()) else applicable(caller, [policy], set())
+            caller, (is_replaced, doubts) = self._new_caller(), self._is_replaced(policy)
+            pairs = [] if is_replaced else applicable(caller, [policy], set())
             budgets = Charges(caller, pairs, action=PEEK).budgets if pairs else []
-            own = needs[policy] = caller.unknown
+            own = needs[policy] = caller.unknown | doubts
             in_key = not self.simulation.address and any(UNKNOWN_ADDRESS in budget.key for budget in budgets)
             overridden = any(pk == policy.pk or (pk is None and action != BLOCK) for action, pk in by_address)
             # The address also stands in for a value that is missing, and then it is the value to ask for.
             if (in_key and (not own or "ip" in policy.parts)) or (pairs and overridden):
                 own.add(ADDRESS)
         return needs
+
+    def _is_replaced(self, policy: LivePolicy) -> tuple[bool, set[str]]:
+        """With what was not given and could change that. Only the site's keys can: other parts are never missing."""
+        is_replaced, doubts = False, set[str]()
+        for other in self.match.policies:
+            if other.enforced and other.name in policy.spec.replaced_by:
+                caller, keys_only = self._new_caller(), self._new_caller()
+                applies = bool(applicable(caller, [other], set()))
+                for part in self.rules.conf.keys.keys() & other.parts:
+                    keys_only.ident(part)
+                unknown = caller.unknown & keys_only.unknown
+                if applies and not unknown:
+                    return True, set()
+                is_replaced, doubts = is_replaced or applies, doubts | unknown
+        return is_replaced, doubts
 
     def _refusal(self, pairs: Pairs) -> Refusal | None:
         caller, endpoint = self._new_caller(), self.endpoint

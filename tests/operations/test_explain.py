@@ -51,6 +51,29 @@ def test_nothing_is_asked_for_a_policy_that_is_replaced(alice_client):
     assert "Allowed now." in run("explain", "POST", "/api/export", "alice").splitlines()
 
 
+@pytest.mark.parametrize("per", ["body:email", "header:X-Team"])
+def test_what_a_policy_needs_is_not_needed_for_the_one_that_it_replaces(per):
+    make_policy("export", "2/hour", per=[per])
+    make_policy("general", "1/hour", routes=["/api/**"], replaced_by=["export"])
+    answer = run("explain", "POST", "/api/export", "127.0.0.1")
+    assert "Needed for: export." in answer
+    assert "general It is replaced by export." in answer
+
+
+def team_in_header(request):
+    return request.headers.get("X-Team")
+
+
+def test_a_policy_needs_what_decides_whether_it_is_replaced(settings, client):
+    settings.RATELIMITS = {"KEYS": {"team": f"{__name__}.team_in_header"}}
+    make_policy("teams", "9/hour", per=["team"], routes=["/search"])
+    make_policy("general", "1/hour", routes=["/search"], replaced_by=["teams"])
+    client.get("/search")
+    assert "It depends on the header X-Team." in run("explain", "GET", "/search", "127.0.0.1")
+    assert "Allowed now." in run("explain", "GET", "/search", "127.0.0.1", "--header", "X-Team: acme")
+    assert "Refused (429) by general" in run("explain", "GET", "/search", "127.0.0.1", "--header", "X-Team:")
+
+
 def test_the_outcome_is_what_the_request_then_gets(client):
     make_policy("item", "1/hour", per=["ip", "url:id"], routes=["/api/items/{id}"])
     make_policy("trial", "1/hour", mode="shadow", routes=["/**"])
