@@ -2,28 +2,21 @@
 
 from django.core import checks
 from django.core.checks.registry import registry
-from django.db import Error
 
 from ratelimits.checks import lockout, rows, store, wiring  # noqa: F401
 from ratelimits.models.revision import primary_database
 
 # Missing tables and policies. As errors they would stop the `migrate` that creates them.
-_FAILING_WARNINGS = ("ratelimits.W003", "ratelimits.W004", "ratelimits.W005")
+_FAILING_WARNINGS = (rows.UNREADABLE, "ratelimits.W004", "ratelimits.W005")
 
 
 def all_findings() -> list[checks.CheckMessage]:
     """What our checks find, in the database and Redis too, errors first and without what the site has silenced."""
-    findings: list[checks.CheckMessage] = []
-    databases = [primary_database()]
-    try:
-        if not rows.has_tables():
-            raise Error("their tables are missing or out of date.")
-    except Error as error:
-        findings, databases = [rows.unreadable(error)], []
+    findings = rows.check_rows([primary_database()], needs_tables=True)
+    findings += store.check_stores(has_tables=all(each.id != rows.UNREADABLE for each in findings))
     for check in registry.get_checks(include_deployment_checks=True):
         if check.__module__.startswith(__name__):
-            findings += check(app_configs=None, databases=databases)
-    findings += store.check_stores(has_tables=bool(databases))
+            findings += check(app_configs=None, databases=None)
     return sorted((each for each in findings if not each.is_silenced()), key=lambda each: (-each.level, each.id or ""))
 
 

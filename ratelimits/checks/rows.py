@@ -21,10 +21,11 @@ from ratelimits.models.revision import primary_database
 from ratelimits.operations.policy_effects import missing_groups
 from ratelimits.utils import hooks
 
+UNREADABLE = "ratelimits.W003"
 _FIX = "Fix it in the admin, or with `manage.py ratelimits import`."
 
 
-def has_tables() -> bool:
+def _has_tables() -> bool:
     """False until ``migrate`` has created the tables that these checks read, or added an upgrade's columns."""
     connection = connections[primary_database()]
     tables = connection.introspection.table_names()
@@ -39,20 +40,22 @@ def has_tables() -> bool:
 
 
 @checks.register(checks.Tags.database)
-def check_rows(databases: Iterable[str] | None = None, **kwargs: Any) -> list[checks.CheckMessage]:
+def check_rows(
+    databases: Iterable[str] | None = None, *, needs_tables: bool = False, **kwargs: Any
+) -> list[checks.CheckMessage]:
     """``migrate`` runs this first, so only an invalid row is an error: it must get to create tables and policies."""
     using = primary_database()
     if using not in (databases or ()) or not hooks.is_deployed():
         return []
     try:
         with transaction.atomic(using):
-            return list(_findings()) if has_tables() else []
+            if _has_tables():
+                return list(_findings())
+        if needs_tables:
+            raise Error("their tables are missing or out of date.")
     except Error as error:
-        return [unreadable(error)]
-
-
-def unreadable(reason: object) -> checks.Warning:
-    return checks.Warning(f"The policies cannot be read: {reason}", "Run `manage.py migrate`.", id="ratelimits.W003")
+        return [checks.Warning(f"The policies cannot be read: {error}", "Run `manage.py migrate`.", id=UNREADABLE)]
+    return []
 
 
 def _findings() -> Findings:

@@ -4,6 +4,8 @@ import pytest
 from django.contrib import admin
 from django.core.management import CommandError, call_command
 from django.core.management.base import SystemCheckError
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 from django.urls import path
 from django.urls.converters import StringConverter
 from rest_framework.throttling import ScopedRateThrottle
@@ -47,6 +49,13 @@ def found():
 def cache(backend, **more):
     caches = {"default": {"BACKEND": backend, "LOCATION": "/unused", **more}}
     return {"CACHES": caches, "RATELIMITS": {"CACHE": "default"}}
+
+
+@pytest.mark.parametrize("subcommand", ["check", "status"])
+def test_a_table_is_inspected_once(subcommand):
+    with CaptureQueriesContext(connection) as queries:
+        command(subcommand)
+    assert sum(bool(re.search(r"ratelimits_tier\W* WHERE 1 = 0", query["sql"])) for query in queries) == 1
 
 
 def test_an_admin_site_without_our_pages_is_told_how_to_get_them(serve):
