@@ -16,7 +16,7 @@ from ratelimits.core.policies import NAMED_PARTS, OFF, PLAIN_PARTS, parse_text
 from ratelimits.core.routes import METHODS
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
 from ratelimits.engine.activity import Refused, names_a_secret, readable_values, values_in
-from ratelimits.engine.charges import terms
+from ratelimits.engine.charges import ORDINARY, Terms, terms
 from ratelimits.engine.limiter import get_limiter
 from ratelimits.lockout.accounts import name_accounts, name_fields
 from ratelimits.lockout.service import failing_counters, is_on, user_accounts
@@ -122,7 +122,9 @@ class _Search:
             idents = caller.key(policy) or ""
             is_member = idents and UNKNOWN_ADDRESS not in idents and caller.is_among(policy.spec.who)
             pairs += [(policy, idents)] if is_member or caller.owns(policy, idents) else []
-            pairs += [(policy, ident) for ident, part in self.who.fields.items() if policy.parts == (part,)]
+            guesses = [ident for ident, part in self.who.fields.items() if policy.parts == (part,)]
+            # A plan function is asked only about a value that its key function has given.
+            pairs += [(policy, ident) for ident in guesses if not policy.plans or self._is_used(policy, ident)]
         keys, note = self.stores.search(self._search_texts(policies.values()), most)
         self.notes += [note] if note else []
         pairs += [(policies[uid], key) for uid, key in keys if uid in policies and caller.owns(policies[uid], key)]
@@ -132,6 +134,11 @@ class _Search:
             if found and (caller.owns(found, each.idents) or not personal_idents(found, each.idents)):
                 pairs.append((found, each.idents))
         return [pair for pair in dict.fromkeys(pairs) if not self.unknown or caller.owns(*pair)]
+
+    def _is_used(self, policy: LivePolicy, idents: str) -> bool:
+        limits = {limit.key(idents): limit for limit in chain(policy.limits, *policy.tiers.values())}
+        self.stores.read(gauges := [Gauge(policy, idents, limit, Terms(ORDINARY)) for limit in limits.values()])
+        return any(gauge.used for gauge in gauges)
 
     def _search_texts(self, policies: Iterable[LivePolicy]) -> list[str]:
         """What the keys hold that cannot be worked out from the caller. Each search is slow."""

@@ -208,6 +208,16 @@ def test_the_console_survives_a_refusal_from_before_the_policy_was_counted_per_u
     assert "p 2/day" in run("usage", refusal.json()["requestId"])
 
 
+def test_an_email_address_is_taken_for_a_customer_only_if_it_has_been_counted_as_one(alice):
+    tiered()
+    run("usage", alice.email)
+    run("reset", alice.email)
+    assert alice.email not in billing.asked
+    subscriptions["ada@example.com"] = Plan("pro")
+    charge("p", key="ada@example.com")
+    assert "(tier pro) 3 of 4" in run("usage", "ada@example.com")
+
+
 def test_a_fingerprint_alone_does_not_tell_the_plan(client):
     tiered()
     subscriptions["acme"] = Plan("pro")
