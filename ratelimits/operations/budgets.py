@@ -75,6 +75,8 @@ class Gauge:
     def next_request(self) -> str:
         if not self.wait or not self.policy.enforced:
             return _("allowed now")
+        if self.terms.basis == UNKNOWN and not self.banned_until:
+            return _("depends on the tier")
         wait = _("%d s") % self.wait if self.wait < 120 else timesince(as_datetime(0), as_datetime(self.wait * 1000))
         return _("in %s") % " ".join(wait.split())
 

@@ -243,10 +243,13 @@ class Usage(_Search):
         used = [gauge for gauge in self.gauges if gauge.policy.enforced and gauge.used]
         for name in dict.fromkeys(gauge.policy.name for gauge in used if gauge.banned_until):
             yield _("Banned by the policy %s. Resetting its budget ends the ban.") % name
-        spent = dict.fromkeys(gauge.policy.name for gauge in used if not gauge.left and not gauge.banned_until)
+        empty = [gauge for gauge in used if not gauge.left and not gauge.banned_until]
+        spent = dict.fromkeys(gauge.policy.name for gauge in empty if gauge.terms.basis != UNKNOWN)
         words = ngettext("Has reached a limit of the policy %s.", "Has reached limits of the policies %s.", len(spent))
         if spent:
             yield words % ", ".join(spent)
+        for name in dict.fromkeys(gauge.policy.name for gauge in empty if gauge.policy.name not in spent):
+            yield _("Has reached an ordinary limit of the policy %s, but may be in a tier that allows more.") % name
         policy = refusal.policy if refusal and refusal.record.status == 429 and not refusal.record.shadow else None
         if policy and policy.spec.cost and policy.name not in spent and any(each.policy is policy for each in used):
             words = _("The policy %s counts requests by size, and refuses one that needs more than is left.")

@@ -224,7 +224,9 @@ def test_a_fingerprint_alone_does_not_tell_the_plan(client):
     refusal = [client.get("/api", headers=ACME) for _ in range(5)][-1]
     shown = run("usage", refusal.json()["requestId"])
     assert "Tier: unknown: RATELIMITS['PLANS'] needs the value of team" in shown
-    assert "(tier unknown)" in shown
+    assert "(tier unknown) 0 of 2 depends on the tier" in shown
+    assert "Has reached an ordinary limit of the policy p, but may be in a tier" in shown
+    assert "Has reached a limit" not in shown
 
 
 @pytest.mark.parametrize(
