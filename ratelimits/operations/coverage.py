@@ -176,10 +176,11 @@ def whom_it_counts(policy: LivePolicy) -> list[str]:
 
 def _uncounted(policy: LivePolicy, credential: str) -> tuple[str, ...]:
     """The requests that the policy does not count, even from a caller whom it is for."""
-    counts = policy.spec.counts
+    counts, statuses = policy.spec.counts, policy.spec.statuses
     counts_all = counts == fields.REQUESTS or (credential == WRONG and counts != fields.SUCCESSES)
+    others = _("responses other than %s") % get_text_list([*map(str, statuses)], _("or"))
     return (
-        *([] if counts_all else [str(_UNCOUNTED[counts])]),
+        *([others] if statuses else [] if counts_all else [str(_UNCOUNTED[counts])]),
         *(_("requests with no %s") % part_in_words(key) for key in sorted(_site_keys(policy))),
         *(_("the tier %s") % tier for tier, limits in policy.tiers.items() if not limits),
     )

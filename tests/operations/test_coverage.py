@@ -96,3 +96,10 @@ def test_without_the_middleware_only_the_throttle_limits(admin_client, client):
 def test_it_names_the_statuses_that_count(admin_client):
     make_policy("scanners", "9/hour", per=["ip"], routes=["/search"], counts="failures", statuses=[404])
     assert "only the status 404 counts" in row(admin_client, "/search any")
+
+
+def test_a_policy_that_counts_only_404s_does_not_limit_wrong_tokens(admin_client):
+    make_policy("scanners", "1/min", per=["ip"], counts="failures", statuses=[404, 410], routes=["/**"])
+    assert Caller(headers={"Authorization": "Token wrong"}).repeat(3, "GET /api/items")[429] == 0
+    verdict = "Limited for everyone, except responses other than 404 or 410."
+    assert row(admin_client, "/api/items GET, POST").startswith(verdict)
