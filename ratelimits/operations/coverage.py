@@ -66,7 +66,13 @@ class Covered(NamedTuple):
     callers: Callers
 
     def __str__(self) -> str:
-        return f"{','.join(self.methods)} {self.path}".lstrip()
+        return f"{','.join(self.methods)} {self.url}".lstrip()
+
+    @property
+    def url(self) -> str:
+        """The path as a request must spell it, with the trailing slash that its pattern asks for."""
+        pattern = "".join(str(part.pattern) for part in self.endpoint.chain).removesuffix("$").removesuffix(r"\Z")
+        return f"{self.path}/" if pattern.endswith("/") and not self.path.endswith(("/", REST)) else self.path
 
     @property
     def in_admin(self) -> bool:

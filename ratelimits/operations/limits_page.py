@@ -186,7 +186,7 @@ def _responses(page: Markdown | Html, rules: RuleSet, public: dict[LivePolicy, l
     places = defaultdict(list)
     for policy, rows in public.items():
         for row in rows:
-            places[type(row.match.responder)].append((policy, (row.methods or ["GET"])[0], row.path))
+            places[type(row.match.responder)].append((policy, (row.methods or ["GET"])[0], row.url))
     page.heading(2, _("Headers and refusals"))
     page.paragraph(_("A request over a limit is refused at once with the status 429, and is not carried out."))
     usual = None

@@ -82,7 +82,7 @@ def test_explain_asks_for_what_it_needs_and_then_gives_the_real_answer(page):
 def test_coverage_says_who_is_limited(page):
     open_tab(page, "Coverage")
     expect(page.get_by_role("row", name="/mcp POST")).to_contain_text("Limited for everyone.")
-    expect(page.get_by_role("row", name="/limits any")).to_contain_text("Not limited.")
+    expect(page.get_by_role("row", name="/limits/ any")).to_contain_text("Not limited.")
 
 
 def test_an_unlock_is_found_in_the_history_by_its_operator(page):

@@ -164,7 +164,7 @@ def test_the_preview_of_an_import_names_the_effects(admin_client):
         ),
         (
             {"routes": ["POST /back-office/login"], "per": ["user"]},
-            "to POST /back-office/login: counted per user; not for requests with no user.",
+            "to POST /back-office/login/: counted per user; not for requests with no user.",
         ),
         ({"routes": ["/**"], "mode": "off"}, "It is off, and would otherwise limit requests to"),
     ],
@@ -327,7 +327,7 @@ def test_a_block_that_covers_the_operator(effects_of, client, policy):
 def test_a_block_under_a_policy_for_the_admins_sign_in_names_only_that_page(effects_of):
     make_policy("sign-in", "5/min", routes=["POST view:admin:login"])
     [effect] = effects_of("127.0.0.0/8", "block", policy="sign-in")
-    assert ": POST /back-office/login will answer" in effect and effect.endswith("403.")
+    assert ": POST /back-office/login/ will answer" in effect and effect.endswith("403.")
 
 
 @pytest.mark.parametrize("page", ["override_add", "set_override"])

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from django.urls import include, path, re_path
 
 from ratelimits.models import LockoutRule
 from ratelimits.responses import Responder
@@ -9,6 +10,7 @@ from tests.support.clients import url
 from tests.support.commands import import_policies, run
 from tests.support.examples import install
 from tests.support.lockout import LOCKOUT, MODEL
+from tests.support.urlconfs import api, urlconf
 
 pytestmark = pytest.mark.usefixtures("console_site")
 
@@ -114,3 +116,13 @@ def test_the_preview_says_when_a_policy_covers_the_page_itself(admin_client):
     assert "cannot open it" not in admin_client.get(url("docs")).text
     make_policy("all", "7/min", routes=["/**"])
     assert "cannot open it" in admin_client.get(url("docs")).text
+
+
+def test_its_paths_are_those_that_a_client_must_send(settings, client):
+    inner = [path("", api()), path("bare", api()), path("token/", api()), re_path("^old/$", api())]
+    settings.ROOT_URLCONF = urlconf(path("api/", include(inner)))
+    make_policy("api", "9/min", routes=["/api/**"])
+    page = run("docs")
+    for each in ("/api/", "/api/bare", "/api/token/", "/api/old/"):
+        assert f"- `GET,POST {each}`" in page
+        assert client.post(each).status_code == 200
