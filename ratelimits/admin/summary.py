@@ -7,7 +7,7 @@ from django.utils.translation import gettext as _
 from ratelimits.core import policies as fields
 from ratelimits.models.policies import stored_policies
 from ratelimits.operations.coverage import part_in_words, whom_it_counts
-from ratelimits.operations.policy_effects import Reach, policy_effects
+from ratelimits.operations.policy_effects import Reach, covers_unknown_paths, policy_effects
 from ratelimits.rules.policies import LivePolicy
 
 _MOST_IN_SENTENCE = 5
@@ -24,7 +24,9 @@ def summary(pk: int) -> str:
     html = format_html_join("", '<p class="ratelimits-warning">{}</p>', ((each,) for each in policy_effects([spec])))
     places += in_admin
     where = _("to %s") % get_text_list([*places], _("and")) if places else _("wherever the site's code uses it by name")
-    if len(places) > _MOST_IN_SENTENCE:
+    if not places and covers_unknown_paths(spec):
+        where = _("to any path that it does not exclude")
+    elif len(places) > _MOST_IN_SENTENCE:
         where = _("to %d endpoints") % len(rows)
         lines = format_html_join("", "<div>{}</div>", ((place,) for place in places))
         html = format_html("<details><summary>{}</summary>{}</details>{}", _("Show the endpoints"), lines, html)

@@ -26,6 +26,7 @@ from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.urlconf import Endpoint, all_endpoints, endpoint_of, named_policies
 
 _ANY_METHOD = ("GET", "POST", "PUT", "PATCH", "DELETE")
+_EVERYTHING = Route.parse("/**")
 _SAMPLES = ("1", "a", str(UUID(int=0)))
 # These are read as plain text. A URL's argument may well accept that text, but no request will send it.
 COLON_ARGUMENT = re.compile(r"(?<=/):(\w+)")
@@ -111,6 +112,11 @@ class Coverage(NamedTuple):
     rows: list[Covered]
     stray_routes: list[tuple[LivePolicy, Route]]  # They match no URL.
     missing: dict[str, list[str]]  # Policies that do not exist, with the paths of the views that name them.
+
+
+def covers_site(spec: fields.PolicySpec) -> bool:
+    """Whether it covers all that it does not exclude."""
+    return _EVERYTHING in spec.routes and _EVERYTHING not in spec.exclude
 
 
 def limits_itself(endpoint: Endpoint, *methods: str) -> bool:

@@ -19,7 +19,7 @@ from ratelimits.core import rates
 from ratelimits.core.decision import Budget, Decision, Refusal
 from ratelimits.http.headers import add_headers, refusal_response
 from ratelimits.models import LockoutRule
-from ratelimits.operations.coverage import Covered, coverage, whom_it_counts
+from ratelimits.operations.coverage import Covered, coverage, covers_site, whom_it_counts
 from ratelimits.operations.markup import Code, Html, Markdown
 from ratelimits.operations.simulation import pretend_request
 from ratelimits.responses import Responder, iso_time
@@ -66,7 +66,7 @@ def _write(page: Markdown | Html, rules: RuleSet) -> str:
         page.heading(2, policy.name)
         _describe(page, policy, [name for name in policy.spec.replaced_by if name in names])
         # Saying "every endpoint" is shorter than the list, and gives away no URL that was never published.
-        if any(not route.methods and route.path == "/**" for route in policy.spec.routes):
+        if covers_site(policy.spec):
             own = [row for row in rows if not row.in_admin and policy not in row.policies]
             page.paragraph(_("It covers every endpoint but:") if own else _("It covers every endpoint."))
         elif own:

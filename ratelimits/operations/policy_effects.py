@@ -11,12 +11,12 @@ from django.utils import timezone
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from ratelimits.conf import Conf
+from ratelimits.conf import Conf, has_middleware
 from ratelimits.core.policies import ENFORCE, REQUESTS, SUCCESSES, PolicySpec, parse_policy
 from ratelimits.core.rates import Rate
 from ratelimits.core.routes import REST, Route
 from ratelimits.models import Override, Policy, Tier
-from ratelimits.operations.coverage import COLON_ARGUMENT, SECOND_ROUTE, SESSION, Covered, coverage
+from ratelimits.operations.coverage import COLON_ARGUMENT, SECOND_ROUTE, SESSION, Covered, coverage, covers_site
 from ratelimits.operations.groups import group_names
 from ratelimits.operations.history import Difference
 from ratelimits.rules.matching import Matcher
@@ -42,6 +42,10 @@ class Reach(NamedTuple):
             for policy in row.policies:
                 endpoints[policy.name].append(row)
         return Reach(endpoints, [(policy.name, route) for policy, route in found.stray_routes])
+
+
+def covers_unknown_paths(spec: PolicySpec) -> bool:
+    return covers_site(spec) and has_middleware()
 
 
 def rates_in_words(rates: Iterable[Rate]) -> str:
@@ -75,7 +79,7 @@ def policy_effects(specs: Collection[PolicySpec], before: Collection[PolicySpec]
 def _surprises(specs: Collection[PolicySpec], reach: Reach) -> Iterator[str]:
     named = named_policies()
     for spec in specs:
-        if not reach.endpoints[spec.name] and (spec.routes or spec.name not in named):
+        if not (reach.endpoints[spec.name] or covers_unknown_paths(spec)) and (spec.routes or spec.name not in named):
             effect = _("Policy %s covers no URL, so it limits nothing unless the site's code uses it by name.")
             yield effect % spec.name
         yield from missing_url_parts([spec], reach)

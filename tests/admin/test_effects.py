@@ -4,7 +4,9 @@ from datetime import timedelta
 from html import unescape
 
 import pytest
+from django.contrib import admin
 from django.contrib.auth.models import Group
+from django.urls import path
 from django.utils import timezone
 from django.utils.html import strip_tags
 
@@ -12,6 +14,7 @@ from ratelimits.models import Change, Override, Policy, Tier
 from tests.helpers import make_policy
 from tests.support.clients import asked, confirmation, save_anyway, url
 from tests.support.commands import import_policies, run
+from tests.support.urlconfs import urlconf
 
 pytestmark = pytest.mark.usefixtures("console_site")
 POLICY = {"name": "p", "mode": "enforce", "per": "user_or_ip", "who": "anyone", "counts": "requests", "code": "c"}
@@ -109,6 +112,14 @@ def test_a_confirmation_holds_only_for_the_effects_that_were_shown(admin_client)
 def test_a_policy_that_covers_nothing(admin_client, fields, nothing):
     effects = asked(admin_client.post(url("policy_add"), POLICY | fields))
     assert ["covers no URL" in each for each in effects] == [True] * nothing
+
+
+def test_a_policy_for_the_whole_of_a_new_site_limits_its_unknown_paths(admin_client, client, settings):
+    settings.ROOT_URLCONF = urlconf(path("admin/", admin.site.urls))
+    saved = admin_client.post(url("policy_add"), POLICY | {"routes": "/**", "exclude": "/admin/**"})
+    assert saved.status_code == 302
+    assert "It limits requests to any path" in words(admin_client.get(page_of(Policy.objects.get(name="p"))))
+    assert [client.get("/").status_code for _ in range(6)][-1] == 429
 
 
 def test_a_url_part_that_no_url_has(admin_client):
