@@ -114,7 +114,7 @@ def unlock_account(command: BaseCommand, username: str, **options: Any) -> None:
     if not name or not is_possible(name):
         raise InvalidValue(_("%(name)s is not a user name.", name=quote(name)))
     try:
-        cleared = unlock_user(find_user(name))
+        cleared = unlock_user(find_user(name.removeprefix("user:")))
     except InvalidValue:
         # A backend such as LDAP's may know a name that has no user row yet.
         if not (cleared := unlock_counters(*name_accounts(name))):

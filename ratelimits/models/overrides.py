@@ -64,7 +64,13 @@ def find_user(name: str) -> Any:
             return found[0]
     if _LIKE_AN_ADDRESS.match(name):
         canonical_network(name)  # Raises the error for a mistyped address.
-    raise InvalidValue(gettext("No user has the name or e-mail address %(name)s.", name=quote(name)))
+    if name.startswith("pk="):
+        raise InvalidValue(gettext("No user has the primary key %(key)s.", key=quote(name.removeprefix("pk="))))
+    message = gettext("No user has the name or e-mail address %(name)s.", name=quote(name))
+    with suppress(InvalidValue):  # The logs name a user as user:KEY.
+        find_user(f"pk={name}")
+        message += " " + gettext("For the user with that primary key, write %(subject)s.", subject=USER_KEY + name)
+    raise InvalidValue(message)
 
 
 def _find_users(names: Iterable[str]) -> dict[str, Any]:

@@ -111,11 +111,20 @@ def test_the_admin_says_when_lockout_is_off(admin_client, settings):
     assert "Lockout is off" in admin_client.get(RULE).text
 
 
-@pytest.mark.parametrize("name", ["alice", " ALICE@example.com "])
+@pytest.mark.parametrize("name", ["alice", " ALICE@example.com ", "user:alice"])
 def test_the_unlock_command(locked, client, name):
     assert run("unlock", name).startswith("Unlocked")
     assert sign_in(client, "right").status_code == 200
     assert "no lock" in run("unlock", name)
+
+
+@pytest.mark.parametrize("subcommand", ["unlock", "usage"])
+def test_a_user_copied_from_the_log_leads_to_the_subject_to_write(alice, subcommand):
+    with pytest.raises(CommandError, match=f"write user:pk={alice.pk}"):
+        run(subcommand, f"user:{alice.pk}")
+    assert "No user" not in run(subcommand, f"user:pk={alice.pk}")
+    with pytest.raises(CommandError, match="No user has the primary key '0'"):
+        run(subcommand, "user:pk=0")
 
 
 def test_the_unlock_command_and_names_with_no_user(client):
