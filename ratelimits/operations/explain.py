@@ -266,7 +266,11 @@ class Explanation:
         rates = ", ".join(limit.rate.in_words() for limit in held.limits)
         facts = [rates, coverage.counted_per(policy), *coverage.statuses_and_ban(policy)] if held.limits else []
         cost = _("this request counts as %d") % caller.cost(spec.cost) if spec.cost and not needs else ""
-        is_known = key and not needs and (self.simulation.address or UNKNOWN_ADDRESS not in key)
+        # What is left does not depend on what only the cost needs.
+        applicable(without_cost := self._new_caller(), [policy], set())
+        terms(policy, without_cost)
+        has_address = self.simulation.address or not (ADDRESS in needs or UNKNOWN_ADDRESS in key)
+        is_known = key and has_address and needs.isdisjoint(without_cost.unknown)
         return Applied(
             policy,
             _("Its route %s matches.") % matched[0] if matched else _("The view names it."),

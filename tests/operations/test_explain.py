@@ -60,6 +60,19 @@ def test_what_a_policy_needs_is_not_needed_for_the_one_that_it_replaces(per):
     assert "general It is replaced by export." in answer
 
 
+def size(request):
+    return len(request.POST.get("prompt", ""))
+
+
+def test_what_is_left_is_shown_while_the_cost_is_unknown(settings, client):
+    settings.RATELIMITS = {"COSTS": {"size": f"{__name__}.size"}}
+    make_policy("tokens", "10/hour", cost="size", routes=["/search"])
+    client.post("/search", {"prompt": "seven.."})
+    answer = run("explain", "POST", "/search", "127.0.0.1")
+    assert "It depends on the body." in answer
+    assert " 3 of 10 " in answer
+
+
 def team_in_header(request):
     return request.headers.get("X-Team")
 
