@@ -36,6 +36,7 @@ class RateLimitsConfig(AppConfig):
         account_unlocked.connect(unlocking.record_other_unlock)
         wiring.connect()
         test_runners.install()
+        # It cannot wait until Ninja is seen to be in use: an operation keeps the methods that it finds when it is made.
         if find_spec("ninja") and find_spec("ninja.operation"):  # The build tool has a package called ninja too.
             from ratelimits.contrib import ninja
 
