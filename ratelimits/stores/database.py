@@ -25,6 +25,7 @@ SWEEP_EVERY = 60.0
 _SWEEP_DELAY = 1.0  # So that a short command does not exit in the middle of one.
 _LONGEST_SCAN = 10.0
 _MOST_CALLS = 64
+_NO_RESULT = object()
 
 
 @dataclass(slots=True)
@@ -33,7 +34,7 @@ class _Call:
     change: Change[Any]
     now: int
     is_done: bool = False
-    result: Any = None
+    result: Any = _NO_RESULT
     error: StoreError | None = None
 
 
@@ -73,8 +74,8 @@ class DatabaseStore(LockingStore):
             self._answer([call])
         while not call.is_done and (calls := self._wait_for_turn(call)):
             self._answer(calls)
-        if call.error:
-            raise call.error
+        if call.result is _NO_RESULT:
+            raise call.error or StoreError("The thread that carried the call was interrupted.")
         return cast(T, call.result)
 
     def _wait_for_turn(self, call: _Call) -> list[_Call]:
@@ -88,34 +89,32 @@ class DatabaseStore(LockingStore):
             return calls
 
     def _answer(self, calls: list[_Call]) -> None:
-        table, failure = None, "The call was interrupted."
+        table = None
         try:
             table = self._connected()
             for call, result in zip(calls, self._carry_out(calls, table), strict=True):
                 call.result = result
-            failure = ""
-        except TimeoutError:
-            failure = f"No answer within {self._timeout} s"
         except Exception as error:  # Each driver has its own.
-            failure = str(error).partition("\n")[0] or repr(error)
-            if type(error).__name__ in ("UndefinedTable", "ProgrammingError"):
-                failure += ". Run `migrate`"
-        finally:
-            self._end_turn(calls, failure, were_sent=table is not None)
-
-    def _end_turn(self, calls: list[_Call], failure: str, *, were_sent: bool) -> None:
-        with self._lock:
-            if failure:
+            failure = self._describe(error)
+            with self._lock:
                 self._failures += 1
                 for call in calls:
-                    call.error = StoreError(failure) if were_sent else StoreDown(failure)
+                    call.error = StoreError(failure) if table else StoreDown(failure)
                 for call in self._queue:  # They must not each wait as long again.
                     call.error = StoreDown(failure)
                 calls, self._queue = calls + self._queue, []
-            for call in calls:
-                call.is_done = True
-            self._is_busy = False
-            self._turn.notify_all()
+        finally:
+            with self._lock:
+                for call in calls:
+                    call.is_done = True
+                self._is_busy = False
+                self._turn.notify_all()
+
+    def _describe(self, error: Exception) -> str:
+        if isinstance(error, TimeoutError):
+            return f"No answer within {self._timeout} s"
+        advice = ". Run `migrate`" if type(error).__name__ in ("UndefinedTable", "ProgrammingError") else ""
+        return (str(error).partition("\n")[0] or repr(error)) + advice
 
     def _connected(self) -> Table:
         if not self._table or self._table.is_closed:

@@ -149,6 +149,21 @@ def test_calls_that_queue_up_share_a_statement_and_keep_their_order(alias):
     assert sent == ["SELECT", "INSERT"]
 
 
+def test_a_caller_that_is_killed_does_not_fail_those_that_wait_behind_it(alias):
+    store, started = DatabaseStore(alias, 20), threading.Event()
+
+    def killed(values, now):
+        started.set()
+        wait_until(lambda: store._queue)
+        raise SystemExit  # Like gevent's Timeout and GreenletExit, it is no Exception.
+
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(store.update, ["key"], killed)
+        started.wait()
+        assert charge(store, "key").left == 99
+    assert isinstance(first.exception(), SystemExit)
+
+
 def test_losing_to_other_writers_for_longer_than_the_timeout_is_no_outage(alias):
     store, rival = DatabaseStore(alias, 0.5), DatabaseStore(alias, 20)
     rival.probe()
