@@ -138,7 +138,7 @@ local function Ledger(in_full)
     return expiry + -expiry % math.ceil(period / GROUPS)
   end
 
-  -- With `expiry` and `cost`, it is Python's `_append`.
+  -- With `expiry` and `cost`, it is Python's `append`.
   local function add(book, order, expiry, cost)
     expiry, cost = expiry or new_expiry(book, order), cost or order.cost
     if order.anchor and book.used > 0 and expiry < book.newest and (book.newest - expiry) % order.period ~= 0 then
