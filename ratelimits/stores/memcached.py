@@ -1,7 +1,7 @@
 """Counts in memcached through pymemcache. Import this only where the site uses that library."""
 
+import queue
 import re
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -24,6 +24,7 @@ from ratelimits.utils.clock import now_ms
 
 T = TypeVar("T")
 
+_MAX_CONNECTIONS = 16
 _IF_ABSENT = b"ME"
 _is_valid_name = re.compile(rb"[^\x00-\x20\x7f]{1,249}").fullmatch  # It leaves room for its lock's "!".
 
@@ -167,7 +168,9 @@ class MemcachedStore(CacheStore):
         self._prefix = caches.create_connection(alias).make_key(FORMAT)
         self._clocks = [f"{self._prefix}clock", f"{self._prefix}swap-clock"]
         self._longest_hold, self._may_swap_from = int(timeout) + 2, 0
-        self._connections = threading.Semaphore(16)
+        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()  # As a semaphore. Python's own is slow.
+        for _ in range(_MAX_CONNECTIONS):
+            self._permits.put(None)
         super().__init__(alias, timeout)
 
     def _open(self) -> _Client:
@@ -179,7 +182,8 @@ class MemcachedStore(CacheStore):
 
     def _wait_for(self, work: Callable[[Any], T]) -> T:
         failures = self._failures
-        with self._connections:
+        self._permits.get()
+        try:
             self._give_up_if_failed(failures)
             try:
                 client = (idle := self._idle).pop()
@@ -188,6 +192,8 @@ class MemcachedStore(CacheStore):
             result = work(client)
             idle.append(client)  # Not after an error: a reply may yet come.
             return result
+        finally:
+            self._permits.put(None)
 
     def _seconds(self, value: bytes, milliseconds: int) -> int:
         """An item outlasts its value by as long as a lock can be held."""

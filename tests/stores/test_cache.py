@@ -93,7 +93,7 @@ def test_a_call_that_overran_writes_nothing_and_leaves_the_next_holders_lock(bac
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(store.edit, "name", slow, 60)
-        overran.wait()
+        assert overran.wait(30)
         time.sleep(0.1)
         assert not cache.get("rl1:name")
         assert cache.get("rl1:name!") == "the next holder"
