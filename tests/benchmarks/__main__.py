@@ -6,7 +6,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-NAMES = ("requests", "distant", "profile", "api", "storage", "database", "throughput", "lockout")
+NAMES = ("requests", "distant", "busy", "profile", "api", "storage", "database", "throughput", "lockout")
 NAMES += ("console", "scale", "faults", "replay")
 PACKAGES = ("Django", "djangorestframework", "django-redis", "redis", "django-ratelimit", "django-smart-ratelimit")
 PACKAGES += ("django-axes", "limits", "throttled-py")

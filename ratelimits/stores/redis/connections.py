@@ -5,7 +5,6 @@ and send a command again after a failure, which would charge twice.
 """
 
 import asyncio
-import os
 import re
 import select
 import threading
@@ -31,7 +30,6 @@ MAX_IDLE_SECONDS = 30  # Less than any NAT or load balancer waits before it forg
 _STUCK_SECONDS = 2.0  # How long past the timeout the queue for a connection may stand still.
 _POLL_SECONDS, _MOST_SKIPS = 0.0001, 255
 _POLLS = range(200)  # Ends the polling even on a frozen clock.
-_yield_core = getattr(os, "sched_yield", lambda: None)  # Windows has none.
 
 
 class NotRun(StoreError):
@@ -104,14 +102,14 @@ class Connection:
     def _poll_for_reply(self) -> bool:
         """Look for the reply without sleeping: a server close by answers in less time than waking up takes.
 
-        Where that keeps failing, as for a distant or busy server, it is tried less and less often.
+        Where that keeps failing, as for a distant or busy server, it is tried less and less often. It never yields the
+        core: if another process wants that, it is gone for milliseconds.
         """
         if self._skips:
             self._skips -= 1
             return False
         until = time.perf_counter() + _POLL_SECONDS
         for _ in _POLLS:
-            _yield_core()  # The server may be waiting for this very core.
             if self._has_input():
                 self._next_skips = 0
                 return True
