@@ -48,6 +48,8 @@ def test_users_of_different_tenants_share_nothing(request, tmp_path, postgres, s
         "tier": ["2", "4"],
         "budget": [200, 429, 200],
         "key": [200, 429, 200],
+        "API key": [200, 429, 200],
+        "API key's override": [200, 429],
         "peek in bolt": 2,
         "usage": [True, True],
         "override": ["9", "4"],

@@ -22,7 +22,7 @@ from django.views.decorators.debug import sensitive_variables
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.subjects import ident
 from ratelimits.utils.internals import unwrap
-from ratelimits.utils.tenants import SEPARATOR, current_schema, has_table, schema_of, user_key
+from ratelimits.utils.tenants import SEPARATOR, current_schema, has_table, schema_of, tenant_suffix, user_key
 
 _API_KEY = "rest_framework_api_key.models.AbstractAPIKey"
 _APPLICATION = "oauth2_provider.models.AbstractApplication"
@@ -101,13 +101,15 @@ def credential(key: Any) -> str | None:
     if isinstance(key, bytes):
         key = key.decode("latin-1")
     if isinstance(key, str | int | UUID) and not isinstance(key, bool) and not _JWT.fullmatch(str(key)):
-        return str(key)
+        return f"{key}{tenant_suffix()}"
     return None
 
 
 def _row(model: Any, pk: object) -> str:
     schema = schema_of(model)
-    return f"{model._meta.label} {pk}{schema and SEPARATOR}{schema}" if type(pk) is int else str(pk)
+    if type(pk) is int:
+        return f"{model._meta.label} {pk}{schema and SEPARATOR}{schema}"
+    return f"{pk}{schema and tenant_suffix()}"  # As for the same key given as text.
 
 
 def _application(key: Any) -> str | None:
@@ -132,7 +134,10 @@ def key_ident(key: object, salt: bytes) -> str:
 def other_idents(request: HttpRequest | None, key: object, salt: bytes) -> list[str]:
     """What else an override may name to reach this caller: a second key, or the application of a user's token."""
     others = getattr(request, "_ratelimits_key", None), getattr(request, "ratelimits_credential", None)
-    return [ident("api_key", text, salt) for text in (*map(credential, others), _application(key)) if text]
+    texts = [*map(credential, others), _application(key)]
+    if suffix := tenant_suffix():  # An override in the public schema names the text in every tenant.
+        texts += [(credential(each) or "").removesuffix(suffix) for each in (key, *others) if isinstance(each, str)]
+    return [ident("api_key", text, salt) for text in texts if text]
 
 
 def _tables(base: str) -> list[Any]:

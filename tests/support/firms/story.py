@@ -8,7 +8,7 @@ from django.conf import settings
 from django.contrib.auth.models import Group, User
 from django.core.management import call_command
 from django.db import connection
-from django.test import AsyncClient, Client
+from django.test import AsyncClient, Client, override_settings
 from django_tenants.utils import schema_context
 
 from ratelimits import peek
@@ -40,6 +40,7 @@ def set_up():
         with schema_context(schema):
             make_policy("api", "2/hour", routes=["POST /basic/"], per=["user"], tiers={"pro": ["4/hour"]})
             make_policy("team", "1/month", routes=["GET /basic/"], per=["team"])
+            make_policy("keys", "1/hour", routes=["/api/key"], per=["api_key"])
             Tier.objects.update(groups=["pro"])
 
 
@@ -56,6 +57,11 @@ def command(firm, *arguments):
 
 def limits():
     return [send(firm, method="post").get("X-RateLimit-Limit") for firm in FIRMS]
+
+
+@override_settings(ROOT_URLCONF="tests.support.ninja_site")
+def with_key(*firms):
+    return [Client().get("/api/key", headers={"Host": firm, "X-Key": "one"}).status_code for firm in firms]
 
 
 def main():
@@ -76,6 +82,12 @@ def main():
     seen["tier"] = limits()
     seen["budget"] = [send(firm, method="post").status_code for firm in ("acme", "acme", "bolt")]
     seen["key"] = [send(firm, **{"X-Team": "1"}).status_code for firm in ("acme", "acme", "bolt")]
+    seen["API key"] = with_key("acme", "acme", "bolt")
+    command("acme", "override", "api_key:one", "--rate", "9/hour")
+    seen["API key's override"] = with_key(*FIRMS)
+    if "ratelimits" in settings.SHARED_APPS:
+        command("public", "override", "api_key:one", "--block")
+        assert with_key(*FIRMS) == [403, 403]
     with schema_context("bolt"):
         seen["peek in bolt"] = peek("api", key=1).remaining
     command("acme", "reset", "ann")
