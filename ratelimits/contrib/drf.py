@@ -122,9 +122,12 @@ class _Watcher:
 
     def perform_authentication(self, request: Any) -> None:
         self._authenticate(request)
-        # An anonymous POST may still carry a password for the view to check. A lazy view has not set `auth` yet.
-        if hasattr(unwrap(request), "auth") and (request.successful_authenticator or request.method in SAFE_METHODS):
-            credentials.accepted(state_of(request))
+        if not hasattr(unwrap(request), "auth"):  # A lazy view has not set it yet.
+            return
+        state = state_of(request)
+        # An anonymous POST may still carry a password for the view to check, and middleware may have rejected a token.
+        if request.successful_authenticator or (request.method in SAFE_METHODS and not state.wrong_guesses):
+            credentials.accepted(state)
 
     def watch_throttled(self) -> None:
         self._view.throttled = self.throttled

@@ -2,6 +2,7 @@
 
 import pytest
 from asgiref.sync import async_to_sync
+from django.contrib.auth import authenticate
 from django.http import HttpResponse
 from django.test import Client
 
@@ -15,6 +16,16 @@ WRONG = {"headers": {"Authorization": "Token wrong"}}
 
 def answers_by_itself(get_response):
     return lambda request: HttpResponse("cached")
+
+
+def tries_the_token(get_response):
+    """As django-oauth-toolkit's middleware does. No backend knows this token."""
+
+    def middleware(request):
+        authenticate(request)
+        return get_response(request)
+
+    return middleware
 
 
 def test_an_early_policy_counts_wrong_tokens_and_refuses_before_checking_one(client, alice, django_assert_num_queries):
@@ -121,6 +132,15 @@ def test_a_response_from_middleware_further_in_is_charged(client, settings):
     settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.answers_by_itself"]
     make_policy("p", "1/min", routes="/**")
     assert statuses(lambda: client.get("/plain"), 2) == [200, 429]
+
+
+@pytest.mark.parametrize("method", ["get", "post"])
+def test_a_token_that_middleware_further_in_rejects_is_a_bad_credential(client, settings, alice, method):
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, f"{__name__}.tries_the_token"]
+    make_policy("p", "2/min", routes="/**", per="ip", counts="bad_credentials")
+    send, right = getattr(client, method), token(alice)
+    assert statuses(lambda: send("/private", **right), 3) == [200] * 3
+    assert statuses(lambda: send("/private", headers={"Authorization": "Bearer wrong"}), 3) == [401, 401, 429]
 
 
 def test_a_drf_view_without_the_throttle_counts_its_token_users(client, alice, bob):
