@@ -25,6 +25,7 @@ SWEEP_EVERY = 60.0
 _SWEEP_DELAY = 1.0  # So that a short command does not exit in the middle of one.
 _LONGEST_SCAN = 10.0
 _MOST_CALLS = 64
+_MYSQL_DEADLOCK = 1213  # The statement has changed nothing.
 _NO_RESULT = object()
 
 
@@ -133,8 +134,12 @@ class DatabaseStore(LockingStore):
                 raise TimeoutError from error
             if table is not self._proven:
                 raise
-            # It may have been cut while idle. If the write took place after all, the next try finds our versions.
-            return self._exchange(old, new)
+            # A write that took place after all is not repeated, since the rows are no longer the old ones.
+            rows = self._exchange(old, new)
+            is_unknown = new and all(rows[key].version not in (old[key].version, new[key].version) for key in new)
+            if is_unknown and error.args[:1] != (_MYSQL_DEADLOCK,):
+                raise StoreError("The connection broke during a write, which may have taken place.") from error
+            return rows
         except BaseException:
             table.close()  # Its answer may yet come.
             raise
@@ -144,7 +149,7 @@ class DatabaseStore(LockingStore):
     def _carry_out(self, calls: list[_Call], table: Table) -> list[Any]:
         started, misses = time.monotonic(), 0
         rows = seen = {key: self._seen.get(key, ABSENT) for call in calls for key in call.keys}
-        if is_read := not self._contested.isdisjoint(rows):
+        if is_read := not self._contested.isdisjoint(rows) or table.may_be_broken():  # A read can always be repeated.
             rows = self._exchange(rows, {})
             self._contested -= {key for key in rows if rows[key] == seen[key]}
         while True:

@@ -1,6 +1,7 @@
 """The database store's statements, on a connection of its own. None leaves a lock or a transaction open."""
 
 import atexit
+import select
 import selectors
 import socket
 import threading
@@ -22,6 +23,7 @@ from ratelimits.utils.threads import after_fork
 
 SWEEP_ROWS = 1000
 IDLE_SECONDS = 200  # Then the connection is closed, before a NAT forgets it.
+TRUSTED_SECONDS = 10  # A connection that is idle for longer may have been dropped without a word.
 _OPENING_SECONDS = 1.0  # With TLS and a password, opening takes a dozen round trips.
 _TICKS_PER_TIMEOUT = 5
 _PLACES = "({}, {}, {}, {}, {})"
@@ -115,6 +117,14 @@ class Table:
     def silence(self) -> float:
         """For how long an answer has been awaited."""
         return time.monotonic() - self._asked_at if self._is_waiting else 0
+
+    def may_be_broken(self) -> bool:
+        """Whether it may have been closed while idle. A server sends nothing unasked, except when it closes."""
+        idle = time.monotonic() - self._asked_at
+        if self._socket:  # PyMySQL does not show its socket.
+            with suppress(OSError, ValueError):  # It has just been closed, or its number is too high for `select`.
+                return idle > TRUSTED_SECONDS or bool(select.select([self._socket], [], [], 0)[0])
+        return idle > 1
 
     def _duplicate_socket(self) -> int:
         """Unlike the driver's own descriptor, this cannot be closed and reused while we hold it."""

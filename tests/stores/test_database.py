@@ -25,6 +25,7 @@ from ratelimits.utils.aio import run_sync
 from ratelimits.utils.clock import now_ms
 from tests.databases import PgBouncer
 from tests.servers import wait_until
+from tests.support.relays import SilencingRelay
 from tests.support.stores import charge, database_alias, new_key, order
 
 only_postgres = pytest.mark.parametrize("server", ["postgres"], indirect=True)
@@ -284,25 +285,73 @@ def test_a_connection_that_goes_silent_is_replaced(alias):
         os.kill(pid, signal.SIGCONT)
 
 
-def test_a_connection_that_was_cut_while_idle_is_no_outage(alias):
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_connection_that_was_cut_while_idle_is_no_outage(alias, others):
     charge(store := DatabaseStore(alias, 20), "key")
+    charge(DatabaseStore(alias, 20), "key", cost=others)
     is_postgres = connections[alias].vendor == "postgresql"
     [(pid,)] = store._table._execute("SELECT pg_backend_pid()" if is_postgres else "SELECT connection_id()").fetchall()
     query(alias, f"SELECT pg_terminate_backend({pid}, 5000)" if is_postgres else f"KILL {pid}")
-    assert charge(store, "key").left == 98
+    assert charge(store, "key").left == 98 - others
 
 
-def test_a_write_whose_answer_is_lost_charges_once(alias):
-    charge(store := DatabaseStore(alias, 20), "key")
-    ask = store._table._ask
+@pytest.fixture
+def relay(server, alias):
+    with SilencingRelay(server.port) as relay:
+        connections.settings[alias]["PORT"] = relay.port
+        yield relay
 
-    def lose_the_answer(send, text, *values):
-        ask(send, text, *values)
-        if not text.startswith("PREPARE"):
-            raise ConnectionResetError
 
-    store._table._ask = lose_the_answer
-    assert [charge(store, "key").left for _ in range(2)] == [98, 97]
+def charged_twice(alias, keys):
+    """A store that has prepared its statements, and another process's."""
+    store, rival = DatabaseStore(alias, 20), DatabaseStore(alias, 20)
+    rival.probe()
+    assert [decide(store, *keys)[0] for _ in range(2)] == [99, 98]
+    return store, rival
+
+
+@pytest.mark.parametrize("keys", ["a", "ab"])
+@pytest.mark.parametrize("lost", ["request", "answer"])
+def test_a_write_whose_connection_breaks_charges_once(alias, relay, lost, keys):
+    store, _ = charged_twice(alias, keys)
+    relay.break_at(lost)
+    assert [decide(store, *keys)[0] for _ in range(2)] == [97, 96]
+
+
+@pytest.mark.parametrize("keys", ["a", "ab"])
+def test_a_write_whose_answer_is_lost_is_not_repeated_on_top_of_another_processs(alias, relay, keys):
+    store, rival = charged_twice(alias, keys)
+    relay.break_at("answer", lambda: decide(rival, *keys))
+    with pytest.raises(StoreError, match="during a write") as caught:
+        decide(store, *keys)
+    assert not isinstance(caught.value, StoreDown)
+    assert decide(store, *keys, action=PEEK) == [96] * len(keys)
+
+
+def test_a_write_that_certainly_did_not_take_place_is_made_after_another_processs(alias, relay):
+    store, rival = charged_twice(alias, "ab")
+    relay.break_at("request", lambda: decide(rival, "a"))
+    assert decide(store, "a", "b") == [96, 97]
+
+
+@pytest.mark.parametrize("server", ["mariadb"], indirect=True)
+def test_a_write_that_loses_a_deadlock_is_no_outage(alias):
+    store, rival = charged_twice(alias, "a")
+    decide(rival, "a")
+
+    def lose(*arguments):
+        raise connections[alias].Database.OperationalError(1213, "Deadlock found when trying to get lock")
+
+    store._table._ask = lose
+    assert decide(store, "a") == [96]
+
+
+def test_an_idle_connection_that_breaks_only_when_it_is_used_is_no_outage(alias, relay, monkeypatch):
+    store, rival = charged_twice(alias, "a")
+    decide(rival, "a")
+    monkeypatch.setattr(database_table, "TRUSTED_SECONDS", 0)
+    relay.break_at("request")  # As a NAT does that has forgotten it.
+    assert decide(store, "a") == [96]
 
 
 @pytest.mark.parametrize(("seconds", "is_outage"), [(0.4, False), (1.3, True)])
