@@ -39,6 +39,10 @@ class Busy(NamedTuple):
 NO_HOLDER = Busy("", "")  # The lock was released at once, or the cache takes no writes.
 
 
+class Overran(TimeoutError):
+    """An attempt held its locks for too long to write, and has written nothing."""
+
+
 def holders(cache: BaseCache, locks: list[str]) -> set[Busy]:
     return {Busy(lock, str(holder)) for lock, holder in cache.get_many(locks).items()} or {NO_HOLDER}
 
@@ -62,7 +66,7 @@ class CacheStore(LockingStore):
     """Calls run on threads of their own: that bounds the wait on any backend.
 
     The holder of a lock starts no write after one timeout, so after two the lock can be broken. If it has written
-    nothing by then it tries again, since it may be this process that stalled.
+    nothing by then it tries once more, since it may be this process that stalled.
     """
 
     reach = gettext_noop("every process that uses that cache")
@@ -156,9 +160,7 @@ class CacheStore(LockingStore):
             result, writes = change([only_bytes(found.get(key)) for key in keys], now)
             for written, (position, (value, expiry)) in enumerate(writes.items()):
                 if time.monotonic() >= deadline:
-                    if written:
-                        raise TimeoutError
-                    return set()
+                    raise TimeoutError if written else Overran
                 if value:
                     cache.set(keys[position], value, (expiry - now) // 1000 + 2)
                 else:
@@ -184,7 +186,18 @@ class CacheStore(LockingStore):
             cache.delete(busy.lock)
 
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
-        attempt, failures = partial(self._attempt, [*map(self._key, keys)], change, now), self._failures
+        names, failures, has_overrun = [*map(self._key, keys)], self._failures, False
+
+        def attempt(cache: BaseCache) -> tuple[T] | set[Busy]:
+            nonlocal has_overrun
+            try:
+                return self._attempt(names, change, now, cache)
+            except Overran:
+                if has_overrun:
+                    raise
+                has_overrun = True
+                return set()
+
         deadline = time.monotonic() + _LONGEST_QUEUE + 2 * self._timeout
         if not isinstance(outcome := self._call(attempt), set):
             return outcome[0]

@@ -19,7 +19,7 @@ from pymemcache.exceptions import MemcacheClientError, MemcacheError
 from pymemcache.serde import pickle_serde
 
 from ratelimits.stores.base import FORMAT, Change, LastSeen
-from ratelimits.stores.cache import LOCK_SECONDS, Busy, CacheStore, holders, only_bytes
+from ratelimits.stores.cache import LOCK_SECONDS, Busy, CacheStore, Overran, holders, only_bytes
 from ratelimits.utils.clock import now_ms
 
 T = TypeVar("T")
@@ -255,7 +255,7 @@ class MemcachedStore(CacheStore):
             values, now = [only_bytes(item.value) for item in items], now or clock
             result, writes = change(values, now)
             if writes and time.monotonic() >= deadline:
-                return set()
+                raise Overran
             # A swap is worth trying next time only if no other process has written the item since our last call.
             will_swap = len(keys) == 1 and (values[0] or b"") == self._seen.get(keys[0], _ABSENT).value
             last = _Item(values[0] or b"", items[0].expires_ms, items[0].condition if will_swap else b"")

@@ -81,6 +81,19 @@ def test_a_process_that_stalls_with_a_lock_starts_again(backend, cache, callers)
     assert cache.get("rl1:name") == b"theirs" + b"+" * callers
 
 
+def test_a_call_that_keeps_overrunning_is_an_outage_after_two_tries(memcached):
+    store, tries = open_store(memcached.cache, TIMEOUT=0.5), []
+
+    def slow(old):
+        tries.append(old)
+        time.sleep(0.51)  # As on a server that answers each command just in time.
+        return b"ours"
+
+    with pytest.raises(StoreError, match="No answer within"):
+        store.edit("name", slow, 60)
+    assert tries == [None, None]
+
+
 def test_a_call_that_overran_writes_nothing_and_leaves_the_next_holders_lock(backend, cache):
     store, overran = open_store(backend, TIMEOUT=0.5), threading.Event()
 
