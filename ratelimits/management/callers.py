@@ -113,11 +113,12 @@ def unlock_account(command: BaseCommand, username: str, **options: Any) -> None:
     name = username.strip()
     if not name or not is_possible(name):
         raise InvalidValue(_("%(name)s is not a user name.", name=quote(name)))
+    bare = name.removeprefix("user:")
     try:
-        cleared = unlock_user(find_user(name.removeprefix("user:")))
+        cleared = unlock_user(find_user(bare))
     except InvalidValue:
         # A backend such as LDAP's may know a name that has no user row yet.
-        if not (cleared := unlock_counters(*name_accounts(name))):
+        if not (cleared := unlock_counters(*name_accounts(name), *name_accounts(bare))):
             raise
     message = _("Unlocked %(name)s.") if cleared else _("%(name)s has no lock or failed sign-ins.")
     say(command, message % {"name": quote(name)})

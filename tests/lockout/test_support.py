@@ -127,9 +127,10 @@ def test_a_user_copied_from_the_log_leads_to_the_subject_to_write(alice, subcomm
         run(subcommand, "user:pk=0")
 
 
-def test_the_unlock_command_and_names_with_no_user(client):
+@pytest.mark.parametrize("name", ["ghost", "user:ghost"])
+def test_the_unlock_command_and_names_with_no_user(client, name):
     fail(client, 5, "ghost")
-    assert run("unlock", "ghost").startswith("Unlocked")
+    assert run("unlock", name).startswith("Unlocked")
     with pytest.raises(CommandError, match="No user has"):
         run("unlock", "ghost")
 
