@@ -72,7 +72,8 @@ class Covered(NamedTuple):
     @property
     def url(self) -> str:
         """The path as a request must spell it, with the trailing slash that its pattern asks for."""
-        pattern = "".join(str(part.pattern) for part in self.endpoint.chain).removesuffix("$").removesuffix(r"\Z")
+        pattern = "".join(str(part.pattern).removeprefix("^") for part in self.endpoint.chain)
+        pattern = pattern.removesuffix("$").removesuffix(r"\Z")
         return f"{self.path}/" if pattern.endswith("/") and not self.path.endswith(("/", REST)) else self.path
 
     @property

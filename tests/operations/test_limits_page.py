@@ -120,9 +120,10 @@ def test_the_preview_says_when_a_policy_covers_the_page_itself(admin_client):
 
 def test_its_paths_are_those_that_a_client_must_send(settings, client):
     inner = [path("", api()), path("bare", api()), path("token/", api()), re_path("^old/$", api())]
+    inner += [path("router/", include([re_path("^$", api())]))]
     settings.ROOT_URLCONF = urlconf(path("api/", include(inner)))
     make_policy("api", "9/min", routes=["/api/**"])
     page = run("docs")
-    for each in ("/api/", "/api/bare", "/api/token/", "/api/old/"):
+    for each in ("/api/", "/api/bare", "/api/token/", "/api/old/", "/api/router/"):
         assert f"- `GET,POST {each}`" in page
         assert client.post(each).status_code == 200
