@@ -321,12 +321,14 @@ class PretendCaller(SimulatedCaller):
             return any(map(self._range.holds, _addresses(each)))
         return not self.own.isdisjoint(each)
 
-    def holding(self, key: str) -> Self:
-        """This caller with the address and the OAuth token in a budget's key, whose overrides then count too."""
+    def holding(self, policy: LivePolicy, key: str) -> Self:
+        """This caller with a budget's address, OAuth token and values of the site's keys, whose overrides count too."""
         moved, idents = copy(self), key.split(",")
         moved.address, moved._overrides = next(_addresses(idents), self.address), None
+        parts = zip(policy.parts, idents, strict=False)
+        moved.idents = self.idents | {part: ident for part, ident in parts if part in self.rules.conf.keys}
         for ident in self.oauth_tokens.keys() & idents:
-            moved.auth, moved.idents = self.oauth_tokens[ident], self.idents | {"api_key": ident}
+            moved.auth, moved.idents["api_key"] = self.oauth_tokens[ident], ident
         return moved
 
 

@@ -203,7 +203,8 @@ class Usage(_Search):
         gauges = []
         for policy, idents in self.find_budgets(self.refusals[:_MOST_KEYS], _MOST_KEYS):
             if policy.spec.mode != OFF:
-                held, shared = terms(policy, self.caller.holding(idents), idents), self._is_shared(policy, idents)
+                held = terms(policy, self.caller.holding(policy, idents), idents)
+                shared = self._is_shared(policy, idents)
                 gauges += [Gauge(policy, idents, limit, held, shared=shared) for limit in held.limits]
         self.stores.read(gauges)
         gauges = [gauge for gauge in gauges if gauge.used or self._is_expected(gauge)]
@@ -284,7 +285,7 @@ def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = 
     refusals = search.find_refusals(with_users=key is not None)
     gauges: dict[str, Gauge] = {}
     for policy, idents in search.find_budgets(refusals, _MOST_RESET, only):
-        held = terms(policy, search.caller.holding(idents))
+        held = terms(policy, search.caller.holding(policy, idents))
         # Those of other tiers too, since the caller may have been in one, or come to be.
         for limit in chain(held.limits, policy.limits, *policy.tiers.values()):
             gauges.setdefault(limit.key(idents), Gauge(policy, idents, limit, held))

@@ -38,6 +38,16 @@ def test_a_spent_budget_hides_no_other(client):
     assert shown.count("8 of 9") == 60
 
 
+def test_a_shared_budget_that_only_a_refusal_names_has_its_own_override(alice, alice_client):
+    make_policy("teams", "50/day", per=["team"], routes=["/api/**"])
+    run("override", f"team:{alice.last_name}", "--rate", "1/hour")
+    assert statuses(lambda: alice_client.get("/api/items"), 2) == [200, 429]
+    alice.last_name = ""  # So the team cannot be worked out from her, as when it comes from a header.
+    alice.save()
+    assert "teams 1/hour (own rate) 0 of 1" in run("usage", "alice")
+    assert "Reset 1 budget" in run("reset", "alice", "--policy", "teams")
+
+
 def test_a_request_id_leads_to_the_caller_and_the_shared_budget(alice_client):
     make_policy("teams", "1/hour", per=["team"], routes=["/api/**"])
     alice_client.get("/api/items")
