@@ -19,6 +19,7 @@ class RateLimited(Throttled):
             raise ValueError("This decision allowed the request.")
         self.decision, self.refusal = decision, decision.refusal
         self.status_code = self.refusal.status
+        self.args = (self.refusal.message,)  # What task queues log.
 
     @cached_property
     def wait(self) -> int | None:

@@ -75,6 +75,7 @@ def test_a_refusal_is_drfs_throttled_and_survives_a_task_queue(clock):
         charge("p", key=7)
     error = pickle.loads(pickle.dumps(refused.value))
     assert (type(error), error.wait, str(error), error.get_codes()) == (RateLimited, 60, "Not yet.", "cooldown")
+    assert repr(error) == "RateLimited('Not yet.')"
 
 
 def test_a_cost_that_can_never_fit_has_no_wait(api):
