@@ -4,18 +4,20 @@ The two statements of a failed sign-in are SQL, because the ORM has no upsert th
 queries for the row and the rule.
 """
 
+import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from django.contrib.auth import get_user_model
-from django.db import connections, router
+from django.db import OperationalError, connections, router
 from django.db.models import F, QuerySet
 
 from ratelimits.models import LockoutRule, SignInCounter
 from ratelimits.utils import hooks
 from ratelimits.utils.tenants import all_tenants, has_table, schema_of, use_schema
 
+_POLL_MS = 20
 _TABLE = SignInCounter._meta.db_table
 _READ = f"""
     SELECT c.failures, c.locked_until_ms, c.last_attempt_ms, (SELECT MAX(id) FROM {_TABLE}),
@@ -83,6 +85,44 @@ def counters_table() -> Iterator[Any]:
         yield connection
 
 
+@contextmanager
+def after_other_transactions() -> Iterator[Any]:
+    """`counters_table`, for the writes that a wrong password causes.
+
+    On SQLite, a write that waits for a transaction to end holds a lock, so that transaction's own write then fails.
+    With ``ATOMIC_REQUESTS``, every sign-in is such a transaction while its password is checked.
+    """
+    with counters_table() as connection:
+        database = connection.settings_dict
+        is_deferred = (database["OPTIONS"].get("transaction_mode") or "deferred").lower() == "deferred"
+        if (
+            connection.vendor == "sqlite"
+            and database["ATOMIC_REQUESTS"]
+            and is_deferred
+            and connection.get_autocommit()
+        ):
+            _wait_without_lock(connection)
+        yield connection
+
+
+def _wait_without_lock(connection: Any) -> None:
+    with connection.cursor() as cursor:
+        [timeout_ms] = cursor.execute("PRAGMA busy_timeout").fetchone()
+        cursor.execute("PRAGMA busy_timeout = 0")
+        try:
+            for left_ms in range(timeout_ms, 0, -_POLL_MS):
+                try:
+                    cursor.execute("BEGIN EXCLUSIVE")
+                    cursor.execute("COMMIT")
+                    return
+                except OperationalError as error:
+                    if left_ms <= _POLL_MS or "is locked" not in str(error):
+                        raise
+                time.sleep(_POLL_MS / 1000)
+        finally:
+            cursor.execute(f"PRAGMA busy_timeout = {timeout_ms}")
+
+
 def read(target: Target, now: int, request_began_ms: int = 0) -> Row:
     with counters_table() as connection, connection.cursor() as cursor:
         cursor.execute(_READ, [target.browser or target.account, target.account])
@@ -122,7 +162,7 @@ def remove(accounts: Collection[str]) -> dict[str, list[int]]:
 
 def add_failure(row: Row, locked_until: int, now: int, address: str) -> None:
     values = {"account": row.account, "user_pk": row.user_pk, "until": locked_until, "now": now, "address": address}
-    with counters_table() as connection, connection.cursor() as cursor:
+    with after_other_transactions() as connection, connection.cursor() as cursor:
         upsert = "ON DUPLICATE KEY UPDATE" if connection.vendor == "mysql" else "ON CONFLICT (account) DO UPDATE SET"
         cursor.execute(_ADD_FAILURE.format(upsert), values)
 
@@ -136,5 +176,5 @@ def subtract_failures(row: Row, failures: int) -> None:
 
 
 def note_attempt(row: Row, now: int, address: str) -> None:
-    with counters_table():
+    with after_other_transactions():
         all_counters().filter(account=row.account).update(last_attempt_ms=now, last_address=address)

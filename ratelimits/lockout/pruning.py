@@ -7,7 +7,7 @@ from django.contrib.auth import get_user_model
 from django.db import router
 from django.db.models import Q
 
-from ratelimits.lockout.counters import Row, all_counters, counters_table
+from ratelimits.lockout.counters import Row, after_other_transactions, all_counters
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.tenants import local_key
 
@@ -24,7 +24,7 @@ def is_due(row: Row) -> bool:
 
 
 def drop_spent() -> None:
-    with counters_table():
+    with after_other_transactions():
         _drop_spent()
 
 

@@ -142,6 +142,27 @@ def test_sqlite_with_immediate_transactions_and_wal(tmp_path, name, path, wrong)
     assert site.python("from ratelimits.models import SignInCounter\nprint(SignInCounter.objects.count())") == "1"
 
 
+def test_on_sqlite_a_wrong_password_does_not_fail_another_requests_transaction(tmp_path):
+    site = make_site(tmp_path, sqlite(tmp_path) | {"ATOMIC_REQUESTS": True})
+    site.set_up(SET_UP)
+    story = """
+        from concurrent.futures import ThreadPoolExecutor, wait
+        from django.contrib.auth import authenticate
+        from django.db import connection, transaction
+
+        def guess():
+            authenticate(username="user1", password="wrong")
+            return connection.cursor().execute("PRAGMA busy_timeout").fetchone()[0]
+
+        with ThreadPoolExecutor(1) as pool, transaction.atomic():
+            user = User.objects.get(username="user0")
+            wait([guessed := pool.submit(guess)], 2)
+            user.save()
+        print(guessed.result(), SignInCounter.objects.get().failures)
+    """
+    assert site.python(story) == "30000 1"
+
+
 def test_a_lock_outlives_the_workers_and_redis(tmp_path, redis_server, name):
     site = make_site(tmp_path, sqlite(tmp_path), CACHES={"default": redis_server.cache})
     site.set_up(f"{SET_UP}\nmake_policy('all', '1000/min', routes=['/**'])")
