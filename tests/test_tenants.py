@@ -12,7 +12,7 @@ pytestmark = pytest.mark.live
 USERS = [app for app in base.INSTALLED_APPS if app != "ratelimits"]
 
 
-def story(tmp_path, postgres, shared, tenant, **settings):
+def story(tmp_path, postgres, shared, tenant, tell="main", middleware="TenantMainMiddleware", **settings):
     shared = ["django_tenants", "tests.support.firms", *shared]
     site = Site(
         tmp_path,
@@ -23,14 +23,14 @@ def story(tmp_path, postgres, shared, tenant, **settings):
         INSTALLED_APPS=list(dict.fromkeys(shared + tenant)),
         TENANT_MODEL="firms.Firm",
         TENANT_DOMAIN_MODEL="firms.Domain",
-        MIDDLEWARE=["django_tenants.middleware.main.TenantMainMiddleware", *base.MIDDLEWARE],
+        MIDDLEWARE=[f"django_tenants.middleware.{middleware}", *base.MIDDLEWARE],
         USE_X_FORWARDED_HOST=True,
         AUTHENTICATION_BACKENDS=[LOCKOUT, MODEL],
         ROOT_URLCONF="tests.support.lockout_site",
         RATELIMITS={"KEYS": {"team": "tests.support.firms.story.team"}, "TRUSTED_PROXY_COUNT": 0, "LOCAL_PATH": None},
         **settings,
     )
-    return json.loads(site.python("from tests.support.firms.story import main\nmain()").splitlines()[-1])
+    return json.loads(site.python(f"from tests.support.firms import story\nstory.{tell}()").splitlines()[-1])
 
 
 @pytest.mark.parametrize(
@@ -64,3 +64,12 @@ def test_a_user_in_the_shared_schema_is_one_user(tmp_path, postgres, tenant):
     seen = story(tmp_path, postgres, [*USERS, "ratelimits"], tenant)
     assert (seen["another firm's success"], seen["locked"], seen["status in bolt"]) == ([200, 401], [423, 423], True)
     assert (seen["tier"], seen["budget"]) == (["4", "4"], [200, 200, 429])
+
+
+def test_a_route_leaves_out_the_tenants_subfolder(tmp_path, postgres):
+    options = {"tell": "in_subfolders", "middleware": "TenantSubfolderMiddleware", "TENANT_SUBFOLDER_PREFIX": "firms"}
+    assert story(tmp_path, postgres, [*USERS, "ratelimits"], USERS, **options) == {
+        "a view": [200, 200, 429, 200],
+        "unknown paths": [404, 404, 429, 404],
+        "one tenant's path": [None, "7"],
+    }

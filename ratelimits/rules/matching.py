@@ -10,7 +10,7 @@ from ratelimits.core.policies import BAD_CREDENTIALS, OFF, REQUESTS, SUCCESSES, 
 from ratelimits.core.routes import Route, RouteTable, split_path
 from ratelimits.responses import Responder
 from ratelimits.rules.policies import LivePolicy
-from ratelimits.utils.tenants import django_tenants
+from ratelimits.utils.tenants import django_tenants, subfolder_prefix, without_subfolder
 from ratelimits.utils.urlconf import Endpoint, Naming, endpoint_of, plain_argument, plain_method
 
 _MOST_MATCHES = 10_000
@@ -82,8 +82,9 @@ class RouteMatch:
 
     def paths(self, request: HttpRequest) -> list[str]:
         endpoint: Endpoint | None = self.endpoint
-        match = request.resolver_match
-        return endpoint.paths(request.path_info, match) if endpoint and match else [request.path_info]
+        match, path = request.resolver_match, without_subfolder(request.path_info)
+        paths = endpoint.paths(path, match) if endpoint and match else [path]
+        return paths if path == request.path_info else [*paths, request.path_info]
 
     def argument(self, request: HttpRequest, name: str, policy: LivePolicy | None) -> str | None:
         """The view's argument of that name, or else the segment that the policy's route calls so."""
@@ -116,8 +117,8 @@ class Matcher:
         self.routes = RouteTable((route, spec.name) for spec in specs for route in spec.routes)
         self.exclusions = RouteTable((route, spec.name) for spec in specs for route in spec.exclude)
         self.responders = RouteTable((route, (rank, cls)) for rank, (route, cls) in enumerate(conf.responders.items()))
-        literals = ("", *self.routes.literals, *self.exclusions.literals, *self.responders.literals)
-        self._literals = {literal: literal for literal in literals}
+        literals = (*self.routes.literals, *self.exclusions.literals, *self.responders.literals)
+        self._literals = {literal: literal for literal in ("", *subfolder_prefix().split("/"), *literals)}
         self._matches: dict[Hashable, RouteMatch] = {}
 
     def match(self, request: HttpRequest, given: Names = (), required: Names = ()) -> RouteMatch:

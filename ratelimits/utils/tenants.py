@@ -56,6 +56,19 @@ def tenant_suffix() -> str:
     return SEPARATOR + schema if django_tenants() and (schema := schema_of(get_user_model())) else ""
 
 
+@cache
+def subfolder_prefix() -> str:
+    """Such as ``clients/``, where each tenant is served under ``/clients/NAME/``. Otherwise empty."""
+    prefix = django_tenants() and django_tenants().get_subfolder_prefix()
+    return f"{prefix}/" if prefix else ""
+
+
+def without_subfolder(path: str) -> str:
+    if (prefix := subfolder_prefix()) and path.startswith(prefix, 1):
+        return "/" + path[1 + len(prefix) :].partition("/")[2]
+    return path
+
+
 def user_key(pk: Any) -> str:
     return f"{pk}{tenant_suffix()}"
 

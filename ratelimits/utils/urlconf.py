@@ -16,6 +16,7 @@ from django.utils.regex_helper import normalize
 from django.views.generic.edit import ProcessFormView
 
 from ratelimits.core.routes import METHODS
+from ratelimits.utils.tenants import subfolder_prefix
 from ratelimits.utils.wrappers import api_inside
 
 # Each policy that a decorator has named, with its default rates or "". Complete once the URLs are imported.
@@ -244,7 +245,13 @@ def endpoint_at(chain: tuple[Any, ...]) -> Endpoint:
 
 
 def endpoint_of(match: ResolverMatch | None) -> Endpoint | None:
-    return endpoint_at(tuple(match.tried[-1])) if match and match.tried else None
+    if not (match and match.tried):
+        return None
+    chain: tuple[Any, ...] = tuple(match.tried[-1])
+    # For each request, django-tenants puts the site's patterns under a new one for the tenant's subfolder.
+    prefix = subfolder_prefix()
+    is_subfolder = prefix and chain[1:] and str(chain[0].pattern).startswith(prefix)
+    return endpoint_at(chain[1:] if is_subfolder and chain[0] not in get_resolver().url_patterns else chain)
 
 
 def all_endpoints(chain: tuple[Any, ...] = ()) -> Iterator[Endpoint]:

@@ -64,6 +64,21 @@ def with_key(*firms):
     return [Client().get("/api/key", headers={"Host": firm, "X-Key": "one"}).status_code for firm in firms]
 
 
+def in_subfolders():
+    set_up()
+    Firm(schema_name="public").save(verbosity=0)
+    make_policy("old", "1/hour", routes=["/old/**"], per=["ip"])
+    make_policy("bolt", "7/hour", routes=["/firms/bolt/token"], per=["ip"])
+    client = Client(headers=basic_header("ann", "right"))
+    unknown = ["/other/acme/old/a", "/firms/acme/old/a", "/firms/acme/old/a", "/firms/acme/new/a"]
+    seen = {
+        "a view": [client.post(f"/firms/{firm}/basic/").status_code for firm in ("acme", "acme", "acme", "bolt")],
+        "unknown paths": [client.get(path).status_code for path in unknown],
+        "one tenant's path": [client.post(f"/firms/{firm}/token/").get("X-RateLimit-Limit") for firm in FIRMS],
+    }
+    print(json.dumps(seen))
+
+
 def main():
     set_up()
     seen = {}
