@@ -5,6 +5,7 @@ and send a command again after a failure, which would charge twice.
 """
 
 import asyncio
+import os
 import re
 import select
 import threading
@@ -30,6 +31,8 @@ MAX_IDLE_SECONDS = 30  # Less than any NAT or load balancer waits before it forg
 _STUCK_SECONDS = 2.0  # How long past the timeout the queue for a connection may stand still.
 _POLL_SECONDS, _MOST_SKIPS = 0.0001, 255
 _POLLS = range(200)  # Ends the polling even on a frozen clock.
+_SLOW_YIELD_SECONDS, _POLLS_WITHOUT_YIELD = 0.0005, 250
+_yield_core = getattr(os, "sched_yield", lambda: None)  # Windows has none.
 
 
 class NotRun(StoreError):
@@ -57,7 +60,7 @@ class Connection:
 
     def __init__(self, connect: Callable[[], Any], timeout: float, threads: futures.Executor) -> None:
         self._connect, self._timeout, self._threads = connect, timeout, threads
-        self._skips = self._next_skips = 0
+        self._skips = self._next_skips = self._without_yield = 0
         self._used_at = 0.0
         self.redis: Any = None
 
@@ -102,14 +105,18 @@ class Connection:
     def _poll_for_reply(self) -> bool:
         """Look for the reply without sleeping: a server close by answers in less time than waking up takes.
 
-        Where that keeps failing, as for a distant or busy server, it is tried less and less often. It never yields the
-        core: if another process wants that, it is gone for milliseconds.
+        Where that keeps failing, as for a distant or busy server, it is tried less and less often.
         """
         if self._skips:
             self._skips -= 1
             return False
         until = time.perf_counter() + _POLL_SECONDS
+        self._without_yield -= 1
         for _ in _POLLS:
+            if self._without_yield < 0:
+                _yield_core()  # The server may be waiting for this very core.
+                if time.perf_counter() > until + _SLOW_YIELD_SECONDS:  # Another process was, and kept it for its turn.
+                    self._without_yield = _POLLS_WITHOUT_YIELD
             if self._has_input():
                 self._next_skips = 0
                 return True
