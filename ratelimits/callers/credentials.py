@@ -101,7 +101,7 @@ def credential(key: Any) -> str | None:
     if isinstance(key, bytes):
         key = key.decode("latin-1")
     if isinstance(key, str | int | UUID) and not isinstance(key, bool) and not _JWT.fullmatch(str(key)):
-        return f"{key}{tenant_suffix()}"
+        return user_key(key)
     return None
 
 
@@ -135,8 +135,8 @@ def other_idents(request: HttpRequest | None, key: object, salt: bytes) -> list[
     """What else an override may name to reach this caller: a second key, or the application of a user's token."""
     others = getattr(request, "_ratelimits_key", None), getattr(request, "ratelimits_credential", None)
     texts = [*map(credential, others), _application(key)]
-    if suffix := tenant_suffix():  # An override in the public schema names the text in every tenant.
-        texts += [(credential(each) or "").removesuffix(suffix) for each in (key, *others) if isinstance(each, str)]
+    if tenant_suffix():  # An override in the public schema names the text in every tenant.
+        texts += [each for each in (key, *others) if isinstance(each, str) and credential(each)]
     return [ident("api_key", text, salt) for text in texts if text]
 
 
