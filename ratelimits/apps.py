@@ -36,16 +36,25 @@ class RateLimitsConfig(AppConfig):
         account_unlocked.connect(unlocking.record_other_unlock)
         wiring.connect()
         test_runners.install()
-        # It cannot wait until Ninja is seen to be in use: an operation keeps the methods that it finds when it is made.
+        _adapt_other_packages()
+
+
+def _adapt_other_packages() -> None:
+    from ratelimits.checks.packages import adapting
+
+    # It cannot wait until Ninja is seen to be in use: an operation keeps the methods that it finds when it is made.
+    with adapting("django-ninja"):
         if find_spec("ninja") and find_spec("ninja.operation"):  # The build tool has a package called ninja too.
             from ratelimits.contrib import ninja
 
             ninja.install()
+    with adapting("djangorestframework-api-key"):
         if apps.is_installed("rest_framework_api_key"):
             from ratelimits.callers.credentials import watch_api_keys
             from ratelimits.http.state import current_request
 
             watch_api_keys(current_request)
+    with adapting("drf-spectacular"):
         if apps.is_installed("drf_spectacular"):
             from ratelimits.contrib import spectacular
 

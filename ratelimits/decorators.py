@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial, wraps
-from inspect import isasyncgenfunction, isclass
+from inspect import isasyncgenfunction, isclass, isfunction, unwrap
 from typing import Any, TypeVar
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
@@ -18,7 +18,8 @@ from ratelimits.core.rates import parse_rates
 from ratelimits.exceptions import REFUSALS
 from ratelimits.http import flow
 from ratelimits.http.state import ADDRESS_CHECKED, state_of
-from ratelimits.utils.urlconf import decorated
+from ratelimits.utils.urlconf import decorated, decorated_functions
+from ratelimits.utils.wrappers import operation_function
 
 V = TypeVar("V", bound=Callable[..., Any])
 
@@ -37,10 +38,15 @@ def ratelimit(policy: str, *, default: str | None = None) -> Callable[[V], V]:
     decorated[name] = decorated.get(name) or default or ""
 
     def decorate(view: Any) -> Any:
-        if isclass(view):
-            view.dispatch = _wrap(view.dispatch, name)  # type: ignore[attr-defined]
-            return view
-        return _wrap(view, name)
+        if not isclass(view):
+            return _wrap(view, name)
+        if not hasattr(view, "dispatch"):
+            raise ImproperlyConfigured(
+                f"@ratelimit({quote(policy)}) cannot limit the class {view.__qualname__}, which has no dispatch(). "
+                "Put it on each method, or give the policy a route."
+            )
+        view.dispatch = _wrap(view.dispatch, name)
+        return view
 
     return decorate
 
@@ -48,8 +54,10 @@ def ratelimit(policy: str, *, default: str | None = None) -> Callable[[V], V]:
 def _wrap(view: Any, name: str) -> Any:
     names = (*getattr(view, "ratelimit_policies", ()), name)
 
-    if operation := getattr(view, "_ninja_operation", None):  # Above `@api.get`, which has kept the bare function.
-        operation.view_func.ratelimit_policies = names
+    if isfunction(innermost := unwrap(view)):
+        decorated_functions.setdefault(innermost, set()).add(name)
+    if function := operation_function(view):  # We are above `@api.get`, so Ninja will never call our wrapper.
+        function.ratelimit_policies = names
 
     is_dispatch = getattr(view, "__name__", "") == "dispatch"
     if isasyncgenfunction(view):  # Only Ninja serves these, and its adapter checks the names.
@@ -106,6 +114,10 @@ def _request_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for argument in (*args[:2], kwargs.get("request")):
         if isinstance(argument, HttpRequest | Request):
             return argument
+    # A method of a django-ninja-extra controller need not take the request, which it finds in `self.context`.
+    context = getattr(args[0], "context", None) if args else None
+    if request := getattr(context, "request", None):
+        return request
     raise TypeError("@ratelimit is for views, whose first argument is a request. Elsewhere, use charge().")
 
 

@@ -3,11 +3,12 @@
 from django.core import checks
 from django.core.checks.registry import registry
 
-from ratelimits.checks import lockout, rows, store, wiring  # noqa: F401
+from ratelimits.checks import lockout, packages, rows, store, wiring  # noqa: F401
 from ratelimits.models.revision import primary_database
 
 # Missing tables and policies. As errors they would stop the `migrate` that creates them.
-_FAILING_WARNINGS = (rows.UNREADABLE, "ratelimits.W004", "ratelimits.W005")
+# Nor should a package that has changed stop the site from starting.
+_FAILING_WARNINGS = (packages.CHANGED, rows.UNREADABLE, "ratelimits.W004", "ratelimits.W005")
 
 
 def all_findings() -> list[checks.CheckMessage]:

@@ -23,22 +23,43 @@ from ratelimits.exceptions import REFUSALS
 from ratelimits.http import credentials, flow
 from ratelimits.http.state import IDENTITY_CHECKED, RequestState, state_of
 from ratelimits.utils.urlconf import all_endpoints
+from ratelimits.utils.wrappers import operation_function
 
 
 def install() -> None:
-    for cls, name, wrapper in (
-        (Operation, "run", _run),
-        (AsyncOperation, "run", _arun),
+    _wrap_run(Operation)
+    Operation.__init_subclass__ = classmethod(_wrap_run)  # type: ignore[method-assign,assignment]
+    for owner, name, wrapper in (
+        (Operation, "__init__", _init),
         (Operation, "_run_checks", _run_checks),
         (AsyncOperation, "_run_checks", _arun_checks),
         (NinjaAPI, "on_exception", _on_exception),
         (OpenAPISchema, "operation_details", _operation_details),
         (signatures, "get_typed_signature", _get_typed_signature),
+        (Router, "add_decorator", _add_decorator),  # Older versions have none, and need none.
     ):
-        method = getattr(cls, name)
-        setattr(cls, name, wraps(method)(wrapper(method)))
-    if hasattr(Router, "add_decorator"):  # Older versions have none.
-        Router.add_decorator = _add_decorator(Router.add_decorator)  # type: ignore[method-assign]
+        if method := getattr(owner, name, None):  # A system check reports what is missing.
+            setattr(owner, name, wraps(method)(wrapper(method)))
+
+
+def _wrap_run(cls: Any) -> None:
+    """A subclass may have a ``run`` of its own that never calls Ninja's, as django-ninja-extra's have."""
+    if run := vars(cls).get("run"):
+        wrapper = _arun if inspect.iscoroutinefunction(run) else _run
+        cls.run = wraps(run)(wrapper(run))
+    for subclass in cls.__subclasses__():
+        _wrap_run(subclass)
+
+
+def _init(init: Any) -> Any:
+    """Leave the operation on its function for a ``@ratelimit`` above it. django-ninja-extra does not, unlike Ninja."""
+
+    def wrapper(operation: Operation, *args: Any, **kwargs: Any) -> None:
+        init(operation, *args, **kwargs)
+        if inspect.isfunction(operation.view_func):
+            vars(operation.view_func)["_ratelimits_operation"] = operation
+
+    return wrapper
 
 
 def _names(operation: Operation) -> flow.Names:
@@ -48,14 +69,13 @@ def _names(operation: Operation) -> flow.Names:
 def _add_decorator(add_decorator: Any) -> Any:
     """A router's ``ratelimit`` must not mark the function as one above ``@api.get`` does: others may serve it too."""
 
-    @wraps(add_decorator)
     def wrapper(router: Router, decorator: Any, *args: Any, **kwargs: Any) -> Any:
         def decorate(view: Any) -> Any:
-            if not (operation := getattr(view, "_ninja_operation", None)):
-                return decorator(view)
-            own, decorated = _names(operation), decorator(view)
-            if decorated is not view:
-                operation.view_func.ratelimit_policies = own
+            function = operation_function(view)
+            own_names = getattr(function, "ratelimit_policies", ())
+            decorated = decorator(view)
+            if function and decorated is not view:
+                function.ratelimit_policies = own_names
             return decorated
 
         return add_decorator(router, decorate, *args, **kwargs)

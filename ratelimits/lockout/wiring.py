@@ -65,8 +65,9 @@ def _patch_django(setting: str = "AUTHENTICATION_BACKENDS", **kwargs: Any) -> No
 
 
 def _wrap(owner: object, name: str, decorator: Callable[[Any], Any]) -> None:
-    _patches.callback(setattr, owner, name, method := getattr(owner, name))
-    setattr(owner, name, wraps(method)(decorator(method)))
+    if method := getattr(owner, name, None):  # A system check reports what is missing.
+        _patches.callback(setattr, owner, name, method)
+        setattr(owner, name, wraps(method)(decorator(method)))
 
 
 def _counting_old_password(clean: Callable[[Any], str]) -> Any:

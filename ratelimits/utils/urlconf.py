@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 from uuid import UUID
+from weakref import WeakKeyDictionary
 
 from django.conf import settings
 from django.http import HttpRequest
@@ -21,6 +22,8 @@ from ratelimits.utils.wrappers import api_inside
 
 # Each policy that a decorator has named, with its default rates or "". Complete once the URLs are imported.
 decorated: dict[str, str] = {}
+# Each function that a decorator has been put on, without its wrappers, and the policies that were named for it.
+decorated_functions: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 _ARGUMENT = re.compile(r"\{(\w+)\}")
 _SUFFIX = re.compile(r"/?(\.\w+|\.\{\w+\}|\{format\})/?$")

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 _DEEPEST = 6
+_CONTROLLER_ROUTE = "OPERATION_ENDPOINT_KEY"  # django-ninja-extra's route decorators set it on a controller's method.
 
 
 def api_inside(view: Any, depth: int = 0) -> Any:
@@ -19,6 +20,16 @@ def api_inside(view: Any, depth: int = 0) -> Any:
     held = [each for each in _held_by(view) if each is not view and (callable(each) or _is_ninjas(each))]
     found = {inner for each in {id(each): each for each in held}.values() if (inner := api_inside(each, depth + 1))}
     return found.pop() if len(found) == 1 else None
+
+
+def operation_function(view: Any) -> Any:
+    """The function that Ninja will call, if the view has been given to one of its decorators, such as ``@api.get``."""
+    if operation := getattr(view, "_ninja_operation", None) or getattr(view, "_ratelimits_operation", None):
+        return operation.view_func
+    if hasattr(view, _CONTROLLER_ROUTE):
+        # Wrappers copy the attribute, so the innermost function that has it is the one that the route has kept.
+        return inspect.unwrap(view, stop=lambda wrapper: not hasattr(wrapper.__wrapped__, _CONTROLLER_ROUTE))
+    return None
 
 
 def _is_ninjas(value: Any) -> bool:
