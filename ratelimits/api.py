@@ -10,7 +10,7 @@ from django.core.handlers.asgi import ASGIRequest
 
 from ratelimits.callers.caller import Caller
 from ratelimits.core.decision import Budget, Decision
-from ratelimits.core.orders import AT_ONCE, CHARGE, PEEK, SETTLE, Entry
+from ratelimits.core.orders import CHARGE, PEEK, SETTLE, Entry
 from ratelimits.core.policies import FAILURES, OFF, SUCCESSES
 from ratelimits.core.rates import MAX_AMOUNT, MAX_PERIOD
 from ratelimits.engine.charges import Charges, applicable, terms
@@ -247,10 +247,7 @@ class _Call:
         if policy.spec.warn_at:
             watch(charges, self.key)
         if charges.needs_settling and self.action != PEEK and not self.reservation:
-            # Nothing will settle a plain charge: it stays whatever the policy counts, and takes no slot.
-            charges.budgets = [budget for budget in charges.budgets if budget.order.window != AT_ONCE]
-            for budget in charges.budgets:
-                budget.order = budget.order._replace(unsettled=False)
+            charges.make_final()
             if self.action == CHARGE and not (charges.budgets or charges.refusal):
                 raise ValueError(f"The policy {self.name!r} has only slots. Use hold(), which gives them back.")
         return charges

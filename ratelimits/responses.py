@@ -72,7 +72,13 @@ class Responder:
         """The budget that the headers describe."""
         if decision.refusal and decision.refusal.budget:
             return decision.refusal.budget
-        return fewest_left(decision.budgets, hidden_too=False)
+        if len(decision.budgets) == 1:
+            [only] = decision.budgets
+            return only if only.policy.show_in_headers else None
+        visible = [budget for budget in decision.budgets if budget.policy.show_in_headers]
+        # Slots come back and faults are rare, so neither tells callers how to pace themselves.
+        rates = [budget for budget in visible if budget.rate.period and not budget.policy.counts_faults]
+        return fewest_left(rates or visible)
 
     def reset(self, decision: Decision, budget: Budget) -> str:
         moment = decision.reset_ms(budget) if decision.refusal else budget.reset_ms

@@ -58,7 +58,7 @@ def watch_api_keys(current_request: ContextVar[HttpRequest | None]) -> None:
         finally:
             current_request.reset(token)
         if not allowed and self.get_key(request):
-            vars(http)["ratelimits_sent_secret"] = True
+            vars(http).setdefault("ratelimits_sent_secrets", []).append(self.get_key(request))
         if allowed and "_ratelimits_key" not in vars(http):  # The site's manager has answered from a cache.
             prefix = self.get_key(request).partition(".")[0]
             vars(http)["_ratelimits_key"] = self.model.objects.filter(prefix=prefix).first()

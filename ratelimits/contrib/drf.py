@@ -14,7 +14,10 @@ from rest_framework.permissions import SAFE_METHODS
 from ratelimits.exceptions import REFUSALS, RateLimited
 from ratelimits.http import credentials, flow
 from ratelimits.http.state import RequestState, current_request, forget_state, state_of
-from ratelimits.utils.internals import unwrap
+from ratelimits.utils.internals import parsed_bodies, unwrap
+
+# The modules whose authentication classes reject nothing but the `Authorization` header.
+_READ_AUTHORIZATION = ("rest_framework.authentication", "rest_framework_simplejwt.authentication", "knox.auth")
 
 
 def is_view(view: Any) -> bool:
@@ -71,15 +74,27 @@ def _refusal(state: RequestState) -> RateLimited:
 
 def _has_unknown_secret(request: Any, error: Exception) -> bool:
     """django-oauth-toolkit and djangorestframework-api-key treat a wrong secret as a missing one."""
-    sent = " " in request.META.get("HTTP_AUTHORIZATION", "").strip() or hasattr(request, "ratelimits_sent_secret")
+    sent = " " in request.META.get("HTTP_AUTHORIZATION", "").strip() or hasattr(request, "ratelimits_sent_secrets")
     anonymous = isinstance(error, NotAuthenticated) or not request.authenticators
     return sent and anonymous and not hasattr(request, "_ratelimits_key")
 
 
-def _note_wrong_guess(state: RequestState) -> None:
+def _rejected_token(request: Any, error: Exception) -> str | None:
+    """What a view's authentication has checked."""
+    modules = [type(authenticator).authenticate.__module__ for authenticator in request.authenticators]
+    if all(module in _READ_AUTHORIZATION for module in modules) or _is_bad_jwt(error):
+        return credentials.known_tokens(request)
+    return credentials.all_that_was_sent(request)
+
+
+def _is_bad_jwt(error: Exception) -> bool:
+    return getattr(error, "default_code", None) == "token_not_valid"
+
+
+def _note_wrong_guess(state: RequestState, token: str | None = None) -> None:
     """Once a site's handler has written the response, a wrong token cannot be told from a missing one."""
     if not (state.wrong_guesses or state.refusal):
-        credentials.rejected(state)
+        credentials.rejected(state, token=token)
 
 
 class _Watcher:
@@ -96,7 +111,8 @@ class _Watcher:
         if isinstance(error, REFUSALS):
             return flow.answer_raised(state, request, error)
         if isinstance(error, AuthenticationFailed):
-            _note_wrong_guess(state)
+            # Simple JWT's refresh view reads its token from the body. Any other view may have checked a password.
+            _note_wrong_guess(state, repr(parsed_bodies(self._view.request)) if _is_bad_jwt(error) else None)
         return self._handle_exception(error)
 
     def watch_initial(self) -> None:
@@ -114,14 +130,20 @@ class _Watcher:
             self._initial(request, *args, **kwargs)
         except (AuthenticationFailed, NotAuthenticated, PermissionDenied) as error:
             # An async view handles it on the event loop, so count it here.
-            if isinstance(error, AuthenticationFailed) or _has_unknown_secret(request, error):
-                _note_wrong_guess(state)
+            if isinstance(error, AuthenticationFailed):
+                _note_wrong_guess(state, credentials.all_that_was_sent(request))
+            elif _has_unknown_secret(request, error):
+                _note_wrong_guess(state, credentials.known_tokens(request))
             raise
         if watching and (state.refusal or not self.checked):
             require(request, view)
 
     def perform_authentication(self, request: Any) -> None:
-        self._authenticate(request)
+        try:
+            self._authenticate(request)
+        except AuthenticationFailed as error:
+            _note_wrong_guess(state_of(request), _rejected_token(request, error))
+            raise
         if not hasattr(unwrap(request), "auth"):  # A lazy view has not set it yet.
             return
         state = state_of(request)

@@ -107,13 +107,11 @@ def longest_wait(budgets: list[Budget]) -> Budget | None:
     return found
 
 
-def fewest_left(budgets: list[Budget], *, hidden_too: bool) -> Budget | None:
+def fewest_left(budgets: list[Budget]) -> Budget | None:
     """Of equals, the one that resets last: waiting for its reset is enough for both."""
     found = None
     for each in budgets:
-        if (hidden_too or each.policy.show_in_headers) and (
-            found is None or (each.remaining, found.reset_ms) < (found.remaining, each.reset_ms)
-        ):
+        if found is None or (each.remaining, found.reset_ms) < (found.remaining, each.reset_ms):
             found = each
     return found
 
@@ -135,7 +133,7 @@ class Decision:
     @property
     def budget(self) -> Budget | None:
         """The budget that refused, or else the one with the fewest left."""
-        return (self.refusal and self.refusal.budget) or fewest_left(self.budgets, hidden_too=True)
+        return (self.refusal and self.refusal.budget) or fewest_left(self.budgets)
 
     @property
     def limit(self) -> int | None:

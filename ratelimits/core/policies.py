@@ -14,7 +14,8 @@ from ratelimits.core.translation import gettext as _
 
 ENFORCE, SHADOW, OFF = MODES = ("enforce", "shadow", "off")
 ANYONE, ANONYMOUS, SIGNED_IN, API_KEY = WHO = ("anyone", "anonymous", "signed_in", "api_key")
-REQUESTS, SUCCESSES, FAILURES, BAD_CREDENTIALS = COUNTS = ("requests", "successes", "failures", "bad_credentials")
+COUNTS = ("requests", "attempts", "successes", "failures", "bad_credentials")
+REQUESTS, ATTEMPTS, SUCCESSES, FAILURES, BAD_CREDENTIALS = COUNTS
 LOCAL, ALLOW, REFUSE = ON_OUTAGE = ("local", "allow", "refuse")
 
 PLAIN_PARTS = ("ip", "user", "user_or_ip", "api_key", "route")
@@ -84,6 +85,20 @@ class PolicySpec:
     @property
     def has_slots(self) -> bool:
         return any(rate.window == AT_ONCE for rates in (self.limits, *self.tiers.values()) for rate in rates)
+
+    @property
+    def depends_on_outcome(self) -> bool:
+        """Whether it takes the view's answer to tell if a request counts."""
+        return self.counts not in (REQUESTS, ATTEMPTS)
+
+    @property
+    def counts_faults(self) -> bool:
+        """Whether a caller who does nothing wrong spends none of it."""
+        return self.counts in (FAILURES, BAD_CREDENTIALS)
+
+    def counts_refusal(self, status: int) -> bool:
+        """Whether it counts a request that another policy has refused with this status."""
+        return self.counts == ATTEMPTS or status in self.statuses
 
     @property
     def needs_identity(self) -> bool:

@@ -153,6 +153,13 @@ class Charges:
     def is_admitted(self) -> bool:
         return not self.refusal and not any(each.refused and not each.order.shadow for each in self.budgets)
 
+    def make_final(self) -> None:
+        """Nothing will settle these charges, so they stay whatever their policies count, and take no slot."""
+        self.budgets = [budget for budget in self.budgets if budget.order.window != AT_ONCE]
+        for budget in self.budgets:
+            budget.order = budget.order._replace(unsettled=False)
+        self.needs_settling = False
+
     def take(self, verdicts: list[Verdict], store: FailoverStore) -> None:
         del self.budgets[len(verdicts) :]  # A refusal before authentication leaves the rest unanswered.
         self.store = store
@@ -177,7 +184,7 @@ class Charges:
             self.budgets.append(Budget(spec, limit.rate, limit.key(key), order))
             self.needs_settling |= limit.needs_settling
         if spec.ban and limits:
-            self.has_bans, ban = True, policy.ban(key)
+            self.has_bans, ban = True, caller.ban(policy, key)
             for budget in self.budgets[-len(limits) :]:
                 budget.ban = ban
         return None

@@ -18,7 +18,6 @@ from ratelimits.engine.extra_keys import own_verdicts, with_extra_keys
 from ratelimits.engine.low_budgets import signal_low, signal_low_after, watch
 from ratelimits.engine.refusals import RecentRefusals
 from ratelimits.engine.reservations import Reservation
-from ratelimits.engine.room import AddressesWithRoom
 from ratelimits.engine.two_stores import charge_both, read_both
 from ratelimits.rules.cache import aget_rules, get_rules
 from ratelimits.rules.loading import RuleSet
@@ -52,7 +51,6 @@ class Limiter:
         self._now = clock or now_ms
         self._refusals = RecentRefusals(self._now)
         self.forget_refusals = self._refusals.clear
-        self.addresses_with_room = AddressesWithRoom()
 
     def decide(self, charges: Charges, reservation: Reservation | None = None) -> Decision:
         """Make all of the charges or none. Those that must be settled later go into the reservation."""

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from ratelimits.core.decision import Budget, Decision
-from ratelimits.core.orders import AT_ONCE, GIVE_BACK, KEEP, LEASE, RENEW, SETTLE, Order
+from ratelimits.core.orders import AT_ONCE, CHARGE, FIXED, GIVE_BACK, KEEP, LEASE, RENEW, SETTLE, Order
 from ratelimits.core.policies import BAD_CREDENTIALS, FAILURES, SUCCESSES, PolicySpec
 from ratelimits.engine.charges import Held
 from ratelimits.engine.extra_keys import own_verdicts, with_extra_keys
@@ -28,7 +28,7 @@ _awaiting: set[weakref.ref["Reservation"]] = set()
 
 
 def outcomes_of(status: int | None, *, wrong_credentials: bool) -> list[str]:
-    """What has happened to a request, to settle its charges by. One that was refused has no ``status``."""
+    """What has happened to a request, to settle its charges by. One that we refused is given no ``status``."""
     happened = [] if status is None else [SUCCESSES if status < 400 else FAILURES]
     return [*happened, BAD_CREDENTIALS] if wrong_credentials else happened
 
@@ -82,6 +82,10 @@ class Reservation:
         self._slots.extend([held for held in self._take_slots() if held[1].key not in keys])
         run_sync(give_back(charges, aio=False))
 
+    def cancel_repeats(self, fingerprint: str) -> None:
+        """Give back each charge whose budget has counted this fingerprint within its period."""
+        self.cancel([(store, budget) for store, budget in self._charges if _is_repeat(store, budget, fingerprint)])
+
     def close(self, happened: Collection[str] = OUTCOMES, status: int | None = None) -> None:
         """Settle all, and give the slots back. ``status`` is the response's, if there is one."""
         if settlement := self._closing(happened, status):
@@ -127,11 +131,24 @@ class Reservation:
             self.close()
 
 
+def _is_repeat(store: FailoverStore, budget: Budget, fingerprint: str) -> bool:
+    """A budget of one for each fingerprint, so that every worker knows what the others have counted."""
+    once = Order(CHARGE, FIXED, amount=1, capacity=1, period=budget.order.period)
+    try:
+        _, [verdict] = run_sync(store.run([(f"seen:{fingerprint}:{budget.key}", once)], aio=False))
+    except StoreError:
+        return False
+    return bool(verdict[0])
+
+
 def is_counted(policy: PolicySpec, happened: Collection[str], status: int | None) -> bool:
     """Whether a charge stays. If the outcome is unknown it does, except that a visitor who leaves has made no 404."""
-    if not policy.statuses or policy.counts not in happened:
-        return policy.counts in happened
-    return status in policy.statuses if status else not (policy.counts == FAILURES and SUCCESSES in happened)
+    if policy.statuses and status:
+        return status in policy.statuses  # Our own refusals count too, where their status is listed.
+    is_unknown = SUCCESSES in happened and FAILURES in happened
+    if policy.statuses and policy.counts == FAILURES and is_unknown:
+        return False
+    return policy.counts in happened
 
 
 async def give_back(charges: Sequence[Held], *, aio: bool) -> None:

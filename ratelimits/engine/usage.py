@@ -72,7 +72,7 @@ def _batches(rules: RuleSet, names: Collection[str], request: Any) -> list[Charg
                 if order.window != BUCKET:  # A verdict says only what is left, which would hide an overdraft.
                     order = order._replace(amount=MOST_USED, capacity=MOST_USED)
                 budgets.append(Budget(policy.spec, limit.rate, limit.key(keys[policy]), order))
-            if limits and (ban := policy.ban(keys[policy])):  # Read as a budget, so that `used` stays true.
+            if limits and (ban := caller.ban(policy, keys[policy])):  # Read as a budget, so that `used` stays true.
                 budgets.append(Budget(policy.spec, limits[0].rate, ban[0], ban[1]._replace(stage=0, shadow=True)))
     charges = Charges(caller, [], action=PEEK)
     return [charges.part(budgets[start : start + _BATCH]) for start in range(0, len(budgets), _BATCH)]

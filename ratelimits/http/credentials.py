@@ -4,15 +4,22 @@ A request is charged for one guess before its view runs. That charge is given ba
 kept when one is wrong, so each further guess needs a charge of its own.
 """
 
+import re
 from typing import Any
 
 from django.contrib.auth.signals import user_logged_in, user_login_failed
 from django.dispatch import receiver
+from django.http import HttpRequest
+from rest_framework.permissions import SAFE_METHODS
 
 from ratelimits.core.policies import BAD_CREDENTIALS
+from ratelimits.core.subjects import ident
 from ratelimits.engine.charges import Charges, applicable
 from ratelimits.engine.reservations import Reservation
 from ratelimits.http.state import RequestState, current_request, state_of
+
+# Proxies and tracing libraries give each request its own value of these.
+_is_for_tracing = re.compile("trace|baggage|request-(id|start)|correlation|-ray$|-cf-id$|-b3-", re.IGNORECASE).search
 
 
 def charge_guess(state: RequestState) -> Reservation | None:
@@ -39,11 +46,34 @@ def accepted(state: RequestState) -> None:
         state.reservation.split_off(BAD_CREDENTIALS).settle(())
 
 
-def rejected(state: RequestState, guess: Reservation | None = None) -> None:
-    """A guess was checked and was wrong. It stays charged whatever the response."""
+def rejected(state: RequestState, guess: Reservation | None = None, *, token: str | None = None) -> None:
+    """A guess was checked and was wrong. It stays charged whatever the response.
+
+    Repeating a ``token`` is no new guess. It must hold all that was checked, or the rest could be guessed for free.
+    """
     state.wrong_guesses += 1
-    if guess := guess or charge_guess(state):
-        guess.settle([BAD_CREDENTIALS])
+    guess = guess or charge_guess(state)
+    if guess is None:
+        return
+    if token and state.limiter:
+        guess.cancel_repeats(ident("token", token, state.limiter.rules.salt))
+    guess.settle([BAD_CREDENTIALS])
+
+
+def known_tokens(request: HttpRequest) -> str | None:
+    """The ``Authorization`` header, and the tokens that adapters have noted. None if there is a password."""
+    header = request.META.get("HTTP_AUTHORIZATION", "")
+    if header.strip().lower().startswith("basic"):
+        return None
+    return repr([header, *getattr(request, "ratelimits_sent_secrets", ())])
+
+
+def all_that_was_sent(request: HttpRequest) -> str | None:
+    """For where the site's own code reads the token, from any part of the request. None if there may be a password."""
+    if known_tokens(request) is None or request.method not in SAFE_METHODS or request.META.get("CONTENT_LENGTH"):
+        return None
+    headers = sorted(header for header in request.headers.items() if not _is_for_tracing(header[0]))
+    return repr([request.get_full_path(), headers])
 
 
 @receiver(user_login_failed)
@@ -51,7 +81,8 @@ def _sign_in_failed(**kwargs: Any) -> None:
     if request := current_request.get():
         state = state_of(request)
         if not state.sign_in_counted:
-            rejected(state)
+            # Given no credentials, as by django-oauth-toolkit's middleware, a backend reads a token off the request.
+            rejected(state, token=None if kwargs.get("credentials") else all_that_was_sent(request))
         state.sign_in_counted = False
 
 

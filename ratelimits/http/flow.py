@@ -13,10 +13,10 @@ from django.http import HttpRequest, HttpResponseBase
 from rest_framework.exceptions import AuthenticationFailed
 from rest_framework.permissions import SAFE_METHODS
 
-from ratelimits.callers.addresses import client_address
 from ratelimits.callers.caller import Caller
 from ratelimits.core.decision import Decision
 from ratelimits.engine.activity import recorder
+from ratelimits.engine.attempts import charges_for_refusal, owed_for_refusal
 from ratelimits.engine.charges import Charges, applicable
 from ratelimits.engine.limiter import Limiter, aget_limiter, get_limiter
 from ratelimits.engine.reservations import Reservation, outcomes_of
@@ -92,9 +92,7 @@ def check(state: RequestState, request: Any, *, authenticated: bool, scopes: Nam
     for stage in _stages(state, limiter, request, scopes, required, authenticated=authenticated):
         if not state.refusal and (charges := _charges(state, limiter, request, stage)):
             state.add(limiter.decide(charges, state.reservation))
-            if state.address_key:
-                limiter.addresses_with_room.note(state.address_key, charges)
-            if state.match.counts_credentials or (state.refusal and request_refused.receivers):
+            if _needs_follow_up(state):
                 _follow_up(state, request)
     return not state.refusal
 
@@ -110,9 +108,7 @@ async def acheck(state: RequestState, request: HttpRequest, *, authenticated: bo
             charges = _charges(state, limiter, request, stage)
         if charges:
             state.add(await limiter.adecide(charges, state.reservation))
-            if state.address_key:
-                limiter.addresses_with_room.note(state.address_key, charges)
-            if state.match.counts_credentials or (state.refusal and request_refused.receivers):
+            if _needs_follow_up(state):
                 await sync_to_async(_follow_up)(state, request)
     return not state.refusal
 
@@ -139,7 +135,7 @@ def _stages(
 def _charges(state: RequestState, limiter: Limiter, request: Any, stage: int) -> Charges | None:
     """What is due at this stage. This may load the user and run the site's functions."""
     match, overrides = state.match, limiter.rules.overrides
-    if match.is_console and getattr(getattr(request, "user", None), "is_superuser", False):
+    if match.is_open_to_operators and is_operator(getattr(request, "user", None)):
         return None  # Whatever else is refused, an operator can get in to fix it.
     if match.missing:
         state.set_refusal(missing_policy(match.missing))
@@ -148,9 +144,6 @@ def _charges(state: RequestState, limiter: Limiter, request: Any, stage: int) ->
         policies, identify = match.policies, match.needs_identity or overrides.blocks_by_identity
     else:
         policies, identify = match.address_policies, False
-        if match.may_join_checks:
-            state.address_key = policies, client_address(request, limiter.rules.conf).caller
-            policies = () if state.address_key in limiter.addresses_with_room else policies
     if state.applied:  # One that did not apply stays open: a later entry point may yet know a token's user.
         policies = tuple(policy for policy in policies if policy.name not in state.applied)
     if not (policies or overrides.blocks or (identify and match.counts_credentials)):
@@ -162,6 +155,11 @@ def _charges(state: RequestState, limiter: Limiter, request: Any, stage: int) ->
     if charges.needs_settling and not state.reservation:
         state.reservation = Reservation()
     return charges
+
+
+def is_operator(user: Any) -> bool:
+    """Whether the user is staff with any of this app's permissions. Each page asks for its own."""
+    return getattr(user, "is_staff", False) and bool(user.has_module_perms("ratelimits"))
 
 
 def _may_block(state: RequestState, limiter: Limiter, request: HttpRequest, stage: int) -> bool:
@@ -182,11 +180,34 @@ def enter_api(state: RequestState, api_request: Any) -> None:
     state.api_request = api_request
 
 
+def _needs_follow_up(state: RequestState) -> bool:
+    if state.refusal:
+        return state.match.counts_refusals or bool(request_refused.receivers)
+    return state.match.counts_credentials
+
+
 def _follow_up(state: RequestState, request: Any) -> None:
     if state.decision and state.refusal:
+        _count_refusal(state, request)
         signal_refusal(request, state.decision)
-    elif state.match.counts_credentials and state.caller and state.caller.user_pk is not None:
+    elif state.caller and state.caller.user_pk is not None:
         credentials.accepted(state)
+
+
+def _count_refusal(state: RequestState, request: Any) -> None:
+    """Charge the policies that count a request although another has refused it."""
+    assert state.limiter and state.caller and state.decision
+    caller = state.caller
+    policies = state.match.policies
+    if state.stage != IDENTITY_CHECKED and "HTTP_AUTHORIZATION" in request.META:
+        policies = state.match.address_policies  # The credential stays unchecked, so nobody knows who is calling.
+    owed = owed_for_refusal(state.decision, policies)
+    if not any(policy.needs_identity for policy in owed):
+        policies = state.match.address_policies
+    elif not caller.identified:
+        caller.identify()
+    for charges in charges_for_refusal(caller, owed, policies):
+        state.add(state.limiter.decide(charges))
 
 
 def signal_refusal(request: Any, decision: Decision) -> None:
@@ -266,7 +287,8 @@ def _check_on_the_way_out(state: RequestState, request: HttpRequest, response: H
         if request.resolver_match and not state.api_request:  # Its wrapper does work of its own, so check it sooner.
             _plain_views[request.resolver_match.func] = True
     if not state.wrong_guesses and state.caller and isinstance(state.caller.api_error, AuthenticationFailed):
-        credentials.rejected(state)  # Sent for a cached page, whose headers would show a right guess.
+        # It was sent for a cached page, whose headers would show a right guess.
+        credentials.rejected(state, token=credentials.all_that_was_sent(request))
 
 
 def abandon(state: RequestState) -> None:

@@ -38,7 +38,6 @@ class RequestState:
     match: RouteMatch = NO_MATCH
     caller: Caller | None = None
     charges: Charges | None = None  # The last stage's.
-    address_key: object = None  # In the limiter's `addresses_with_room`, where the two checks may be joined.
     api_request: Any = None  # As the API framework has it, and as the site's functions expect it from then on.
 
     # What the checks have decided.
@@ -59,12 +58,12 @@ class RequestState:
         """Join a further decision's budgets to those that have counted the request, and take on its refusal."""
         if self.decision and decision is not self.decision:
             budgets = list({budget.key: budget for budget in (*self.decision.budgets, *decision.budgets)}.values())
-            refusal = decision.refusal
-            if refusal and refusal.budget:  # The retry has to pass the earlier budgets too.
+            refusal = decision.refusal or self.refusal
+            if refusal and refusal.budget:  # The retry has to pass all of the budgets.
                 refusal = Refusal.over_budget(refusal.budget, budgets, refusal.request_id)
             self._counted = self._counted or list(self.decision.counted)
             self._counted += decision.counted
-            decision = Decision(decision.now_ms, budgets, refusal or self.refusal, self._counted)
+            decision = Decision(decision.now_ms, budgets, refusal, self._counted)
         self.decision, self.refusal = decision, decision.refusal
 
     def reopen(self) -> None:

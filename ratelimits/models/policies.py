@@ -171,6 +171,7 @@ class Policy(ValidatedModel):
         default=spec.REQUESTS,
         choices=[
             (spec.REQUESTS, _("All requests")),
+            (spec.ATTEMPTS, _("All requests, even those that another policy refuses")),
             (spec.SUCCESSES, _("Successful requests (status under 400)")),
             (spec.FAILURES, _("Failed requests (status 400 and up)")),
             (spec.BAD_CREDENTIALS, _("Wrong passwords, tokens and keys")),

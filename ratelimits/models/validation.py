@@ -9,7 +9,7 @@ from django.db import models
 
 from ratelimits.conf import has_middleware, read_settings
 from ratelimits.core.errors import quote
-from ratelimits.core.policies import PLAIN_PARTS, REQUESTS, Fault, PolicySpec, parse_policy
+from ratelimits.core.policies import PLAIN_PARTS, Fault, PolicySpec, parse_policy
 from ratelimits.core.rates import UNLIMITED
 from ratelimits.core.translation import gettext as _
 from ratelimits.models.revision import NotingManager
@@ -100,7 +100,7 @@ def _check_wiring(specs: Mapping[str, PolicySpec], tiers: Collection[str]) -> It
         for tier in spec.tiers:
             if tier not in tiers:
                 yield Fault(name, f"tiers.{tier}", tier, _("There is no such tier.") + _one_of(tiers))
-        if spec.counts != REQUESTS and not middleware:
+        if spec.depends_on_outcome and not middleware:
             message = _("To count only some results, the site needs %(path)s in MIDDLEWARE.", path=_MIDDLEWARE)
             yield Fault(name, "counts", spec.counts, message)
         if spec.has_slots and not middleware:

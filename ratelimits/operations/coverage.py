@@ -179,6 +179,7 @@ def whom_it_counts(policy: LivePolicy) -> list[str]:
         fields.ANONYMOUS: _("only for anonymous callers"),
         fields.SIGNED_IN: _("only for signed-in users"),
         fields.API_KEY: _("only for callers with an API key"),
+        fields.ATTEMPTS: _("requests that another limit refuses count too"),
         fields.SUCCESSES: _("only successful requests count"),
         fields.FAILURES: _("only failed requests count"),
         fields.BAD_CREDENTIALS: _("only wrong credentials count"),
@@ -190,7 +191,7 @@ def whom_it_counts(policy: LivePolicy) -> list[str]:
 def _uncounted(policy: LivePolicy, credential: str) -> tuple[str, ...]:
     """The requests that the policy does not count, even from a caller whom it is for."""
     counts, statuses = policy.spec.counts, policy.spec.statuses
-    counts_all = counts == fields.REQUESTS or (credential == WRONG and counts != fields.SUCCESSES)
+    counts_all = not policy.spec.depends_on_outcome or (credential == WRONG and counts != fields.SUCCESSES)
     others = _("responses other than %s") % get_text_list([*map(str, statuses)], _("or"))
     return (
         *([others] if statuses else [] if counts_all else [str(_UNCOUNTED[counts])]),

@@ -21,6 +21,7 @@ from ratelimits.core.policies import ANONYMOUS, OFF, SIGNED_IN
 from ratelimits.core.routes import METHODS
 from ratelimits.engine.charges import Charges, applicable, terms
 from ratelimits.engine.limiter import get_limiter
+from ratelimits.http.flow import is_operator
 from ratelimits.http.unresolved import is_redirected_by_django
 from ratelimits.operations import coverage
 from ratelimits.operations.budgets import Gauge, Pairs, Stores, terms_in_words
@@ -144,8 +145,8 @@ class Explanation:
     def _why_unchecked(self, credential: str) -> str:
         if not (has_middleware() or (self.endpoint and coverage.limits_itself(self.endpoint, self.simulation.method))):
             return _("there is no RateLimitMiddleware, and the view has no PolicyThrottle or @ratelimit.")
-        if self.match.is_console and credential == SESSION and getattr(self.simulation.user, "is_superuser", False):
-            return _("no policy or block keeps a superuser from this page.")
+        if self.match.is_open_to_operators and credential == SESSION and is_operator(self.simulation.user):
+            return _("no policy or block keeps an operator from this page.")
         if not self.endpoint and is_redirected_by_django(self.simulation.request(), HttpResponseNotFound()):
             return _("Django redirects this path to add a slash or a language, and only the next request counts.")
         return ""

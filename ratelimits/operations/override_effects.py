@@ -14,7 +14,7 @@ from ratelimits.callers.caller import Caller
 from ratelimits.callers.credentials import find_key
 from ratelimits.core.addresses import parse_address
 from ratelimits.core.errors import InvalidValue
-from ratelimits.core.policies import ANONYMOUS, ANYONE, OFF, REQUESTS, SHADOW, SIGNED_IN
+from ratelimits.core.policies import ANONYMOUS, ANYONE, OFF, SHADOW, SIGNED_IN
 from ratelimits.core.rates import AT_ONCE, Rate
 from ratelimits.core.subjects import Subject
 from ratelimits.engine.charges import ORDINARY, terms
@@ -179,8 +179,8 @@ def _blocks_operator(override: Override, row: Row, rules: RuleSet, request: Any)
         effect = _("This blocks your own account: %s will answer you 403.") % (few_pages or _("the admin"))
     if few_pages:
         return effect
-    if request.user.is_superuser:
-        return effect + " " + _("As a superuser you keep the rate limit pages, but only until you are signed out.")
+    if request.user.has_perm("ratelimits.delete_override"):
+        return effect + " " + _("You keep the rate limit pages, but only until you are signed out.")
     return effect + " " + _("You will not be able to undo it here.")
 
 
@@ -233,7 +233,7 @@ def _caps(raised: dict[LivePolicy, list[Rate]], caller: PretendCaller) -> Iterat
     live = [each for each in caller.rules.policies.values() if each.spec.mode != OFF] if raised else []
     reach = Reach.of(each.spec for each in live)
     covered = {each: set(map(str, reach.endpoints[each.name])) for each in live}
-    for wider in (each for each in live if each.enforced and each.spec.counts == REQUESTS and not each.spec.cost):
+    for wider in (each for each in live if each.enforced and not (each.spec.depends_on_outcome or each.spec.cost)):
         allowed = _rates(terms(wider, caller).limits)
         for policy, rates in raised.items():
             own, other = covered[policy], covered[wider]

@@ -12,7 +12,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ratelimits.conf import Conf, has_middleware
-from ratelimits.core.policies import ENFORCE, REQUESTS, SUCCESSES, PolicySpec, parse_policy
+from ratelimits.core.policies import ENFORCE, PolicySpec, parse_policy
 from ratelimits.core.rates import Rate
 from ratelimits.core.routes import REST, Route
 from ratelimits.models import Override, Policy, Tier
@@ -96,11 +96,11 @@ def _surprises(specs: Collection[PolicySpec], reach: Reach) -> Iterator[str]:
 def _keeping_staff_out(spec: PolicySpec, rows: list[Covered]) -> Iterator[str]:
     tight = [rate for rate in spec.limits if rate.capacity <= _REQUESTS_TO_UNDO and rate.seconds >= 60]
     needed = (row for row in rows if _PAGES_TO_UNDO.intersection(row.endpoint.url_names))
-    is_counting = spec.mode == ENFORCE and spec.counts in (REQUESTS, SUCCESSES)
+    is_counting = spec.mode == ENFORCE and not spec.counts_faults
     if tight and is_counting and any(dict(row.callers).get(SESSION) for row in needed):
         effect = _(
-            "Policy %(policy)s allows only %(rates)s in the admin too, which can keep out staff who are not "
-            "superusers. To prevent that, exclude the admin's URLs."
+            "Policy %(policy)s allows only %(rates)s in the admin too, which can keep staff from their work. "
+            "To prevent that, exclude the admin's URLs."
         )
         yield effect % {"policy": spec.name, "rates": rates_in_words(tight)}
 

@@ -6,7 +6,7 @@ from uuid import UUID
 from django.http import HttpRequest
 
 from ratelimits.conf import Conf
-from ratelimits.core.policies import BAD_CREDENTIALS, OFF, REQUESTS, SUCCESSES, PolicySpec
+from ratelimits.core.policies import ATTEMPTS, BAD_CREDENTIALS, OFF, PolicySpec
 from ratelimits.core.routes import Route, RouteTable, split_path
 from ratelimits.responses import Responder
 from ratelimits.rules.policies import LivePolicy
@@ -33,6 +33,9 @@ class RouteMatch:
 
         self.route = f"{runs_as} {endpoint.path if endpoint else '(no such page)'}"
         self.is_console = bool(endpoint and endpoint.is_console)
+        # An operator who is signed in must not get to guess other people's passwords at will.
+        is_signing_in = method == "POST" and getattr(request.resolver_match, "url_name", None) == "login"
+        self.is_open_to_operators = self.is_console and not is_signing_in
         self.given = given
         self.names = frozenset((*naming.required, *(() if naming.dynamic else naming.scopes), *given))
         # What a view that picks its scope at run time would pick, for a request that never gets that far.
@@ -66,16 +69,13 @@ class RouteMatch:
         self.address_policies = tuple(policy for policy in self.policies if not policy.needs_identity)
         likely = [matcher.policies[name] for name in self.likely_names if name in matcher.policies]
         self.counts_credentials = any(policy.spec.counts == BAD_CREDENTIALS for policy in (*live, *likely))
+        self.counts_refusals = any(policy.spec.counts == ATTEMPTS or policy.spec.statuses for policy in live)
         self.needs_identity = self.counts_credentials or self.policies != self.address_policies
 
         # Whether working out the charges may run the site's code, query the database or parse a body.
         needs_thread = self.is_console or bool(django_tenants())
         self.address_may_block = needs_thread or any(policy.may_block for policy in self.address_policies)
         self.may_block = needs_thread or any(policy.may_block for policy in self.policies)
-
-        # Whether one call after authentication could check all of the policies. No guess may be tried before its check.
-        has_both = self.address_policies and self.address_policies != self.policies
-        self.may_join_checks = bool(has_both) and not (self.counts_credentials or self.address_may_block)
 
         first = min(matcher.responders.find(methods, paths, views), key=lambda found: found[1][0], default=None)
         self.responder: Responder = first[1][1]() if first else Responder()
@@ -99,7 +99,7 @@ class RouteMatch:
 
 
 def _is_spent_by_looking(policy: LivePolicy | None) -> bool:
-    return bool(policy and policy.is_in_usage and policy.spec.counts in (REQUESTS, SUCCESSES))
+    return bool(policy and policy.is_in_usage and not policy.spec.counts_faults)
 
 
 class Matcher:

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from ratelimits.core.addresses import NO_ADDRESS
 from ratelimits.core.orders import Entry, Order
-from ratelimits.core.policies import ENFORCE, PLAIN_PARTS, REQUESTS, SHADOW, PolicySpec, parse_policy
+from ratelimits.core.policies import ENFORCE, PLAIN_PARTS, SHADOW, PolicySpec, parse_policy
 from ratelimits.core.rates import AT_ONCE, BUCKET, CALENDAR, Rate, billing_period, parse_rates
 from ratelimits.core.routes import Route
 from ratelimits.models.policies import StoredPolicy
@@ -97,9 +97,9 @@ class LivePolicy:
                 self._as_own(Order.of(rate))._replace(
                     lengths=self._ban.lengths if self._ban else b"",
                     count_refused=self.spec.count_refused,
-                    unsettled=self.spec.counts != REQUESTS and rate.window != AT_ONCE,
+                    unsettled=self.spec.depends_on_outcome and rate.window != AT_ONCE,
                 ),
-                self.spec.counts != REQUESTS or rate.window == AT_ONCE,
+                self.spec.depends_on_outcome or rate.window == AT_ONCE,
             )
             for rate in rates
         )

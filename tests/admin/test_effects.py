@@ -84,7 +84,7 @@ def test_a_route_that_matches_no_url(admin_client, capsys, route, advice):
 def test_a_limit_that_would_keep_staff_out_of_the_admin(admin_client, changes, asks):
     response = admin_client.post(url("policy_add"), POLICY | {"routes": "/**"} | changes)
     effect = (
-        "Policy p allows only 5 per minute in the admin too, which can keep out staff who are not superusers. "
+        "Policy p allows only 5 per minute in the admin too, which can keep staff from their work. "
         "To prevent that, exclude the admin's URLs."
     )
     assert (asked(response), Policy.objects.exists()) == ([effect] * asks, not asks)

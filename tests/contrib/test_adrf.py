@@ -8,7 +8,7 @@ from rest_framework.response import Response
 
 from ratelimits import ratelimit
 from tests.helpers import make_policy, statuses
-from tests.support.clients import token
+from tests.support.clients import token, wrong_token
 
 
 class Bare(APIView):
@@ -43,5 +43,5 @@ def test_token_users_have_a_budget_each(client, alice, bob, url):
 
 def test_wrong_tokens_are_charged(client, alice):
     make_policy("p", "2/hour", routes=["/**"], per=["ip"], counts="bad_credentials")
-    assert statuses(lambda: client.post("/bare", headers={"Authorization": "Token wrong"}), 3) == [401, 401, 429]
+    assert statuses(lambda: client.post("/bare", **wrong_token()), 3) == [401, 401, 429]
     assert client.post("/bare", **token(alice)).status_code == 429

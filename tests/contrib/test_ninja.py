@@ -51,7 +51,7 @@ def test_wrong_tokens_count_by_address_and_spend_no_users_budget(get):
 @pytest.mark.parametrize("path", ["sync", "async"])
 def test_bad_credentials(get, path):
     make_policy("p", "2/min", routes=["/api/**"], per=["ip"], counts="bad_credentials")
-    sent = ["alice", "", "", "alice", "wrong", "wrong", "alice"]
+    sent = ["alice", "", "", "alice", "wrong", "other", "alice"]
     assert [get(path, token).status_code for token in sent] == [200, 401, 401, 200, 401, 401, 429]
 
 
@@ -61,7 +61,9 @@ def test_bad_credentials(get, path):
 )
 def test_bad_credentials_of_other_kinds(get, path, right, wrong):
     make_policy("p", "2/min", routes=["/api/**"], per=["ip"], counts="bad_credentials")
-    refused = [get(path, Authorization=each).status_code == 429 for each in (right, "", wrong, right, wrong, right)]
+    refused = [
+        get(path, Authorization=each).status_code == 429 for each in (right, "", wrong, right, wrong + "YWJj", right)
+    ]
     assert refused == [False] * 5 + [True]
 
 
@@ -149,3 +151,8 @@ def test_its_schema_has_the_429_and_the_headers(client):
     assert "X-RateLimit-Limit" in responses["200"]["headers"]
     assert "code" in responses["429"]["content"]["application/problem+json"]["schema"]["properties"]
     assert "429" not in paths["/api/sync"]["get"]["responses"]
+
+
+def test_repeating_a_rejected_token_is_one_guess(get):
+    make_policy("p", "2/min", routes=["/api/**"], per="ip", counts="bad_credentials")
+    assert [get("sync", each).status_code for each in ("old", "old", "old", "other", "alice")] == [401] * 4 + [429]

@@ -17,7 +17,7 @@ from rest_framework.decorators import api_view
 from rest_framework.response import Response
 from strawberry.django.views import GraphQLView
 
-from tests.support.clients import Caller, budget, hang_up, wait
+from tests.support.clients import Caller, budget, hang_up, wait, wrong_token
 from tests.support.commands import import_policies, run
 from tests.support.internals import instead_of_waiting
 from tests.support.manual import read_blocks
@@ -159,7 +159,7 @@ def test_protecting_sign_in(follow):
 
     assert [sign_in("bob", "right") for _ in range(25)] == [302] * 25
     assert [sign_in(f"user{n}", "wrong") for n in range(10)] == [200] * 10
-    Caller(headers={"Authorization": "Token wrong"}).drain(10, "GET /api/messages", status=401)
+    assert [Caller().send("GET /api/messages", **wrong_token()).status_code for _ in range(11)] == [401] * 10 + [429]
     assert (sign_in("bob", "right"), alice.send("GET /api/messages").status_code) == (429, 429)
     guesser = Caller(address="192.0.2.2")
     guesses = [guesser.post("/accounts/login/", {"username": "alice", "password": "wrong"}) for _ in range(5)]

@@ -8,7 +8,7 @@ from rest_framework.authtoken.models import Token
 from ratelimits import peek, reset
 from tests.helpers import make_policy, statuses
 from tests.support import views
-from tests.support.clients import T0, left, token
+from tests.support.clients import T0, left, token, wrong_token
 
 pytestmark = [pytest.mark.usefixtures("site"), pytest.mark.filterwarnings("ignore:The HMAC key")]
 JSON = "application/json"
@@ -215,13 +215,13 @@ def steady_headers(response):
 
 
 @pytest.mark.parametrize(
-    ("path", "wrong"), [("/private", "Token wrong"), ("/private", "Basic YWxpY2U6bm8="), ("/jwt", "Bearer a.b.c")]
+    ("path", "wrong"), [("/private", "Token wrong{}"), ("/private", "Basic YWxpY2U6bm8="), ("/jwt", "Bearer a.b.c{}")]
 )
 def test_once_wrong_tokens_have_spent_the_budget_a_right_one_is_refused_alike(client, alice, clock, path, wrong):
     limit("2/min", counts="bad_credentials", per="ip")
     assert statuses(lambda: client.get(path), 3) == [401] * 3  # No credential is no guess.
     assert statuses(lambda: client.get(path, **token(alice)), 3) == [200] * 3
-    assert statuses(lambda: client.get(path, headers={"Authorization": wrong}), 2) == [401] * 2
+    assert [client.get(path, headers={"Authorization": wrong.format(n)}).status_code for n in (1, 2)] == [401] * 2
     bad, good = client.get(path, headers={"Authorization": wrong}), client.get(path, **token(alice))
     assert (bad.status_code, steady_headers(bad)) == (429, steady_headers(good))
 
@@ -229,7 +229,7 @@ def test_once_wrong_tokens_have_spent_the_budget_a_right_one_is_refused_alike(cl
 def test_wrong_tokens_still_count_once_another_budget_turns_their_errors_into_refusals(client, alice):
     limit("3/min", counts="bad_credentials", per="ip")
     limit("1/min", name="late")
-    assert statuses(lambda: client.get("/private", **WRONG), 3) == [401, 429, 429]
+    assert statuses(lambda: client.get("/private", **wrong_token()), 3) == [401, 429, 429]
     assert client.get("/private", **token(alice)).status_code == 429
 
 

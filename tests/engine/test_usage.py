@@ -19,13 +19,12 @@ from ratelimits.models import Override
 from ratelimits.views import my_usage, ninja_usage
 from tests.helpers import make_policy, statuses
 from tests.support import billing, ninja_site, urls
-from tests.support.clients import T0, token
+from tests.support.clients import T0, token, wrong_token
 from tests.support.commands import run
 
 api = NinjaAPI(auth=ninja_site.Bearer(), urls_namespace="usage")
 api.get("/usage")(ninja_usage)
 urlpatterns = [path("usage", my_usage), path("ninja/", api.urls), *urls.urlpatterns]
-WRONG = {"headers": {"Authorization": "Token wrong"}}
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +64,7 @@ def test_the_view_needs_nothing_of_the_sites_defaults(client, alice, monkeypatch
     monkeypatch.setattr(APIView, "authentication_classes", [TokenAuthentication])
     monkeypatch.setattr(APIView, "permission_classes", [IsAdminUser])
     make_policy("p", "5/min", per="user")
-    assert client.get("/usage", **WRONG).status_code == 401
+    assert client.get("/usage", **wrong_token()).status_code == 401
     client.force_login(alice)
     assert used(client.get("/usage", headers={"Accept": "text/html,*/*;q=0.8"})) == {"p": 0}
     assert client.post("/usage").status_code == 405
@@ -160,7 +159,7 @@ def test_a_hidden_policy_or_one_that_names_the_view_limits_it(client, fields):
 def test_the_view_is_no_place_to_guess_tokens(client, alice, counts):
     make_policy("p", "2/min", routes="/**", per="ip", counts=counts)
     assert statuses(lambda: client.get("/usage", **token(alice)), 3) == [200] * 3
-    assert statuses(lambda: client.get("/usage", **WRONG), 3) == [401, 401, 429]
+    assert statuses(lambda: client.get("/usage", **wrong_token()), 3) == [401, 401, 429]
     assert client.get("/usage", **token(alice)).status_code == 429
 
 

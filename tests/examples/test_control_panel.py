@@ -79,10 +79,10 @@ def test_the_window_slides_in_six_steps(clock):
     assert (wait(refusal), refusal["X-RateLimit-Reset"]) == (20, str(T0 + 80))
 
 
-def test_a_named_policy_counts_toward_global_too():
+def test_global_counts_what_a_named_policy_refuses():
     alice = Caller("alice")
-    alice.drain(5, "POST /api/contact")
-    assert budget(alice.send("GET /api/servers")) == (1200, 1194)
+    assert alice.repeat(10, "POST /api/contact") == {200: 5, 429: 5}
+    assert budget(alice.send("GET /api/servers")) == (1200, 1189)
 
 
 def test_plugins_have_a_budget_each_and_a_named_tier_replaces_the_default():

@@ -167,6 +167,11 @@ def test_the_address_counts_what_an_endpoint_limit_refuses():
     assert budget(alice.send(DOMAINS)) == (300, 284)
 
 
+def test_the_key_counts_what_an_endpoint_limit_refuses():
+    assert Caller("alice").repeat(299, CONSOLE) == {200: 10, 429: 289}
+    assert code(Caller("alice", ELSEWHERE).drain(1, DOMAINS)) == "API_KEY_RATE_LIMIT_EXCEEDED"
+
+
 def test_every_response_has_the_three_headers():
     answers = [Caller("alice").send(DOMAINS), Caller().send(DOMAINS), Caller("alice").send("GET /api/nothing")]
     assert [(each.status_code, *budget(each)) for each in answers] == [

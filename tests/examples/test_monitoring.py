@@ -62,7 +62,7 @@ def test_test_alerts_share_five_with_the_portal_and_the_api_call_counts_twice():
     assert [budget(alice.send(f"POST /api/v1/{ALERT}")) for _ in range(2)] == [(5, 4), (5, 3)]
     portal("bob").drain(3, f"POST /portal/{ALERT}")
     assert alice.send(f"POST /api/v1/{ALERT}").status_code == 429
-    assert budget(alice.send(HOSTS)) == (120, 117)
+    assert budget(alice.send(HOSTS)) == (120, 116)
     assert budget(Caller("carol").send(f"POST /api/v1/{ALERT}")) == (5, 4)
 
 

@@ -36,24 +36,7 @@ def test_an_early_policy_counts_wrong_tokens_and_refuses_before_checking_one(cli
         assert client.get("/private", **right).status_code == 429
 
 
-@pytest.mark.parametrize("protocol", ["wsgi", "asgi"])
-@pytest.mark.parametrize(("counts", "calls"), [("requests", [2] + [1] * 8 + [2] * 31), ("bad_credentials", [3] * 40)])
-def test_an_address_with_room_takes_one_call(client, async_client, alice, monkeypatch, protocol, counts, calls):
-    make_policy("address", "40/min", routes="/private", per="ip", counts=counts)
-    make_policy("user", "100/min", routes="/private")
-    get, right, made = client.get if protocol == "wsgi" else async_to_sync(async_client.get), token(alice), []
-
-    def count(seconds):
-        made[-1] += 1
-
-    monkeypatch.setattr("ratelimits.stores.failover.latency_observers", [count])
-    for _ in range(40):
-        made.append(0)
-        assert get("/private", **right).status_code == 200
-    assert made == calls
-
-
-def test_an_address_that_another_process_has_used_up_is_refused_and_then_loads_no_user(
+def test_an_address_that_another_process_has_used_up_is_refused_and_loads_no_user(
     client, alice, django_assert_num_queries
 ):
     make_policy("address", "100/min", routes="/private", per="ip")
@@ -61,7 +44,6 @@ def test_an_address_that_another_process_has_used_up_is_refused_and_then_loads_n
     right = token(alice)
     assert [client.get("/private", **sent).status_code for sent in (right, right, WRONG)] == [200, 200, 401]
     assert charge("address", key="127.0.0.1", cost=97).remaining == 0
-    assert client.get("/private", **right).status_code == 429
     with django_assert_num_queries(0):
         assert client.get("/private", **right).status_code == 429
     assert peek("user", key=alice).remaining == 98

@@ -14,7 +14,7 @@ from ratelimits import ratelimit
 from ratelimits.models import Override
 from tests.helpers import make_policy, statuses
 from tests.servers import program
-from tests.support.clients import MIDDLEWARE, left, token
+from tests.support.clients import MIDDLEWARE, left, token, wrong_token
 from tests.support.views import Api, plain
 
 UPDATE, FETCH = "django.middleware.cache.UpdateCacheMiddleware", "django.middleware.cache.FetchFromCacheMiddleware"
@@ -109,7 +109,7 @@ def test_so_is_a_304_from_djangos_decorator(client, alice, bob):
 def test_a_wrong_token_sent_for_a_cached_page_is_a_bad_credential(client):
     make_policy("p", "2/min", routes=["/**"], per=["ip"], counts="bad_credentials")
     assert statuses(lambda: client.get("/cached-api"), 3) == [200] * 3
-    assert statuses(lambda: client.get("/cached-api", headers={"Authorization": "Token wrong"}), 3) == [200, 200, 429]
+    assert statuses(lambda: client.get("/cached-api", **wrong_token()), 3) == [200, 200, 429]
 
 
 def test_a_client_that_prefers_problem_json_gets_it(client):

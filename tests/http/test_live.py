@@ -286,16 +286,39 @@ def test_curl_succeeds_on_its_first_retry(gunicorn):
 
 @pytest.mark.parametrize(
     ("path", "headers", "calls"),
-    [("/free/api", ALICE, 0), ("/early/api", ALICE, 1), ("/both/api", ALICE, 1), ("/both/plain", {}, 1)],
+    [("/free/api", ALICE, 0), ("/early/api", ALICE, 1), ("/both/api", ALICE, 2), ("/both/plain", {}, 1)],
 )
-def test_a_caller_with_room_takes_one_store_call(server, module_redis, path, headers, calls):
+def test_each_check_takes_one_store_call(server, module_redis, path, headers, calls):
     server.get(path, headers=headers)  # Loads the script.
     with module_redis.commands() as sent:
         for _ in range(5):
             assert server.get(path, headers=headers).status == 200
     made = len([command for command in sent if "{ip:" in command or "{user:" in command])
-    first_in_each_worker = 2 if path == "/both/api" else 0  # That one checks the address by itself.
-    assert 5 * calls <= made <= 5 * calls + first_in_each_worker
+    assert made == 5 * calls
+
+
+@pytest.mark.parametrize("kind", ["uvicorn", "gevent"])
+def test_a_burst_of_guesses_after_one_request_gets_no_more_checks_than_the_address_has(tmp_path, redis_server, kind):
+    site = Site(
+        tmp_path / "site",
+        ROOT_URLCONF=live_site.__name__,
+        CACHES={"default": redis_server.cache},
+        RATELIMITS={"TIMEOUT": 30},
+        AUTHENTICATION_BACKENDS=[f"{live_site.__name__}.SlowBackend"],
+    )
+    site.set_up("""
+        from django.contrib.auth.models import User
+        User.objects.create_user("alice", password="right")
+        make_policy("address", "40/hour", routes="/**", per="ip")
+        make_policy("user", "1000/hour", routes="/**", per="user")
+    """)
+    right, wrong = (urllib3.make_headers(basic_auth=f"alice:{each}") for each in ("right", "wrong"))
+    with site.uvicorn() if kind == "uvicorn" else site.gunicorn("-k", "gevent", workers=1) as server:
+        assert server.get("/free/api", headers=right).status == 200
+        assert server.flood("/free/api", 100, clients=64, headers=wrong) == {401: 39, 429: 61}
+        refusals = [server.get("/free/api", headers=each) for each in (right, wrong)]
+    assert len((site.folder / "checked").read_text()) == 40
+    assert list(refusals[0].headers) == list(refusals[1].headers)
 
 
 def test_a_request_makes_no_query_of_ours_and_groups_are_read_once_in_a_while(make_site, settings):

@@ -112,8 +112,7 @@ def test_wrong_tokens_are_limited_on_a_view_that_picks_its_authenticators(settin
     session = {"authentication_classes": [SessionAuthentication]}
     picking = api(**session, get_authenticators=lambda self: [TokenAuthentication()])
     Starter(settings, path("tokens/", picking), path("session/", api(**session)))
-    wrong = {"Authorization": "Token wrong"}
-    assert statuses(lambda: client.get("/tokens/", headers=wrong), 31) == [401] * 30 + [429]
+    assert statuses(lambda: client.get("/tokens/", **wrong_token()), 31) == [401] * 30 + [429]
     assert client.get("/session/").status_code == 200
 
 
@@ -127,7 +126,7 @@ def test_wrong_tokens_are_limited_on_ninja_operations_that_take_them(settings, d
     assert starter.carried["user"]["routes"] == ["/api/items/**"]
 
     def guess(name):
-        return client.get(f"/api/shop/{name}", headers={"Authorization": "Bearer wrong"}).status_code
+        return client.get(f"/api/shop/{name}", **wrong_token("Bearer")).status_code
 
     assert [guess("orders") for _ in range(31)] == [401] * 30 + [429]
     assert (guess("open"), guess("session")) == (200, 401)
@@ -292,7 +291,7 @@ def test_sign_in_and_reset_views_are_found(settings):
 def test_guessing_is_stopped(settings, client):
     Starter(settings, path("api/key", obtain_auth_token), path("api/data", api()))
     assert statuses(lambda: client.post("/api/key"), 21) == [400] * 20 + [429]
-    assert statuses(lambda: client.get("/api/data", HTTP_AUTHORIZATION="Token x"), 31) == [401] * 30 + [429]
+    assert statuses(lambda: client.get("/api/data", **wrong_token()), 31) == [401] * 30 + [429]
     assert client.get("/api/data", REMOTE_ADDR="203.0.113.9").status_code == 200
 
 

@@ -1,6 +1,7 @@
 """Sending requests in this process, and reading the responses."""
 
 import re
+import secrets
 from collections import Counter
 from datetime import UTC, datetime
 from html import unescape
@@ -20,6 +21,11 @@ T0 = int(START.timestamp())
 def token(user):
     """The arguments that make a request of the test client this user's."""
     return {"headers": {"Authorization": f"Token {Token.objects.get_or_create(user=user)[0].key}"}}
+
+
+def wrong_token(scheme="Token"):
+    """Another one each time, since repeating a rejected token is no new guess."""
+    return {"headers": {"Authorization": f"{scheme} {secrets.token_hex(8)}"}}
 
 
 def left(response):

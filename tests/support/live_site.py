@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from django.contrib.auth import authenticate
+from django.contrib.auth.backends import ModelBackend
 from django.db import connection
 from django.http import FileResponse, HttpResponse, StreamingHttpResponse
 from django.urls import path
@@ -71,6 +72,16 @@ def file(request):
 def large(request):
     arrive(request)
     return HttpResponse(Path("large").read_bytes())
+
+
+class SlowBackend(ModelBackend):
+    """Takes as long as a real hasher, and adds a character to a file for each password that it checks."""
+
+    def authenticate(self, request, **credentials):
+        with open("checked", "a") as checked:
+            checked.write(".")
+        time.sleep(0.3)
+        return super().authenticate(request, **credentials)
 
 
 def count_queries(get_response):

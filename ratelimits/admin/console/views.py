@@ -41,7 +41,7 @@ def _reason(error: InvalidValue | StoreError) -> str:
 
 
 class ConsoleMixin(BaseAdmin):
-    """For the ModelAdmin of policies. A URL name that starts with ``ratelimits_`` lets a superuser through."""
+    """For the ModelAdmin of policies. A URL name that starts with ``ratelimits_`` is open to operators."""
 
     def get_urls(self) -> list[URLPattern]:
         page = self._console_page

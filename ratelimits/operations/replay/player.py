@@ -7,11 +7,12 @@ from heapq import nlargest
 from ratelimits.callers.caller import Caller
 from ratelimits.conf import get_conf
 from ratelimits.core.addresses import Address
-from ratelimits.core.decision import Budget
+from ratelimits.core.decision import Budget, Decision
 from ratelimits.core.orders import AT_ONCE, BANNED, CHARGE, PEEK
 from ratelimits.core.policies import ANONYMOUS, ANYONE, BAD_CREDENTIALS, ENFORCE, OFF, PLAIN_PARTS, parse_policy
 from ratelimits.core.rates import Rate
 from ratelimits.core.translation import gettext as _
+from ratelimits.engine.attempts import charges_for_refusal, owed_for_refusal
 from ratelimits.engine.charges import Charges, applicable
 from ratelimits.engine.limiter import Limiter
 from ratelimits.engine.reservations import Reservation, is_counted, outcomes_of
@@ -133,20 +134,26 @@ class Player:
             key = address.text, page.owes, status
             charges = reusable.pop(key, None) or self._charges(address, page, status)
             reservation = Reservation() if charges.needs_settling else None
-            refusal, last = limiter.decide(charges, reservation).refusal, None
+            decision = limiter.decide(charges, reservation)
+            refusal, last = decision.refusal, None
             if charges.refused:
                 _charge_refused_peeks(limiter, charges)
+            last_stage = charges.budgets[-1].order.stage if charges.budgets else 0
+            if refusal:
+                _count_refusal(limiter, charges, decision, page)
             # As in the console, a policy counts a request as neither if another refuses it at the same stage.
             for budget in charges.budgets:
                 if budget.policy is last:
                     continue
                 if budget.refused:
                     self.tallies[(last := budget.policy).name].refuse(address.caller, page, budget, self.now)
-                elif not refusal or budget.order.stage < charges.budgets[-1].order.stage:
+                elif not refusal or budget.receipt or budget.order.stage < last_stage:
                     self.tallies[(last := budget.policy).name].allowed += 1
             if reservation:
                 answered = None if refusal else status
-                reservation.close(outcomes_of(answered, wrong_credentials=answered == 401), status)
+                reservation.close(
+                    outcomes_of(answered, wrong_credentials=answered == 401), refusal.status if refusal else status
+                )
             for budget in charges.budgets:
                 tally, share = self.tallies[budget.policy.name], 1 - budget.remaining / budget.order.capacity
                 if share > tally.least_share:
@@ -159,6 +166,15 @@ class Player:
                 reusable.clear()
             elif not reservation:
                 reusable[key] = charges
+
+
+def _count_refusal(limiter: Limiter, charges: Charges, decision: Decision, page: Page) -> None:
+    """Charge the policies that count another's refusal. Their budgets take the place of those that were not charged."""
+    policies = page.match.policies
+    owed = owed_for_refusal(decision, policies)
+    for further in charges_for_refusal(charges.caller, owed, policies, cost=1):
+        limiter.decide(further)
+        charges.budgets = list({budget.key: budget for budget in (*charges.budgets, *further.budgets)}.values())
 
 
 def _charge_refused_peeks(limiter: Limiter, charges: Charges) -> None:
