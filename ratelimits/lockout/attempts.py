@@ -183,9 +183,12 @@ class Attempt:
             return tries > 1 and self._take_slot(target, tries - 1)
         if found.locked_until_ms:
             raise _locked(row, found.locked_until_ms)
-        if taken := self._id in found.checking:
+        if self._id in found.checking:
             self._held.append(row)
-        return taken
+            return True
+        if not found.may_wait(self._id):
+            raise _busy()
+        return False
 
     def _give_up(self) -> None:
         """There is no verdict, so nothing is counted."""

@@ -18,6 +18,8 @@ from ratelimits.stores.base import Store, StoreError
 from ratelimits.utils.clock import now_ms
 
 LEASE_MS = 45_000  # How long the attempt of a killed worker stays in the way.
+STALLED_MS = 3_000  # Checks that have lasted this long may belong to killed workers.
+WAITER_LEASE_MS = 1_000  # A waiter renews this with each try, so it need not say when it leaves.
 KEEP_SECONDS = 15 * 60
 CLOCK_SKEW_MS = 15_000  # Allowed between machines that share a store.
 _SUCCESS = "+"  # Before the id of an unsaved verdict that is not a failure.
@@ -37,6 +39,8 @@ class Progress:
     checking: dict[str, int] = field(default_factory=dict)
     unsaved: dict[str, int] = field(default_factory=dict)
     cancelled: list[str] = field(default_factory=list)  # Unsaved failures that a success or an unlock has cleared.
+    waiter: str = ""  # The one attempt that may wait for stalled checks.
+    waiter_until_ms: int = 0
     saves: int = 0
     saved_ms: int = 0
     schema: str | None = None  # Whose table the count came from. None until it has come from any.
@@ -73,7 +77,20 @@ class Progress:
         has_room = not self.checking or self.failures + len(self.checking) < row.rule.max_failed_attempts
         if has_room and not self.locked_until_ms:
             self.checking[attempt_id] = now_ms() + LEASE_MS
+        elif self.waiter == attempt_id or self.waiter_until_ms <= now_ms():
+            self.waiter = attempt_id
+            self.waiter_until_ms = now_ms() + WAITER_LEASE_MS
         return self
+
+    def may_wait(self, attempt_id: str) -> bool:
+        """Whether an attempt that found no room may try again.
+
+        While checks keep starting, every attempt soon has its turn. Once they have stalled, waiters would only hold
+        the site's workers. One may still wait, in case the checks are merely slow.
+        """
+        last_start_ms = max(self.checking.values()) - LEASE_MS
+        is_stalled = now_ms() - last_start_ms >= STALLED_MS
+        return not is_stalled or self.waiter == attempt_id
 
     def end(self, attempt_id: str, row: Row) -> None:
         self.checking.pop(attempt_id, None)

@@ -4,8 +4,8 @@ import json
 import os
 import signal
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from itertools import count, islice
 from textwrap import dedent
 
 import pytest
@@ -195,6 +195,23 @@ with mock.patch("time.time", return_value=time.time() + 50):
     print(authenticate(username="{name}", password="right"))
 """
     assert site.python(later).split() == ["4", name]
+
+
+def test_one_retry_waits_for_killed_workers_and_the_others_are_refused_at_once(tmp_path, name):
+    site = make_site(tmp_path, sqlite(tmp_path))
+    site.set_up(SET_UP)
+    with site.gunicorn("--preload", workers=5) as server, ThreadPoolExecutor(12) as pool:
+        for _ in range(5):
+            pool.submit(sign_in, server, name, "hang")
+        wait_until(lambda: len(checked(site, "hang")) == 5)
+        for worker in checked(site, "hang"):
+            os.kill(worker, signal.SIGKILL)
+        retries = [pool.submit(sign_in, server, name, "right") for _ in range(12)]
+        assert [retry.result() for retry in islice(as_completed(retries), 11)] == [429] * 11
+        [waiter] = [retry for retry in retries if not retry.done()]
+        assert sign_in(server, "user199", "right") == 200
+        assert not waiter.done()
+        assert waiter.result() == 429
 
 
 def test_with_the_database_down_no_password_is_checked(tmp_path, name):
