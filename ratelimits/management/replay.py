@@ -2,11 +2,9 @@
 
 import gc
 import json
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
-from io import BufferedReader
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
@@ -37,10 +35,9 @@ def replay(command: BaseCommand, *, paths: list[str], policies: str | None, **op
         raise CommandError(_("--suggest prints a policy file, so it takes neither --policies nor --json."))
     with ExitStack() as stack:
         rules = rules_to_replay(read_text(open_file(stack, policies)) if policies else None)
-        files = {path: open_file(stack, path) for path in paths}
-        logs = Logs(files)
+        logs = Logs({path: open_file(stack, path) for path in paths})
         if options["verbosity"] and command.stderr.isatty():
-            logs.on_progress = partial(_show_progress, command, [*files.values()])
+            logs.on_progress = partial(_show_progress, command, logs)
             stack.callback(command.stderr.write, "\r\x1b[K", style_func=str, ending="")
         gc.freeze()  # Or the collector would walk all of the site's modules again and again.
         stack.callback(gc.unfreeze)
@@ -66,10 +63,10 @@ def replay(command: BaseCommand, *, paths: list[str], policies: str | None, **op
         _print_policies(command, reports)
 
 
-def _show_progress(command: BaseCommand, files: list[BufferedReader], requests: int) -> None:
-    text = _("%(n)s requests", n=f"{requests:,}")
-    if all(file.seekable() for file in files):  # A pipe has no size.
-        done = sum(file.tell() for file in files) / max(sum(os.fstat(file.fileno()).st_size for file in files), 1)
+def _show_progress(command: BaseCommand, logs: Logs) -> None:
+    text = _("%(n)s requests", n=f"{logs.requests:,}")
+    if logs.played:  # Until then, the logs are still being read.
+        done = logs.played / logs.requests
         text = f"[{'#' * int(30 * done):30}] {done:4.0%}  {text}"
     command.stderr.write(f"\r{text}", style_func=str, ending="")
     command.stderr.flush()
@@ -85,7 +82,6 @@ def _notes(traffic: Traffic, player: Player) -> Iterator[str]:
     if logs.skipped:
         yield _("Lines skipped: %(n)s. The first is %(fault)s", n=f"{logs.skipped:,}", fault=logs.first_skipped)
     counted = (
-        (logs.late, _("Lines too far out of order, played late: %(n)s. Give each file as an argument of its own.")),
         (traffic.left_out, _("Left out as static files, redirects or preflights, which no policy sees: %(n)s.")),
         (traffic.from_proxies, _("From addresses that may be a proxy's: %(n)s. If so, check TRUSTED_PROXY_COUNT.")),
         (player.logged_refusals, _("Already answered with 429, and played as requests that failed: %(n)s.")),

@@ -202,6 +202,21 @@ FIELDS = {"ip": ANN, "method": "POST", "path": "/plain", "status": 404}
         f' - - {WHEN} {REQUEST} 5 "-" "curl" "{ANN}"',
         f'{ANN} - - {WHEN} {REQUEST} 5 "-" "curl" "{BOB}"',
         f"{BOB}, {ANN} - - {WHEN} {REQUEST} 5",
+        f"2030-01-01 12:00:00,137 - gunicorn.access - INFO - {ANN} - - {WHEN} {REQUEST} 5",
+        f'2030-01-01 12:00:00,137 - gunicorn.access - INFO -  - - {WHEN} {REQUEST} 5 "-" "curl" "{ANN}"',
+        f"[2030-01-01 12:00:00 +0000] [7] [INFO] {ANN} - {BOB} {WHEN} {REQUEST} 5",
+        f"12:00:00,137 - INFO     - {ANN} - - {WHEN} {REQUEST} 5",
+        f"<190>1 2030-01-01T12:00:00Z {BOB} nginx - - - {ANN} - - {WHEN} {REQUEST} 5",
+        f"{ANN} example.com - - {WHEN} {REQUEST} 5",
+        f"{ANN} example.com:443 - ann {WHEN} {REQUEST} 5",
+        f"{ANN} example.com - {WHEN} {REQUEST} 5",
+        f"{BOB}:443 {ANN} - - {WHEN} {REQUEST} 5",
+        f'unix: - {BOB} {WHEN} {REQUEST} 5 "-" "curl" "{ANN}"',
+        f'{ANN}:50312 - - [01/Jan/2030:12:00:00] "POST /plain" 404 5',
+        {"time": WHEN, **FIELDS},
+        {"ts": "2030/01/01 12:00:00.000", **FIELDS},
+        {"ts": START.timestamp() * 1e9, **FIELDS},
+        {"ts": START.timestamp(), **FIELDS, "headers": {"Timestamp": ["1"], "Remote-Addr": [BOB]}},
         {"time_local": WHEN[1:-1], "remote_addr": ANN, "request": "POST /plain HTTP/1.1", "status": "404"},
         {"time_iso8601": "2030-01-01T14:00:00+02:00", **FIELDS, "ip": "10.0.0.1", "http_x_forwarded_for": ANN},
         {"@timestamp": "2030-01-01 12:00:00,000", **FIELDS},
@@ -248,11 +263,16 @@ def test_files_gzip_and_standard_input_are_merged_by_time(log, everything):
     assert [each["first"] for each in report["policies"]["p"]["callers"]] == ["2030-01-01T12:03:50Z"]
 
 
-def test_a_line_far_out_of_order_is_played_late_and_a_wrong_year_spoils_nothing(log):
+def test_a_long_log_may_be_newest_first_and_a_wrong_year_spoils_nothing(log):
     make_policy("p", "1/s", routes=["/plain"], per=["ip"])
-    report = replay(log([line(10**9), *map(line, range(100, 30_100)), line(0, BOB)]))
-    assert (report["requests"], report["refused"]) == (30_002, 0)
-    assert "played late: 1." in report["notes"][0]
+    report = replay(log([*map(line, range(30_000, 0, -1)), line(10**9), line(0)]))
+    assert (report["requests"], report["refused"], report["notes"]) == (30_002, 0, [])
+
+
+def test_lines_that_share_a_second_keep_their_order_in_a_newest_first_log(log):
+    make_policy("p", "1/min", routes=["/**"], per=["ip"], counts="failures")
+    lines = [line(0), line(1), line(1), line(1, status=404), line(2)]
+    assert refused(log(lines)) == refused(log(lines[::-1])) == {ANN: 1}
 
 
 def test_unreadable_lines_are_counted_and_stay_text(log, everything):
@@ -280,7 +300,13 @@ def test_unreadable_lines_are_counted_and_stay_text(log, everything):
         (b'[01/Jan/2030 12:00:00] "GET / HTTP/1.1" 200 5', "not a request in the common or combined format"),
         (json.dumps(FIELDS).encode(), "none of the fields msec, time_iso8601"),
         (json.dumps(FIELDS, indent=1).encode(), "one whole object"),
-        (line().replace("Jan", "Okt").encode(), "time, address, request or status is not valid"),
+        (line().replace("Jan", "Okt").encode(), "time, request or status is not valid"),
+        (json.dumps(FIELDS | {"date": "2030-01-01"}).encode(), "time, request or status is not valid"),
+        (b'INFO:     203.0.113.5:50312 - "GET / HTTP/1.1" 200 OK', "not a request in the common or combined format"),
+        (f"INFO {WHEN} {REQUEST} 5".encode(), "address cannot be found"),
+        (f"2030-01-01 12:00:00,137 - django.server - INFO - {WHEN} {REQUEST} 5".encode(), "address cannot be found"),
+        (f"12:00:00,137 - INFO {WHEN} {REQUEST} 5".encode(), "address cannot be found"),
+        (line(0, "0.113.5").encode(), "address cannot be found"),
         (line().encode("utf-16"), "UTF-8"),
         (bz2.compress(line().encode()), "gzip"),
         (gzip.compress(line().encode(), mtime=0)[:-9], "ended before"),

@@ -24,7 +24,6 @@ from ratelimits.utils.urlconf import all_endpoints
 
 _ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9]{3,}")
 _ORIGIN = re.compile(r"^(?:https?://[^/]*)?/?")
-_HOST_NAME = re.compile(r"\w[\w.-]*")
 MOST_REMEMBERED = 8192
 IN_THE_URL = ("url:", "query:")
 
@@ -65,9 +64,10 @@ class Traffic:
 
     def _find_address(self, peer: str, forwarded: str) -> tuple[Address, bool]:
         """The caller, and whether it looks like a proxy that the settings do not see through."""
-        proxies, peer = self.rules.conf.proxies, "" if peer in ("-", "b''") else peer  # A unix socket.
+        proxies = self.rules.conf.proxies
         address, hops, _unread = proxies.walk(peer, forwarded)
-        if address is NO_ADDRESS and not hops and _HOST_NAME.fullmatch(peer):
+        is_host_name = peer and address is NO_ADDRESS and not hops
+        if is_host_name:
             return Address(peer, -1, peer), False
         return address, proxies.trusts(address) and not proxies.trusts_all
 
