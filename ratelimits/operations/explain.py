@@ -323,6 +323,8 @@ def _why_not(
         )
     if name in match.spared:
         return _("Looking at one's usage spends none of it.")
+    if name in match.ignoring_asset:
+        return _("It counts the whole site's 404s, which leaves out the files that browsers fetch for a page.")
     if name in match.excluded:
         return _("It excludes %s.") % match.excluded[name]
     if not caller.is_among(spec.who):

@@ -6,9 +6,10 @@ from uuid import UUID
 from django.http import HttpRequest
 
 from ratelimits.conf import Conf
-from ratelimits.core.policies import ATTEMPTS, BAD_CREDENTIALS, OFF, PolicySpec
+from ratelimits.core.policies import ATTEMPTS, BAD_CREDENTIALS, FAILURES, OFF, PolicySpec
 from ratelimits.core.routes import Route, RouteTable, split_path
 from ratelimits.responses import Responder
+from ratelimits.rules.assets import is_asset
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.tenants import django_tenants, subfolder_prefix, without_subfolder
 from ratelimits.utils.urlconf import Endpoint, Naming, endpoint_of, plain_argument, plain_method
@@ -47,6 +48,12 @@ class RouteMatch:
                 self.matched.setdefault(name, (route, index))
         self.excluded = {name: route for route, name in matcher.exclusions.find(methods, paths, views)}
         covering = {*self.matched, *self.names} - set(self.excluded)
+        # A missing image is the page's fault. A policy for the whole site's 404s covers it only by a narrower route.
+        self.ignoring_asset: set[str] = set()
+        if matcher.counting_404s and is_asset(request):
+            narrower = {name for route, name in matcher.routes.find(methods, paths, views) if route.path != "/**"}
+            self.ignoring_asset = (covering & matcher.counting_404s) - narrower - self.names
+            covering -= self.ignoring_asset
         # Looking at a budget spends none of it, and works when it is spent, unless its policy names that very view.
         self.spared: set[str] = set()
         operation = endpoint.operations.get(method) if endpoint else None
@@ -115,6 +122,7 @@ class Matcher:
         self.policies, self.unreadable, self.loaded = policies, unreadable or {}, loaded
         specs = [*(policy.spec for policy in policies.values()), *self.unreadable.values()]
         self.routes = RouteTable((route, spec.name) for spec in specs for route in spec.routes)
+        self.counting_404s = {spec.name for spec in specs if spec.counts == FAILURES and 404 in spec.statuses}
         self.exclusions = RouteTable((route, spec.name) for spec in specs for route in spec.exclude)
         self.responders = RouteTable((route, (rank, cls)) for rank, (route, cls) in enumerate(conf.responders.items()))
         literals = (*self.routes.literals, *self.exclusions.literals, *self.responders.literals)
@@ -127,7 +135,8 @@ class Matcher:
             key: Hashable = (request.method, path, id(resolved.func), given, required)
         else:
             view = resolved and (resolved.route, id(resolved.func))
-            key = (request.method, self._shape(request), view, given, required)
+            is_ignored_asset = bool(self.counting_404s) and is_asset(request)
+            key = (request.method, self._shape(request), is_ignored_asset, view, given, required)
         if (match := self._matches.get(key)) is None:
             match = RouteMatch(self, request, given, required)
             if len(self._matches) >= _MOST_MATCHES:

@@ -17,17 +17,32 @@ from rest_framework.decorators import api_view
 from rest_framework.response import Response
 from strawberry.django.views import GraphQLView
 
+from ratelimits.models import Policy
 from tests.support.clients import Caller, budget, hang_up, wait, wrong_token
-from tests.support.commands import import_policies, run
+from tests.support.commands import command, import_policies, run
 from tests.support.internals import instead_of_waiting
 from tests.support.manual import read_blocks
 
 BLOCKS = read_blocks("docs/recipes.md")
+WITH_ROUTES = [
+    *("Per-plan API limits", "A monthly quota", "Protecting sign-in and one-time codes"),
+    *("Banning scanners", "A cooldown", "GraphQL"),
+]
+BROWSERS_ASK_FOR = [
+    *("/static/app.css", "/static/data", "/uploads/talk.mp4", "/assets/app.js.map", "/fonts/Sans.WOFF2"),
+    *("/favicon.ico", "/apple-touch-icon-120x120-precomposed.png", "/manifest.json", "/robots.txt"),
+    "/.well-known/appspecific/com.chrome.devtools.json",
+]
 
 
 @api_view(["GET", "POST"])
 def endpoint(request, **ids):
     return Response(status=400 if "fail" in request.data else 200)
+
+
+@api_view()
+def no_such_message(request, id):
+    return Response(status=404)
 
 
 @pytest.fixture
@@ -54,6 +69,7 @@ def follow(db, settings, monkeypatch, clock):
         module("shop.urls").urlpatterns = [
             path("admin/", admin.site.urls),
             path("api/messages", endpoint),
+            path("api/messages/<int:id>", no_such_message),
             path("servers/<int:id>/rebuild", endpoint),
             path("accounts/login/", LoginView.as_view(template_name="admin/login.html")),
             *(path(name, getattr(code, name)) for name in ("confirm", "export") if hasattr(code, name)),
@@ -201,6 +217,52 @@ def test_banning_scanners(follow, clock):
         assert Caller().repeat(21, "GET /.env") == {404: 20, 429: 1}
         assert wait(Caller().send("GET /api/messages")) == length
         clock.tick(length)
+
+
+@pytest.mark.parametrize("who", ["anonymous", "anyone"], ids=["as it is", "as it was in 0.2"])
+def test_what_browsers_fetch_bans_nobody(follow, settings, who):
+    settings.MEDIA_URL = "/uploads/"
+    follow("Banning scanners")
+    Policy.objects.update(who=who)
+    visitor = Caller()
+    for missing in BROWSERS_ASK_FOR:
+        assert visitor.repeat(21, f"GET {missing}") == {404: 21}, missing
+    assert visitor.send("GET /api/messages").status_code == 200
+    assert "files that browsers fetch" in run("explain", "GET", "/favicon.ico")
+    # Paths of the same shape still count, and so does anything that is not a GET.
+    assert visitor.repeat(10, "GET /wp-login.php") + visitor.repeat(11, "POST /logo.png") == {404: 20, 429: 1}
+
+
+def test_a_narrower_route_counts_missing_files(follow):
+    follow("Banning scanners")
+    Policy.objects.update(routes=["/**", "/static/**"])
+    Caller().drain(20, "GET /static/app.css", status=404)
+
+
+def test_customers_are_not_taken_for_scanners(follow):
+    follow("Banning scanners")
+    customers = [customer("alice"), customer("bob", session=True)]
+    for each in customers:
+        assert each.repeat(25, "GET /api/messages/7") == {404: 25}
+    Caller().drain(20, "GET /.env", status=404)  # From the same office.
+    assert [each.send("GET /api/messages").status_code for each in customers] == [200, 200]
+
+
+@pytest.mark.parametrize("heading", [*WITH_ROUTES, "init"])
+def test_an_office_behind_one_address_is_never_refused(follow, settings, heading):
+    settings.MEDIA_URL = "/uploads/"
+    follow("A cooldown" if heading == "init" else heading)
+    if heading == "init":
+        import_policies(command("init"))
+    for number in range(30):
+        with_token = customer(f"user{number}")
+        browser = Caller()
+        answers = [browser.get(missing) for missing in BROWSERS_ASK_FOR]
+        passwords = ["right"] if number % 5 else ["mistyped", "right"]
+        answers += [browser.post("/accounts/login/", {"username": f"user{number}", "password": p}) for p in passwords]
+        for caller in (browser, with_token):
+            answers += [caller.get("/api/messages/7"), caller.send("POST /api/messages", {"to": ["a"]})]
+        assert {each.status_code for each in answers} <= {200, 302, 404}, number
 
 
 def test_a_cooldown(follow, clock):
