@@ -45,7 +45,7 @@ def ratelimit(policy: str, *, default: str | None = None) -> Callable[[V], V]:
                 f"@ratelimit({quote(policy)}) cannot limit the class {view.__qualname__}, which has no dispatch(). "
                 "Put it on each method, or give the policy a route."
             )
-        view.dispatch = _wrap(view.dispatch, name)
+        view.dispatch = _wrap(view.dispatch, name)  # type: ignore[attr-defined]
         return view
 
     return decorate

@@ -190,7 +190,7 @@ class Caller:
         if part == "api_key":
             if self.auth is None:
                 return None
-            credential = credentials.credential(self.auth)
+            credential = credentials.credential(credentials.as_stored(self.auth))
             return self.ident("user_or_ip") if credential is None else ident(part, credential, self.rules.salt)
         try:
             value = self.rules.conf.keys[part](self.request)

@@ -1,7 +1,9 @@
 """What we know of API keys: which one a request has, and what tells one from another.
 
-A key is a row or a string. djangorestframework-api-key and django-oauth-toolkit are optional, so their models are
-recognised by the names of their abstract base classes.
+A key is a row or a string. djangorestframework-api-key, django-oauth-toolkit and django-rest-knox are optional, so
+their models are recognised by the names of their abstract base classes.
+
+A token that costs nothing to renew must not bring a new budget, so it is counted by whom it stands for.
 """
 
 import re
@@ -13,7 +15,9 @@ from uuid import UUID
 
 from django.apps import apps
 from django.contrib.auth import get_user_model
-from django.db.models import Model
+from django.core.exceptions import ValidationError
+from django.db import Error
+from django.db.models import CharField, Model, UUIDField
 from django.http import HttpRequest
 from django.utils.module_loading import import_string
 from django.utils.translation import gettext as _
@@ -22,18 +26,31 @@ from django.views.decorators.debug import sensitive_variables
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.subjects import ident
 from ratelimits.utils.internals import unwrap
+from ratelimits.utils.log import report
 from ratelimits.utils.tenants import SEPARATOR, current_schema, has_table, schema_of, tenant_suffix, user_key
 
 _API_KEY = "rest_framework_api_key.models.AbstractAPIKey"
 _APPLICATION = "oauth2_provider.models.AbstractApplication"
 _ACCESS_TOKEN = "oauth2_provider.models.AbstractAccessToken"
-_DRF_TOKEN = "rest_framework.authtoken.models.Token"
+_KNOX_TOKEN = "knox.models.AbstractAuthToken"
+_LIKE_A_SIGN_IN_TOKEN = re.compile(r"[0-9a-f]{40}\Z")  # Those of DRF and django-rest-knox end so.
 _JWT = re.compile(r"eyJ[\w-]*\.[\w-]*\.[\w.-]*")
 
 
 @cache
 def _bases(model: type) -> set[str]:
     return {f"{base.__module__}.{base.__name__}" for base in model.__mro__}
+
+
+@cache
+def _user_field(model: Any) -> Any:
+    """The field that holds the user, if the rows are sign-in tokens: a user has one, or one for each sign-in."""
+    if _KNOX_TOKEN in _bases(model):
+        return model._meta.get_field("user")
+    for field in model._meta.fields:
+        if field.is_relation and field.unique and field.related_model is get_user_model():
+            return field
+    return None
 
 
 def watch_api_keys(current_request: ContextVar[HttpRequest | None]) -> None:
@@ -97,7 +114,7 @@ def api_key(request: HttpRequest, auth: object) -> object:
 def credential(key: Any) -> str | None:
     """What tells one stored key from another. None for a self-contained one, which costs nothing to renew."""
     if isinstance(key, Model):
-        return _grant(key) or _row(type(key), key.pk)
+        return _grant(key) or _sign_in(key) or _row(type(key), key.pk)
     if isinstance(key, bytes):
         key = key.decode("latin-1")
     if isinstance(key, str | int | UUID) and not isinstance(key, bool) and not _JWT.fullmatch(str(key)):
@@ -125,6 +142,22 @@ def _grant(key: Any) -> str | None:
     return _application(key)
 
 
+def _sign_in(key: Any) -> str | None:
+    """Signing out and in gives a new token, so a sign-in token stands for its user."""
+    field = _user_field(key.__class__)
+    user_pk = field and field.value_from_object(key)
+    return None if user_pk is None else _signed_in_as(key.__class__, user_pk)
+
+
+def _signed_in_as(model: Any, user_pk: object) -> str:
+    return f"{model._meta.concrete_model._meta.label} for {user_key(user_pk)}"
+
+
+def row_ident(token: Any, salt: bytes) -> str:
+    """What version 0.2 knew a sign-in token by, in budgets and in overrides."""
+    return ident("api_key", _row(type(token), token.pk), salt)
+
+
 def key_ident(key: object, salt: bytes) -> str:
     if (text := credential(key)) is None:
         raise InvalidValue(_("Give a stored token or its key; for a self-contained token, give its user."))
@@ -135,14 +168,55 @@ def other_idents(request: HttpRequest | None, key: object, salt: bytes) -> list[
     """What else an override may name to reach this caller: a second key, or the application of a user's token."""
     others = getattr(request, "_ratelimits_key", None), getattr(request, "ratelimits_credential", None)
     texts = [*map(credential, others), _application(key)]
+    if isinstance(key, str):  # It may be a sign-in token, whose budget goes by another name.
+        texts.append(credential(key))
+    elif isinstance(key, Model) and _sign_in(key):  # An override that version 0.2 stored names the row.
+        texts.append(_row(type(key), key.pk))
     if tenant_suffix():  # An override in the public schema names the text in every tenant.
         texts += [each for each in (key, *others) if isinstance(each, str) and credential(each)]
     return [ident("api_key", text, salt) for text in texts if text]
 
 
 def _tables(base: str) -> list[Any]:
-    models = (model for model in apps.get_models() if base in _bases(model) and not model._meta.proxy)
-    return [model._base_manager for model in models if has_table(current_schema(), model) or has_table("", model)]
+    return _managers([model for model in apps.get_models() if base in _bases(model)])
+
+
+def sign_in_tables() -> list[Any]:
+    """Those of all models whose rows would stand for their users, if a site's authentication gave one as the key."""
+    return _managers([model for model in apps.get_models() if _user_field(model)])
+
+
+def _managers(models: list[Any]) -> list[Any]:
+    with_tables = (model for model in models if has_table(current_schema(), model) or has_table("", model))
+    return [model._base_manager for model in with_tables if not model._meta.proxy]
+
+
+def _token_tables() -> list[Any]:
+    """Those whose primary key is the token or its digest. A user's profile, say, has a number there."""
+    return [table for table in sign_in_tables() if isinstance(table.model._meta.pk, CharField | UUIDField)]
+
+
+@sensitive_variables()
+def _find_sign_in_token(text: str) -> Any:
+    for table in _token_tables():
+        is_knox = _KNOX_TOKEN in _bases(table.model)
+        pk = import_string("knox.crypto.hash_token")(text) if is_knox else text
+        try:
+            if row := table.filter(pk=pk).first():
+                return row
+        except ValidationError:  # The text is no UUID.
+            continue
+        except Error:
+            report("The tokens cannot be read from the database, so a token is counted by its text.")
+    return None
+
+
+@sensitive_variables()
+def as_stored(key: object) -> object:
+    """The row of a sign-in token, where a site's authentication has given only its text. Otherwise the key itself."""
+    if isinstance(key, str) and key.isprintable() and _LIKE_A_SIGN_IN_TOKEN.search(key):
+        return _find_sign_in_token(key) or key
+    return key
 
 
 def _first(base: str, **lookup: str) -> Any:
@@ -159,8 +233,9 @@ def find_by_secret(text: str) -> Any:
     for table in _tables(_ACCESS_TOKEN):
         has_checksum = hasattr(table.model, "token_checksum")  # Since django-oauth-toolkit 3.
         lookup = {"token_checksum": sha256(text.encode()).hexdigest()} if has_checksum else {"token": text}
-        return table.filter(**lookup).first()
-    return None
+        if row := table.filter(**lookup).first():
+            return row
+    return _find_sign_in_token(text)
 
 
 @sensitive_variables()
@@ -169,7 +244,7 @@ def find_key(text: str) -> Any:
     if not text.isprintable():
         return None
     named = _first(_API_KEY, prefix=text) or _first(_APPLICATION, client_id=text)
-    return named or find_by_secret(text) or _first(_DRF_TOKEN, key=text)
+    return named or find_by_secret(text)
 
 
 def public_name(key: Any) -> str | None:
@@ -180,7 +255,21 @@ def public_name(key: Any) -> str | None:
 
 def user_of(key: Any) -> Any:
     """The user that a token signs in, or None."""
-    return key.user if _bases(key.__class__) & {_DRF_TOKEN, _ACCESS_TOKEN} else None
+    if _ACCESS_TOKEN in _bases(key.__class__):
+        return key.user
+    field = isinstance(key, Model) and _user_field(type(key))
+    return getattr(key, field.name) if field else None
+
+
+def sign_in_token(user: Any) -> Any:
+    """One of the user's, or None."""
+    tables = _token_tables() if user else []
+    return next((row for table in tables for row in table.filter(**{_user_field(table.model).name: user})[:1]), None)
+
+
+def sign_in_idents(user: Any, salt: bytes) -> set[str]:
+    """Those of the budgets that the user's sign-in tokens spend, even while the user is signed out and has none."""
+    return {ident("api_key", _signed_in_as(table.model, user.pk), salt) for table in sign_in_tables()}
 
 
 def oauth_tokens(user: Any) -> list[Any]:

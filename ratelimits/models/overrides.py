@@ -118,13 +118,13 @@ def key_named(kind: str, *more: str) -> str:
     raise InvalidValue(message % {"kind": quote(kind), "kinds": ", ".join(kinds)})
 
 
-def _salt() -> bytes:
+def current_salt() -> bytes:
     with use_schema("" if has_table("", Revision) else current_schema()):
         return Revision.load().salt.encode()
 
 
 def stored_subject(
-    text: str, find_user: Callable[[str], Any] = find_user, salt: Callable[[], bytes] = _salt
+    text: str, find_user: Callable[[str], Any] = find_user, salt: Callable[[], bytes] = current_salt
 ) -> Subject:
     """What an operator typed, as an override keeps it: a user as ``user:pk=KEY``, a secret as a fingerprint."""
     subject = Subject.parse(text)
@@ -140,6 +140,14 @@ def stored_subject(
     return Subject(kind, Subject(kind, value).ident(salt()) if subject.may_be_secret else value)
 
 
+def former_subjects(text: str) -> list[str]:
+    """What version 0.2 stored for the sign-in token that an operator typed, if it is one."""
+    from ratelimits.callers.credentials import find_key, row_ident
+
+    token = find_key(text.strip().removeprefix("api_key:"))
+    return [f"api_key:{row_ident(token, current_salt())}"] if token else []
+
+
 def _in_tenant(text: str) -> str:
     return text if is_tenants(text) else text + tenant_suffix()
 
@@ -148,7 +156,7 @@ def _stored_subjects(texts: Iterable[str]) -> dict[str, str]:
     """What to write for each subject that code gives, in a few queries for all. A user's key is taken on trust."""
     stored = {text: _in_tenant(str(text)) for text in texts}
     typed = {text: Subject.parse(text) for text in stored if not str(text).startswith(USER_KEY)}
-    users, salt = _find_users(each.value for each in typed.values() if each.kind == "user"), cache(_salt)
+    users, salt = _find_users(each.value for each in typed.values() if each.kind == "user"), cache(current_salt)
     for text in typed:
         stored[text] = str(stored_subject(text, lambda name: users.get(name) or find_user(name), salt))
     return stored

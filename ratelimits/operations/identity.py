@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from itertools import product, zip_longest
 from typing import Any, Self
 
-from django.apps import apps
 from django.utils.translation import gettext as _
 
 from ratelimits.callers import credentials
@@ -170,12 +169,6 @@ def without_secret(text: str, *, with_user: bool = False) -> str:
     return str(stored_subject(f"api_key:{key}")) + (f" {USER_KEY}{user_key(user.pk)}" if user else "")
 
 
-def _token_of(user: Any) -> Any:
-    if not (user and apps.is_installed("rest_framework.authtoken")):
-        return None
-    return apps.get_model("authtoken.Token").objects.filter(user=user).first()
-
-
 def _add_subject(who: Identity, rules: RuleSet, subject: Subject) -> None:
     kind, value = subject
     if kind == "ip":
@@ -281,7 +274,8 @@ class PretendCaller(SimulatedCaller):
     def __init__(self, rules: RuleSet, who: Identity) -> None:
         idents, self.oauth_tokens = who.idents, _oauth_tokens(rules, who.user)
         key = who.key or self.oauth_tokens.get(idents.get("api_key", ""))
-        auth = key or _token_of(who.user) or idents.get("api_key")  # A user stands for the user's token too.
+        # A user stands for the user's token too.
+        auth = key or credentials.sign_in_token(who.user) or idents.get("api_key")
         values = tuple((ident, ident.partition(":")[0], value) for ident, value in who.values.items())
         super().__init__(rules, Simulation(address=who.address, user=who.user, key=auth, values=values))
         self.unanswered: set[str] = set()  # Those of the site's functions that need a real request.
@@ -291,8 +285,10 @@ class PretendCaller(SimulatedCaller):
         self.unanswered.clear()
         self.idents |= idents
         self.who, self.own = who, set(who.own)
+        self.token_idents = set(self.oauth_tokens)  # Of the user's keys, whose budgets only a search can find.
         if who.user:
-            self.own |= {self.ident("user") or "", self.ident("api_key") or "", *self.oauth_tokens} - {""}
+            self.token_idents |= credentials.sign_in_idents(who.user, rules.salt) - {self.ident("api_key")}
+            self.own |= {self.ident("user") or "", self.ident("api_key") or "", *self.token_idents} - {""}
         self._range = Network.of(who.network) if who.is_range else None
         for name in rules.conf.keys:
             self._asked.clear()

@@ -15,7 +15,7 @@ from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import parse_text
 from ratelimits.core.rates import Period
 from ratelimits.models import Override, Policy, Tier
-from ratelimits.models.overrides import LAST_YEAR, USER_KEY, stored_subject, timestamp
+from ratelimits.models.overrides import LAST_YEAR, USER_KEY, former_subjects, stored_subject, timestamp
 from ratelimits.models.revision import primary_database
 from ratelimits.operations.history import Difference, record_change, record_changes
 from ratelimits.operations.identity import Identity, current_rules, identify
@@ -140,7 +140,7 @@ def remove_overrides(subject: str, policy: str = "", user: Any = None) -> list[s
     """Remove the subject's overrides: those for one policy, or else all."""
     key = parse_text(subject)  # A user who has been deleted has only that left.
     stored, shown = (key, key) if key.startswith(USER_KEY) else _subject(subject)
-    rows = Override.objects.filter(subject=stored)
+    rows = Override.objects.filter(subject__in=[stored, *former_subjects(key)])
     found = delete_overrides(rows.filter(policy=_named(Policy, policy)) if policy else rows, user)
     if not found:
         raise InvalidValue(_("%s has no such override. `usage` lists those in force, a range's too.") % shown)

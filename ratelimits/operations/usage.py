@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain, product
 from typing import Any
 
@@ -140,7 +140,7 @@ class _Search:
         self.stores.read(gauges := [Gauge(policy, idents, limit, Terms(ORDINARY)) for limit in limits.values()])
         return any(gauge.used for gauge in gauges)
 
-    def _search_texts(self, policies: Iterable[LivePolicy]) -> list[str]:
+    def _search_texts(self, policies: Collection[LivePolicy]) -> list[str]:
         """What the keys hold that cannot be worked out from the caller. Each search is slow."""
         if self.who.is_range:
             start, _slash, bits = self.who.network.partition("/")
@@ -148,7 +148,8 @@ class _Search:
             return [f"ip:{'.'.join(prefix)}"]
         combined = {part for policy in policies if len(policy.parts) > 1 for part in policy.parts}
         needless = {ident for ident, part in self.who.fields.items() if part not in combined}
-        own = self.caller.own - needless if combined or self.caller.oauth_tokens else ()
+        has_other_keys = self.caller.token_idents and any("api_key" in policy.parts for policy in policies)
+        own = self.caller.own - needless if combined or has_other_keys else ()
         # With what follows it, so that ip:10.0.0.1 does not find ip:10.0.0.12.
         return [ident + end for ident in own for end in ([""] if ident.startswith("#") else [",", "}"])]
 

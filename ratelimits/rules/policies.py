@@ -68,7 +68,8 @@ class LivePolicy:
         self.varies = bool(spec.tiers or (self.plans and any(rate.window == CALENDAR for rate in spec.limits)))
         # Whether working out its charges may run the site's code, query the database or parse a body.
         self.may_block = bool(spec.cost or self.varies) or any(
-            part.startswith("body:") or (part not in PLAIN_PARTS and ":" not in part) for part in spec.per
+            part == "api_key" or part.startswith("body:") or (part not in PLAIN_PARTS and ":" not in part)
+            for part in spec.per
         )
         # Whether `usage` may show it: a budget for everyone, or for a value that a request names, is not one's own.
         self.is_in_usage = (

@@ -16,7 +16,7 @@ from django.db import connections, router
 
 from ratelimits.core.ledger import DAY, OVERDRAWN, Bucket, Ledger, Write
 from ratelimits.core.orders import AT_ONCE, CHARGE, GIVE_BACK, Order
-from ratelimits.stores.base import FORMAT, PROBE, Change, LockingStore, StoreError, sealed, unsealed
+from ratelimits.stores.base import FORMAT, PROBE, Change, LockingStore, Store, StoreError, sealed, unsealed
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.stores.sqlite import SCHEMA
 from ratelimits.stores.sqlite_file import parts, prepare
@@ -147,6 +147,18 @@ def copy_counts(key: str, source: FailoverStore, target: FailoverStore, *, lock_
     with copying_lock(key, lock_in):
         theirs, their_note = map(unsealed, source.call(lambda store: store.update(keys, lambda found, _: (found, {}))))
         target.call(lambda store: store.update(keys, add))
+
+
+def move_counts(store: Store, old_key: str, new_key: str) -> None:
+    """Take a budget's count away and add it to another's. It takes two calls, since a cluster may keep them apart."""
+    total = _sum_buckets if old_key.partition("{")[0].endswith("b") else _sum_ledgers
+
+    def add(values: list[bytes | None], now: int) -> tuple[None, dict[int, Write]]:
+        value, expiry = total(unsealed(values[0]), taken, None, now)
+        return None, {0: (sealed(value), expiry)}
+
+    if taken := store.update([old_key], lambda values, now: (unsealed(values[0]), {0: (b"", now)})):
+        store.update([new_key], add)
 
 
 @contextmanager

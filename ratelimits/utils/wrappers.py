@@ -28,7 +28,7 @@ def operation_function(view: Any) -> Any:
         return operation.view_func
     if hasattr(view, _CONTROLLER_ROUTE):
         # Wrappers copy the attribute, so the innermost function that has it is the one that the route has kept.
-        return inspect.unwrap(view, stop=lambda wrapper: not hasattr(wrapper.__wrapped__, _CONTROLLER_ROUTE))
+        return operation_function(getattr(view, "__wrapped__", None)) or view
     return None
 
 

@@ -111,3 +111,8 @@ def store_document(name, text):
     from ratelimits.stores import get_store
 
     get_store().store.edit(name, lambda _: text.encode(), 3600)
+
+
+def as_version_0_2_knew_tokens():
+    """In this context a sign-in token is known by its own row, and not by its user."""
+    return patch("ratelimits.callers.credentials._sign_in", return_value=None)

@@ -16,6 +16,8 @@ from django.http import HttpResponse
 from django.test import Client
 from django.urls import include, path
 from django.utils import timezone
+from knox.auth import TokenAuthentication as KnoxAuthentication
+from knox.models import AuthToken
 from oauth2_provider.models import AccessToken, Application
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.permissions import BasePermission, IsAuthenticated
@@ -30,7 +32,7 @@ from ratelimits.views import my_usage
 from tests.helpers import make_policy, statuses
 from tests.support.clients import Caller, budget, left, token, url
 from tests.support.commands import command, import_policies, run
-from tests.support.keys_site.models import PartnerKey
+from tests.support.keys_site.models import OwnToken, PartnerKey
 from tests.support.manual import block
 from tests.support.urlconfs import api, urlconf
 
@@ -76,6 +78,7 @@ def _site(db, settings):
         path("api/key-only", api(permission_classes=[HasAPIKey], authentication_classes=[])),
         path("api/own", api(permission_classes=[OwnPermission])),
         path("api/row", api(authentication_classes=[KeyAuthentication])),
+        path("api/knox", api(authentication_classes=[KnoxAuthentication])),
         path("ninja/<returns>", like_ninja),
     )
 
@@ -285,6 +288,37 @@ def test_an_override_from_a_refusal(application, alice, admin_client):
         assert admin_client.get(url("usage"), {"q": subject}).context["subject"] == row.name
     run("override", request_id, "--rate", "7/min")
     assert [budget(call(grant(application, user)))[0] for user in (alice, None)] == [7, 1]
+
+
+# Sign-in tokens
+
+
+def test_all_of_a_users_knox_tokens_have_one_budget(alice, bob):
+    make_policy("quota", "3/month", routes="/api/**", per="api_key")
+
+    def sign_in(user):
+        return AuthToken.objects.create(user)[1]
+
+    def send(user):
+        return Client().get("/api/knox", headers={"Authorization": f"Token {sign_in(user)}"}).status_code
+
+    charge("quota", key=sign_in(alice))
+    assert [send(alice), send(alice), send(alice), send(bob)] == [200, 200, 429, 200]
+    assert "0 of 3 " in run("usage", "alice")
+    assert "0 of 3 " in run("usage", sign_in(alice))
+    run("reset", "alice")
+    assert send(alice) == 200
+
+
+def test_so_have_those_of_a_model_with_one_row_for_each_user(alice, bob):
+    make_policy("quota", "3/month", per="api_key")
+
+    def spend(user):
+        OwnToken.objects.filter(owner=user).delete()
+        return charge("quota", key=OwnToken.objects.create(owner=user)).remaining
+
+    assert [spend(alice), spend(alice), spend(bob)] == [2, 1, 2]
+    assert "1 of 3 " in run("usage", "alice")
 
 
 # Both

@@ -1,5 +1,16 @@
+from django.conf import settings
+from django.db import models
 from rest_framework_api_key.models import AbstractAPIKey
 
 
 class PartnerKey(AbstractAPIKey):
     pass
+
+
+class OwnToken(models.Model):
+    """A site's own model with one token for each user."""
+
+    owner = models.OneToOneField(settings.AUTH_USER_MODEL, models.CASCADE)
+
+    def __str__(self):
+        return str(self.owner)
