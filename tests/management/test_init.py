@@ -20,6 +20,7 @@ from rest_framework_simplejwt.views import TokenObtainPairView, TokenRefreshView
 from ratelimits.throttling import PolicyThrottle
 from tests.helpers import statuses
 from tests.sites import Site
+from tests.support.clients import wrong_token
 from tests.support.commands import command, import_policies
 from tests.support.manual import block
 from tests.support.ninja_site import Bearer
