@@ -39,6 +39,15 @@ class NotRun(StoreError):
     """The server lacks the script, or is a cluster's node that lacks the keys. The ``__cause__`` says which."""
 
 
+class CrossSlot(NotRun):
+    """The command has keys in several hash slots, and the server is sharded."""
+
+
+def _is_cross_slot(error: Exception) -> bool:
+    """redis-py does not recognise this error if a proxy has put "ERR" before it."""
+    return isinstance(error, ClusterCrossSlotError) or str(error).startswith("CROSSSLOT")
+
+
 def _store_error(error: Exception, *, is_sent: bool = True) -> StoreError:
     if isinstance(error, redis.AuthenticationError):
         return StoreDown(f"Redis rejects the user name or password in the settings: {error}")
@@ -181,9 +190,11 @@ class Pool:
                 await connection.call(("ASKING",), aio)
             is_sent = True
             return await connection.call(command, aio)
-        except (NoScriptError, AskError, TryAgainError, ClusterCrossSlotError) as error:
+        except (NoScriptError, AskError, TryAgainError) as error:
             raise NotRun(f"{type(error).__name__}: {error}") from error
         except Exception as error:  # The site's credential provider or connection class may raise anything.
+            if _is_cross_slot(error):
+                raise CrossSlot(str(error)) from error
             if failures == self._failures:
                 self._fail()
             raise _store_error(error, is_sent=is_sent) from error

@@ -2,13 +2,13 @@
 
 import re
 import struct
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from hashlib import sha1
 from importlib.resources import files
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from django.utils.translation import gettext_noop
 from redis.exceptions import NoScriptError
@@ -18,7 +18,7 @@ from ratelimits.core.orders import Entry, Order, Verdict
 from ratelimits.core.translation import Translatable
 from ratelimits.stores.base import FORMAT, PROBE, Answer, Change, Store, StoreDown, StoreError, sealed, unsealed
 from ratelimits.stores.redis.cluster import Cluster
-from ratelimits.stores.redis.connections import Command, NotRun, Pool
+from ratelimits.stores.redis.connections import Command, CrossSlot, NotRun, Pool
 from ratelimits.utils.aio import run_sync
 from ratelimits.utils.clock import now_ms
 
@@ -73,15 +73,23 @@ class RedisStore(Store):
 
     def __init__(self, pool: Pool, prefix: str, description: Translatable, cluster: Cluster | None = None) -> None:
         """``cluster`` takes the calls if the pool's server turns out to be in cluster mode."""
-        self._pool, self._cluster = pool, cluster
+        self._pool = pool
+        self._cluster = cluster
+        self._is_sharded = False  # Whether a script can take the keys of only one hash tag.
         self._server: Pool | Cluster = pool
         self._knows_mode = cluster is None
         self.prefix, self.description = prefix + FORMAT, description
 
     def use_cluster(self) -> None:
         if cluster := self._cluster:
-            self._server, self._knows_mode, self.description = cluster, True, cluster.description
-            self.reach = gettext_noop("all machines. A refused request may still count against another policy.")
+            self._server = cluster
+            self._knows_mode = True
+            self.description = cluster.description
+            self._note_sharding()
+
+    def _note_sharding(self) -> None:
+        self._is_sharded = True
+        self.reach = gettext_noop("all machines. A refused request may still count against another policy.")
 
     async def _learn_mode(self, aio: bool) -> None:
         """Only cluster mode refuses to read two hash slots at once. Unlike INFO, that is never forbidden."""
@@ -97,15 +105,20 @@ class RedisStore(Store):
         run_sync(self._learn_mode(aio=False))
         return self._server.primaries() if isinstance(self._server, Cluster) else {"all": self._pool}
 
-    def run(self, entries: Sequence[Entry], aio: bool, now: int = 0) -> Coroutine[Any, Any, Answer]:
-        is_single = self._knows_mode and self._server is self._pool
-        return self._run_script(entries, aio, now) if is_single else self._run_by_hash_tag(entries, aio, now)
+    async def run(self, entries: Sequence[Entry], aio: bool, now: int = 0) -> Answer:
+        if not self._knows_mode:
+            await self._learn_mode(aio)
+        if not self._is_sharded:
+            try:
+                return await self._run_script(entries, aio, now)
+            except CrossSlot:
+                # Redis Enterprise's own clustering passes for one server until a script has keys in two hash slots.
+                self._note_sharding()
+                await self._learn_mode(aio)
+        return await self._run_by_hash_tag(entries, aio, now)
 
     async def _run_by_hash_tag(self, entries: Sequence[Entry], aio: bool, now: int) -> Answer:
-        """A cluster runs a script on the keys of one hash tag only. Stop at the first refusal."""
-        await self._learn_mode(aio)
-        if self._server is self._pool:
-            return await self._run_script(entries, aio, now)
+        """A sharded server runs a script on the keys of one hash tag only. Stop at the first refusal."""
         verdicts: list[Verdict] = []
         for _, group in groupby(entries, _stage_and_hash_tag):
             part = list(group)
@@ -129,15 +142,16 @@ class RedisStore(Store):
             reply = await self._server.call(("EVALSHA", _LEDGER_SHA, len(keys), *keys, orders), aio)
         except NotRun as error:
             if not isinstance(error.__cause__, NoScriptError):  # That follows a restart or a failover.
-                self._knows_mode = False  # A cluster has taken the server's place.
+                self._knows_mode = False  # A cluster may have taken the server's place.
                 raise
             reply = await self._server.call(("EVAL", _LEDGER, len(keys), *keys, orders), aio)
         return _TIME_OUT.unpack_from(reply)[0], list(_VERDICT.iter_unpack(reply[_TIME_OUT.size :]))
 
     def probe(self) -> None:
         """Try every primary, or an outage of one would seem to end each second."""
-        for tag in self._primaries():
-            run_sync(self.run([(f"probe{{{tag}}}", PROBE)], aio=False))
+        # With a second hash tag, the call also finds out whether what looks like one server is sharded.
+        tags = [*self._primaries(), "other"]
+        run_sync(self.run([(f"probe{{{tag}}}", PROBE) for tag in tags], aio=False))
 
     def eviction_policies(self) -> set[str]:
         """Each ``maxmemory-policy`` under which a server may drop counts. All our keys expire, so all are volatile."""
