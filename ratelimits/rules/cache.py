@@ -8,6 +8,7 @@ import asyncio
 import threading
 import time
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -32,7 +33,7 @@ OVERDUE = 1.9
 REREAD_EVERY = 45.0  # Raw SQL changes no revision, so now and then the rows are read anyway.
 # The longest that requests wait for one check: with rules to fall back on, and while the first are still arriving.
 PATIENCE, FIRST_PATIENCE = 0.75, 20.0
-_UNREADABLE = (Error, ValueError, TypeError, AttributeError)  # Raw SQL can leave a value that Django cannot convert.
+READ_ERRORS = (Error, ValueError, TypeError, AttributeError)  # Raw SQL can leave a value that Django cannot convert.
 
 _checker, _sweeper = Reader("rules"), Reader("overrides")
 
@@ -46,7 +47,9 @@ class RuleCache:
         self.error = ""  # Why the last check failed.
         self._reread_at = NEVER
         self._unnoted: list[int] = []  # Overrides that raw SQL has changed.
-        self._restoring, self._restored = threading.Lock(), False
+        self._restoring = threading.Lock()
+        self._restored = False  # Whether the rules come from a saved copy.
+        self._restore_tried_at = NEVER
         self.expire()
 
     def expire(self) -> None:
@@ -97,11 +100,15 @@ class RuleCache:
         return min(end - time.monotonic(), SILENCE)
 
     def _check(self) -> None:
-        started, asked, old, unnoted = time.monotonic(), self._asked, self.rules, self._unnoted
+        started = time.monotonic()
+        read_at = time.time()  # For other machines to compare with.
+        asked = self._asked
+        old = self.rules
+        unnoted = self._unnoted
         reread = not is_within(REREAD_EVERY, self._reread_at)
         try:
             new = load(old, self.schemas, reread=reread, also=unnoted, on_progress=self._progress)
-        except _UNREADABLE as error:
+        except READ_ERRORS as error:
             if not self.error:
                 logger.error("The policies cannot be read from the database: %s. The last good ones serve.", error)
             self.error, self.tried_at = str(error) or type(error).__name__, time.monotonic()
@@ -116,28 +123,35 @@ class RuleCache:
             self.checked_at = self.tried_at = started
         if reread:
             self._reread_at = started
-        if new.has_many_overrides and reread and old.tokens:
+        # Each reread saves too, which brings back a copy that the cache has lost.
+        # Many overrides take long to save, so a change to them alone waits for that.
+        has_changed = new.matcher is not old.matcher if new.has_many_overrides else new is not old
+        if reread or has_changed:
+            _sweeper.submit(partial(saved.save, new, self.schemas, read_at))
+        if reread and new.has_many_overrides and old.tokens:
             _sweeper.submit(self._sweep)
-        elif new is not old and (not new.has_many_overrides or new.matcher is not old.matcher):
-            _sweeper.submit(lambda: saved.save(self.rules, self.schemas))
 
-    def _progress(self, partial: RuleSet) -> None:
+    def _progress(self, incomplete: RuleSet) -> None:
         """Until the first overrides have all been read, policies without them are better than none."""
         _checker.heard_at = time.monotonic()
         if not self.rules.tokens:
-            self.rules = partial
+            self.rules = incomplete
 
     def _sweep(self) -> None:
         """Look through many overrides on a thread of their own, where it holds up neither a check nor a request."""
-        saved.save(self.rules, self.schemas)
         self._unnoted = unnoted_overrides(self.rules, self.schemas)
 
     def _restore(self) -> RuleSet:
-        """The database has not answered yet, so take the last rules that any worker on this machine has read."""
+        """The database has not answered yet, so take the rules that another worker has saved."""
         with self._restoring:
-            if not (self.rules.matcher.loaded or self._restored):
-                rules, self._restored = saved.restore(self.rules, self.schemas), True
-                self.rules = self.rules if self.rules.matcher.loaded else rules
+            if self.rules.matcher.loaded or is_within(CHECK_EVERY, self._restore_tried_at):
+                return self.rules
+            rules = saved.restore(self.rules, self.schemas)
+            self._restore_tried_at = time.monotonic()
+            # The database may have answered meanwhile.
+            if rules.tokens and not self.rules.matcher.loaded:
+                self._restored = True
+                self.rules = rules
         return self.rules
 
 

@@ -89,7 +89,7 @@ def local_store(conf: Conf) -> LocalStore:
         return LocalStore(Path(conf.local_path))
     database = _database()
     if database.vendor in TABLES:
-        return LocalStore(_outage_path(database))
+        return LocalStore(temp_path(database_location(database), "-outage"))
     if database.vendor != "sqlite":
         return LocalStore(_temp_path(database))
     name = str(database.settings_dict["NAME"])
@@ -102,11 +102,11 @@ def local_store(conf: Conf) -> LocalStore:
     return LocalStore(Path(f"{path}-ratelimits"), path)
 
 
-def _outage_path(database: Any) -> Path:
-    """It holds a site's rules too, so sites that differ only in their schema or service file must not share it."""
+def database_location(database: Any) -> str:
+    """A text that differs for any two sites' databases, even if only by their schema or service file."""
     where = [database.settings_dict[key] for key in ("HOST", "PORT", "NAME", "USER")]
     where += [database.settings_dict["OPTIONS"].get(name) for name in _OPTIONS_THAT_LOCATE]
-    return temp_path("\n".join(map(str, [database.vendor, *where])), "-outage")
+    return "\n".join(map(str, [database.vendor, *where]))
 
 
 def _temp_path(database: Any) -> Path:

@@ -78,6 +78,23 @@ def look_for_raw_sql_every_second():
     cache.REREAD_EVERY = 1.0
 
 
+def save_rules(read_at):
+    """Do what a worker does with the rules that it has read at that time."""
+    from ratelimits.conf import get_conf
+    from ratelimits.rules import loading, saved
+
+    saved.save(loading.load(loading.RuleSet.empty(get_conf(), enabled=True)), [""], read_at)
+
+
+def saved_amount(policy):
+    """The amount of the policy's first limit for a worker that cannot read the database, or None."""
+    from ratelimits.conf import get_conf
+    from ratelimits.rules import loading, saved
+
+    policies = saved.restore(loading.RuleSet.empty(get_conf(), enabled=True), [""]).policies
+    return policies[policy].spec.limits[0].amount if policies else None
+
+
 def remember_100_plans():
     from ratelimits.callers import plans
 
