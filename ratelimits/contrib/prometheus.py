@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from django.core.handlers.asgi import ASGIRequest
 from django.core.signals import request_finished
 from django.http import HttpRequest, HttpResponse
 from django.views.decorators.cache import never_cache
@@ -10,12 +11,15 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histo
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.multiprocess import MultiProcessCollector
 
+from ratelimits.contrib.test_runners import under_test
 from ratelimits.engine.activity import ALLOWED, REFUSED, WOULD_REFUSE, Counts, count_observers
+from ratelimits.rules.cache import get_rules
 from ratelimits.stores import has_outage
 from ratelimits.stores.failover import latency_observers
 from ratelimits.utils.threads import Job
 
 _OUTCOMES = {ALLOWED: "allowed", REFUSED: "refused", WOULD_REFUSE: "would_refuse"}
+_SITE_WIDE_BLOCK = ""  # Its label, in place of a policy's name.
 _BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
 
 decisions = Counter("ratelimits_decisions", "Decisions, by policy and outcome.", ["policy", "outcome"])
@@ -33,8 +37,15 @@ def _report_state() -> bool:
 _reporting = Job("metrics", 0.5, _report_state)
 
 
+def _start_series(policy: str) -> None:
+    """Prometheus sees no increase in a series that first appears above 0, so an alert would miss those refusals."""
+    for outcome in _OUTCOMES.values():
+        decisions.labels(policy, outcome)
+
+
 def _count(counts: Counts) -> None:
     for (_, policy, _, outcome), count in counts.items():
+        _start_series(policy)  # For a site that serves the metrics with a view of its own.
         decisions.labels(policy, _OUTCOMES[outcome]).inc(count)
     if counts and _report_state():
         _reporting.ask()
@@ -50,14 +61,24 @@ latency_observers.append(latency.observe)
 request_finished.connect(_after_request)
 
 
+def _has_several_workers(request: HttpRequest) -> bool:
+    """Only a WSGI server tells. Django sets the same flag on every ASGI request, and so does its test client."""
+    is_test_client = request.META.get("SERVER_NAME") == "testserver" or under_test()
+    if isinstance(request, ASGIRequest) or is_test_client:
+        return False
+    return bool(request.META.get("wsgi.multiprocess"))
+
+
 @never_cache
 def metrics(request: HttpRequest) -> HttpResponse:
     """The metrics of all this machine's workers, the site's own included."""
+    for policy in (_SITE_WIDE_BLOCK, *get_rules().policies):
+        _start_series(policy)
     registry = REGISTRY
     if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
         registry = CollectorRegistry()
         MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
-    elif request.META.get("wsgi.multiprocess"):
+    elif _has_several_workers(request):
         problem = "The site has several workers, and these figures would be those of one. Set PROMETHEUS_MULTIPROC_DIR."
         return HttpResponse(problem, "text/plain", 503)
     encode, content_type = choose_encoder(request.headers.get("Accept", ""))

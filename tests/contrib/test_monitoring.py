@@ -89,6 +89,7 @@ def test_metrics_add_up_over_workers_and_follow_an_outage(tmp_path, redis_server
     (tmp_path / "metrics").mkdir()
     site.env["PROMETHEUS_MULTIPROC_DIR"] = str(tmp_path / "metrics")
     with site.gunicorn("--max-requests", 50, workers=3) as server:
+        assert scrape(server)["ratelimits_decisions_total", "api", "refused"] == 0
         assert server.flood("/api", 150, clients=6) == {404: 40, 429: 110}
         assert server.flood("/other", 15, clients=6) == {404: 15}
         wanted = {
@@ -97,7 +98,7 @@ def test_metrics_add_up_over_workers_and_follow_an_outage(tmp_path, redis_server
             ("allowed", "trial"): 10,
             ("trial", "would_refuse"): 5,
         }
-        wait_until(lambda: wanted == {key[1:]: n for key, n in scrape(server).items() if "decisions" in key[0]})
+        wait_until(lambda: wanted == {key[1:]: n for key, n in scrape(server).items() if n and "decisions" in key[0]})
         assert 50 <= scrape(server)["ratelimits_store_seconds_count",] <= 165
         assert len(list((tmp_path / "metrics").glob("counter_*"))) > 1
 
@@ -105,6 +106,16 @@ def test_metrics_add_up_over_workers_and_follow_an_outage(tmp_path, redis_server
         wait_until(lambda: server.get("/api").status == 404 and scrape(server)["ratelimits_store_down",] == 1)
         redis_server.start()
         wait_until(lambda: server.get("/api") and scrape(server)["ratelimits_store_down",] == 0)
+
+
+@pytest.mark.live
+def test_one_process_needs_no_folder_and_shows_each_series_before_any_request(tmp_path):
+    site = Site(tmp_path, ROOT_URLCONF="own_urls", ALLOWED_HOSTS=["*"])
+    (tmp_path / "own_urls.py").write_text(block(PAGE, "python", "import metrics"))
+    site.set_up("make_policy('api', '40/hour', routes=['/api'])")
+    assert site.python("from django.test import Client\nprint(Client().get('/metrics').status_code)") == "200"
+    with site.uvicorn() as server:
+        assert scrape(server)["ratelimits_decisions_total", "api", "refused"] == 0
 
 
 @pytest.mark.live
