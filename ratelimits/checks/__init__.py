@@ -4,7 +4,6 @@ from django.core import checks
 from django.core.checks.registry import registry
 
 from ratelimits.checks import lockout, packages, rows, store, wiring  # noqa: F401
-from ratelimits.models.revision import primary_database
 
 # Missing tables and policies. As errors they would stop the `migrate` that creates them.
 # Nor should a package that has changed stop the site from starting.
@@ -12,8 +11,8 @@ _FAILING_WARNINGS = (packages.CHANGED, rows.UNREADABLE, "ratelimits.W004", "rate
 
 
 def all_findings() -> list[checks.CheckMessage]:
-    """What our checks find, in the database and Redis too, errors first and without what the site has silenced."""
-    findings = rows.check_rows([primary_database()], needs_tables=True)
+    """What our checks find, in the database and the store too, errors first and without what the site has silenced."""
+    findings = rows.check_rows(needs_tables=True)
     findings += store.check_stores(has_tables=all(each.id != rows.UNREADABLE for each in findings))
     for check in registry.get_checks(include_deployment_checks=True):
         if check.__module__.startswith(__name__):

@@ -1,10 +1,12 @@
 """Checks of what the database holds."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
 from django.core import checks
 from django.core.exceptions import ValidationError
+from django.core.management.commands import migrate
 from django.db import Error, connections, transaction
 
 from ratelimits.checks.urls import check_against_urls
@@ -19,10 +21,15 @@ from ratelimits.models.overrides import USER_KEY
 from ratelimits.models.policies import stored_tiers, validate_stored
 from ratelimits.models.revision import primary_database
 from ratelimits.operations.policy_effects import missing_groups
+from ratelimits.rules.cache import READ_ERRORS
 from ratelimits.utils import hooks
 
 UNREADABLE = "ratelimits.W003"
-_FIX = "Fix it in the admin, or with `manage.py ratelimits import`."
+_FIX = (
+    "Correct or delete it in the admin, or run `manage.py ratelimits import FILE --prune`, which corrects the "
+    "policies and tiers that are in the file and deletes all others."
+)
+_FIX_LOCKOUT = "Correct it in the admin, or import a policy file that has a [lockout] table."
 
 
 def _has_tables() -> bool:
@@ -40,21 +47,35 @@ def _has_tables() -> bool:
 
 
 @checks.register(checks.Tags.database)
-def check_rows(
-    databases: Iterable[str] | None = None, *, needs_tables: bool = False, **kwargs: Any
-) -> list[checks.CheckMessage]:
-    """``migrate`` runs this first, so only an invalid row is an error: it must get to create tables and policies."""
-    using = primary_database()
-    if using not in (databases or ()) or not hooks.is_deployed():
+def check_database(databases: Iterable[str] | None = None, **kwargs: Any) -> list[checks.CheckMessage]:
+    if primary_database() not in (databases or ()):
+        return []
+    findings = check_rows(needs_tables=False)
+    if _is_migrating():
+        # A deploy or a rollback must be able to finish, or there would be no admin in which to correct the row.
+        return [checks.Warning(each.msg, each.hint, id=each.id) for each in findings]
+    return findings
+
+
+def _is_migrating() -> bool:
+    """Django gives a check the same arguments for ``migrate`` as for ``check --database``. Only the stack differs."""
+    return any(isinstance(call.frame.f_locals.get("self"), migrate.Command) for call in inspect.stack(context=0))
+
+
+def check_rows(*, needs_tables: bool) -> list[checks.CheckMessage]:
+    if not hooks.is_deployed():
         return []
     try:
-        with transaction.atomic(using):
+        with transaction.atomic(primary_database()):
             if _has_tables():
                 return list(_findings())
         if needs_tables:
             raise Error("their tables are missing or out of date.")
     except Error as error:
         return [checks.Warning(f"The policies cannot be read: {error}", "Run `manage.py migrate`.", id=UNREADABLE)]
+    except READ_ERRORS as error:
+        hint = "If SQL has stored a value of the wrong type in one of the app's tables, correct it with SQL."
+        return [checks.Error(f"A row cannot be checked: {error!r}", hint, id="ratelimits.E007")]
     return []
 
 
@@ -71,7 +92,7 @@ def _findings() -> Findings:
         LockoutRule.current().clean_fields()
     except ValidationError as error:
         for field, messages in error.message_dict.items():
-            yield checks.Error(f"Lockout, {field}: {messages[0]}", hint=_FIX, id="ratelimits.E007")
+            yield checks.Error(f"Lockout, {field}: {messages[0]}", hint=_FIX_LOCKOUT, id="ratelimits.E007")
     yield from _check_overrides()
     for effect in missing_groups(groups):
         yield checks.Warning(effect, "Create the group, or correct its name in the tier.", id="ratelimits.W007")
@@ -81,9 +102,10 @@ def _findings() -> Findings:
 
 def _check_overrides() -> Findings:
     kinds = {"ip", "user", "api_key", *read_settings()[0].keys}
-    rows = Override.objects.values_list("pk", "subject", "action", "rate", "tier")
+    # The expiry is read because one that Django cannot convert keeps every rule from loading.
+    rows = Override.objects.values_list("pk", "subject", "action", "rate", "tier", "expires_at")
     strays = set()
-    for pk, subject, action, rate, tier in rows.iterator(2000):
+    for pk, subject, action, rate, tier, _expiry in rows.iterator(2000):
         try:
             parsed = Subject.parse(subject)
             prefix = USER_KEY if parsed.kind == "user" and not parsed.is_fingerprint else f"{parsed.kind}:"

@@ -6,7 +6,7 @@ from ratelimits.checks.wiring import Findings
 from ratelimits.conf import read_settings
 from ratelimits.operations.status import separate_durable_store
 from ratelimits.stores import get_store
-from ratelimits.stores.base import Store, StoreError, Unusable
+from ratelimits.stores.base import Store, StoreError
 from ratelimits.stores.redis.store import RedisStore
 
 
@@ -14,8 +14,7 @@ def check_stores(*, has_tables: bool) -> Findings:
     conf, problems = read_settings()
     if problems or not conf.enabled:
         return
-    if isinstance(store := get_store().store, RedisStore | Unusable):
-        yield from _check(store)
+    yield from _check(get_store().store)
     if has_tables and (durable := separate_durable_store()):
         yield from _check(durable.store)
 

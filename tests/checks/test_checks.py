@@ -1,4 +1,5 @@
 import re
+from io import StringIO
 
 import pytest
 from django.contrib import admin
@@ -12,12 +13,12 @@ from rest_framework.throttling import ScopedRateThrottle
 
 import ratelimits.admin
 from ratelimits import ratelimit
-from ratelimits.models import Limit, LockoutRule, Override, Tier
+from ratelimits.models import Limit, LockoutRule, Override, Policy, Tier
 from ratelimits.responses import Responder
 from tests import settings as base
 from tests.helpers import make_policy
 from tests.sites import Site
-from tests.support.commands import command
+from tests.support.commands import command, import_policies
 from tests.support.policy_site import Report, page
 from tests.support.urlconfs import urlconf
 
@@ -137,6 +138,65 @@ def test_invalid_rows_stop_a_deploy():
         command("check")
 
 
+@pytest.mark.django_db(transaction=True)
+def test_no_row_stops_migrate():
+    make_policy("p", "5/min")
+    Limit.objects.update(amount=None)
+    Tier.objects.create(name="t", groups=5)
+    LockoutRule.objects.create(minutes=0)
+    Override(subject="gone:1", action="rate", rate="lots").save_base(raw=True)
+    call_command("migrate", skip_checks=False, verbosity=0, stderr=(report := StringIO()))
+    assert re.findall(r"ratelimits\.(E\d+)", report.getvalue()).count("E007") == 3
+    assert "E008" in report.getvalue()
+
+
+def test_a_row_that_django_cannot_convert_is_reported():
+    if connection.vendor != "sqlite":
+        pytest.skip("Other databases refuse the value.")
+    Override.objects.create(subject="ip:203.0.113.5", action="block")
+    connection.cursor().execute("UPDATE ratelimits_override SET expires_at = '2031-13-01 00:00:00'")
+    assert "month must be in 1..12" in found()["E007"]
+
+
+@pytest.mark.parametrize("remedy", ["import", "admin"])
+def test_the_hint_repairs_a_rollback_past_a_key_function(settings, admin_client, remedy):
+    settings.ROOT_URLCONF = "tests.urls"
+    policy = make_policy("teams", "5/min", routes=["/**"], per=["team"])
+    settings.RATELIMITS = {}
+    with pytest.raises(CommandError, match=r"(?s)E007.*delete it in the admin.*ratelimits import FILE --prune"):
+        command("check")
+    if remedy == "import":
+        import_policies('[policies.older]\nlimits = ["5/min"]', "--prune")
+    else:
+        admin_client.post(f"/admin/ratelimits/policy/{policy.pk}/delete/", {"post": "yes"})
+    assert not Policy.objects.filter(name="teams").exists()
+    assert found() == {}
+
+
+def test_memcached_that_is_down_is_reported(count_in, memcached):
+    count_in(memcached)
+    assert found() == {}
+    memcached.stop()
+    assert "PyMemcacheCache" in found()["W030"]
+
+
+@pytest.mark.live
+def test_a_database_store_that_cannot_count_is_reported(tmp_path, postgres):
+    site = Site(tmp_path, DATABASES={"default": postgres.create()}, RATELIMITS={"LOCAL_PATH": None, "TIMEOUT": 5})
+    site.migrate().manage("ratelimits", "check", "--strict")
+    site.python("from django.db import connection\nconnection.cursor().execute('DROP TABLE ratelimits_count')")
+    assert "ratelimits.W030" in site.manage("ratelimits", "check").stdout
+
+
+@pytest.mark.live
+def test_a_local_file_that_cannot_be_opened_is_reported(tmp_path):
+    site = Site(tmp_path)
+    site.set_up("")
+    (tmp_path / "counts.sqlite3").unlink(missing_ok=True)
+    (tmp_path / "counts.sqlite3").symlink_to(tmp_path / "elsewhere")
+    assert "ratelimits.W030" in site.manage("ratelimits", "check").stdout
+
+
 def test_a_missing_policy_fails_only_our_check(serve):
     serve(path("contact", ratelimit("contact")(page)))
     call_command("check", "--database", "default")
@@ -228,7 +288,7 @@ def test_a_site_without_the_admin_from_first_migrate_to_fixed_row(tmp_path):
     assert "Run `manage.py migrate`" in site.manage("ratelimits", "check", check=False).stderr
     site.migrate().migrate()
     site.python("make_policy('contact', '1/s').limits.update(amount=None)")
-    assert "ratelimits.E007" in site.manage("migrate", check=False).stderr
+    assert "ratelimits.E007" in site.manage("migrate").stderr
     site.env["PYTHONIOENCODING"], site.forks = "ascii", False
     site.manage("ratelimits", "import", "p.toml")
     assert "Arrêt" in site.manage("ratelimits", "export").stdout

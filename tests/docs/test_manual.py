@@ -111,7 +111,6 @@ def test_uninstalling_leaves_no_table_and_signs_nobody_out(tmp_path):
         return [name for name in names if not name.startswith("ratelimits")]
 
     unused = {"MIDDLEWARE": without_ours(test_settings.MIDDLEWARE), "REST_FRAMEWORK": {}}
-    exec(example("uninstall.md", "SILENCED_SYSTEM_CHECKS"), {}, unused)
     site = Site(tmp_path, **unused)
     export, drop_tables = commands("uninstall.md", "zero")
     assert "[policies.site]" in site.manage(*export[: export.index(">")]).stdout
