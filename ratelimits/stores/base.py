@@ -104,6 +104,8 @@ class LastSeen(dict[str, T]):
 class LockingStore(Store):
     """A store that can only hold keys still while Python changes them."""
 
+    run_ledger = staticmethod(ledger.run)
+
     def __init__(self) -> None:
         self._failures = 0
         # An event loop's calls wait on these, since the site's own work may fill the loop's default executor.
@@ -118,18 +120,21 @@ class LockingStore(Store):
         keys, orders = zip(*entries, strict=True)
 
         def change(values: list[bytes | None], now: int) -> tuple[Answer, Mapping[int, ledger.Write]]:
-            verdicts, writes = ledger.run(orders, [*map(unsealed, values)], now)
+            verdicts, writes = self.run_ledger(orders, [*map(unsealed, values)], now)
             for at, (value, expiry) in writes.items():
                 writes[at] = sealed(value), expiry
             return (now, verdicts), writes
 
-        def in_turn(failures: int) -> Answer:
+        if aio:
+            return await self.aupdate(keys, change, now)
+        return self.update(keys, change, now)
+
+    async def aupdate(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
+        def in_turn(failures: int) -> T:
             self._give_up_if_failed(failures)
             return self.update(keys, change, now)
 
-        if aio:
-            return await asyncio.wrap_future(self._waiters.submit(in_turn, self._failures))
-        return self.update(keys, change, now)
+        return await asyncio.wrap_future(self._waiters.submit(in_turn, self._failures))
 
     def read(self, names: Sequence[str]) -> list[bytes | None]:
         return self.update(names, lambda values, now: (values, {})) if names else []

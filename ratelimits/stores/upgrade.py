@@ -72,6 +72,7 @@ class UpgradedStore(LockingStore):
     def __init__(self, store: LockingStore, read: Callable[[], OldCounts], done: Callable[[], None]) -> None:
         super().__init__()
         self.description, self.reach, self.shared = store.description, store.reach, store.shared
+        self.run_ledger = store.run_ledger
         self._store, self._read, self._done = store, read, done
         self._origin = ""
         self._left: dict[str, bytes] = {}

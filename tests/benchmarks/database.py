@@ -95,7 +95,7 @@ def crowds():
     """The second comes after the first's budgets have expired."""
     from ratelimits.models import Count
     from ratelimits.stores import get_store
-    from ratelimits.stores.database_table import Table
+    from ratelimits.stores.database_connection import Connection
 
     numbers, rows, is_postgres = itertools.count(), Count._base_manager, connection.vendor == "postgresql"
     size = "SELECT data_length + index_length FROM information_schema.tables WHERE table_name = 'ratelimits_count'"
@@ -119,8 +119,8 @@ def crowds():
     rows.all().delete()
     yield arrive("1,000 callers", 1000)
     yield arrive(f"{CALLERS:,} more", CALLERS)
-    clock = Table.now
-    Table.now = lambda table: clock(table) + 2 * 3_600_000
+    clock = Connection.now
+    Connection.now = lambda ours: clock(ours) + 2 * 3_600_000
     wait_until(lambda: time.sleep(1) or (timed_charge("one", "1000000/hour") and rows.count() == 1), 900)
     yield arrive("They have gone, and 1,000 have come", 1000)
     yield arrive(f"{CALLERS // 5:,} more", CALLERS // 5)

@@ -15,18 +15,24 @@ from django.core.management import call_command
 from django.db import connections, transaction
 from django.db.backends.signals import connection_created
 
-from ratelimits.core.orders import CLEAR, PEEK
+from ratelimits.core.orders import CLEAR, GIVE_BACK, PEEK, SETTLE
 from ratelimits.models import Count
 from ratelimits.stores import database as database_store
-from ratelimits.stores import database_table
+from ratelimits.stores import database_connection
 from ratelimits.stores.base import StoreDown, StoreError
 from ratelimits.stores.database import DatabaseStore
+from ratelimits.stores.sqlite import LocalStore
 from ratelimits.utils.aio import run_sync
 from ratelimits.utils.clock import now_ms
 from tests.databases import PgBouncer
 from tests.servers import wait_until
 from tests.support.relays import SilencingRelay
 from tests.support.stores import charge, database_alias, new_key, order
+
+DAY = 86_400_000
+CONNECTOR = "mysql.connector.django"
+POSTGRES_STATE = "SELECT name, setting FROM pg_settings UNION SELECT name, statement FROM pg_prepared_statements"
+MYSQL_STATE = "SELECT @@innodb_lock_wait_timeout, @@lock_wait_timeout, @@tx_isolation"
 
 only_postgres = pytest.mark.parametrize("server", ["postgres"], indirect=True)
 
@@ -61,16 +67,16 @@ def decide(store, *keys, rate="100/hour", now=0, **fields):
 def watch(store):
     """The list to which each of the store's round trips is added, but for those that prepare or add empty rows."""
     store.probe()
-    sent, ask = [], store._table._ask
+    connection = store._table.connection
+    sent, send = [], connection._send
 
-    def note(send, text, *values):
-        prepared = {name: statement for statement, name in getattr(store._table, "_prepared", {}).items()}
-        name = text.removeprefix("EXECUTE ").partition("(")[0]
-        kind = prepared.get(name, text).rpartition("; ")[2].split()[0]
+    def note(text):
+        prepared = {call.partition("(")[0]: sql for sql, call in getattr(connection, "_prepared", {}).items()}
+        kind = prepared.get(text.partition("(")[0], text).rpartition("; ")[2].split()[0]
         sent.extend([] if kind == "PREPARE" or text.endswith("x'')") else [kind])
-        return ask(send, text, *values)
+        send(text)
 
-    store._table._ask = note
+    connection._send = note
     return sent
 
 
@@ -126,7 +132,7 @@ def test_32_processes_on_hot_budgets_are_exact_at_any_isolation_level_and_log_no
     with ThreadPoolExecutor(32) as pool:
         passed = list(pool.map(client, range(32)))
     for store in stores[1:]:
-        store._table.close()
+        store._table.connection.close()
     assert sum(passed) == 200
     left = decide(stores[0], "team", "own0", rate="200/hour", action=PEEK)
     assert left == [200 - sum(passed[1::2]), 200 - passed[0]]
@@ -144,7 +150,7 @@ def test_calls_that_queue_up_share_a_statement_and_keep_their_order(alias):
         calls = []
         for _ in range(10):
             calls.append(pool.submit(charge, store, "key", "5/hour"))
-            wait_until(lambda: len(store._queue) == len(calls))
+            wait_until(lambda: len(store._queue.calls) == len(calls))
         go.set()
     assert [call.result()[:2] for call in calls] == [(0, 4), (0, 3), (0, 2), (0, 1), (0, 0)] + [(1, 0)] * 5
     assert sent == ["SELECT", "INSERT"]
@@ -155,7 +161,7 @@ def test_a_caller_that_is_killed_does_not_fail_those_that_wait_behind_it(alias):
 
     def killed(values, now):
         started.set()
-        wait_until(lambda: store._queue)
+        wait_until(lambda: store._queue.calls)
         raise SystemExit  # Like gevent's Timeout and GreenletExit, it is no Exception.
 
     with ThreadPoolExecutor(1) as pool:
@@ -276,7 +282,7 @@ def test_a_thread_that_stalls_the_process_is_no_outage(alias):
 def test_a_connection_that_goes_silent_is_replaced(alias):
     store = DatabaseStore(alias, 0.5)
     wait_until(lambda: recovers(store))
-    [(pid,)] = store._table._execute("SELECT pg_backend_pid()").fetchall()
+    [(pid,)] = store._table.connection.execute("SELECT pg_backend_pid()").fetchall()
     os.kill(pid, signal.SIGSTOP)
     try:
         assert not recovers(store)
@@ -290,7 +296,9 @@ def test_a_connection_that_was_cut_while_idle_is_no_outage(alias, others):
     charge(store := DatabaseStore(alias, 20), "key")
     charge(DatabaseStore(alias, 20), "key", cost=others)
     is_postgres = connections[alias].vendor == "postgresql"
-    [(pid,)] = store._table._execute("SELECT pg_backend_pid()" if is_postgres else "SELECT connection_id()").fetchall()
+    [(pid,)] = store._table.connection.execute(
+        "SELECT pg_backend_pid()" if is_postgres else "SELECT connection_id()"
+    ).fetchall()
     query(alias, f"SELECT pg_terminate_backend({pid}, 5000)" if is_postgres else f"KILL {pid}")
     assert charge(store, "key").left == 98 - others
 
@@ -342,14 +350,14 @@ def test_a_write_that_loses_a_deadlock_is_no_outage(alias):
     def lose(*arguments):
         raise connections[alias].Database.OperationalError(1213, "Deadlock found when trying to get lock")
 
-    store._table._ask = lose
+    store._table.connection._send = lose
     assert decide(store, "a") == [96]
 
 
 def test_an_idle_connection_that_breaks_only_when_it_is_used_is_no_outage(alias, relay, monkeypatch):
     store, rival = charged_twice(alias, "a")
     decide(rival, "a")
-    monkeypatch.setattr(database_table, "TRUSTED_SECONDS", 0)
+    monkeypatch.setattr(database_connection, "TRUSTED_SECONDS", 0)
     relay.break_at("request")  # As a NAT does that has forgotten it.
     assert decide(store, "a") == [96]
 
@@ -366,20 +374,21 @@ def test_a_connection_may_be_slow_to_open_and_an_idle_one_is_closed(alias, monke
         wait_until(lambda: recovers(store))
     finally:
         connection_created.disconnect(slow)
-    monkeypatch.setattr(database_table, "IDLE_SECONDS", 0)
-    wait_until(lambda: store._table.is_closed)
+    monkeypatch.setattr(database_connection, "IDLE_SECONDS", 0)
+    wait_until(lambda: store._table.connection.is_closed)
     wait_until(lambda: recovers(store))
 
 
 @only_postgres
 def test_a_connection_that_is_closed_leaves_no_descriptor_open(alias):
-    def selectors():
-        return sum("eventpoll" in os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
+    def descriptors():
+        return {os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()}
 
-    before = selectors()
     charge(store := DatabaseStore(alias, 20), "key")
-    store._table.close()
-    assert selectors() <= before
+    socket = os.path.realpath(f"/proc/self/fd/{store._table.connection._socket}")
+    assert socket in descriptors()
+    store._table.connection.close()
+    assert socket not in descriptors()
 
 
 def test_a_value_larger_than_the_sockets_buffer_is_written_and_read(alias):
@@ -425,7 +434,7 @@ def test_expired_rows_go_away_by_themselves(alias, monkeypatch):
 
 @only_postgres
 def test_a_pooler_is_left_with_no_state_of_ours(server, alias):
-    state = "SELECT name, setting FROM pg_settings UNION SELECT name, statement FROM pg_prepared_statements ORDER BY 1"
+    state = POSTGRES_STATE + " ORDER BY 1"
     with PgBouncer(server, pool_size=1) as pooler:
         connections[alias].close()
         options = {"prepare_threshold": 0, "server_side_binding": True, "pool": {"max_size": 1}}
@@ -435,6 +444,111 @@ def test_a_pooler_is_left_with_no_state_of_ours(server, alias):
         stores = [DatabaseStore(alias, 20) for _ in range(2)]
         assert [decide(store, "a", "b") for store in stores * 10][-1] == [80, 80]
         assert query(alias, state) == before
+
+
+@pytest.mark.parametrize(
+    ("server", "settings"),
+    [
+        ("postgres", {"ENGINE": "dj_db_conn_pool.backends.postgresql", "POOL_OPTIONS": {"POOL_SIZE": 1}}),
+        ("mariadb", {"ENGINE": "dj_db_conn_pool.backends.mysql", "POOL_OPTIONS": {"POOL_SIZE": 1}}),
+        ("mariadb", {"ENGINE": CONNECTOR, "OPTIONS": {"pool_size": 1, "pool_reset_session": False}}),
+    ],
+    indirect=["server"],
+)
+def test_a_backends_own_pool_is_left_with_no_state_of_ours(server, django_db_blocker, settings):
+    with database_alias(server.create() | settings, django_db_blocker) as alias:
+        state = POSTGRES_STATE if connections[alias].vendor == "postgresql" else MYSQL_STATE
+        before = set(query(alias, state))
+        connections[alias].close()
+        store = DatabaseStore(alias, 20)
+        assert [charge(store, "key").left for _ in range(2)] == [99, 98]
+        store._table.connection.close()
+        assert set(query(alias, state)) == before
+
+
+@pytest.mark.parametrize("server", ["mariadb"], indirect=True)
+def test_mysqls_own_driver_counts(server, django_db_blocker, settings):
+    with database_alias(server.create(), django_db_blocker) as alias:
+        settings.DEBUG = True  # Its backend then raises the server's warnings.
+        connections.settings[alias]["ENGINE"] = CONNECTOR
+        one, other = DatabaseStore(alias, 20), DatabaseStore(alias, 20)
+        assert [decide(one, "a"), decide(other, "a"), decide(one, "a", "b")] == [[99], [98], [97, 99]]
+        one.edit("name", lambda old: b"text", 60)
+        assert other.read(["name"]) == [b"text"]
+        assert other.find("nam", 10) == ["name"]
+
+
+@only_postgres
+def test_the_role_and_the_schema_that_a_site_chooses_are_used(alias):
+    query(alias, f"CREATE ROLE {alias} SUPERUSER; CREATE SCHEMA own; ALTER TABLE ratelimits_count SET SCHEMA own")
+    connections.settings[alias]["OPTIONS"] = {"assume_role": alias}
+
+    def choose_schema(connection, **kwargs):
+        connection.cursor().execute("SET search_path = own")
+
+    connection_created.connect(choose_schema)
+    try:
+        assert charge(store := DatabaseStore(alias, 20), "key").left == 99
+    finally:
+        connection_created.disconnect(choose_schema)
+    assert store._table.connection.execute("SELECT current_user").fetchall() == [(alias,)]
+
+
+def test_a_hot_budget_holds_up_no_other_caller_even_on_an_event_loop(alias):
+    store, rival = DatabaseStore(alias, 20), DatabaseStore(alias, 20)
+    cold_is_answered = threading.Event()
+
+    def lose_until_cold_is_answered(values, now):
+        if not cold_is_answered.is_set():
+            rival.edit("hot", lambda _: os.urandom(8), 60)
+        return "won", {0: (b"ours", now + 60_000)}
+
+    async def main():
+        hot = [asyncio.create_task(store.aupdate(["hot"], lose_until_cold_is_answered)) for _ in range(20)]
+        await asyncio.sleep(0)
+        _, [verdict] = await store.run([("cold", order("100/hour"))], True)
+        assert not any(call.done() for call in hot)
+        cold_is_answered.set()
+        return verdict[1], set(await asyncio.gather(*hot))
+
+    assert asyncio.run(main()) == (99, {"won"})
+
+
+def stored_size(alias):
+    return max(len(row.value) for row in rows(alias))
+
+
+def test_a_busy_callers_row_stays_small_and_frees_room_at_most_a_hundredth_late(alias):
+    store, start = DatabaseStore(alias, 20), now_ms()
+    for number in range(400):
+        last = charge(store, "key", "100000/day", cost=250, now=start + number * 200_000)
+    assert last.left == 0
+    assert stored_size(alias) < 600
+    free_at = start + 399 * 200_000 + last.wait
+    assert start + DAY <= free_at < start + DAY + DAY // 100
+    reader = DatabaseStore(alias, 20)
+    assert decide(reader, "key", rate="100000/day", cost=250, now=free_at - 1) is None
+    assert decide(reader, "key", rate="100000/day", cost=250, now=free_at)
+
+
+def test_a_long_exact_ledger_shrinks_and_its_receipts_still_find_their_charges(alias):
+    exact, store, start = LocalStore(None), DatabaseStore(alias, 20), now_ms()
+    receipts = [charge(exact, "key", "100000/day", cost=10, now=start + n * 50_000).receipt for n in range(1000)]
+    now = start + 1000 * 50_000
+    [value] = exact.update(["key"], lambda values, _: (values, {}), now)
+    store.edit("key", lambda _: value, 3 * 86_400)
+    assert stored_size(alias) > 3000
+
+    def amend(action, cost, receipt):
+        return charge(store, "key", "100000/day", action=action, cost=cost, receipt=receipt, now=now)
+
+    assert amend(GIVE_BACK, 10, receipts[500]).left == 90_010
+    assert stored_size(alias) < 600
+    assert amend(GIVE_BACK, 10, receipts[0]).left == 90_020
+    assert amend(SETTLE, -4, receipts[999]).left == 90_024
+    settled = amend(SETTLE, 30, receipts[7])
+    assert settled.left == 89_994
+    assert amend(GIVE_BACK, 40, settled.receipt).left == 90_034
 
 
 @pytest.mark.django_db

@@ -52,5 +52,5 @@ def new_key():
     return f"budget{{{secrets.token_hex(8)}}}"
 
 
-def charge(store, key, rate="100/hour", **fields):
-    return Verdict(*run_sync(store.run([(key, order(rate, **fields))], False))[1][0])
+def charge(store, key, rate="100/hour", now=0, **fields):
+    return Verdict(*run_sync(store.run([(key, order(rate, **fields))], False, now))[1][0])
