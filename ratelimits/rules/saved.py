@@ -9,11 +9,13 @@ import json
 import struct
 import time
 import zlib
+from base64 import urlsafe_b64encode
 from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
 from typing import Any, NamedTuple
 
+from cryptography.fernet import Fernet, InvalidToken
 from django.conf import settings
 from django.db import connections
 from django.utils.crypto import salted_hmac
@@ -28,7 +30,6 @@ from ratelimits.stores.cache import CacheStore
 from ratelimits.stores.config import database_location
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.stores.redis.store import RedisStore
-from ratelimits.utils.encryption import decrypt, encrypt
 from ratelimits.utils.log import logger
 
 _KEEP_SECONDS = 366 * 86_400
@@ -120,6 +121,11 @@ def _shared_name(schemas: list[str], secret: str | bytes) -> str:
     return f"rules:{salted_hmac('ratelimits.rules.saved', site, secret, algorithm='sha256').hexdigest()[:32]}"
 
 
+def _cipher(secret: str | bytes) -> Fernet:
+    key = salted_hmac("ratelimits.rules.saved", "encryption", secret, algorithm="sha256").digest()
+    return Fernet(urlsafe_b64encode(key))
+
+
 def _save_shared(store: Store, rules: RuleSet, schemas: list[str], version: bytes, read_at: float) -> None:
     def is_up_to_date(stored: bytes | None) -> bool:
         if not stored or len(stored) < _HEADER.size:
@@ -139,7 +145,7 @@ def _save_shared(store: Store, rules: RuleSet, schemas: list[str], version: byte
         data = zlib.compress(copy._replace(overrides=None).to_json())
     if len(data) > _MOST_SHARED_BYTES:
         data = b""  # Not even the policies fit. This reads as no copy, and takes the place of an outdated one.
-    new = _HEADER.pack(version, read_at) + encrypt(data, settings.SECRET_KEY)
+    new = _HEADER.pack(version, read_at) + _cipher(settings.SECRET_KEY).encrypt(data)
     store.edit(name, lambda stored: stored if stored and is_up_to_date(stored) else new, _KEEP_SECONDS)
 
 
@@ -151,7 +157,7 @@ def _read_shared(schemas: list[str]) -> _Copy | None:
     names = [_shared_name(schemas, secret) for secret in secrets]
     with suppress(StoreError):
         for secret, stored in zip(secrets, cache.call(lambda store: store.read(names)), strict=True):
-            with suppress(ValueError, TypeError, zlib.error):
-                data = decrypt((stored or b"")[_HEADER.size :], secret)
+            with suppress(InvalidToken, ValueError, TypeError, zlib.error):
+                data = _cipher(secret).decrypt((stored or b"")[_HEADER.size :])
                 return _Copy(*json.loads(zlib.decompress(data)))
     return None

@@ -249,12 +249,13 @@ def test_customers_are_not_taken_for_scanners(follow):
 
 
 @pytest.mark.parametrize("heading", [*WITH_ROUTES, "init"])
-def test_an_office_behind_one_address_is_never_refused(follow, settings, heading):
+def test_an_office_behind_one_address_is_never_refused(follow, settings, clock, heading):
     settings.MEDIA_URL = "/uploads/"
     follow("A cooldown" if heading == "init" else heading)
     if heading == "init":
         import_policies(command("init"))
     for number in range(30):
+        clock.tick(5)
         with_token = customer(f"user{number}")
         browser = Caller()
         answers = [browser.get(missing) for missing in BROWSERS_ASK_FOR]

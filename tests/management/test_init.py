@@ -291,7 +291,7 @@ def test_sign_in_and_reset_views_are_found(settings):
 
 def test_guessing_is_stopped(settings, client):
     Starter(settings, path("api/key", obtain_auth_token), path("api/data", api()))
-    assert statuses(lambda: client.post("/api/key"), 61) == [400] * 60 + [429]
+    assert statuses(lambda: client.post("/api/key"), 21) == [400] * 20 + [429]
     assert statuses(lambda: client.get("/api/data", **wrong_token()), 31) == [401] * 30 + [429]
     assert client.get("/api/data", REMOTE_ADDR="203.0.113.9").status_code == 200
 
@@ -352,7 +352,7 @@ def test_init_import_and_check_pass_with_allauth_dj_rest_auth_and_oauth_toolkit(
         Path("limits.toml").write_text(text := command("init"))
         import_policies(text)
         print(command("check"), end="=")
-        print(*[Client().post("/api/auth/password/reset/confirm/").status_code for _ in range(61)][-2:])
+        print(*[Client().post("/api/auth/password/reset/confirm/").status_code for _ in range(21)][-2:])
     """).rsplit("=", 1)
     assert "W005" not in report
     assert statuses == "400 429"

@@ -62,7 +62,7 @@ def _guard_credentials(site: SiteMap, draft: Draft, in_code: frozenset[str]) -> 
             routes=[f"POST {route}" for route in routes],
             exclude=exclude,
             per=["ip"],
-            limits=["60/min", "300/hour"],
+            limits=["20/min", "300/hour"],
         )
     else:
         draft.steps.append("No sign-in or password-reset view was found. If there is one, give it a tight policy.")
