@@ -13,7 +13,8 @@ from ratelimits.core.decision import Budget, Decision
 from ratelimits.core.orders import CHARGE, PEEK, SETTLE, Entry
 from ratelimits.core.policies import FAILURES, OFF, SUCCESSES
 from ratelimits.core.rates import MAX_AMOUNT, MAX_PERIOD
-from ratelimits.engine.charges import Charges, applicable, terms
+from ratelimits.engine.charges import Charges, applicable
+from ratelimits.engine.evaluator import terms
 from ratelimits.engine.limiter import Limiter, aget_limiter, get_limiter
 from ratelimits.engine.low_budgets import signal_low, signal_low_after, watch
 from ratelimits.engine.reservations import Reservation

@@ -30,6 +30,7 @@ from ratelimits.utils.tenants import local_key, tenant_suffix
 from ratelimits.utils.urlconf import plain_argument
 
 EVERYONE = "all"
+UNREADABLE = ""  # In place of the key of a request that gives too many values, or a body that cannot be read.
 UNKNOWN = "unknown"  # In place of what chose a tier, where only a real request could tell.
 _FIELDS = ("header:", "query:", "body:")
 
@@ -117,8 +118,11 @@ class Caller:
             return self.user_pk is None and self.auth is None
         return (self.user_pk if who == SIGNED_IN else self.auth) is not None
 
-    def keys(self, policy: LivePolicy) -> list[str] | None:
-        """The keys to charge: several where the view may see any of several values. None if they cannot be told."""
+    def keys(self, policy: LivePolicy) -> list[str]:
+        """The keys to charge: several where the view may see any of several values, and none if a part is missing."""
+        if policy.only_part:
+            found = self.ident(policy.only_part)
+            return [found] if found else []
         choices = []
         for part in policy.parts:
             if self._is_field(part):
@@ -126,11 +130,14 @@ class Caller:
             elif found := self.ident(part, policy):
                 choices.append([found])
             else:
-                self.miss(policy, part)
                 return []
         if 0 < prod(map(len, choices)) <= MAX_VALUES:
             return [",".join(idents) or EVERYONE for idents in product(*choices)]
-        return None
+        return [UNREADABLE]
+
+    def missing_part(self, policy: LivePolicy) -> str:
+        """For a policy under which the caller has no key."""
+        return next(part for part in policy.parts if not self.ident(part, policy))
 
     def key(self, policy: LivePolicy) -> str | None:
         """The idents that pick this caller's own budget, or None if the policy needs a part that it has not got."""

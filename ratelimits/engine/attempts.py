@@ -29,7 +29,7 @@ def charges_for_refusal(
     """
     applying = applicable(caller, policies, set()) if owed else []
     for policy in owed:
-        charges = Charges(caller, [(each, key) for each, key in applying if each is policy], cost)
+        charges = Charges(caller, [each for each in applying if each.policy is policy], cost)
         charges.make_final()
         if charges.budgets:
             yield charges

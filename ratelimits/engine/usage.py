@@ -13,7 +13,8 @@ from ratelimits.core.ledger import MOST_USED, calendar_end
 from ratelimits.core.orders import BAN, BUCKET, CALENDAR, PEEK
 from ratelimits.core.policies import API_KEY, PLAIN_PARTS
 from ratelimits.core.rates import Rate
-from ratelimits.engine.charges import Charges, terms
+from ratelimits.engine.charges import Charges
+from ratelimits.engine.evaluator import terms
 from ratelimits.engine.limiter import aget_limiter, get_limiter
 from ratelimits.exceptions import PolicyMissing
 from ratelimits.rules.loading import RuleSet

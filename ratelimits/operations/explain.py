@@ -19,7 +19,8 @@ from ratelimits.core.errors import InvalidValue
 from ratelimits.core.orders import BANNED, PEEK
 from ratelimits.core.policies import ANONYMOUS, OFF, SIGNED_IN
 from ratelimits.core.routes import METHODS
-from ratelimits.engine.charges import Charges, applicable, terms
+from ratelimits.engine.charges import Charges, applicable
+from ratelimits.engine.evaluator import Applies, terms
 from ratelimits.engine.limiter import get_limiter
 from ratelimits.http.flow import is_operator
 from ratelimits.http.unresolved import is_redirected_by_django
@@ -213,7 +214,7 @@ class Explanation:
                 is_replaced, doubts = is_replaced or applies, doubts | unknown
         return is_replaced, doubts
 
-    def _refusal(self, pairs: Pairs) -> Refusal | None:
+    def _refusal(self, pairs: list[Applies]) -> Refusal | None:
         caller, endpoint = self._new_caller(), self.endpoint
         if self._needed_by_blocks():  # So a block on one of the site's keys is in doubt.
             caller.idents = dict.fromkeys(self.rules.conf.keys) | self.simulation.idents
@@ -245,18 +246,21 @@ class Explanation:
         names = [policy.name if policy else _("a block on the whole site") for policy in policies]
         return Missing(where, what, _("Needed for: %s.") % ", ".join(names) + f" {advice}")
 
-    def _list_policies(self, needs: Needs) -> Pairs:
+    def _list_policies(self, needs: Needs) -> list[Applies]:
         """Say of each policy whether it applies, and why. Returns those that do."""
         rules, match, caller = self.rules, self.match, self._new_caller()
         counting: set[str] = set()
         pairs = applicable(caller, match.policies, counting)
-        self.applied = [self._applied(policy, key, caller, needs[policy]) for policy, key in pairs]
+        self.applied = [self._applied(policy, key, caller, needs[policy]) for policy, key, _terms in pairs]
         if gauges := [gauge for each in self.applied for gauge in each.gauges]:
             (stores := Stores(rules)).read(gauges)
             self.notes += stores.notes
         views = self.endpoint.url_names if self.endpoint else ()
         near = {name: str(route) for route, name in rules.matcher.routes.find(METHODS, match.paths(caller.http), views)}
-        applying, enforced = dict(pairs), {name for name in counting if rules.policies[name].enforced}
+        applying, enforced = (
+            {each.policy for each in pairs},
+            {name for name in counting if rules.policies[name].enforced},
+        )
         rest = [policy for policy in rules.policies.values() if policy not in applying]
         rest.sort(key=lambda policy: policy.name not in near and policy.name not in match.names)
         self.others = [(policy, _why_not(policy, caller, match, enforced, near)) for policy in rest]

@@ -17,7 +17,7 @@ from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import ANONYMOUS, ANYONE, OFF, SHADOW, SIGNED_IN
 from ratelimits.core.rates import AT_ONCE, Rate
 from ratelimits.core.subjects import Subject
-from ratelimits.engine.charges import ORDINARY, terms
+from ratelimits.engine.evaluator import ORDINARY, terms
 from ratelimits.models import Override, Policy, Tier
 from ratelimits.models.overrides import USER_KEY, find_user, timestamp
 from ratelimits.operations.identity import Identity, PretendCaller, typed_key

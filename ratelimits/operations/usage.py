@@ -16,7 +16,7 @@ from ratelimits.core.policies import NAMED_PARTS, OFF, PLAIN_PARTS, parse_text
 from ratelimits.core.routes import METHODS
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
 from ratelimits.engine.activity import Refused, names_a_secret, readable_values, values_in
-from ratelimits.engine.charges import ORDINARY, Terms, terms
+from ratelimits.engine.evaluator import ORDINARY, Terms, terms
 from ratelimits.engine.limiter import get_limiter
 from ratelimits.lockout.accounts import name_accounts, name_fields
 from ratelimits.lockout.service import failing_counters, is_on, user_accounts

@@ -1,0 +1,159 @@
+"""Whether a policy applies to a caller, and on what terms. Requests and the console both ask here.
+
+This may run the site's key, tier and plan functions.
+"""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ratelimits.callers.caller import UNKNOWN, Caller
+from ratelimits.callers.plans import UNKNOWN_PLAN, Plan
+from ratelimits.core.policies import ANYONE, API_KEY, SIGNED_IN
+from ratelimits.core.rates import AT_ONCE
+from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER, LiveOverride
+from ratelimits.rules.policies import LiveLimit, LivePolicy
+
+ORDINARY = "ordinary"
+_PART_NEEDED = {SIGNED_IN: "user", API_KEY: "api_key"}  # By a policy's `who`.
+
+
+class Terms(NamedTuple):
+    """What one policy holds one caller to, and why."""
+
+    basis: str  # BLOCK, EXEMPT, RATE, TIER, ORDINARY, or UNKNOWN for the ordinary limits where the tier cannot be told.
+    limits: tuple[LiveLimit, ...] = ()
+    override: LiveOverride | None = None
+    tier: str | None = None
+
+
+class Applies(NamedTuple):
+    """A policy that counts the caller under one key. A request that names several values has one for each."""
+
+    policy: LivePolicy
+    key: str
+    terms: Terms
+
+
+class Reason(Enum):
+    OTHER_CALLERS = auto()  # The caller is not among the policy's `who`.
+    NO_KEY = auto()  # The caller lacks a part of the policy's `per`.
+    REPLACED = auto()  # A policy in its `replaced_by` applies instead.
+
+
+class Skipped(NamedTuple):
+    """A policy that does not count the caller."""
+
+    policy: LivePolicy
+    reason: Reason
+    missing: str = ""  # The key part that the caller would need, if that is all.
+
+
+def evaluate(caller: Caller, policies: Sequence[LivePolicy], applied: set[str]) -> tuple[list[Applies], list[Skipped]]:
+    """Sort the policies that cover a request into those that count this caller and those that do not.
+
+    ``applied`` has the names of the policies that an earlier check found to be for this caller. These are added to it.
+    """
+    skipped = []
+    keys_by_policy = {}
+    for policy in policies:
+        who = policy.spec.who
+        if who != ANYONE and not caller.is_among(who):
+            skipped.append(Skipped(policy, Reason.OTHER_CALLERS, _PART_NEEDED.get(who, "")))
+        elif keys := caller.keys(policy):
+            keys_by_policy[policy] = keys
+            applied.add(policy.name)
+        else:
+            skipped.append(Skipped(policy, Reason.NO_KEY, caller.missing_part(policy)))
+    applying = []
+    for policy, keys in keys_by_policy.items():
+        if policy.spec.replaced_by and replacements(policy, caller, applied):
+            skipped.append(Skipped(policy, Reason.REPLACED))
+            continue
+        for key in keys:
+            applying.append(Applies(policy, key, terms(policy, caller, key)))
+    return applying, skipped
+
+
+def replacements(policy: LivePolicy, caller: Caller, applied: set[str]) -> list[str]:
+    """The names of the policies that count the caller in this one's place. One in shadow mode replaces nothing."""
+    return [name for name in policy.spec.replaced_by if name in applied and caller.rules.policies[name].enforced]
+
+
+def site_wide_block(caller: Caller) -> LiveOverride | None:
+    for override in caller.overrides():
+        if override.action == BLOCK and override.policy is None:
+            return override
+    return None
+
+
+def terms(policy: LivePolicy, caller: Caller, key: str | None = None) -> Terms:
+    """Precedence: a block, an exemption, an own rate, a tier, the ordinary limits.
+
+    Plans belong to the budget's ``key``, by default the caller's own, so they are the same for whoever asks.
+    """
+    overrides = _overrides(policy, caller) if caller.rules.overrides.any else {}
+    if not (overrides or policy.varies):
+        return Terms(ORDINARY, policy.limits)
+    if BLOCK in overrides:
+        return Terms(BLOCK, (), overrides[BLOCK])
+    if EXEMPT in overrides:
+        return Terms(EXEMPT, (), overrides[EXEMPT])
+    plans = _plans(policy, caller, key) if policy.plans else []
+    if RATE in overrides:
+        found = Terms(RATE, policy.own_limits(overrides[RATE].rate), overrides[RATE])
+    else:
+        found = _by_tier(policy, caller, overrides.get(TIER), plans)
+    return _from_billing_day(found, plans) if plans else found
+
+
+def _overrides(policy: LivePolicy, caller: Caller) -> dict[str, LiveOverride]:
+    """By action, the override that counts: one for this policy before one for all."""
+    overrides = caller.overrides(policy)
+    found: dict[str, LiveOverride] = {}
+    for override in overrides:
+        if override.policy == policy.pk:
+            found.setdefault(override.action, override)
+    for override in overrides:
+        if override.policy is None and (override.action != RATE or _is_same_kind(policy, override.rate)):
+            found.setdefault(override.action, override)
+    return found
+
+
+def _is_same_kind(policy: LivePolicy, rates: str) -> bool:
+    """A rate given for all policies does not take the place of slots, nor slots that of a rate."""
+    kinds = {limit.rate.window == AT_ONCE for limit in policy.own_limits(rates)}
+    return not kinds or any((limit.rate.window == AT_ONCE) in kinds for limit in policy.limits)
+
+
+def _plans(policy: LivePolicy, caller: Caller, key: str | None) -> list[Plan]:
+    idents = (key or caller.key(policy) or "").split(",")
+    if not idents[0] or len(idents) != len(policy.parts):  # The console may have a key from before `per` was edited.
+        return []
+    return [caller.plan(name, idents[position]) for name, position in policy.plans.items()]
+
+
+def _by_tier(policy: LivePolicy, caller: Caller, override: LiveOverride | None, plans: list[Plan]) -> Terms:
+    """Precedence: an override, a plan, the ``TIER`` function, the user's groups."""
+    if not policy.tiers:
+        return Terms(ORDINARY, policy.limits)
+    planned = [str(plan.tier) for plan in plans if plan.tier]
+    is_unknown = False
+    if override:
+        tier = caller.rules.tier_names.get(override.tier or 0)
+    elif planned:
+        tier = planned[0]
+    else:
+        tier, chosen_by = caller.tier()
+        has_unknown_plan = any(plan is UNKNOWN_PLAN for plan in plans)
+        is_unknown = chosen_by == UNKNOWN or (has_unknown_plan and not tier)
+    if tier in policy.tiers:
+        return Terms(TIER, policy.tiers[tier], override, tier)
+    return Terms(UNKNOWN if is_unknown else ORDINARY, policy.limits)
+
+
+def _from_billing_day(found: Terms, plans: list[Plan]) -> Terms:
+    for plan in plans:
+        if plan.started:
+            return found._replace(limits=tuple(limit.counted_from(plan.started) for limit in found.limits))
+    return found
