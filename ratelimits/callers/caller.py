@@ -32,7 +32,7 @@ from ratelimits.utils.urlconf import plain_argument
 EVERYONE = "all"
 UNREADABLE = ""  # In place of the key of a request that gives too many values, or a body that cannot be read.
 UNKNOWN = "unknown"  # In place of what chose a tier, where only a real request could tell.
-_FIELDS = ("header:", "query:", "body:")
+FIELD_PARTS = ("header:", "query:", "body:")
 
 
 def _fits_primary_key(text: str) -> bool:
@@ -185,7 +185,7 @@ class Caller:
         return next((value for found, _, value in self.values if found == fingerprint), None)
 
     def _is_field(self, part: str) -> bool:
-        return part.startswith(_FIELDS) and part not in self.idents and self.request is not None
+        return part.startswith(FIELD_PARTS) and part not in self.idents and self.request is not None
 
     def _field_idents(self, part: str) -> list[str]:
         values = read_field(self.http, self.request, part, self.match.endpoint if self.match else None)

@@ -12,13 +12,13 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from ratelimits.contrib.test_runners import under_test
-from ratelimits.engine.activity import ALLOWED, REFUSED, WOULD_REFUSE, Counts, count_observers
+from ratelimits.engine.activity import count_observers
 from ratelimits.rules.cache import get_rules
 from ratelimits.stores import has_outage
 from ratelimits.stores.failover import latency_observers
 from ratelimits.utils.threads import Job
 
-_OUTCOMES = {ALLOWED: "allowed", REFUSED: "refused", WOULD_REFUSE: "would_refuse"}
+_OUTCOMES = "allowed", "refused", "would_refuse"
 _SITE_WIDE_BLOCK = ""  # Its label, in place of a policy's name.
 _BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
 
@@ -39,15 +39,14 @@ _reporting = Job("metrics", 0.5, _report_state)
 
 def _start_series(policy: str) -> None:
     """Prometheus sees no increase in a series that first appears above 0, so an alert would miss those refusals."""
-    for outcome in _OUTCOMES.values():
+    for outcome in _OUTCOMES:
         decisions.labels(policy, outcome)
 
 
-def _count(counts: Counts) -> None:
-    for (_, policy, _, outcome), count in counts.items():
-        _start_series(policy)  # For a site that serves the metrics with a view of its own.
-        decisions.labels(policy, _OUTCOMES[outcome]).inc(count)
-    if counts and _report_state():
+def _count(policy: str, counts: list[int]) -> None:
+    for outcome, count in zip(_OUTCOMES, counts, strict=True):
+        decisions.labels(policy, outcome).inc(count)
+    if _report_state():
         _reporting.ask()
 
 

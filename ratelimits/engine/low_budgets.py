@@ -7,9 +7,10 @@ from typing import Any
 from asgiref.sync import sync_to_async
 
 from ratelimits.callers.caller import Caller
+from ratelimits.callers.readable import readable_values
 from ratelimits.core.decision import Budget, Decision
 from ratelimits.core.orders import AT_ONCE
-from ratelimits.engine.activity import readable_values, recorder
+from ratelimits.engine.activity import recorder
 from ratelimits.engine.charges import Charges
 from ratelimits.signals import budget_low
 from ratelimits.utils.aio import run_to_the_end

@@ -11,7 +11,7 @@ from django.core.management.base import BaseCommand, CommandError
 from django.utils import timezone
 
 from ratelimits.core.translation import gettext as _
-from ratelimits.engine.activity import Refused
+from ratelimits.engine.activity_documents import Refused
 from ratelimits.operations.activity import describe
 from ratelimits.operations.history import printable
 from ratelimits.rules.cache import get_rules

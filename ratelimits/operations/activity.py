@@ -13,7 +13,8 @@ from django.utils.translation import gettext_lazy, ngettext
 
 from ratelimits.core.decision import as_datetime
 from ratelimits.core.policies import OFF
-from ratelimits.engine.activity import (
+from ratelimits.engine.activity import recorder
+from ratelimits.engine.activity_documents import (
     ALLOWED,
     HOUR,
     LOCKOUT,
@@ -29,7 +30,6 @@ from ratelimits.engine.activity import (
     document_name,
     low_budgets_in,
     parse_document,
-    recorder,
     records_in,
     requests_in,
     summed,

@@ -12,7 +12,7 @@ from ratelimits.callers.caller import UNKNOWN
 from ratelimits.core.decision import as_datetime, whole_seconds
 from ratelimits.core.orders import PEEK, Entry
 from ratelimits.core.policies import OFF
-from ratelimits.engine.activity import HOUR, KEEP_SECONDS, values_in
+from ratelimits.engine.activity_documents import HOUR, KEEP_SECONDS, values_in
 from ratelimits.engine.evaluator import ORDINARY, Terms
 from ratelimits.engine.limiter import get_limiter
 from ratelimits.operations.activity import Span, by_uid, kept_refusals, split_key, subjects_of, user_names

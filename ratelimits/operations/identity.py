@@ -16,7 +16,7 @@ from ratelimits.core.addresses import NO_ADDRESS, Address, Network, parse_addres
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import NAMED_PARTS, parse_key_part, parse_text
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
-from ratelimits.engine.activity import Refused
+from ratelimits.engine.activity_documents import Refused
 from ratelimits.models.overrides import USER_KEY, find_user, key_named, stored_subject
 from ratelimits.operations.activity import SPANS, RefusedCaller, describe, kept_refusals
 from ratelimits.operations.simulation import ADDRESS, SimulatedCaller, Simulation

@@ -13,7 +13,7 @@ from django.utils.translation import gettext as _
 from ratelimits import lockout
 from ratelimits.callers.addresses import Diagnosis, client_address, diagnose
 from ratelimits.conf import get_conf
-from ratelimits.engine.activity import proxies_document_name
+from ratelimits.engine.activity_documents import proxies_document_name
 from ratelimits.operations.activity import Activity, by_uid, read_documents
 from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.stores import all_stores, get_durable_store, get_store

@@ -11,11 +11,12 @@ from django.utils.translation import gettext_lazy, ngettext
 
 from ratelimits.callers.caller import UNKNOWN, Caller
 from ratelimits.callers.plans import UNKNOWN_PLAN
+from ratelimits.callers.readable import names_a_secret, readable_values
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import NAMED_PARTS, OFF, PLAIN_PARTS, parse_text
 from ratelimits.core.routes import METHODS
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
-from ratelimits.engine.activity import Refused, names_a_secret, readable_values, values_in
+from ratelimits.engine.activity_documents import Refused, values_in
 from ratelimits.engine.evaluator import ORDINARY, Terms, terms
 from ratelimits.engine.limiter import get_limiter
 from ratelimits.lockout.accounts import name_accounts, name_fields

@@ -44,7 +44,8 @@ def fill(policies, overrides):
     from django.contrib.auth.models import User
 
     from ratelimits import charge
-    from ratelimits.engine.activity import ALLOWED, HOUR, MINUTE, MOST_CALLERS, REFUSED, Refused, recorder
+    from ratelimits.engine.activity import recorder
+    from ratelimits.engine.activity_documents import HOUR, MINUTE, MOST_CALLERS, Refused
     from ratelimits.models import Limit, Override, Policy
     from ratelimits.utils.clock import now_ms
 
@@ -65,12 +66,12 @@ def fill(policies, overrides):
     Override.objects.get_or_create(subject=f"user:pk={alice.pk}", action="exempt", policy=Policy.objects.get(name="p1"))
     now = now_ms()
     for moment in [now - n * MINUTE for n in range(60)] + [now - n * HOUR for n in range(1, 168)]:
+        batch = recorder.batches[moment // MINUTE]
         for policy in added:
-            recorder.events[moment // MINUTE]["counts", policy.uid, ALLOWED] += 1000 + moment // MINUTE % 7 * 99
-            recorder.events[moment // MINUTE]["counts", policy.uid, REFUSED] += 100
+            batch.counts[policy.uid, policy.name] = [1000 + moment // MINUTE % 7 * 99, 100, 0]
         for n in range(MOST_CALLERS):
             uid, mark = added[n % len(added)].uid, f"user:{n + 1}"
-            recorder.refused[n] = Refused(f"{n:08x}", uid, mark, "::1", str(n + 1), "GET /api", False, 429, 5, moment)
+            batch.refused[n] = Refused(f"{n:08x}", uid, mark, "::1", str(n + 1), "GET /api", False, 429, 5, moment)
         recorder.flush()
     for policy in added[1:]:
         charge(policy.name, key=alice)

@@ -132,6 +132,16 @@ def test_what_the_first_release_recorded_opens_and_is_added_to(client, admin_cli
             assert "ip:10.0.0.1 api 4 429" in shown
 
 
+def test_values_that_the_second_release_kept_beside_its_rows_stay_readable(client):
+    uid = make_policy("teams", "1/day", per=["team"], routes=["/plain"]).uid
+    row = ["0a1b2c3d" * 2, uid, "#abc", "10.0.0.1", None, "GET /plain", False, 429, 3, int(time.time() * 1000)]
+    internals.store_document("activity:recent", json.dumps({"callers": [row], "values": {"#abc": "acme"}}))
+    assert "team:acme teams 3 429" in run("activity")
+    make_policy("api", "1/day", routes=["/search"])
+    statuses(lambda: client.get("/search"), 2)
+    assert "team:acme teams 3 429" in run("activity")
+
+
 @pytest.mark.parametrize(
     ("part", "name"),
     [("team", "team:acme"), ("url:plugin", "url:plugin:maps"), ("route", "route:GET /plugins/{plugin}/logs/{id}")],

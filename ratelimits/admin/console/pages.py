@@ -16,7 +16,7 @@ from ratelimits.checks import all_findings, is_failure
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import SHADOW
 from ratelimits.core.routes import METHODS
-from ratelimits.engine.activity import MOST_CALLERS, Refused
+from ratelimits.engine.activity_documents import MOST_CALLERS, Refused
 from ratelimits.operations.activity import SPANS, Activity, Tally, by_uid, describe
 from ratelimits.operations.budgets import Stores, bans_in_force
 from ratelimits.operations.coverage import CREDENTIALS, coverage

@@ -1,0 +1,188 @@
+"""The JSON documents in which the store keeps all workers' activity, and how a worker adds to them.
+
+There is one for each minute and each hour, one of recent refusals and one of low budgets. Any key may be absent.
+
+- ``counts``: ``{uid: [allowed, refused, would refuse]}``
+- ``requests``: ``{answer: count}``, where the answer is `ALLOWED`, `WOULD_REFUSE` or a refusal's status
+- ``missed``: ``{uid: {key part: count}}``, for the requests that a policy could not count
+- ``callers``: a row of `Refused` each
+- ``budgets``: a row of `LowBudget` each
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from hashlib import blake2b
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from ratelimits.conf import get_conf
+
+ALLOWED, REFUSED, WOULD_REFUSE = range(3)
+MINUTE = 60_000
+HOUR = 3_600_000
+KEEP_SECONDS = {MINUTE: 2 * 3600, HOUR: 8 * 86_400}
+RECENT = "activity:recent"
+LOW = "activity:low"
+_KEEP_LOW_SECONDS = 32 * 86_400
+MOST_CALLERS = 200  # How many rows one document keeps.
+
+# These stand in for a policy's uid, for the refusals that no policy makes.
+SITE_BLOCK = ""
+LOCKOUT = "lockout"
+MISSING_POLICY = "missing"
+
+Document = dict[str, Any]
+# The arguments of `Store.edit`: a document's name, what to make of its bytes, and how many seconds to keep it.
+Edit = tuple[str, Callable[[bytes | None], bytes], int]
+
+
+@dataclass
+class Refused:
+    """The refusals of one caller by one budget, with one answer. It holds no raw path and no secret."""
+
+    id: str  # How the `requestId` of each of these refusals begins.
+    policy: str  # Its uid, or one of the names that stand in for one.
+    idents: str
+    address: str
+    user_pk: str | None
+    route: str
+    shadow: bool
+    status: int
+    count: int
+    last_ms: int
+    values: dict[str, str] = field(default_factory=dict)  # What the fingerprints stand for, where that is no secret.
+
+
+# An hour's document sums the records that agree in these, and names the last caller.
+SAME_ANSWER = attrgetter("policy", "idents", "shadow", "status")
+
+
+class LowBudget(NamedTuple):
+    """A budget as it stood when it reached its policy's ``warn_at``."""
+
+    key: str
+    values: dict[str, str]  # As in `Refused`.
+    rate: str
+    capacity: int
+    left: int
+    at_ms: int
+    reset_ms: int
+
+
+def document_name(span: int, number: int) -> str:
+    """Of one minute or hour, numbered from 1970."""
+    return f"activity:{span // 1000}:{number}"
+
+
+def proxies_document_name() -> str:
+    """Of the workers' diagnosis. It depends on the settings, so that changing them ends the old advice."""
+    settings = f"{get_conf().proxies.count} {sorted(get_conf().trusted_proxies)}"
+    return f"activity:proxies:{blake2b(settings.encode(), digest_size=4).hexdigest()}"
+
+
+def parse_document(data: bytes | None) -> Document:
+    with suppress(ValueError):
+        found = json.loads(data or b"")
+        if isinstance(found, dict):
+            return found
+    return {}
+
+
+def requests_in(document: Document) -> dict[str, int]:
+    if "requests" in document:
+        return dict(document["requests"])
+    # Version 0.1 counted only for each policy, so the policies' sums stand in.
+    by_outcome = zip(*document.get("counts", {}).values(), strict=True)
+    return {str(outcome): sum(counts) for outcome, counts in enumerate(by_outcome)}
+
+
+def records_in(document: Document) -> list[Refused]:
+    records = [Refused(*row) for row in document.get("callers", ())]
+    if values := document.get("values"):  # Version 0.2 kept them beside the rows.
+        for each in records:
+            each.values |= {name: values[name] for name in each.idents.split(",") if name in values}
+    return records
+
+
+def low_budgets_in(document: Document) -> list[LowBudget]:
+    """The latest first."""
+    return [LowBudget(*row) for row in document.get("budgets", ())]
+
+
+def summed(records: list[Refused], key: Callable[[Refused], object]) -> list[Refused]:
+    """Of those with the same key the latest, with the count and the values of all."""
+    latest: dict[object, Refused] = {}
+    for record in sorted(records, key=attrgetter("last_ms")):
+        if earlier := latest.get(key(record)):
+            record = replace(record, count=earlier.count + record.count, values=earlier.values | record.values)
+        latest[key(record)] = record
+    return list(latest.values())
+
+
+def values_in(records: list[Refused]) -> dict[str, str]:
+    return {fingerprint: value for each in records for fingerprint, value in each.values.items()}
+
+
+def edit(name: str, keep_seconds: int, *changes: Callable[[Document], object]) -> Edit:
+    def apply(data: bytes | None) -> bytes:
+        document = parse_document(data)
+        for change in changes:
+            change(document)
+        return json.dumps(document, separators=(",", ":")).encode()
+
+    return name, apply, keep_seconds
+
+
+class Batch:
+    """What one process has yet to add to the documents, all from the same minute.
+
+    A request's thread may still be counting in it while it is sent, so the methods go through copies.
+    """
+
+    def __init__(self) -> None:
+        # By a policy's uid and name. The lockout and a missing policy have None for a name.
+        self.counts: defaultdict[tuple[str, str | None], list[int]] = defaultdict(lambda: [0, 0, 0])
+        self.requests: defaultdict[int, int] = defaultdict(int)  # By answer.
+        self.missed: defaultdict[tuple[str, str], int] = defaultdict(int)  # By a policy's uid and a key part.
+        self.refused: dict[object, Refused] = {}
+        self.low: dict[str, LowBudget] = {}
+
+    def edits(self, minute: int) -> Iterator[Edit]:
+        hour = minute * MINUTE // HOUR
+        yield edit(document_name(MINUTE, minute), KEEP_SECONDS[MINUTE], self._add_counts)
+        yield edit(document_name(HOUR, hour), KEEP_SECONDS[HOUR], self._add_counts, self._add_most_refused)
+        if self.refused:
+            yield edit(RECENT, KEEP_SECONDS[HOUR], self._add_recent)
+        if self.low:
+            yield edit(LOW, _KEEP_LOW_SECONDS, self._add_low)
+
+    def _add_counts(self, document: Document) -> None:
+        requests = document["requests"] = requests_in(document)
+        for answer, count in self.requests.copy().items():
+            requests[str(answer)] = requests.get(str(answer), 0) + count
+        for (uid, _name), counts in self.counts.copy().items():
+            totals = document.setdefault("counts", {}).setdefault(uid, [0, 0, 0])
+            for outcome, count in enumerate(counts):
+                totals[outcome] += count
+        for (uid, part), count in self.missed.copy().items():
+            parts = document.setdefault("missed", {}).setdefault(uid, {})
+            parts[part] = parts.get(part, 0) + count
+
+    def _add_most_refused(self, document: Document) -> None:
+        if self.refused:
+            self._add_records(document, SAME_ANSWER, rank=attrgetter("count", "last_ms"))
+
+    def _add_recent(self, document: Document) -> None:
+        self._add_records(document, attrgetter("id"), rank=attrgetter("last_ms"))
+
+    def _add_records(self, document: Document, key: Callable[[Refused], Any], rank: Callable[[Refused], Any]) -> None:
+        records = summed([*records_in(document), *self.refused.values()], key)
+        records.sort(key=rank, reverse=True)
+        document["callers"] = [list(vars(each).values()) for each in records[:MOST_CALLERS]]
+
+    def _add_low(self, document: Document) -> None:
+        budgets = {each.key: each for each in low_budgets_in(document)} | self.low
+        document["budgets"] = sorted(budgets.values(), key=attrgetter("at_ms"), reverse=True)[:MOST_CALLERS]
