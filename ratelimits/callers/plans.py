@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
-from ratelimits.utils.clock import NEVER, is_within
+from ratelimits.utils.clock import LONG_AGO, is_within
 from ratelimits.utils.log import report
 from ratelimits.utils.tenants import current_schema
 
@@ -38,7 +38,7 @@ forget = _plans.clear
 def find_plan(name: str, function: Callable[[str], object], ident: str, value: str) -> Plan:
     """It is remembered under the ident, since the value may be long or secret."""
     key = function, ident, current_schema()
-    read_at, plan = _plans.get(key) or (NEVER, UNKNOWN_PLAN)
+    read_at, plan = _plans.get(key) or (LONG_AGO, UNKNOWN_PLAN)
     if is_within(REMEMBER_SECONDS, read_at):
         return plan
     try:

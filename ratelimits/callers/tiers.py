@@ -9,7 +9,7 @@ from django.core.exceptions import ValidationError
 from django.db import Error
 
 from ratelimits.utils import hooks
-from ratelimits.utils.clock import NEVER, is_within
+from ratelimits.utils.clock import LONG_AGO, is_within
 from ratelimits.utils.log import report
 from ratelimits.utils.tenants import tenant_suffix
 
@@ -18,7 +18,7 @@ _MOST_USERS = 10_000
 
 
 class _Groups(NamedTuple):
-    read_at: float = NEVER
+    read_at: float = LONG_AGO
     group_tiers: Mapping[str, str] | None = None  # As they were then. Renaming a group changes them.
     by_pk: Mapping[Any, str] = {}
     names: frozenset[str] = frozenset()

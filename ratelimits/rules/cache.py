@@ -23,7 +23,7 @@ from ratelimits.rules import saved
 from ratelimits.rules.loading import RuleSet, load, unnoted_overrides
 from ratelimits.rules.reader import SILENCE, Reader
 from ratelimits.utils import hooks
-from ratelimits.utils.clock import NEVER, is_within
+from ratelimits.utils.clock import LONG_AGO, is_within
 from ratelimits.utils.log import logger
 from ratelimits.utils.tenants import django_tenants, has_table, schema_of
 from ratelimits.utils.threads import after_fork
@@ -45,16 +45,16 @@ class RuleCache:
         conf = get_conf()
         self.rules = RuleSet.empty(conf, enabled=conf.enabled)
         self.error = ""  # Why the last check failed.
-        self._reread_at = NEVER
+        self._reread_at = LONG_AGO
         self._unnoted: list[int] = []  # Overrides that raw SQL has changed.
         self._restoring = threading.Lock()
         self._restored = False  # Whether the rules come from a saved copy.
-        self._restore_tried_at = NEVER
+        self._restore_tried_at = LONG_AGO
         self.expire()
 
     def expire(self) -> None:
         """Make the next request wait for a check that starts after now."""
-        self.checked_at = self.tried_at = self._asked_at = NEVER
+        self.checked_at = self.tried_at = self._asked_at = LONG_AGO
         self._asked: Future[None] | None = None
 
     def get(self) -> RuleSet:

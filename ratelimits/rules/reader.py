@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from django.db import close_old_connections, connections
 
 from ratelimits.models.revision import primary_database
-from ratelimits.utils.clock import NEVER, is_within
+from ratelimits.utils.clock import LONG_AGO, is_within
 from ratelimits.utils.log import report
 from ratelimits.utils.threads import Job, after_fork
 
@@ -28,7 +28,7 @@ class Reader:
         self._queue: deque[tuple[Callable[[], object], Future[None]]] = deque()
         self._job = Job(self._name, 0, self._work)
         self._running: set[Job] = set()
-        self.heard_at = NEVER  # When the database last answered, or was asked.
+        self.heard_at = LONG_AGO  # When the database last answered, or was asked.
 
     def submit(self, work: Callable[[], object]) -> Future[None]:
         if self.is_silent():  # A blocked read cannot be interrupted, so its thread is left to end by itself.

@@ -2,7 +2,7 @@
 
 import time
 
-NEVER = float("-inf")  # A monotonic time before all others.
+LONG_AGO = float("-inf")  # A monotonic time before all others.
 
 
 def now_ms() -> int:
