@@ -27,7 +27,6 @@ from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.aio import run_sync, run_to_the_end
 from ratelimits.utils.internals import unwrap
-from ratelimits.utils.tenants import django_tenants
 
 
 def charge(
@@ -167,7 +166,7 @@ class _Call:
         policy = self._policy(limiter.rules)
         # These may read the database.
         varies = policy and (policy.varies or (policy.plans and limiter.rules.overrides.any))
-        if self.request or django_tenants() or varies or (policy and "api_key" in policy.parts):
+        if self.request or limiter.rules.matcher.needs_thread or varies or (policy and "api_key" in policy.parts):
             charges = await sync_to_async(self._charges)(limiter.rules)
         else:
             charges = self._charges(limiter.rules)

@@ -24,8 +24,8 @@ from ratelimits.core.errors import InvalidValue
 from ratelimits.models import Change
 from ratelimits.models.overrides import USER_KEY, shown_subjects, stored_subject
 from ratelimits.models.revision import one_change, primary_database
+from ratelimits.models.users import by_users
 from ratelimits.operations.history import Difference, Values, record_change, record_changes
-from ratelimits.utils.tenants import user_key
 
 _ROW_KEY = re.compile(r"[0-9]{1,18}")
 _USER = re.compile(rf'{USER_KEY}[^\s":]+')
@@ -216,7 +216,7 @@ class ChangeAdmin(BaseAdmin):
         found, duplicates = super().get_search_results(request, queryset, search_term)
         if not (term := search_term.strip().removeprefix("user:")):
             return found, duplicates
-        wanted = Q(user_pk__in=list(map(user_key, search_users(term))))
+        wanted = by_users(search_users(term))
         with suppress(InvalidValue):  # A user's overrides, unlocks and resets are kept under the primary key.
             key = str(stored_subject(f"user:{term}"))
             wanted |= Q(name=key) | Q(name__startswith=f"{key}:")

@@ -22,6 +22,7 @@ from ratelimits.lockout.accounts import is_possible, name_accounts
 from ratelimits.lockout.counters import all_counters
 from ratelimits.models import LockoutRule, SignInCounter
 from ratelimits.models.overrides import find_user
+from ratelimits.models.users import by_users
 from ratelimits.operations.identity import current_rules, identify, subject_in
 from ratelimits.operations.unlocking import unlock_counters, unlock_user
 from ratelimits.operations.usage import SIGN_IN_KINDS
@@ -136,7 +137,7 @@ class SignInCounterAdmin(BaseAdmin):
         with suppress(InvalidValue, StoreError):
             if user := identify(current_rules(), subject_in(term)).user:
                 keys.append(user.pk)
-        found = Q(user_pk__in=list(map(user_key, keys))) | Q(last_address=term) | Q(account__in=name_accounts(term))
+        found = by_users(keys) | Q(last_address=term) | Q(account__in=name_accounts(term))
         return queryset.filter(found), False
 
     @admin.display(description=_("account"))

@@ -22,13 +22,12 @@ from ratelimits.admin.history import HistoryAdmin
 from ratelimits.core.addresses import parse_address
 from ratelimits.core.errors import InvalidValue
 from ratelimits.models import Override
-from ratelimits.models.overrides import USER_KEY, name_subjects, stored_subject
+from ratelimits.models.overrides import name_subjects, stored_subject, user_subject
 from ratelimits.operations.history import Values
 from ratelimits.operations.identity import without_secret
 from ratelimits.operations.override_effects import override_effects, why_no_effect
 from ratelimits.operations.overrides import parse_until
 from ratelimits.rules.cache import get_rules
-from ratelimits.utils.tenants import user_key
 
 
 def _has_expired(moment: datetime | None) -> bool:
@@ -130,7 +129,7 @@ class OverrideAdmin(HistoryAdmin):
         if not (term := search_term.strip()):
             return found, duplicates
         name = term.removeprefix("user:")
-        subjects = [USER_KEY + user_key(pk) for pk in search_users(name)]
+        subjects = [user_subject(pk) for pk in search_users(name)]
         # A fingerprint, another spelling of an address, one user among many, or a key's prefix.
         for exact in (term, f"user:{name}", f"api_key:{term}"):
             with suppress(InvalidValue):

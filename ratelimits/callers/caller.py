@@ -26,7 +26,7 @@ from ratelimits.rules.overrides import LiveOverride
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.internals import is_plainly_anonymous, unwrap
 from ratelimits.utils.log import report
-from ratelimits.utils.tenants import local_key, tenant_suffix
+from ratelimits.utils.tenants import current_schema, local_key, tenant_suffix
 from ratelimits.utils.urlconf import plain_argument
 
 EVERYONE = "all"
@@ -182,7 +182,11 @@ class Caller:
         return found
 
     def value_of(self, fingerprint: str) -> str | None:
-        return next((value for found, _, value in self.values if found == fingerprint), None)
+        """The value that a fingerprint was made of, as the site's code gave it."""
+        for found, _part, value in self.values:
+            if found == fingerprint:
+                return value.removesuffix(tenant_suffix())
+        return None
 
     def _is_field(self, part: str) -> bool:
         return part.startswith(FIELD_PARTS) and part not in self.idents and self.request is not None
@@ -239,14 +243,14 @@ class Caller:
         if customer.startswith("ip:"):  # The address stands in for the key.
             return NO_PLAN
         if name != "user":
-            value = (known := self.value_of(customer)) and known.removesuffix(tenant_suffix())
+            value = self.value_of(customer)
         elif customer.startswith("user:"):
             value = local_key(customer.removeprefix("user:"))
         else:
             value = self.user_pk if customer == self._by_user() else None
         if value is None:  # An operator has only its fingerprint.
             return UNKNOWN_PLAN
-        return find_plan(name, self.rules.conf.plans[name], customer, value)
+        return find_plan(name, self.rules.conf.plans[name], (customer, current_schema()), value)
 
     def tier(self) -> tuple[str | None, str]:
         """The tier that no override or plan chose, and what chose it: ``TIER`` or ``group NAME``."""
@@ -257,4 +261,6 @@ class Caller:
             except Exception as error:  # The site's code.
                 self._failed(error, "The TIER function failed, so the ordinary limits apply.")
                 return None, ""
-        return tier_by_groups(self.user_pk, self.rules.group_tiers)
+        if self.user_pk is None or not self.rules.group_tiers:
+            return None, ""
+        return tier_by_groups(self.user_pk, self.user_key, self.rules.group_tiers)

@@ -1,18 +1,15 @@
 """Customers' plans, without asking the site's function on every request."""
 
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
+from ratelimits.utils.caches import BoundedDict
 from ratelimits.utils.clock import LONG_AGO, is_within
 from ratelimits.utils.log import report
-from ratelimits.utils.tenants import current_schema
 
 REMEMBER_SECONDS = 5
-_MOST_REMEMBERED = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,14 +28,13 @@ class Plan:
 NO_PLAN = Plan()
 UNKNOWN_PLAN = Plan()  # The customer may have one, but it cannot be found out. Compare with `is`.
 
-_plans: OrderedDict[Hashable, tuple[float, Plan]] = OrderedDict()  # The longest unread first.
+_plans: BoundedDict[Hashable, tuple[float, Plan]] = BoundedDict()  # Each with the time at which it was read.
 forget = _plans.clear
 
 
-def find_plan(name: str, function: Callable[[str], object], ident: str, value: str) -> Plan:
-    """It is remembered under the ident, since the value may be long or secret."""
-    key = function, ident, current_schema()
-    read_at, plan = _plans.get(key) or (LONG_AGO, UNKNOWN_PLAN)
+def find_plan(name: str, function: Callable[[str], object], customer: Hashable, value: str) -> Plan:
+    """What the function answers for the value. It is remembered under ``customer``, since the value may be a secret."""
+    read_at, plan = _plans.get((function, customer), (LONG_AGO, UNKNOWN_PLAN))
     if is_within(REMEMBER_SECONDS, read_at):
         return plan
     try:
@@ -48,9 +44,5 @@ def find_plan(name: str, function: Callable[[str], object], ident: str, value: s
         plan = found
     except Exception:  # The site's code.
         report("The function in PLANS[%r] failed, so the last known plan applies.", name, exc_info=True)
-    _plans[key] = time.monotonic(), plan
-    with suppress(KeyError):  # Another thread has removed it.
-        _plans.move_to_end(key)
-        if len(_plans) > _MOST_REMEMBERED:
-            _plans.popitem(last=False)
+    _plans[function, customer] = time.monotonic(), plan
     return plan

@@ -14,7 +14,6 @@ from ratelimits.callers import credentials
 from ratelimits.callers.caller import FIELD_PARTS, Caller
 from ratelimits.core.subjects import Subject
 from ratelimits.utils.internals import parsed_bodies
-from ratelimits.utils.tenants import tenant_suffix
 
 names_a_secret = re.compile(
     "api|auth|code|cookie|credential|invit|key|nonce|otp|pass|secret|session|signature|token", re.IGNORECASE
@@ -24,7 +23,7 @@ names_a_secret = re.compile(
 def readable_values(caller: Caller) -> Iterator[tuple[str, str]]:
     """Those of the caller's fingerprints that stand for no secret, each with its value."""
     for fingerprint, part, value in caller.values:
-        if part == "route" or _is_readable(caller, part, value.removesuffix(tenant_suffix())):
+        if part == "route" or _is_readable(caller, part, caller.value_of(fingerprint) or ""):
             yield fingerprint, value
     key_name = credentials.public_name(caller.auth)
     if key_name and (key := caller.idents.get("api_key")):

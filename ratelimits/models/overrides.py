@@ -96,6 +96,11 @@ def _find_users(names: Iterable[str]) -> dict[str, Any]:
     return {name: matches[0] for name, matches in found.items() if len(matches) == 1}
 
 
+def user_subject(pk: Any) -> str:
+    """How an override or the history names the user with this primary key."""
+    return USER_KEY + user_key(pk)
+
+
 def shown_subjects(subjects: Iterable[str]) -> dict[str, str]:
     """Each subject as an operator would type it: ``user:alice`` for ``user:pk=KEY``. One query at most."""
     model, shown, keys = get_user_model(), {each: each for each in subjects}, []
@@ -106,7 +111,7 @@ def shown_subjects(subjects: Iterable[str]) -> dict[str, str]:
                 model._meta.pk.run_validators(key)
                 keys.append(key)
     users = model._default_manager.in_bulk(keys)
-    return shown | {USER_KEY + user_key(pk): f"user:{user.get_username()}" for pk, user in users.items()}
+    return shown | {user_subject(pk): f"user:{user.get_username()}" for pk, user in users.items()}
 
 
 def key_named(kind: str, *more: str) -> str:
@@ -297,6 +302,11 @@ class Override(ValidatedModel):
     @cached_property
     def shown_subject(self) -> str:
         return shown_subjects([self.subject])[self.subject]
+
+    @property
+    def is_for_deleted_user(self) -> bool:
+        """Another tenant's user has no name here either, but may well exist."""
+        return self.shown_subject.startswith(USER_KEY) and bool(local_key(self.subject.removeprefix(USER_KEY)))
 
     @property
     def history_name(self) -> str:

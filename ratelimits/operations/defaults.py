@@ -7,7 +7,7 @@ from django.utils.translation import gettext as _
 
 from ratelimits.core.rates import parse_rates
 from ratelimits.models import Limit, Policy, Revision
-from ratelimits.utils.tenants import current_schema, has_table
+from ratelimits.utils.tenants import schemas_of
 from ratelimits.utils.urlconf import all_endpoints, decorated
 
 
@@ -18,7 +18,7 @@ def create_defaults(using: str, verbosity: int = 1, stdout: Any = None, **kwargs
     if Policy._meta.db_table not in connections[using].introspection.table_names():  # Migrated to zero.
         return
     Revision.load(using)
-    if current_schema() and has_table("", Policy):  # A tenant's copy would hide the shared policy.
+    if len(schemas_of(Policy)) > 1:  # A tenant's copy would hide the shared policy.
         return
     list(all_endpoints())  # Importing the views runs their decorators.
     for name, default in decorated.items():

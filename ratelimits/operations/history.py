@@ -4,13 +4,12 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
-from django.contrib.auth import get_user_model
 from django.db.models import Model
 from django.utils.translation import gettext as _
 
 from ratelimits.http.state import current_request
 from ratelimits.models import Change
-from ratelimits.utils.tenants import user_key
+from ratelimits.models.users import key_of
 
 Values = Mapping[str, Any]
 
@@ -65,8 +64,7 @@ class Difference(NamedTuple):
 
 def author_key(user: Any) -> str:
     """With no user given, a change that is made while a request is served is the work of whoever sent that."""
-    user = user or getattr(current_request.get(), "user", None)
-    return user_key(user.pk) if isinstance(user, get_user_model()) else ""
+    return key_of(user or getattr(current_request.get(), "user", None))
 
 
 def record_changes(user: Any, differences: Iterable[tuple[Any, Difference]], *, imported: bool = False) -> None:

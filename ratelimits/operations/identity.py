@@ -17,14 +17,13 @@ from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import NAMED_PARTS, parse_key_part, parse_text
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
 from ratelimits.engine.activity_documents import Refused
-from ratelimits.models.overrides import USER_KEY, find_user, key_named, stored_subject
+from ratelimits.models.overrides import USER_KEY, find_user, key_named, stored_subject, user_subject
 from ratelimits.operations.activity import SPANS, RefusedCaller, describe, kept_refusals
 from ratelimits.operations.simulation import ADDRESS, SimulatedCaller, Simulation
 from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores.base import StoreError
-from ratelimits.utils.tenants import user_key
 
 UNKNOWN_ADDRESS = f"ip:{NO_ADDRESS.caller}"
 ANY_KEY = "api_key:any"  # The user's token, if there is one.
@@ -166,7 +165,7 @@ def without_secret(text: str, *, with_user: bool = False) -> str:
     if name := credentials.public_name(row := credentials.find_key(key)):
         return f"api_key:{name}"
     user = with_user and credentials.user_of(row)
-    return str(stored_subject(f"api_key:{key}")) + (f" {USER_KEY}{user_key(user.pk)}" if user else "")
+    return str(stored_subject(f"api_key:{key}")) + (f" {user_subject(user.pk)}" if user else "")
 
 
 def _add_subject(who: Identity, rules: RuleSet, subject: Subject) -> None:

@@ -27,7 +27,6 @@ from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER, LiveOverride, Overrides, Row, stored_ident
 from ratelimits.rules.policies import LiveLimit, LivePolicy
-from ratelimits.utils.tenants import local_key
 
 _PRECEDENCE = (BLOCK, EXEMPT, RATE, TIER)
 _MOST_NAMED = 10  # In one list.
@@ -64,7 +63,7 @@ def override_effects(
 
 def why_no_effect(override: Override, rules: RuleSet) -> str:
     """For a saved one that has not expired, or "". It makes no query, so it knows nothing of a user's keys."""
-    if override.shown_subject.startswith(USER_KEY) and local_key(override.subject.removeprefix(USER_KEY)):
+    if override.is_for_deleted_user:
         return _("No effect: this user has been deleted.")
     for each in _ahead_of(override.pk, _in_force(override, rules)):
         if each.policy in (None, override.policy_id):

@@ -7,13 +7,13 @@ from ratelimits.lockout.service import remove_counters
 from ratelimits.models import Change, SignInCounter
 from ratelimits.models.overrides import USER_KEY
 from ratelimits.models.revision import primary_database
+from ratelimits.models.users import key_of
 from ratelimits.operations.history import author_key
 from ratelimits.utils import hooks
-from ratelimits.utils.tenants import user_key
 
 
 def _record(operator: Any, user: Any, how: str = "") -> None:
-    key = user_key(user.pk) if user else ""
+    key = key_of(user)
     with hooks.own_queries(primary_database()):
         Change.objects.create(
             user_pk=author_key(operator),

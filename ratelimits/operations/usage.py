@@ -22,7 +22,7 @@ from ratelimits.engine.limiter import get_limiter
 from ratelimits.lockout.accounts import name_accounts, name_fields
 from ratelimits.lockout.service import failing_counters, is_on, user_accounts
 from ratelimits.models import Override, Policy
-from ratelimits.models.overrides import USER_KEY, name_subjects
+from ratelimits.models.overrides import USER_KEY, name_subjects, user_subject
 from ratelimits.operations.activity import by_uid, kept_refusals, subjects_of
 from ratelimits.operations.budgets import BATCH, Gauge, Pairs, Stores, name_gauges
 from ratelimits.operations.history import Difference, record_changes
@@ -40,7 +40,6 @@ from ratelimits.operations.identity import (
 from ratelimits.rules.overrides import BLOCK, TIER
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores.base import StoreError
-from ratelimits.utils.tenants import user_key
 from ratelimits.utils.urlconf import all_endpoints
 
 _MOST_KEYS, _MOST_RESET, _MOST_IN_HISTORY = 2000, 1_000_000, 20
@@ -320,7 +319,7 @@ def _record_reset(who: Identity, cleared: list[Gauge], values: dict[str, str], u
     """One entry for each policy, which names its budgets. The history keeps a user by primary key."""
     asked = str(who)
     if who.user:
-        asked = asked.replace(f"user:{who.user.get_username()}", USER_KEY + user_key(who.user.pk))
+        asked = asked.replace(f"user:{who.user.get_username()}", user_subject(who.user.pk))
     by_policy: defaultdict[LivePolicy, list[str]] = defaultdict(list)
     for gauge in cleared:
         names = {ident: values.get(ident, ident.replace("user:", USER_KEY, 1)) for ident in gauge.idents.split(",")}

@@ -25,7 +25,7 @@ from ratelimits.rules.reader import SILENCE, Reader
 from ratelimits.utils import hooks
 from ratelimits.utils.clock import LONG_AGO, is_within
 from ratelimits.utils.log import logger
-from ratelimits.utils.tenants import django_tenants, has_table, schema_of
+from ratelimits.utils.tenants import django_tenants, schema_of, schemas_of
 from ratelimits.utils.threads import after_fork
 
 CHECK_EVERY = 1.0
@@ -39,9 +39,8 @@ _checker, _sweeper = Reader("rules"), Reader("overrides")
 
 
 class RuleCache:
-    def __init__(self, schema: str = "") -> None:
-        # A tenant that has our tables gets its own rules on top of the shared ones.
-        self.schemas = ["", schema] if schema and has_table("", Policy) else [schema]
+    def __init__(self) -> None:
+        self.schemas = schemas_of(Policy)  # A tenant that has our tables gets its own rules on top of the shared ones.
         conf = get_conf()
         self.rules = RuleSet.empty(conf, enabled=conf.enabled)
         self.error = ""  # Why the last check failed.
@@ -162,7 +161,7 @@ _cache_class = RuleCache
 def get_cache() -> RuleCache:
     hooks.before_use()
     schema = schema_of(Policy)
-    return _caches.get(schema) or _caches.setdefault(schema, _cache_class(schema))
+    return _caches.get(schema) or _caches.setdefault(schema, _cache_class())
 
 
 def get_rules() -> RuleSet:

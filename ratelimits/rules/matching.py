@@ -11,10 +11,10 @@ from ratelimits.core.routes import Route, RouteTable, split_path
 from ratelimits.responses import Responder
 from ratelimits.rules.assets import is_asset
 from ratelimits.rules.policies import LivePolicy
+from ratelimits.utils.caches import BoundedDict
 from ratelimits.utils.tenants import django_tenants, subfolder_prefix, without_subfolder
 from ratelimits.utils.urlconf import Endpoint, Naming, endpoint_of, plain_argument, plain_method
 
-_MOST_MATCHES = 10_000
 _LONGEST_PATH = 300
 
 Names = tuple[str, ...]
@@ -80,7 +80,7 @@ class RouteMatch:
         self.needs_identity = self.counts_credentials or self.policies != self.address_policies
 
         # Whether working out the charges may run the site's code, query the database or parse a body.
-        needs_thread = self.is_console or bool(django_tenants())
+        needs_thread = self.is_console or matcher.needs_thread
         self.address_may_block = needs_thread or any(policy.may_block for policy in self.address_policies)
         self.may_block = needs_thread or any(policy.may_block for policy in self.policies)
 
@@ -120,6 +120,8 @@ class Matcher:
     ) -> None:
         """``unreadable`` are enforced policies whose limits cannot be read, with what could be."""
         self.policies, self.unreadable, self.loaded = policies, unreadable or {}, loaded
+        # Only a request's own thread knows its tenant, so an event loop cannot name a caller.
+        self.needs_thread = bool(django_tenants())
         specs = [*(policy.spec for policy in policies.values()), *self.unreadable.values()]
         self.routes = RouteTable((route, spec.name) for spec in specs for route in spec.routes)
         self.counting_404s = {spec.name for spec in specs if spec.counts == FAILURES and 404 in spec.statuses}
@@ -127,7 +129,7 @@ class Matcher:
         self.responders = RouteTable((route, (rank, cls)) for rank, (route, cls) in enumerate(conf.responders.items()))
         literals = (*self.routes.literals, *self.exclusions.literals, *self.responders.literals)
         self._literals = {literal: literal for literal in ("", *subfolder_prefix().split("/"), *literals)}
-        self._matches: dict[Hashable, RouteMatch] = {}
+        self._matches: BoundedDict[Hashable, RouteMatch] = BoundedDict()
 
     def match(self, request: HttpRequest, given: Names = (), required: Names = ()) -> RouteMatch:
         path, resolved = request.path_info, request.resolver_match
@@ -139,8 +141,6 @@ class Matcher:
             key = (request.method, self._shape(request), is_ignored_asset, view, given, required)
         if (match := self._matches.get(key)) is None:
             match = RouteMatch(self, request, given, required)
-            if len(self._matches) >= _MOST_MATCHES:
-                self._matches.clear()
             if len(path) + len(request.method or "") <= _LONGEST_PATH:
                 self._matches[key] = match
         return match

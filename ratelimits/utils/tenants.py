@@ -51,6 +51,12 @@ def schema_of(model: Any) -> str:
     return schema if (schema := current_schema()) and has_table(schema, model) else ""
 
 
+def schemas_of(model: Any) -> list[str]:
+    """Those whose rows of the model apply now: the public schema, a tenant's own, or both in that order."""
+    own = schema_of(model)
+    return ["", own] if own and has_table("", model) else [own]
+
+
 def tenant_suffix() -> str:
     """What we add to a user's key, or any other name of a caller, in a tenant that has users of its own."""
     return SEPARATOR + schema if django_tenants() and (schema := schema_of(get_user_model())) else ""

@@ -98,8 +98,8 @@ def saved_amount(policy):
 def remember_100_plans():
     from ratelimits.callers import plans
 
-    assert plans._MOST_REMEMBERED == 10_000, "The manual promises as many."
-    plans._MOST_REMEMBERED = 100
+    assert plans._plans.most == 10_000, "The manual promises as many."
+    plans._plans.most = 100
 
 
 def shorten_leases(seconds):

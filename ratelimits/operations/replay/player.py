@@ -18,12 +18,13 @@ from ratelimits.engine.limiter import Limiter
 from ratelimits.engine.reservations import Reservation, is_counted, outcomes_of
 from ratelimits.models.policies import StoredPolicy
 from ratelimits.operations.policy_file import Document, import_policies
-from ratelimits.operations.replay.traffic import IN_THE_URL, MOST_REMEMBERED, Page, Traffic
+from ratelimits.operations.replay.traffic import IN_THE_URL, Page, Traffic
 from ratelimits.rules.cache import get_cache
 from ratelimits.rules.loading import RuleSet, load, with_policies
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores import with_failover
 from ratelimits.stores.memory import MemoryStore
+from ratelimits.utils.caches import BoundedDict
 
 _MOST_NEAR = 500
 
@@ -129,10 +130,13 @@ class Player:
 
     def play(self, traffic: Traffic) -> None:
         limiter = Limiter(self.rules, with_failover(MemoryStore(lambda: self.now)), lambda: self.now)
-        reusable: dict[Hashable, Charges] = {}  # A decision that admits and is final changes only their verdicts.
+        # A decision that admits and is final changes only their verdicts.
+        reusable: BoundedDict[Hashable, Charges] = BoundedDict()
         for self.now, address, page, status in traffic:
             key = address.text, page.owes, status
-            charges = reusable.pop(key, None) or self._charges(address, page, status)
+            charges = reusable.get(key)
+            if charges is None:
+                charges = reusable[key] = self._charges(address, page, status)
             reservation = Reservation() if charges.needs_settling else None
             decision = limiter.decide(charges, reservation)
             refusal, last = decision.refusal, None
@@ -162,10 +166,8 @@ class Player:
             if refusal:
                 self.refused += 1
                 self.blocked += refusal.status == 403
-            elif len(reusable) > MOST_REMEMBERED:
-                reusable.clear()
-            elif not reservation:
-                reusable[key] = charges
+            if refusal or reservation:
+                del reusable[key]
 
 
 def _count_refusal(limiter: Limiter, charges: Charges, decision: Decision, page: Page) -> None:

@@ -20,11 +20,11 @@ from ratelimits.operations.replay.logs import Logs
 from ratelimits.operations.simulation import pretend_request
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.matching import RouteMatch
+from ratelimits.utils.caches import BoundedDict
 from ratelimits.utils.urlconf import all_endpoints
 
 _ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9]{3,}")
 _ORIGIN = re.compile(r"^(?:https?://[^/]*)?/?")
-MOST_REMEMBERED = 8192
 IN_THE_URL = ("url:", "query:")
 
 
@@ -40,8 +40,8 @@ class Traffic:
     def __init__(self, logs: Logs, rules: RuleSet) -> None:
         self.logs, self.rules = logs, rules
         self.left_out = self.from_proxies = 0
-        self._pages: dict[tuple[str, str], Page] = {}
-        self._address = lru_cache(MOST_REMEMBERED)(self._find_address)
+        self._pages: BoundedDict[tuple[str, str], Page] = BoundedDict()
+        self._address = lru_cache(BoundedDict.most)(self._find_address)
         files = (urlsplit(url or "").path for url in (settings.STATIC_URL, settings.MEDIA_URL))
         self._files = tuple(path for path in files if path.strip("/"))
         self._has_cors = is_listed("MIDDLEWARE", "corsheaders.middleware.CorsMiddleware")
@@ -75,8 +75,6 @@ class Traffic:
         """Resolving is slow, so paths share a page if they differ only in ids that no URL or route spells out."""
         key = method, _ID.sub(lambda found: found[0] if found[0] in self._spelled_out else "?" * len(found[0]), path)
         if key not in self._pages:
-            if len(self._pages) >= MOST_REMEMBERED:
-                self._pages.clear()
             self._pages[key] = self._page(method, path)
         return self._pages[key]
 
