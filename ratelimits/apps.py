@@ -52,10 +52,9 @@ def _adapt_other_packages() -> None:
             ninja.install()
     with adapting("djangorestframework-api-key"):
         if apps.is_installed("rest_framework_api_key"):
-            from ratelimits.callers.credentials import watch_api_keys
-            from ratelimits.http.state import current_request
+            from ratelimits.contrib import api_key
 
-            watch_api_keys(current_request)
+            api_key.install()
     with adapting("drf-spectacular"):
         if apps.is_installed("drf_spectacular"):
             from ratelimits.contrib import spectacular

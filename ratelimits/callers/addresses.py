@@ -14,12 +14,15 @@ from django.utils.translation import gettext as _
 
 from ratelimits.conf import MAX_PROXIES, PRIVATE_NETWORKS, Conf, get_conf
 from ratelimits.core.addresses import NO_ADDRESS, Address, Proxies, last_entry, parse_address
+from ratelimits.utils.clock import LONG_AGO, is_within
 from ratelimits.utils.log import logger
 
 # What may be wrong. Where requests differ, the earliest of these is reported.
 NO_HEADER, LOW_COUNT, UNTRUSTED, UNKNOWN_PROXY = range(4)
-RECHECK_SECONDS, CONFIRMED_SECONDS = 60, 600
-UNKNOWN_PROXY_REQUESTS = 20  # Any caller's forged header looks like one of these.
+# Once a request has shown the settings to be right, we look at no other for a minute, and doubt nothing for ten.
+RECHECK_SECONDS = 60
+CONFIRMED_SECONDS = 600
+UNKNOWN_PROXY_REQUESTS = 20  # It takes this many to report an unknown proxy, since a forged header looks the same.
 _OTHER_HEADERS = frozenset({"HTTP_X_REAL_IP", "HTTP_FORWARDED", "HTTP_X_FORWARDED_PROTO", "HTTP_X_FORWARDED_HOST"})
 _private = Proxies(0, PRIVATE_NETWORKS)
 
@@ -57,8 +60,10 @@ class Diagnosis(NamedTuple):
 
 
 def client_address(request: HttpRequest, conf: Conf | None = None) -> Address:
-    proxies, meta = (conf or get_conf()).proxies, request.META
-    peer, forwarded_for = meta.get("REMOTE_ADDR") or "", meta.get("HTTP_X_FORWARDED_FOR", "")
+    proxies = (conf or get_conf()).proxies
+    meta = request.META
+    peer = meta.get("REMOTE_ADDR") or ""
+    forwarded_for = meta.get("HTTP_X_FORWARDED_FOR", "")
     walk = proxies.walk_short if len(peer) + len(forwarded_for) < 200 else proxies.walk
     address, hops, unread = walk(peer, forwarded_for)
     monitor = get_monitor(proxies)
@@ -69,7 +74,8 @@ def client_address(request: HttpRequest, conf: Conf | None = None) -> Address:
 
 def diagnose(request: HttpRequest) -> Diagnosis | None:
     """From this request alone, which suits one that nobody has forged, such as an operator's own."""
-    proxies, meta = get_conf().proxies, request.META
+    proxies = get_conf().proxies
+    meta = request.META
     return _diagnose(proxies, meta, *proxies.walk(meta.get("REMOTE_ADDR") or "", meta.get("HTTP_X_FORWARDED_FOR", "")))
 
 
@@ -90,6 +96,7 @@ def _may_be_proxy(proxies: Proxies, address: Address) -> bool:
 
 
 def _diagnose(proxies: Proxies, meta: dict[str, Any], address: Address, hops: int, unread: str) -> Diagnosis | None:
+    """``hops`` entries of X-Forwarded-For led to ``address``, and ``unread`` is the rest of that header."""
     if not hops and _may_be_proxy(proxies, address):
         if unread:  # A proxy that sets only X-Real-IP passes on whatever X-Forwarded-For the caller sent.
             real = parse_address(meta.get("HTTP_X_REAL_IP", ""))
@@ -98,9 +105,11 @@ def _diagnose(proxies: Proxies, meta: dict[str, Any], address: Address, hops: in
             no_header = not _OTHER_HEADERS.isdisjoint(meta) or (address is NO_ADDRESS and "HTTP_HOST" in meta)
         if no_header:
             return Diagnosis(NO_HEADER, proxies.count or 1)
-    if not unread or not (entries := _entries(unread)):
+    entries = _entries(unread) if unread else []
+    if not entries:
         return None
     if proxies.trusts(address) and _may_be_proxy(proxies, address):
+        # Count as far as the first entry that does not look like another proxy.
         more = next((n for n, entry in enumerate(entries, 1) if not _may_be_proxy(proxies, entry)), len(entries))
         return Diagnosis(LOW_COUNT, min(hops + more, MAX_PROXIES))
     # The server has read the header itself, as uvicorn does, or one more hop would believe any caller.
@@ -109,7 +118,9 @@ def _diagnose(proxies: Proxies, meta: dict[str, Any], address: Address, hops: in
     if hops < proxies.count:
         return Diagnosis(UNTRUSTED, proxies.count)
     # A private address behind a public one is an office's own proxy, not the site's.
-    return None if _private.trusts(entries[0]) and not _private.trusts(address) else Diagnosis(UNKNOWN_PROXY, hops + 1)
+    if _private.trusts(entries[0]) and not _private.trusts(address):
+        return None
+    return Diagnosis(UNKNOWN_PROXY, hops + 1)
 
 
 def _entries(forwarded_for: str) -> list[Address]:
@@ -129,29 +140,35 @@ class Monitor:
     def __init__(self, proxies: Proxies) -> None:
         self.proxies = proxies
         self.diagnosis: Diagnosis | None = None
-        self.confirmed_at = float("-inf")  # When a request last showed the settings to be right.
+        self.confirmed_at = LONG_AGO  # When a request last showed the settings to be right.
         self.unsent = False  # Whether there is news for the store, where `status` and the admin read it.
-        self._sent_at, self._doubts = float("-inf"), 0
+        self._sent_at = LONG_AGO
+        self._doubts = 0  # How many requests have suggested a fault since the last that showed none.
         self._logged: set[Diagnosis] = set()
 
     def observe(self, meta: dict[str, Any], address: Address, hops: int, unread: str) -> None:
         if "wsgi.multithread" not in meta:  # Explain made the request up. Django sets this under ASGI too.
             return
-        found, now = _diagnose(self.proxies, meta, address, hops, unread), time.monotonic()
+        found = _diagnose(self.proxies, meta, address, hops, unread)
         if found is None:
             # A health probe shows nothing. Nor does a request that bypassed the proxies.
-            if (unread or hops == self.proxies.count) and not _may_be_proxy(self.proxies, address):
+            passed_all_proxies = unread or hops == self.proxies.count
+            if passed_all_proxies and not _may_be_proxy(self.proxies, address):
                 self.unsent |= self.diagnosis is not None
-                self.diagnosis, self.confirmed_at, self._doubts = None, now, 0
+                self.diagnosis = None
+                self.confirmed_at = time.monotonic()
+                self._doubts = 0
             return
-        if 0 <= now - self.confirmed_at < CONFIRMED_SECONDS:
+        if is_within(CONFIRMED_SECONDS, self.confirmed_at):
             return
         self._doubts += 1
         if found.cause == UNKNOWN_PROXY and self._doubts < UNKNOWN_PROXY_REQUESTS:
             return
         found = min(found, self.diagnosis or found)
-        if found != self.diagnosis or now - self._sent_at > CONFIRMED_SECONDS:
-            self.diagnosis, self.unsent, self._sent_at = found, True, now
+        if found != self.diagnosis or not is_within(CONFIRMED_SECONDS, self._sent_at):
+            self.diagnosis = found
+            self.unsent = True
+            self._sent_at = time.monotonic()
         if found not in self._logged:
             self._logged.add(found)
             with translation.override(None):

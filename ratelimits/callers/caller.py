@@ -29,10 +29,15 @@ from ratelimits.utils.log import report
 from ratelimits.utils.tenants import current_schema, local_key, tenant_suffix
 from ratelimits.utils.urlconf import plain_argument
 
-EVERYONE = "all"
+EVERYONE = "all"  # The key under a policy that has no key parts.
 UNREADABLE = ""  # In place of the key of a request that gives too many values, or a body that cannot be read.
 UNKNOWN = "unknown"  # In place of what chose a tier, where only a real request could tell.
 FIELD_PARTS = ("header:", "query:", "body:")
+
+
+def _as_text(value: object) -> str:
+    """A row stands for its primary key."""
+    return str(getattr(value, "pk", value))
 
 
 def _fits_primary_key(text: str) -> bool:
@@ -49,10 +54,12 @@ class Caller:
     _in_any_tenant: tuple[str, ...] = ()  # Idents that the public schema's overrides may name.
 
     def __init__(self, rules: RuleSet, request: Any = None, match: RouteMatch | None = None) -> None:
-        self.rules, self.request, self.match = rules, request, match
-        self.http = unwrap(request)
+        self.rules = rules
+        self.request = request  # As the entry point has it, which may be in DRF's wrapper.
+        self.http = unwrap(request)  # Django's own.
+        self.match = match
         self.address = None if request is None else client_address(self.http, rules.conf)
-        self.idents: dict[str, str | None] = {}
+        self.idents: dict[str, str | None] = {}  # By key part, those that were supplied or are costly to read.
         self.identified = False
         self.user_pk: str | None = None
         self.auth: object = None  # The API key.
@@ -62,19 +69,24 @@ class Caller:
         self._overrides: list[LiveOverride] | None = None
 
     def identify(self) -> None:
-        self.identified, self._overrides = True, None
+        """Find the user and the API key. This may authenticate the request, and query the database."""
+        self.identified = True
+        self._overrides = None
+        is_wrapped = self.request is not self.http
         # Django Ninja leaves the user in `auth`. DRF has a place of its own for the user.
-        user = getattr(self.http, "auth", None) if self.request is self.http else None
+        user = None if is_wrapped else getattr(self.http, "auth", None)
         auth_is_user = user is not None and credentials.is_user(user)
         try:
             if not auth_is_user:
-                user = None if self.request is self.http and is_plainly_anonymous(self.http) else self.request.user
+                user = self.request.user if is_wrapped or not is_plainly_anonymous(self.http) else None
             if user and user.is_authenticated:
                 pk = getattr(user, "pk", None)
-                self.user_pk = str((getattr(user, "id", None) or user) if pk is None else pk)
+                if pk is None:  # It is no model, such as a user that is made from a token's claims.
+                    pk = getattr(user, "id", None) or user
+                self.user_pk = str(pk)
         except Exception as error:  # Sessions or the database are down. A view that needs the user will say so itself.
             self._failed(error, "The request's user cannot be loaded, so it is counted as anonymous.")
-        # Only now, since a lazy DRF view authenticates when it is asked for its user.
+        # The key comes last, since a lazy DRF view authenticates when it is asked for its user.
         self.auth = credentials.api_key(self.http, None if auth_is_user else getattr(self.http, "auth", None))
 
     def miss(self, policy: LivePolicy, part: str) -> None:
@@ -85,15 +97,17 @@ class Caller:
             self.missed += ((policy, part),)
 
     def _failed(self, error: Exception, message: str, *args: str) -> None:
-        is_drfs = isinstance(error, AuthenticationFailed | ParseError | UnsupportedMediaType)
-        if is_drfs and self.request is not self.http:
+        """Log what the site's code raised, unless it is DRF's answer to a bad request, which the view will give."""
+        is_callers_fault = isinstance(error, AuthenticationFailed | ParseError | UnsupportedMediaType)
+        if is_callers_fault and self.request is not self.http:
             self.api_error = error
         else:
             report(message, *args, exc_info=True)
 
     def supply(self, part: str, value: object) -> None:
         """Take a key part's value from code, as the same ident that a request would give."""
-        self.identified, text = True, str(getattr(value, "pk", value))
+        self.identified = True
+        text = _as_text(value)
         address = isinstance(value, str | IPv4Address | IPv6Address) and parse_address(text.removesuffix("/64"))
         if part == "ip" or (part == "user_or_ip" and address):
             if not address:
@@ -104,19 +118,25 @@ class Caller:
             self.user_pk = text
             self.idents[part] = self.idents["user"] = self._by_user()
         elif part == "api_key":
-            self.auth = (isinstance(value, str) and credentials.find_by_secret(value)) or value
+            row = isinstance(value, str) and credentials.find_by_secret(value)
+            self.auth = row or value
             self.idents[part] = credentials.key_ident(self.auth, self.rules.salt)
         elif part.startswith("url:"):
             self.idents[part] = self._by_value(part, plain_argument(value))
+        elif part.startswith(FIELD_PARTS):
+            self.idents[part] = self._by_value(part, fold(text) or text)
         else:
-            self.idents[part] = self._by_value(part, (fold(text) or text) if ":" in part else text)
+            self.idents[part] = self._by_value(part, text)
 
     def is_among(self, who: str) -> bool:
+        """Whether a policy's ``who`` includes this caller. A key that code gives is always included."""
         if who == ANYONE or self.request is None:
             return True
         if who == ANONYMOUS:
             return self.user_pk is None and self.auth is None
-        return (self.user_pk if who == SIGNED_IN else self.auth) is not None
+        if who == SIGNED_IN:
+            return self.user_pk is not None
+        return self.auth is not None
 
     def keys(self, policy: LivePolicy) -> list[str]:
         """The keys to charge: several where the view may see any of several values, and none if a part is missing."""
@@ -131,7 +151,8 @@ class Caller:
                 choices.append([found])
             else:
                 return []
-        if 0 < prod(map(len, choices)) <= MAX_VALUES:
+        combinations = prod(map(len, choices))
+        if 0 < combinations <= MAX_VALUES:
             return [",".join(idents) or EVERYONE for idents in product(*choices)]
         return [UNREADABLE]
 
@@ -141,19 +162,25 @@ class Caller:
 
     def key(self, policy: LivePolicy) -> str | None:
         """The idents that pick this caller's own budget, or None if the policy needs a part that it has not got."""
-        idents = [found for part in policy.parts if (found := self.ident(part, policy))]
-        return ",".join(idents) or EVERYONE if len(idents) == len(policy.parts) else None
+        idents = [self.ident(part, policy) or "" for part in policy.parts]
+        if not all(idents):
+            return None
+        return ",".join(idents) or EVERYONE
 
     def ident(self, part: str, policy: LivePolicy | None = None) -> str | None:
+        """What stands for this key part in a budget's key, or None if the caller has no such part."""
         if part in self.idents or self.request is None:
             return self.idents.get(part)
         if part == "ip" or (part == "user_or_ip" and self.user_pk is None):
             return self._by_address()
         if part in ("user", "user_or_ip"):
             return self._by_user()
-        if part.startswith("url:"):  # Not remembered: each policy's route may place the name elsewhere.
-            return self._by_value(part, self.match.argument(self.http, part[4:], policy) if self.match else None)
-        if self._is_field(part):  # Naming someone else as well must not make their budget the caller's to reset.
+        if part.startswith("url:"):
+            # This is not remembered, because each policy's route may place the name elsewhere.
+            value = self.match.argument(self.http, part.removeprefix("url:"), policy) if self.match else None
+            return self._by_value(part, value)
+        if self._is_field(part):
+            # A request that gives several values owns none of them, or it could reset someone else's budget.
             idents = self._field_idents(part)
             return idents[0] if len(idents) == 1 else self._by_address()
         found = self.idents[part] = self._read(part)
@@ -166,16 +193,19 @@ class Caller:
         if self.user_pk is None:
             return None
         # Code may give any key in a user's place. One that cannot be a user's may be a secret, so it is hashed.
-        return ident("user" if _fits_primary_key(self.user_pk) else "key", self.user_key or "", self.rules.salt)
+        kind = "user" if _fits_primary_key(self.user_pk) else "key"
+        return ident(kind, self.user_pk + tenant_suffix(), self.rules.salt)
 
     @property
     def user_key(self) -> str | None:
         return self.user_pk and self.user_pk + tenant_suffix()
 
     def _by_value(self, part: str, value: str | None) -> str:
+        """The value's fingerprint. A request that gives no value is counted by its address."""
         if value is None:
             return self._by_address()
-        if suffix := "" if part == "route" else tenant_suffix():
+        suffix = "" if part == "route" else tenant_suffix()
+        if suffix:
             self._in_any_tenant += (ident(part, value, self.rules.salt),)
         found = ident(part, value + suffix, self.rules.salt)
         self.values += ((found, part, value + suffix),)
@@ -205,7 +235,7 @@ class Caller:
             return self.ident("user_or_ip") if credential is None else ident(part, credential, self.rules.salt)
         try:
             value = self.rules.conf.keys[part](self.request)
-            return None if value is None else self._by_value(part, str(getattr(value, "pk", value)))
+            return None if value is None else self._by_value(part, _as_text(value))
         except Exception as error:  # The site's code: whatever it raises must give no free ride.
             self._failed(error, "The key %r failed or is not in KEYS, so the request is counted by address.", part)
             return self._by_address()
@@ -229,7 +259,8 @@ class Caller:
     def overrides(self, policy: LivePolicy | None = None) -> list[LiveOverride]:
         """Those in force, the user's first. A policy that is checked before authentication sees only the address's."""
         index = self.rules.overrides
-        if not (self.identified and index.identity_kinds) or (policy and not policy.needs_identity):
+        is_before_authentication = not self.identified or (policy and not policy.needs_identity)
+        if is_before_authentication or not index.identity_kinds:
             return index.find(self.address, ())
         if self._overrides is None:
             idents = [*map(self.ident, index.identity_kinds), *self._in_any_tenant]
@@ -247,6 +278,7 @@ class Caller:
         elif customer.startswith("user:"):
             value = local_key(customer.removeprefix("user:"))
         else:
+            # A long primary key is hashed, so it is known only if it is this caller's.
             value = self.user_pk if customer == self._by_user() else None
         if value is None:  # An operator has only its fingerprint.
             return UNKNOWN_PLAN
@@ -254,7 +286,8 @@ class Caller:
 
     def tier(self) -> tuple[str | None, str]:
         """The tier that no override or plan chose, and what chose it: ``TIER`` or ``group NAME``."""
-        if self.request is not None and (choose := self.rules.conf.tier):
+        choose = self.rules.conf.tier
+        if choose and self.request is not None:
             try:
                 if tier := choose(self.request):
                     return str(tier), "TIER"

@@ -7,8 +7,7 @@ A token that costs nothing to renew must not bring a new budget, so it is counte
 """
 
 import re
-from contextvars import ContextVar
-from functools import cache, wraps
+from functools import cache
 from hashlib import sha256
 from typing import Any
 from uuid import UUID
@@ -25,7 +24,6 @@ from django.views.decorators.debug import sensitive_variables
 
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.subjects import ident
-from ratelimits.utils.internals import unwrap
 from ratelimits.utils.log import report
 from ratelimits.utils.tenants import SEPARATOR, current_schema, has_table, schema_of, tenant_suffix, user_key
 
@@ -53,38 +51,6 @@ def _user_field(model: Any) -> Any:
     return None
 
 
-def watch_api_keys(current_request: ContextVar[HttpRequest | None]) -> None:
-    """djangorestframework-api-key tells nobody which key it has verified, so note that on the request."""
-    from rest_framework_api_key.models import AbstractAPIKey
-    from rest_framework_api_key.permissions import BaseHasAPIKey
-
-    verify, permit = AbstractAPIKey.is_valid, BaseHasAPIKey.has_permission
-
-    @wraps(verify)
-    def is_valid(self: Any, key: str) -> bool:
-        valid = verify(self, key)
-        if valid and not (self.revoked or self.has_expired) and (request := current_request.get()):
-            vars(request)["_ratelimits_key"] = self
-        return valid
-
-    @wraps(permit)
-    def has_permission(self: Any, request: Any, view: Any) -> bool:
-        token = current_request.set(http := unwrap(request))  # There may be no middleware to do it.
-        try:
-            allowed = permit(self, request, view)
-        finally:
-            current_request.reset(token)
-        if not allowed and self.get_key(request):
-            vars(http).setdefault("ratelimits_sent_secrets", []).append(self.get_key(request))
-        if allowed and "_ratelimits_key" not in vars(http):  # The site's manager has answered from a cache.
-            prefix = self.get_key(request).partition(".")[0]
-            vars(http)["_ratelimits_key"] = self.model.objects.filter(prefix=prefix).first()
-        return allowed
-
-    AbstractAPIKey.is_valid = is_valid  # type: ignore[method-assign]
-    BaseHasAPIKey.has_permission = has_permission  # type: ignore[method-assign]
-
-
 def verify_api_key(request: Any, view: Any) -> None:
     """djangorestframework-api-key finds a request's key only in a permission. This is for a view that has none."""
     for table in _tables(_API_KEY):
@@ -101,12 +67,13 @@ def is_user(auth: object) -> bool:
 
 def api_key(request: HttpRequest, auth: object) -> object:
     """The key of a request whose authentication gave ``auth``. None if it has no key."""
-    verified = getattr(request, "_ratelimits_key", None)
+    verified = getattr(request, "_ratelimits_key", None)  # `contrib/api_key.py` sets it.
     if auth is None:
         return verified
     if isinstance(auth, Model):
         return auth
-    if (text := credential(auth)) is None:
+    text = credential(auth)
+    if text is None:  # It is self-contained, such as a JWT, so any stored key that came with it says more.
         return verified or getattr(request, "ratelimits_credential", None) or auth
     return verified if verified and text.startswith(f"{verified.prefix}.") else auth
 
@@ -114,19 +81,20 @@ def api_key(request: HttpRequest, auth: object) -> object:
 def credential(key: Any) -> str | None:
     """What tells one stored key from another. None for a self-contained one, which costs nothing to renew."""
     if isinstance(key, Model):
-        return _grant(key) or _sign_in(key) or _row(type(key), key.pk)
+        return _oauth_grant(key) or _sign_in(key) or _row(type(key), key.pk)
     if isinstance(key, bytes):
         key = key.decode("latin-1")
-    if isinstance(key, str | int | UUID) and not isinstance(key, bool) and not _JWT.fullmatch(str(key)):
+    is_plain_value = isinstance(key, str | int | UUID) and not isinstance(key, bool)
+    if is_plain_value and not _JWT.fullmatch(str(key)):
         return user_key(key)
     return None
 
 
 def _row(model: Any, pk: object) -> str:
     schema = schema_of(model)
-    if type(pk) is int:
+    if type(pk) is int:  # Each table has a row 1, so the table is part of the name.
         return f"{model._meta.label} {pk}{schema and SEPARATOR}{schema}"
-    return f"{pk}{schema and tenant_suffix()}"  # As for the same key given as text.
+    return user_key(pk) if schema else str(pk)  # As for the same key given as text.
 
 
 def _application(key: Any) -> str | None:
@@ -135,7 +103,7 @@ def _application(key: Any) -> str | None:
     return None
 
 
-def _grant(key: Any) -> str | None:
+def _oauth_grant(key: Any) -> str | None:
     """An OAuth token costs nothing to renew either, so it stands for its application and its user."""
     if _ACCESS_TOKEN in _bases(key.__class__) and key.user_id is not None:
         return f"{_application(key) or 'OAuth'} for {user_key(key.user_id)}"
@@ -159,7 +127,8 @@ def row_ident(token: Any, salt: bytes) -> str:
 
 
 def key_ident(key: object, salt: bytes) -> str:
-    if (text := credential(key)) is None:
+    text = credential(key)
+    if text is None:
         raise InvalidValue(_("Give a stored token or its key; for a self-contained token, give its user."))
     return ident("api_key", text, salt)
 
@@ -187,6 +156,7 @@ def sign_in_tables() -> list[Any]:
 
 
 def _managers(models: list[Any]) -> list[Any]:
+    """Of those models that have a table of their own which a query can reach now."""
     with_tables = (model for model in models if has_table(current_schema(), model) or has_table("", model))
     return [model._base_manager for model in with_tables if not model._meta.proxy]
 
@@ -220,7 +190,10 @@ def as_stored(key: object) -> object:
 
 
 def _first(base: str, **lookup: str) -> Any:
-    return next((row for table in _tables(base) for row in table.filter(**lookup)[:1]), None)
+    for table in _tables(base):
+        if row := table.filter(**lookup).first():
+            return row
+    return None
 
 
 @sensitive_variables()
@@ -228,7 +201,8 @@ def find_by_secret(text: str) -> Any:
     """The row of a key that is not counted by its text, or None. A public name finds nothing: anyone can send it."""
     if not text.isprintable():
         return None
-    if "." in text and (row := _first(_API_KEY, prefix=text.partition(".")[0])):
+    prefix, dot, _secret = text.partition(".")
+    if dot and (row := _first(_API_KEY, prefix=prefix)):
         return row if type(row).objects.key_generator.verify(text, row.hashed_key) else None
     for table in _tables(_ACCESS_TOKEN):
         has_checksum = hasattr(table.model, "token_checksum")  # Since django-oauth-toolkit 3.
@@ -250,7 +224,9 @@ def find_key(text: str) -> Any:
 def public_name(key: Any) -> str | None:
     """A name that is no secret, and by which `find_key` finds the row."""
     bases = _bases(key.__class__)
-    return key.prefix if _API_KEY in bases else key.client_id if _APPLICATION in bases else None
+    if _API_KEY in bases:
+        return str(key.prefix)
+    return key.client_id if _APPLICATION in bases else None
 
 
 def user_of(key: Any) -> Any:
@@ -263,8 +239,10 @@ def user_of(key: Any) -> Any:
 
 def sign_in_token(user: Any) -> Any:
     """One of the user's, or None."""
-    tables = _token_tables() if user else []
-    return next((row for table in tables for row in table.filter(**{_user_field(table.model).name: user})[:1]), None)
+    for table in _token_tables() if user else []:
+        if row := table.filter(**{_user_field(table.model).name: user}).first():
+            return row
+    return None
 
 
 def sign_in_idents(user: Any, salt: bytes) -> set[str]:

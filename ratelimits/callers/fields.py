@@ -59,25 +59,33 @@ def read_field(request: HttpRequest, given: Any, part: str, endpoint: Endpoint |
     if source == "header":
         found = [request.headers.get(name)]
     elif source == "query":
-        with suppress(Exception):  # Too many fields, or a charset that is none: the view's to refuse.
+        with suppress(Exception):  # There are too many fields, or no such charset. The view will refuse that.
             found = request.GET.getlist(name)
     else:
         if "_ratelimits_body" not in vars(request):
             vars(request)["_ratelimits_body"] = _read_body(request, given, endpoint)
-        if (fields := vars(request)["_ratelimits_body"]) is None:
+        fields = vars(request)["_ratelimits_body"]
+        if fields is None:
             return []
         # Whoever has parsed the body already may have used it up.
         parsed = [field for body in internals.parsed_bodies(given) for field in _fields(body)]
         found = [value for key, value in fields + parsed if key == name]
-    texts: dict[str | None, None] = {}
+    return _distinct_values(found)
+
+
+def _distinct_values(found: list[Any]) -> list[str | None]:
+    """Folded, with None for any that is blank or no text. Empty if there are too many."""
+    texts: dict[str, None] = {}  # A set that keeps its order.
     for value in found:
-        for each in (None, *value) if isinstance(value, list) else (value,):
-            if isinstance(each, float) and each.is_integer():  # A look-up by number takes 7.0 for 7.
-                texts[str(int(each))] = None
-            texts[str(each) if isinstance(each, str | int | float) else None] = None
-            if len(texts) > MAX_VALUES + (None in texts):
+        # A view may take any item of a list, or find the list itself to be no value.
+        items = ["", *value] if isinstance(value, list) else [value]
+        for item in items:
+            if isinstance(item, float) and item.is_integer():  # A look-up by number takes 7.0 for 7.
+                texts[str(int(item))] = None
+            texts[str(item) if isinstance(item, str | int | float) else ""] = None
+            if len(texts) > MAX_VALUES + ("" in texts):
                 return []
-    values = [fold(text or "") for text in texts]
+    values = [fold(text) for text in texts]
     if not values or any(len(value or "") > MAX_VALUE_LENGTH for value in values):
         values.append(None)
     return list(dict.fromkeys(values))
@@ -97,9 +105,11 @@ def _length(request: HttpRequest) -> int:
 
 def _read_body(request: HttpRequest, given: Any, endpoint: Endpoint | None) -> Fields | None:
     """What each parser that the view may use finds, or None if that cannot be told. The view can still read it all."""
-    most, length = settings.DATA_UPLOAD_MAX_MEMORY_SIZE, _length(request)
+    most = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
+    length = _length(request)
+    fits_in_memory = length > 0 and (most is None or length <= most)
     stream = internals.body_stream(request)  # Django puts a BytesIO there once it holds the body.
-    if isinstance(stream, BytesIO) or (length > 0 and (most is None or length <= most)):
+    if fits_in_memory or isinstance(stream, BytesIO):
         try:
             body = request.body
         except (RawPostDataException, UnreadablePostError, RequestDataTooBig):  # Streamed already, or cut short.
@@ -149,6 +159,7 @@ def _most_parsed() -> int:
 
 
 def _as_json(body: IO[bytes], encoding: str | None) -> Fields:
+    """The fields of a JSON object, repeated names included. Other JSON has none, which its first bytes show."""
     data = body.read(_CHUNK)
     encoding = encoding or json.detect_encoding(data)
     if not (data and _MAY_BE_OBJECT.match(data.decode(encoding, "ignore"))):
@@ -178,11 +189,13 @@ def _as_multipart(request: HttpRequest, body: Any) -> Fields:
 
 
 def _as_drf(request: HttpRequest, given: Any, endpoint: Any, body: IO[bytes]) -> Fields:
+    """What the parser that DRF would choose finds. It runs on a copy of the request, so the view's is left unread."""
     if isinstance(given, Request):
         options: Any = given.parsers, (), given.negotiator, dict(given.parser_context or {})
     else:
-        view, match = endpoint.view_class(**getattr(endpoint.inner, "initkwargs", {})), request.resolver_match
-        view.setup(request, *(match.args if match else ()), **(match.kwargs if match else {}))
+        view = endpoint.view_class(**getattr(endpoint.inner, "initkwargs", {}))
+        match: Any = request.resolver_match  # There is one, since there is an endpoint.
+        view.setup(request, *match.args, **match.kwargs)
         options = view.get_parsers(), (), view.get_content_negotiator(), view.get_parser_context(request)
     wrapper: Any = Request(copy(request), *options)
     wrapper.upload_handlers = [_DiscardFiles()]
@@ -212,7 +225,8 @@ class _Replay(RawIOBase):
     """A request's stream, read only as far as needed. What has been read is kept, on disk if large, for the view."""
 
     def __init__(self, source: IO[bytes]) -> None:
-        self._source, self._keeping = source, True
+        self._source = source
+        self._keeping = True  # Until the view has it, since a view reads it only once.
         self._error: OSError | None = None  # The view has to meet it too, and not take the body as ended.
         most = max(settings.FILE_UPLOAD_MAX_MEMORY_SIZE, 1)  # To Python, 0 means no limit.
         self._kept = SpooledTemporaryFile(most, dir=settings.FILE_UPLOAD_TEMP_DIR)  # noqa: SIM115
@@ -221,7 +235,8 @@ class _Replay(RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if not (data := self._kept.read(len(buffer))):
+        data = self._kept.read(len(buffer))
+        if not data:
             if self._error:
                 raise self._error
             try:
@@ -235,7 +250,7 @@ class _Replay(RawIOBase):
         return len(data)
 
     def read(self, size: int = -1) -> bytes:
-        """All that is asked for, where the base class may give less, and allocates it before it is there."""
+        """The base class may return less than ``size``, and would allocate all of it even for a short body."""
         if size < 0:
             return self.readall()
         chunks = []
@@ -252,7 +267,9 @@ class _Replay(RawIOBase):
         super().close()
 
     def hand_to(self, request: HttpRequest) -> None:
-        if not (self._error or self._kept.seek(0, SEEK_END)):
+        """Make this the request's stream, from its start."""
+        has_read = self._kept.seek(0, SEEK_END) > 0
+        if not (has_read or self._error):
             return
         self._keeping = False
         self._kept.seek(0)

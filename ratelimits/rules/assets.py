@@ -6,11 +6,7 @@ from urllib.parse import urlsplit
 from django.conf import settings
 from django.http import HttpRequest
 
-_EXTENSIONS = (
-    *(".avif", ".gif", ".ico", ".jpeg", ".jpg", ".png", ".svg", ".webp"),
-    *(".eot", ".otf", ".ttf", ".woff", ".woff2"),
-    *(".css", ".js", ".map", ".mjs", ".wasm", ".webmanifest"),
-)
+_EXTENSION = re.compile(r"\.(avif|gif|ico|jpe?g|png|svg|webp|eot|otf|ttf|woff2?|css|js|map|mjs|wasm|webmanifest)\Z")
 _BY_CONVENTION = re.compile(r"/(\.well-known/.*|ads\.txt|browserconfig\.xml|manifest\.json|robots\.txt|sitemap\.xml)")
 
 
@@ -18,7 +14,7 @@ def is_asset(request: HttpRequest) -> bool:
     """It goes by the path. A header such as ``Sec-Fetch-Dest`` would let a scanner hide any request."""
     if request.method not in ("GET", "HEAD"):
         return False
-    if request.path_info.lower().endswith(_EXTENSIONS) or _BY_CONVENTION.fullmatch(request.path_info):
+    if _EXTENSION.search(request.path_info.lower()) or _BY_CONVENTION.fullmatch(request.path_info):
         return True
     folders = (urlsplit(str(url or "")).path for url in (settings.STATIC_URL, settings.MEDIA_URL))
     # An unset MEDIA_URL reads as the root of the site.

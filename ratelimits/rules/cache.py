@@ -20,7 +20,7 @@ from ratelimits.conf import get_conf
 from ratelimits.models import Policy
 from ratelimits.models.revision import primary_database, revised
 from ratelimits.rules import saved
-from ratelimits.rules.loading import RuleSet, load, unnoted_overrides
+from ratelimits.rules.loading import RuleSet, load, override_rows
 from ratelimits.rules.reader import SILENCE, Reader
 from ratelimits.utils import hooks
 from ratelimits.utils.clock import LONG_AGO, is_within
@@ -31,14 +31,17 @@ from ratelimits.utils.threads import after_fork
 CHECK_EVERY = 1.0
 OVERDUE = 1.9
 REREAD_EVERY = 45.0  # Raw SQL changes no revision, so now and then the rows are read anyway.
-# The longest that requests wait for one check: with rules to fall back on, and while the first are still arriving.
-PATIENCE, FIRST_PATIENCE = 0.75, 20.0
+PATIENCE = 0.75  # The longest that requests wait for one check, if there are rules to fall back on.
+FIRST_PATIENCE = 20.0  # The same while the first rules are still arriving.
 READ_ERRORS = (Error, ValueError, TypeError, AttributeError)  # Raw SQL can leave a value that Django cannot convert.
 
-_checker, _sweeper = Reader("rules"), Reader("overrides")
+_checker = Reader("rules")
+_sweeper = Reader("overrides")  # For slow work, which must not hold up a check.
 
 
 class RuleCache:
+    """The rules of one schema."""
+
     def __init__(self) -> None:
         self.schemas = schemas_of(Policy)  # A tenant that has our tables gets its own rules on top of the shared ones.
         conf = get_conf()
@@ -53,8 +56,10 @@ class RuleCache:
 
     def expire(self) -> None:
         """Make the next request wait for a check that starts after now."""
-        self.checked_at = self.tried_at = self._asked_at = LONG_AGO
-        self._asked: Future[None] | None = None
+        self.checked_at = LONG_AGO  # When the last check that succeeded began.
+        self.tried_at = LONG_AGO  # The same, or when the last check failed.
+        self._asked_at = LONG_AGO
+        self._asked: Future[None] | None = None  # The latest check.
 
     def get(self) -> RuleSet:
         if not self.rules.enabled:
@@ -70,7 +75,9 @@ class RuleCache:
     async def aget(self) -> RuleSet:
         if not self.rules.tokens or self.needs_connection():
             return await sync_to_async(self.get)()
-        if (seconds := self._patience(asked := self._ask())) > 0:
+        asked = self._ask()
+        seconds = self._patience(asked)
+        if seconds > 0:
             await asyncio.wait([asyncio.wrap_future(asked)], timeout=seconds)
         return self.rules
 
@@ -83,19 +90,25 @@ class RuleCache:
         return self.rules
 
     def _ask(self) -> Future[None]:
-        if (asked := self._asked) is None or asked.done() or _checker.is_silent():
-            if asked is None or asked.done():
-                self._asked_at = time.monotonic()
-            asked = self._asked = _checker.submit(self._check)
+        """The check that is under way, or else a new one."""
+        asked = self._asked
+        if asked is None or asked.done():
+            self._asked_at = time.monotonic()
+        elif not _checker.is_silent():
+            return asked
+        asked = self._asked = _checker.submit(self._check)
         return asked
 
     def _patience(self, asked: Future[None]) -> float:
         """For how many more seconds a request waits for this check."""
-        if asked.done() or is_within(OVERDUE, self.checked_at) or (self.error and self.rules.tokens):
+        serves_last_good_rules = self.error and self.rules.tokens
+        if asked.done() or is_within(OVERDUE, self.checked_at) or serves_last_good_rules:
             return 0
-        end = self._asked_at + PATIENCE
-        if not (self.rules.tokens or self.error):
-            end = min(self._asked_at + FIRST_PATIENCE, max(self._asked_at, _checker.heard_at) + SILENCE)
+        if self.rules.tokens or self.error:
+            end = self._asked_at + PATIENCE
+        else:  # The first rules are worth waiting for, as long as the database keeps answering.
+            silent_since = max(self._asked_at, _checker.heard_at)
+            end = min(self._asked_at + FIRST_PATIENCE, silent_since + SILENCE)
         return min(end - time.monotonic(), SILENCE)
 
     def _check(self) -> None:
@@ -110,15 +123,18 @@ class RuleCache:
         except READ_ERRORS as error:
             if not self.error:
                 logger.error("The policies cannot be read from the database: %s. The last good ones serve.", error)
-            self.error, self.tried_at = str(error) or type(error).__name__, time.monotonic()
+            self.error = str(error) or type(error).__name__
+            self.tried_at = time.monotonic()
             return
         if self.error:
             logger.warning("The policies can be read from the database again.")
         if self.rules is not old and self.rules.tokens and not self._restored:
             return  # This check was given up for lost, and another has answered.
-        self.rules, self.error, self._restored = new, "", False
+        self.rules = new
+        self.error = ""
+        self._restored = False
         unnoted.clear()
-        if self._asked is asked:  # Else a change was committed meanwhile.
+        if self._asked is asked:  # Otherwise a change was committed meanwhile, which needs another check.
             self.checked_at = self.tried_at = started
         if reread:
             self._reread_at = started
@@ -138,7 +154,7 @@ class RuleCache:
 
     def _sweep(self) -> None:
         """Look through many overrides on a thread of their own, where it holds up neither a check nor a request."""
-        self._unnoted = unnoted_overrides(self.rules, self.schemas)
+        self._unnoted = [pk for pk, _row in self.rules.overrides.differences(override_rows(self.schemas), None)]
 
     def _restore(self) -> RuleSet:
         """The database has not answered yet, so take the rules that another worker has saved."""
@@ -166,6 +182,7 @@ def get_cache() -> RuleCache:
 
 def get_rules() -> RuleSet:
     cache = _caches.get(schema_of(Policy) if django_tenants() else "")
+    # This is `is_within`, spelled out because every request comes here.
     if cache and 0 <= time.monotonic() - cache.tried_at < CHECK_EVERY and cache.rules.tokens:
         return cache.rules
     return get_cache().get()
@@ -181,6 +198,7 @@ async def aget_rules() -> RuleSet:
 
 
 def use(cache_class: type[RuleCache]) -> None:
+    """A test run reads the rules in its own way."""
     global _cache_class
     _cache_class = cache_class
     _caches.clear()

@@ -14,12 +14,16 @@ from ratelimits.core.rates import parse_rates
 from ratelimits.core.subjects import Subject
 from ratelimits.utils.log import report
 
-BLOCK, EXEMPT, RATE, TIER = "block", "exempt", "rate", "tier"
+BLOCK = "block"
+EXEMPT = "exempt"
+RATE = "rate"
+TIER = "tier"
+
 # The primary key, subject, action, policy, rate, tier and expiry.
 Row = tuple[int, str, str, int | None, str, int | None, float | None]
-# Those of a `LiveOverride`. The garbage collector soon ignores plain tuples, so its pauses do not grow with them.
+# A `LiveOverride` as a plain tuple. The garbage collector soon ignores those, so its pauses do not grow with them.
 Fields = tuple[int, str, int | None, str, int | None, float | None]
-Place = str | tuple[int, int]  # A ident, or a network.
+Place = str | tuple[int, int]  # Where an override is in the index: under an ident, or a network.
 Sort = tuple[str, int, bool]  # The subject's kind, a network's shift, and whether it blocks the whole site.
 
 _check_rates = lru_cache(maxsize=1000)(parse_rates)
@@ -42,11 +46,13 @@ def stored_ident(subject: Subject, salt: bytes) -> str:
 
 
 class Overrides:
+    """Requests read it with no lock, so it never changes: `updated` makes a copy."""
+
     def __init__(self, salt: bytes) -> None:
         self.salt = salt
         self._index: dict[Place, tuple[Fields, ...]] = {}
         self._rows: dict[int, Row] = {}
-        self._filed: dict[int, tuple[Place, Sort]] = {}
+        self._filed: dict[int, tuple[Place, Sort]] = {}  # By primary key, for the rows that could be read.
         self._sorts: Counter[Sort] = Counter()
         self._summarise()
 
@@ -61,11 +67,12 @@ class Overrides:
         return sum(crc32(ascii(row).encode()) for row in self._rows.values())
 
     def _summarise(self) -> None:
-        sorts = +self._sorts
-        kinds, blocked = {kind for kind, _, _ in sorts}, {kind for kind, _, blocks in sorts if blocks}
+        sorts = +self._sorts  # This leaves out those whose count has fallen to 0.
+        kinds = {kind for kind, _, _ in sorts}
+        blocked = {kind for kind, _, blocks in sorts if blocks}
         self._shifts = sorted({shift for kind, shift, _ in sorts if kind == "ip"})  # The narrowest ranges first.
         self.any = bool(kinds)
-        self.identity_kinds = sorted(kinds - {"ip"}, key=lambda kind: (kind != "user", kind))
+        self.identity_kinds = sorted(kinds - {"ip"}, key=lambda kind: (kind != "user", kind))  # The user first.
         # Blocks on the whole site, which concern even requests that no policy covers.
         self.blocks = bool(blocked)
         self.blocks_by_identity = bool(blocked - {"ip"})
@@ -77,7 +84,8 @@ class Overrides:
             gone.discard(row[0])
             if self._rows.get(row[0]) != row:
                 yield row[0], row
-        yield from dict.fromkeys(gone).items()
+        for pk in gone:
+            yield pk, None
 
     def updated(self, rows: Iterable[Row], among: Iterable[int] | None = None) -> Self:
         """A copy with the differences applied, or this one if there are none."""
@@ -85,8 +93,10 @@ class Overrides:
         for pk, row in self.differences(rows, among):
             if new is self:
                 new = copy(self)
-                new._index, new._rows = self._index.copy(), self._rows.copy()
-                new._filed, new._sorts = self._filed.copy(), self._sorts.copy()
+                new._index = self._index.copy()
+                new._rows = self._rows.copy()
+                new._filed = self._filed.copy()
+                new._sorts = self._sorts.copy()
             new._remove(pk)
             if row:
                 new._add(row)
@@ -99,7 +109,8 @@ class Overrides:
         if pk in self._filed:
             place, sort = self._filed.pop(pk)
             self._sorts[sort] -= 1
-            if rest := tuple(each for each in self._index.pop(place) if each[0] != pk):
+            rest = tuple(each for each in self._index.pop(place) if each[0] != pk)
+            if rest:
                 self._index[place] = rest
 
     def _add(self, row: Row) -> None:
@@ -128,9 +139,13 @@ class Overrides:
             if ident in index:
                 found += index[ident]
         if address:
+            # One look-up for each size of range that some override has.
             for shift in self._shifts:
-                if (place := (shift, address.number >> shift)) in index:
+                place = shift, address.number >> shift
+                if place in index:
                     found += index[place]
-                if shift <= address.ipv6_shift:
+                if shift <= address.ipv6_shift:  # An IPv4 caller behind a translator is in IPv6 ranges too.
                     found += index.get((shift, address.ipv6_number >> shift), ())
-        return [LiveOverride(*each) for each in found if each[-1] is None or each[-1] > time.time()] if found else []
+        if not found:
+            return []
+        return [each for each in map(LiveOverride._make, found) if each.until is None or each.until > time.time()]

@@ -27,7 +27,7 @@ class Reader:
     def _start_afresh(self) -> None:
         self._queue: deque[tuple[Callable[[], object], Future[None]]] = deque()
         self._job = Job(self._name, 0, self._work)
-        self._running: set[Job] = set()
+        self._running: set[Job] = set()  # The present one while it works, and those that are stuck.
         self.heard_at = LONG_AGO  # When the database last answered, or was asked.
 
     def submit(self, work: Callable[[], object]) -> Future[None]:
@@ -35,7 +35,8 @@ class Reader:
             report("The database is slow to answer, so changes to the policies may not have arrived.")
             self._job.stop()
             self._job = Job(self._name, 0, self._work)
-        self._queue.append((work, future := Future[None]()))
+        future = Future[None]()
+        self._queue.append((work, future))
         self._job.ask()
         return future
 
@@ -58,4 +59,7 @@ class Reader:
                 self._running.discard(job)
                 if future.set_running_or_notify_cancel():
                     future.set_result(None)
-                connections.close_all() if job.stopped else close_old_connections()
+                if job.stopped:
+                    connections.close_all()
+                else:
+                    close_old_connections()

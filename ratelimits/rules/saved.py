@@ -22,7 +22,7 @@ from django.utils.crypto import salted_hmac
 
 from ratelimits.models.policies import StoredPolicy
 from ratelimits.models.revision import primary_database
-from ratelimits.rules.loading import RuleSet, with_policies
+from ratelimits.rules.loading import RuleSet, Tokens, with_policies
 from ratelimits.rules.overrides import Overrides
 from ratelimits.stores import all_stores, get_store
 from ratelimits.stores.base import Store, StoreError
@@ -59,7 +59,7 @@ class _Copy(NamedTuple):
         salt = self.salt.encode()
         rules = with_policies(empty, {name: StoredPolicy(*row) for name, row in self.policies.items()}, self.tiers)
         overrides = Overrides(salt).updated(map(tuple, self.overrides or ()))
-        return replace(rules, salt=salt, overrides=overrides, tokens=("", ""))
+        return replace(rules, salt=salt, overrides=overrides, tokens=Tokens())
 
 
 def save(rules: RuleSet, schemas: list[str], read_at: float = 0) -> None:
