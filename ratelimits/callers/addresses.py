@@ -64,8 +64,7 @@ def client_address(request: HttpRequest, conf: Conf | None = None) -> Address:
     meta = request.META
     peer = meta.get("REMOTE_ADDR") or ""
     forwarded_for = meta.get("HTTP_X_FORWARDED_FOR", "")
-    walk = proxies.walk_short if len(peer) + len(forwarded_for) < 200 else proxies.walk
-    address, hops, unread = walk(peer, forwarded_for)
+    address, hops, unread = proxies.walk(peer, forwarded_for)
     monitor = get_monitor(proxies)
     if not 0 <= time.monotonic() - monitor.confirmed_at < RECHECK_SECONDS:
         monitor.observe(meta, address, hops, unread)

@@ -35,7 +35,7 @@ _INTERNAL = (
     "172.16.0.0/12",
     "192.168.0.0/16",
 )
-_LONGEST = 100
+_LONGEST_TEXT = 100
 _DECORATED = re.compile(r"\[([^]]+)\](?::[0-9]+)?|([0-9.]+):[0-9]+")
 
 
@@ -63,16 +63,18 @@ class Network(NamedTuple):
     def of(cls, canonical: str) -> "Network":
         """From text that `canonical_network` returned."""
         text, _slash, length = canonical.partition("/")
-        width, packed = (128, inet_pton(AF_INET6, text)) if ":" in text else (32, inet_pton(AF_INET, text))
+        packed = inet_pton(AF_INET6 if ":" in text else AF_INET, text)
+        width = 8 * len(packed)
         shift = width - int(length or width)
         is_ipv4 = width == 32 or (packed.startswith(_MAPPED) and shift <= 32)
-        return cls(shift, (_IPV4 + int.from_bytes(packed[-4:]) if is_ipv4 else int.from_bytes(packed)) >> shift)
+        number = _IPV4 + int.from_bytes(packed[-4:]) if is_ipv4 else int.from_bytes(packed)
+        return cls(shift, number >> shift)
 
     def holds(self, address: Address) -> bool:
         return address.number >> self.shift == self.prefix or self.holds_as_written(address)
 
     def holds_as_written(self, address: Address) -> bool:
-        """Leaving aside any IPv4 client that the address stands for."""
+        """Whether it holds the address itself, and not only an IPv4 client that the address stands for."""
         if address.ipv6_shift < 0:
             return address.number >> self.shift == self.prefix
         return self.shift <= address.ipv6_shift and address.ipv6_number >> self.shift == self.prefix
@@ -83,7 +85,7 @@ _internal = [Network.of(name) for name in _INTERNAL]
 
 def parse_address(text: str) -> Address | None:
     """Read an address with or without a port, brackets or a zone. None if it is junk."""
-    return _parse_address(text) if len(text) <= _LONGEST else None
+    return _parse_address(text) if len(text) <= _LONGEST_TEXT else None
 
 
 @lru_cache(maxsize=4096)
@@ -106,15 +108,22 @@ def _ipv4(packed: bytes) -> Address:
 
 
 def _ipv6(packed: bytes) -> Address:
-    text, number = inet_ntop(AF_INET6, packed), int.from_bytes(packed)
+    text = inet_ntop(AF_INET6, packed)
+    number = int.from_bytes(packed)
     for prefix, start in _EMBEDDING.items():
         if not packed.startswith(prefix):
             continue
         embedded = packed[start : start + 4]
-        client = _ipv4(bytes(byte ^ 0xFF for byte in embedded) if prefix == _TEREDO else embedded)
-        # Under the local prefix only a /96 can be told, by leaving no zeros at the end. The others may carry only
-        # public addresses, and must not pass for a host of the site's own network.
-        if any(packed[13:]) if prefix == _LOCAL_NAT64 else not any(network.holds(client) for network in _internal):
+        if prefix == _TEREDO:  # It inverts every bit.
+            embedded = bytes(byte ^ 0xFF for byte in embedded)
+        client = _ipv4(embedded)
+        if prefix == _LOCAL_NAT64:
+            # Only a /96 puts the client at the very end. Shorter prefixes put it elsewhere, and end in zeros.
+            names_client = any(packed[13:])
+        else:
+            # These carry only public addresses, and must not pass for a host of the site's own network.
+            names_client = not any(network.holds(client) for network in _internal)
+        if names_client:
             return Address(text, client.number, client.caller, number, 128 - 8 * len(prefix))
         if prefix.startswith(_NAT64):  # One client, though we cannot say which.
             return Address(text, number, text)
@@ -128,13 +137,15 @@ def canonical_network(text: str) -> str:
     try:
         if address is None:
             raise ValueError
-        if ":" in host and ":" not in address.text and length.isdigit() and int(length) >= 96:
+        is_mapped = ":" in host and ":" not in address.text
+        if is_mapped and length.isdigit() and int(length) >= 96:
             length = str(int(length) - 96)  # ::ffff:203.0.113.0/120 is 203.0.113.0/24.
         network = ipaddress.ip_network(f"{address.text}{slash}{length}", strict=False)
     except ValueError:
         message = _("%(text)s is not an address or a range. Write one like 203.0.113.5 or 203.0.113.0/24.")
         raise InvalidValue(message % {"text": quote(text)}) from None
-    return address.text if not slash or (network.version, network.prefixlen) == (4, 32) else str(network)
+    is_one_address = not slash or (network.version == 4 and network.prefixlen == 32)
+    return address.text if is_one_address else str(network)
 
 
 def _parse_hop(text: str) -> Address | None:
@@ -157,8 +168,7 @@ class Proxies:
         self.trusts_all = any(name.endswith("/0") for name in names)
         self._unix = UNIX in names
         self._networks = [Network.of(canonical_network(name)) for name in names if name != UNIX]
-        self.trusts = lru_cache(maxsize=4096)(self._trusts)
-        self.walk_short = lru_cache(maxsize=4096)(self.walk)  # For a header short enough to keep.
+        self.trusts = lru_cache(maxsize=4096)(self._trusts)  # A CDN has dozens of ranges to try.
 
     def _trusts(self, address: Address) -> bool:
         if address is NO_ADDRESS:
@@ -170,12 +180,15 @@ class Proxies:
 
         Returns the caller's address, the number of entries read and the rest of the header.
         """
-        address, hops = _parse_hop(peer) if peer else NO_ADDRESS, 0
+        address = _parse_hop(peer) if peer else NO_ADDRESS
         if address is None:  # uvicorn copies even junk from the header to the peer.
             return NO_ADDRESS, 0, ""
+        hops = 0
         while hops < self.count and self.trusts(address):
             rest, behind = last_entry(forwarded_for)
             if behind is None:
                 break
-            address, hops, forwarded_for = behind, hops + 1, rest
+            address = behind
+            forwarded_for = rest
+            hops += 1
         return address, hops, forwarded_for

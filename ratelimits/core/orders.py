@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-from ratelimits.core.rates import DAY, WINDOWS, Rate
+from ratelimits.core.rates import DAY_SECONDS, WINDOWS, Rate
 
 # Actions. One call holds only charges and peeks, or only the others.
 CHARGE, PEEK, GIVE_BACK, KEEP, RENEW, CLEAR, SETTLE = range(7)
@@ -53,7 +53,7 @@ class Order(NamedTuple):
     def of_ban(cls, seconds: Sequence[int]) -> Self:
         """Its period is the time without an offence after which earlier ones are forgotten."""
         lengths = LENGTHS.pack(*seconds, *[seconds[-1]] * (MAX_BANS - len(seconds)))
-        return cls(PEEK, BAN, IN_FORCE, IN_FORCE, max(*seconds, DAY) * 1000, lengths=lengths)
+        return cls(PEEK, BAN, IN_FORCE, IN_FORCE, max(*seconds, DAY_SECONDS) * 1000, lengths=lengths)
 
 
 # A budget's key, and what to do to it.

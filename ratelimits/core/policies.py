@@ -4,19 +4,37 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.orders import MAX_BANS
-from ratelimits.core.rates import AT_ONCE, DAY, UNLIMITED, Period, Rate, check_together, is_unlimited
+from ratelimits.core.rates import AT_ONCE, DAY_SECONDS, UNLIMITED, Period, Rate, check_together, is_unlimited
 from ratelimits.core.routes import Route
 from ratelimits.core.translation import gettext as _
 
-ENFORCE, SHADOW, OFF = MODES = ("enforce", "shadow", "off")
-ANYONE, ANONYMOUS, SIGNED_IN, API_KEY = WHO = ("anyone", "anonymous", "signed_in", "api_key")
-COUNTS = ("requests", "attempts", "successes", "failures", "bad_credentials")
-REQUESTS, ATTEMPTS, SUCCESSES, FAILURES, BAD_CREDENTIALS = COUNTS
-LOCAL, ALLOW, REFUSE = ON_OUTAGE = ("local", "allow", "refuse")
+ENFORCE = "enforce"
+SHADOW = "shadow"
+OFF = "off"
+MODES = (ENFORCE, SHADOW, OFF)
+
+ANYONE = "anyone"
+ANONYMOUS = "anonymous"
+SIGNED_IN = "signed_in"
+API_KEY = "api_key"
+WHO = (ANYONE, ANONYMOUS, SIGNED_IN, API_KEY)
+
+REQUESTS = "requests"
+ATTEMPTS = "attempts"
+SUCCESSES = "successes"
+FAILURES = "failures"
+BAD_CREDENTIALS = "bad_credentials"
+COUNTS = (REQUESTS, ATTEMPTS, SUCCESSES, FAILURES, BAD_CREDENTIALS)
+
+LOCAL = "local"
+ALLOW = "allow"
+REFUSE = "refuse"
+ON_OUTAGE = (LOCAL, ALLOW, REFUSE)
 
 PLAIN_PARTS = ("ip", "user", "user_or_ip", "api_key", "route")
 NAMED_PARTS = ("url", "header", "query", "body")
@@ -77,14 +95,19 @@ class PolicySpec:
     ban: tuple[Period, ...] = ()
 
     @property
+    def _rates(self) -> Iterator[Rate]:
+        """The policy's own and those of every tier."""
+        return chain(self.limits, *self.tiers.values())
+
+    @property
     def is_durable(self) -> bool:
         if self.durable is not None:
             return self.durable
-        return any(rate.seconds > 7 * DAY for rates in (self.limits, *self.tiers.values()) for rate in rates)
+        return any(rate.seconds > 7 * DAY_SECONDS for rate in self._rates)
 
     @property
     def has_slots(self) -> bool:
-        return any(rate.window == AT_ONCE for rates in (self.limits, *self.tiers.values()) for rate in rates)
+        return any(rate.window == AT_ONCE for rate in self._rates)
 
     @property
     def depends_on_outcome(self) -> bool:
@@ -103,16 +126,16 @@ class PolicySpec:
     @property
     def needs_identity(self) -> bool:
         """Whether this policy, leaving ``replaced_by`` aside, must wait for authentication."""
-        return bool(self.who != ANYONE or self.tiers or self.cost) or any(
-            part not in ("ip", "route") and ":" not in part for part in self.per
-        )
+        counts_per_identity = any(part not in ("ip", "route") and ":" not in part for part in self.per)
+        return bool(self.who != ANYONE or self.tiers or self.cost or counts_per_identity)
 
     def to_fields(self) -> dict[str, Any]:
         """Every field as the policy file writes it. `parse_policy` reads this back unchanged."""
         values = {name: getattr(self, name) for name in FIELDS}
         for name in ("routes", "exclude", "replaced_by", "per", "limits"):
             values[name] = [str(item) for item in values[name]]
-        values["statuses"], values["ban"] = list(self.statuses), [length.as_length() for length in self.ban]
+        values["statuses"] = list(self.statuses)
+        values["ban"] = [length.as_length() for length in self.ban]
         values["tiers"] = {
             tier: [str(rate) for rate in rates] or [UNLIMITED] for tier, rates in sorted(self.tiers.items())
         }
@@ -144,16 +167,17 @@ def parse_key_part(value: object) -> str:
     """One entry of ``per``. Whether any other name is in ``KEYS`` is for the site's settings to say."""
     text = parse_text(value, MAX_NAME_LENGTH)
     kind, colon, name = (piece.strip() for piece in text.partition(":"))
-    if kind.lower() in NAMED_PARTS and _PART_NAME.fullmatch(name):
-        if kind.lower() == "header":
+    kind = kind.lower()
+    if kind in NAMED_PARTS and _PART_NAME.fullmatch(name):
+        if kind == "header":
             name = name.lower().replace("_", "-")
-        return f"{kind.lower()}:{name}"
-    if colon or kind.lower() in NAMED_PARTS or not _NAME.fullmatch(text):
+        return f"{kind}:{name}"
+    if colon or kind in NAMED_PARTS or not _NAME.fullmatch(text):
         parts = ", ".join([*PLAIN_PARTS, *(f"{each}:NAME" for each in NAMED_PARTS)])
         raise InvalidValue(
             _("Requests cannot be counted by this. Use one of %(parts)s, or a name from KEYS.", parts=parts)
         )
-    return text.lower() if text.lower() in PLAIN_PARTS else text
+    return kind if kind in PLAIN_PARTS else text
 
 
 def _optional_name(value: object) -> str:
@@ -187,31 +211,35 @@ def _route(value: object) -> Route:
 
 
 def _rate(value: object) -> Rate:
-    if is_unlimited(text := parse_text(value)):
+    text = parse_text(value)
+    if is_unlimited(text):
         raise InvalidValue(_("Only a tier or an override can be unlimited, and then it has no other rate."))
     return Rate.parse(text)
 
 
 def _items(value: object) -> list[str]:
     """A list of texts or whole numbers, one of them alone, or a text with commas."""
-    items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    if value is None:
+        return []
+    items = value if isinstance(value, list | tuple) else [value]
     if len(items) > MAX_ITEMS or not all(type(item) in (str, int) for item in items):
         raise InvalidValue(_("This must be a text or a whole number, or a list of them."))
-    return [part.strip() for item in items for part in re.split("[,;]", parse_text(str(item))) if part.strip()]
+    parts = [part.strip() for item in items for part in re.split("[,;]", parse_text(str(item)))]
+    return [part for part in parts if part]
 
 
 def _statuses(value: object) -> tuple[int, ...]:
     statuses = " ".join(_items(value)).split()
     if not all(re.fullmatch("[1-5][0-9][0-9]", status) for status in statuses):
         raise InvalidValue(_("Give each status as a number from 100 to 599, such as 404."))
-    return tuple(sorted({*map(int, statuses)}))
+    return tuple(sorted(set(map(int, statuses))))
 
 
 def _ban(value: object) -> tuple[Period, ...]:
     lengths = tuple(map(Period.parse, _items(value)))
     if len(lengths) > MAX_BANS:
         raise InvalidValue(_("A ban can have at most %(most)d lengths.", most=MAX_BANS))
-    if [*lengths] != sorted(lengths, key=lambda length: length.seconds):
+    if list(lengths) != sorted(lengths, key=lambda length: length.seconds):
         raise InvalidValue(_("Put the shortest ban first, as in 10min, 1h, 1d."))
     return lengths
 
@@ -245,7 +273,8 @@ class _Reader:
     """Reads one policy's fields, and keeps every fault instead of stopping at the first."""
 
     def __init__(self, policy: str, kind: str = "Policy") -> None:
-        self.policy, self.kind = policy, kind
+        self.policy = policy
+        self.kind = kind
         self.faults: list[Fault] = []
 
     def fault(self, name: str, value: object, message: str) -> None:
@@ -271,7 +300,8 @@ class _Reader:
         if not isinstance(items, list | tuple) or len(items) > MAX_ITEMS:
             self.fault(name, value, _('This must be a list like ["a", "b"], of at most %(n)d items.', n=MAX_ITEMS))
             return ()
-        return tuple(parsed for item in items if (parsed := self.one(name, item, parse)) is not None)
+        parsed = [self.one(name, item, parse) for item in items]
+        return tuple(item for item in parsed if item is not None)
 
     def rates(self, name: str, value: object) -> tuple[Rate, ...]:
         if value in (None, [], ()):
@@ -287,7 +317,8 @@ class _Reader:
             return {}
         tiers: dict[str, tuple[Rate, ...]] = {}
         for tier, rates in value.items():
-            if (name := self.one("tiers", tier, parse_name)) in tiers:
+            name = self.one("tiers", tier, parse_name)
+            if name in tiers:
                 self.fault("tiers", tier, _("This tier is given twice."))
             elif name:
                 alone = rates[0] if isinstance(rates, list) and len(rates) == 1 else rates
@@ -311,7 +342,8 @@ def parse_policy(name: str, given: Mapping[str, object]) -> tuple[PolicySpec, li
     values: dict[str, Any] = {"limits": reader.rates("limits", given.get("limits"))}
     for key, value in given.items():
         if key in _SINGLE:
-            if (parsed := reader.one(key, value, _SINGLE[key])) is not None:
+            parsed = reader.one(key, value, _SINGLE[key])
+            if parsed is not None:
                 values[key] = parsed
         elif key in _LISTS:
             values[key] = tuple(dict.fromkeys(reader.many(key, value, _LISTS[key])))
@@ -328,7 +360,8 @@ def parse_policy(name: str, given: Mapping[str, object]) -> tuple[PolicySpec, li
 
 
 def _group(value: object) -> str:
-    if not (name := parse_text(value)):
+    name = parse_text(value)
+    if not name:
         raise InvalidValue(_("A group's name cannot be empty."))
     return name
 
@@ -337,7 +370,8 @@ def parse_tier(name: str, given: Mapping[str, object]) -> tuple[dict[str, Any], 
     """Read a tier's fields, as `parse_policy` reads a policy's."""
     reader = _Reader(name, "Tier")
     reader.one("name", name, parse_name)
-    groups, priority = reader.many("groups", given.get("groups", []), _group), given.get("priority", 0)
+    groups = reader.many("groups", given.get("groups", []), _group)
+    priority = given.get("priority", 0)
     if type(priority) is not int or abs(priority) > MAX_PRIORITY:
         reader.fault("priority", priority, _("This must be a whole number from -%(n)d to %(n)d.", n=MAX_PRIORITY))
     values = {"groups": sorted(set(groups)), "priority": priority}

@@ -13,26 +13,31 @@ from django.utils.translation import ngettext_lazy
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.translation import gettext as _
 
-ROLLING, SLIDING, FIXED, CALENDAR, BUCKET = "rolling", "sliding", "fixed", "calendar", "bucket"
+ROLLING = "rolling"
+SLIDING = "sliding"
+FIXED = "fixed"
+CALENDAR = "calendar"
+BUCKET = "bucket"
 AT_ONCE = "at once"
 WINDOWS = (ROLLING, SLIDING, FIXED, CALENDAR, BUCKET, AT_ONCE)
 UNLIMITED = "unlimited"
 
-DAY = 86_400
+DAY_SECONDS = 86_400
 MAX_AMOUNT = 10**12
-MAX_PERIOD = 366 * DAY
+MAX_PERIOD = 366 * DAY_SECONDS
 MAX_LIMITS = 20
-_EPOCH, _MILLISECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(milliseconds=1)
+_LONGEST_TEXT = 200
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 # Seconds, the full name and the other spellings. A month is 30 days unless the window is `calendar`.
 _UNITS = (
     (1, "second", ("s", "sec", "secs")),
     (60, "minute", ("min", "m", "mins")),
     (3600, "hour", ("hour", "h", "hr", "hrs")),
-    (DAY, "day", ("day", "d")),
-    (7 * DAY, "week", ("week", "w", "wk", "wks")),
-    (30 * DAY, "month", ("month", "mo")),
-    (365 * DAY, "year", ("year", "y", "yr", "yrs")),
+    (DAY_SECONDS, "day", ("day", "d")),
+    (7 * DAY_SECONDS, "week", ("week", "w", "wk", "wks")),
+    (30 * DAY_SECONDS, "month", ("month", "mo")),
+    (365 * DAY_SECONDS, "year", ("year", "y", "yr", "yrs")),
 )
 _SPELLINGS = {
     spelling: (seconds, name, short[0]) for seconds, name, short in _UNITS for spelling in (name, f"{name}s", *short)
@@ -69,10 +74,13 @@ class Period:
         found = _PERIOD.fullmatch(_tidy(text))
         if not found or not found[0]:
             raise InvalidValue(_("%(text)s is not a period. Write one like 60s, min, 15min or day.", text=quote(text)))
-        count, spelling = int(found[1] or 1), found[2] or "s"  # django-ratelimit's 100/300 is in seconds.
+        count = int(found[1] or 1)
+        spelling = found[2] or "s"  # django-ratelimit's 100/300 is in seconds.
         if spelling not in _SPELLINGS:
-            values = {"text": quote(spelling), "units": ", ".join(_IN_WORDS)}
-            raise InvalidValue(_("%(text)s is not a unit of time. Use one of: %(units)s.", **values))
+            units = ", ".join(_IN_WORDS)
+            raise InvalidValue(
+                _("%(text)s is not a unit of time. Use one of: %(units)s.", text=quote(spelling), units=units)
+            )
         seconds, unit, _short = _SPELLINGS[spelling]
         if not 1 <= count * seconds <= MAX_PERIOD:
             raise InvalidValue(_("The period must be between 1 second and 366 days."))
@@ -99,13 +107,16 @@ class Rate:
         if not 1 <= self.amount <= MAX_AMOUNT:
             raise InvalidValue(_("The amount must be between 1 and %(most)s.", most=f"{MAX_AMOUNT:,}"))
         if self.window not in WINDOWS:
-            values = {"text": quote(self.window), "windows": ", ".join(WINDOWS)}
-            raise InvalidValue(_("%(text)s is not a window. Use one of: %(windows)s.", **values))
+            windows = ", ".join(WINDOWS)
+            raise InvalidValue(
+                _("%(text)s is not a window. Use one of: %(windows)s.", text=quote(self.window), windows=windows)
+            )
         if (self.period is None) != (self.window == AT_ONCE):
             raise InvalidValue(
                 _("A limit needs a period such as min or day, unless it is 'at once', which takes none.")
             )
-        if self.window == CALENDAR and not self._is_calendar_period():
+        is_calendar_period = self.seconds in (60, 3600, DAY_SECONDS, 7 * DAY_SECONDS) or str(self.period) == "month"
+        if self.window == CALENDAR and not is_calendar_period:
             raise InvalidValue(_("A calendar window needs a period of one minute, hour, day, week or month."))
         if self.burst is not None:
             if self.window != BUCKET:
@@ -113,24 +124,21 @@ class Rate:
             if not 1 <= self.burst <= min(MAX_AMOUNT, self.amount * MAX_PERIOD // self.seconds):
                 raise InvalidValue(_("The burst must be at least 1, and must refill within 366 days."))
 
-    def _is_calendar_period(self) -> bool:
-        return self.seconds in (60, 3600, DAY, 7 * DAY) or str(self.period) == "month"
-
     @classmethod
     def parse(cls, text: str) -> Self:
-        tidy = _tidy(text[:200])
+        tidy = _tidy(text[:_LONGEST_TEXT])
         if slots := _SLOTS.fullmatch(tidy):
             return cls(_number(slots[1]), None, AT_ONCE)
         found = _RATE.fullmatch(tidy)
-        if not found or len(text) > 200:
+        if not found or len(text) > _LONGEST_TEXT:
             message = _(
                 "%(text)s is not a rate. Write AMOUNT/PERIOD [WINDOW] in whole numbers, like 100/min or "
                 "300/5min fixed, or 5 at once. The windows are: %(windows)s."
             )
             raise InvalidValue(message % {"text": quote(text), "windows": ", ".join(WINDOWS[:-1])})
-        period = Period.parse(found[2])
-        burst = _number(found[4]) if found[4] else None
-        return cls(_number(found[1]), period, found[3] or _default_window(period), burst)
+        amount, length, window, burst = found.groups()
+        period = Period.parse(length)
+        return cls(_number(amount), period, window or _default_window(period), _number(burst) if burst else None)
 
     @property
     def seconds(self) -> int:
@@ -145,8 +153,10 @@ class Rate:
     def __str__(self) -> str:
         if self.period is None:
             return f"{self.amount} {AT_ONCE}"
-        window = "" if self.window == ROLLING == _default_window(self.period) else f" {self.window}"
-        return f"{self.amount}/{self.period}{window}{f' burst {self.burst}' if self.burst else ''}"
+        text = f"{self.amount}/{self.period}"
+        if self.window != ROLLING or _default_window(self.period) != ROLLING:
+            text += f" {self.window}"
+        return f"{text} burst {self.burst}" if self.burst else text
 
     def in_words(self) -> str:
         if self.period is None:
@@ -163,17 +173,19 @@ def billing_period(seconds: int, started: datetime, now: int) -> tuple[int, int]
     today = datetime.fromtimestamp(now // 1000, started.tzinfo)
 
     def start(periods_from_now: int) -> int:
-        if seconds > 7 * DAY:
+        if seconds > 7 * DAY_SECONDS:
             year, month = divmod(today.year * 12 + today.month - 1 + periods_from_now, 12)
-            moment = started.replace(year, month + 1, min(started.day, monthrange(year, month + 1)[1]), fold=0)
+            month += 1
+            last_day = monthrange(year, month)[1]
+            moment = started.replace(year, month, min(started.day, last_day), fold=0)
         else:
             # Within one zone, Python's arithmetic follows the wall clock. Minutes and hours must not.
             step = timedelta(seconds=seconds)
-            first = started if seconds >= DAY else _EPOCH + (started - _EPOCH) % step
+            first = started if seconds >= DAY_SECONDS else _EPOCH + (started - _EPOCH) % step
             moment = first + ((today - first) // step + periods_from_now) * step
-        return (moment - _EPOCH) // _MILLISECOND
+        return (moment - _EPOCH) // timedelta(milliseconds=1)
 
-    starts = sorted({*map(start, range(-1, 4))})
+    starts = sorted(set(map(start, range(-1, 4))))
     begin, end = min(pairwise(starts), key=lambda period: abs(period[0] - now))
     return begin, end - begin
 
@@ -196,8 +208,10 @@ def check_together(rates: tuple[Rate, ...]) -> None:
         raise InvalidValue(_("There can be at most %(most)d limits.", most=MAX_LIMITS))
     seen: dict[int, Rate] = {}
     for rate in rates:
-        if other := seen.get(rate.seconds):
-            raise InvalidValue(_("%(a)s and %(b)s have the same period. Keep one of them.", a=other, b=rate))
+        if rate.seconds in seen:
+            raise InvalidValue(
+                _("%(a)s and %(b)s have the same period. Keep one of them.", a=seen[rate.seconds], b=rate)
+            )
         seen[rate.seconds] = rate
 
 
@@ -205,6 +219,7 @@ def parse_rates(text: str) -> tuple[Rate, ...]:
     """Read rates joined by commas or semicolons. ``unlimited`` is no rates at all."""
     if is_unlimited(text):
         return ()
+    # A comma between two digits joins nothing, so that 1,000/min is refused whole.
     rates = tuple(Rate.parse(part) for part in re.split(r";|(?<![0-9]),|,(?![0-9])", text))
     check_together(rates)
     return rates

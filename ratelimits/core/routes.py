@@ -40,18 +40,20 @@ class Route:
         found = _ROUTE.fullmatch(tidy)
         methods = tuple(dict.fromkeys(found[1].upper().replace(",", " ").split())) if found else ()
         unknown = [method for method in methods if method not in METHODS]
-        if (unknown or not found) and (bare := _NO_SLASH.fullmatch(tidy)):
-            message = _("A path starts with a slash. Did you mean %(route)s?")
-            raise InvalidValue(message % {"route": quote(f"{bare[1]}/{bare[2]}")})
+        bare = _NO_SLASH.fullmatch(tidy)
+        if bare and (unknown or not found):
+            raise InvalidValue(
+                _("A path starts with a slash. Did you mean %(route)s?", route=quote(f"{bare[1]}/{bare[2]}"))
+            )
         if not found or not tidy.isprintable():
             message = _("%(text)s is not a route. Write a path like /api/** or POST /login, or view:url-name.")
             raise InvalidValue(message % {"text": quote(text)})
         if unknown:
             message = _("%(text)s is not an HTTP method. Use one like GET or POST, or give the path alone.")
             raise InvalidValue(message % {"text": quote(unknown[0])})
-        if found[2]:
-            _check_path(found[2])
-        return cls(methods, found[2] or "", found[3] or "")
+        _methods, path, view = found.groups(default="")
+        _check_path(path)
+        return cls(methods, path, view)
 
     def __str__(self) -> str:
         return f"{','.join(self.methods)} {self.path or f'view:{self.view}'}".lstrip()
@@ -62,7 +64,8 @@ class Route:
 
     def position(self, name: str) -> int | None:
         """Which segment ``{name}`` stands for."""
-        segments, placeholder = self.segments, f"{{{name}}}"
+        placeholder = f"{{{name}}}"
+        segments = self.segments
         return segments.index(placeholder) if placeholder in segments else None
 
 
@@ -84,8 +87,8 @@ def _check_path(path: str) -> None:
 class _Node(Generic[T]):
     def __init__(self) -> None:
         self.children: dict[str | None, _Node[T]] = defaultdict(_Node)  # None stands for any segment.
-        self.ending: list[tuple[Route, T]] = []
-        self.rest: list[tuple[Route, T]] = []
+        self.ending: list[tuple[Route, T]] = []  # The routes that end here.
+        self.rest: list[tuple[Route, T]] = []  # The routes that go on from here with **.
 
 
 class RouteTable(Generic[T]):
@@ -106,7 +109,8 @@ class RouteTable(Generic[T]):
             if segment == REST:
                 return node.rest
             literal = None if segment.startswith("{") else unquote(segment)
-            self.literals.update(filter(None, [literal]))
+            if literal:
+                self.literals.add(literal)
             node = node.children[literal]
         return node.ending
 
@@ -117,10 +121,9 @@ class RouteTable(Generic[T]):
         found = [entry for view in views for entry in self._views.get(view, ())]
         for path in paths:
             found += self._walk(path)
-        for entry in found:
-            wanted = entry[0].methods
-            if not wanted or any(method in wanted for method in methods):
-                yield entry
+        for route, value in found:
+            if not route.methods or any(method in route.methods for method in methods):
+                yield route, value
 
     def _walk(self, path: str) -> list[tuple[Route, T]]:
         found: list[tuple[Route, T]] = []

@@ -14,7 +14,7 @@ MAX_SUBJECT_LENGTH = 255
 _LONGEST_IN_CLEAR = 24
 _FINGERPRINT = re.compile(r"#[A-Za-z0-9_-]{12}")
 # A user's primary key is written in clear if it is short and cannot be an e-mail address. A tenant's name may follow.
-is_harmless = re.compile(r"[A-Za-z0-9_-]{1,36}(~[A-Za-z0-9_-]{1,63})?").fullmatch
+_PLAIN_PRIMARY_KEY = re.compile(r"[A-Za-z0-9_-]{1,36}(~[A-Za-z0-9_-]{1,63})?")
 
 
 class Subject(NamedTuple):
@@ -59,7 +59,7 @@ class Subject(NamedTuple):
 
 def ident(kind: str, value: str, salt: bytes) -> str:
     """One key part in a store's keys: short, free of separators, and never a secret in clear."""
-    if kind == "ip" or (kind == "user" and is_harmless(value)):
+    if kind == "ip" or (kind == "user" and _PLAIN_PRIMARY_KEY.fullmatch(value)):
         return f"{kind}:{value}"
     digest = blake2b(f"{kind}\0{value}".encode(errors="surrogatepass"), digest_size=9, key=salt).digest()
     return f"#{urlsafe_b64encode(digest).decode()}"

@@ -20,7 +20,8 @@ class Translatable(str):
 
     def __new__(cls, message: str, /, **values: object) -> Self:
         text = super().__new__(cls, message % values if values else message)
-        text._message, text._values = message, values
+        text._message = message
+        text._values = values
         return text
 
     def translated(self) -> str:
