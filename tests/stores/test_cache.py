@@ -26,7 +26,7 @@ from tests.support.stores import charge, new_key, open_store, order
 
 
 class OtherCache(PyMemcacheCache):
-    """It gets the store for any cache, which locks, reads and sets as release 0.1 does."""
+    """It gets the store for any cache, which takes a lock for every call."""
 
 
 def other(cache):
@@ -116,7 +116,7 @@ def test_a_call_that_overran_writes_nothing_and_leaves_the_next_holders_lock(bac
 def test_garbage_reads_as_an_empty_budget(backend, cache, junk):
     store = open_store(backend)
     for rate in ("5/hour", "5/hour bucket"):
-        cache.set_many({f"rl1:{(key := new_key())}": junk, "rl1:clock": junk, "rl1:swap-clock": junk}, None)
+        cache.set_many({f"rl1:{(key := new_key())}": junk, "rl1:clock": junk}, None)
         assert [charge(store, key, rate).left for _ in range(2)] == [4, 3]
 
 
@@ -210,13 +210,12 @@ def test_one_budget_takes_one_command_unless_another_process_charged_it_last(mem
     assert charge(rival, "a", "9/hour").left == 0
 
 
-@pytest.mark.parametrize(("size", "with_released"), [(1, False), (1, True), (2, True)])
-def test_one_budget_and_several_budgets_are_exact_together(tmp_path, size, with_released):
+@pytest.mark.parametrize("size", [1, 2])
+def test_one_budget_and_several_budgets_are_exact_together(tmp_path, size):
     with Memcached(tmp_path) as one, Memcached(tmp_path) as two:
         servers = [one.cache["LOCATION"], two.cache["LOCATION"]][:size]
         cache = one.cache | {"LOCATION": ",".join(servers), "KEY_PREFIX": "site"}
-        stores = [open_store(cache), open_store(cache), open_store(other(cache) if with_released else cache)]
-        stores[2].probe()
+        stores = [open_store(cache) for _ in range(3)]
 
         def client(number):
             entries = [(key, order("150/hour")) for key in ["site", "team"][: 1 + number % 2]]
@@ -230,8 +229,8 @@ def test_one_budget_and_several_budgets_are_exact_together(tmp_path, size, with_
 
 
 @pytest.mark.parametrize("before", [0, 1])
-def test_a_budget_that_is_locked_is_not_written_without_the_lock(memcached, backend, before):
-    holder, rival = open_store(backend), open_store(memcached.cache)
+def test_a_budget_that_is_locked_is_not_written_without_the_lock(backend, before):
+    holder, rival = open_store(backend), open_store(backend)
     holder.probe()
     rival.probe()
     charge(rival, "key", cost=before)
@@ -310,7 +309,7 @@ def test_a_sites_serde_is_given_only_what_it_wrote(memcached):
 
 
 @pytest.mark.parametrize("options", [{}, {"serde": compressed_serde, "key_prefix": b"ours:", "use_pooling": True}])
-def test_the_released_locking_and_ours_share_their_values(memcached, options):
+def test_values_are_stored_as_djangos_backend_stores_them(memcached, options):
     cache = memcached.cache | {"OPTIONS": options, "KEY_PREFIX": "site", "VERSION": 3}
     stores, part = [open_store(cache), open_store(other(cache))], os.urandom(100_000) + b"\r\n" * 1000
     assert [charge(store, "key").left for store in stores * 2] == [99, 98, 97, 96]
