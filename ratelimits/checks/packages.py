@@ -35,6 +35,7 @@ _NAMES = {
     "ninja.openapi.schema": ["OpenAPISchema.operation_details"],
     "ninja.operation": ["Operation.run", "Operation._run_checks", "AsyncOperation._run_checks", "PathView"],
     "ninja.signature.details": ["get_typed_signature"],
+    "redis.connection": ["DefaultParser.parse_error"],
     "rest_framework_api_key.models": ["AbstractAPIKey.is_valid"],
     "rest_framework_api_key.permissions": ["BaseHasAPIKey.has_permission"],
 }

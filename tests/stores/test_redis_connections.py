@@ -137,8 +137,8 @@ def test_a_reply_that_came_while_the_event_loop_was_blocked_is_no_timeout(redis_
 
 
 WITHOUT_UNIX = """
-import asyncio, os, select, sys, django
-del select.poll, os.sched_yield
+import asyncio, select, sys, django
+del select.poll
 django.setup()
 from tests.support.stores import charge, open_store, order
 

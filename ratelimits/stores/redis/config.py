@@ -25,7 +25,7 @@ from ratelimits.stores.redis.store import RedisStore
 # Of the cache's options we take only those that say where the server is and how to get in.
 _ADDRESS = ("host", "port", "path", "db", "ssl_", "socket_keepalive_options")
 _SIGN_IN = ("username", "password", "credential_provider", "client_name", "redis_connect_func")
-# The system's own default is two hours. macOS has no such option.
+# Probe a connection after 15 idle seconds, and not the system's two hours. macOS has no such option.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 15} if hasattr(socket, "TCP_KEEPIDLE") else {}
 
 
@@ -39,9 +39,11 @@ def redis_store(conf: Conf, alias: str) -> Store | None:
         store = _direct_store(redis.ConnectionPool.from_url(conf.cluster), prefix, conf.timeout)
         store.use_cluster()
         return store
-    if not (pool := _cache_pool(alias, params)):
+    pool = _cache_pool(alias, params)
+    if not pool:
         return None
-    return (_sentinel_store if hasattr(pool, "sentinel_manager") else _direct_store)(pool, prefix, conf.timeout)
+    make_store = _sentinel_store if hasattr(pool, "sentinel_manager") else _direct_store
+    return make_store(pool, prefix, conf.timeout)
 
 
 def _cache_pool(alias: str, params: Mapping[str, Any]) -> Any:
@@ -63,10 +65,12 @@ def _valkey_pool(factory: Any, location: str | list[str]) -> Any:
 
     url = location.split(",")[0] if isinstance(location, str) else next(iter(location))
     pool = factory.get_connection_pool(factory.make_connection_params(url))
-    options, kinds = pool.connection_kwargs, {each.__name__ for each in pool.connection_class.__mro__}
-    if issubclass(factory.base_client_cls, valkey.ValkeyCluster):  # It takes its options from here.
+    options = pool.connection_kwargs
+    kinds = {each.__name__ for each in pool.connection_class.__mro__}
+    if issubclass(factory.base_client_cls, valkey.ValkeyCluster):  # A cluster's client keeps its options apart.
         options.update(factory.base_client_cls_kwargs)
-    if (on_connect := options.get("valkey_connect_func")) and not iscoroutinefunction(on_connect):
+    on_connect = options.get("valkey_connect_func")
+    if on_connect and not iscoroutinefunction(on_connect):
         options["redis_connect_func"] = on_connect
     if "SSLConnection" in kinds or options.get("ssl"):
         pool.connection_class = redis.SSLConnection
@@ -93,17 +97,19 @@ def _direct_store(pool: Any, prefix: str, timeout: float) -> RedisStore:
     if path := options.get("path"):
         return RedisStore(Pool(lambda: pool.connection_class(**options), timeout), prefix, _at(path))
 
+    seed = options.get("host", "localhost"), options.get("port", 6379)
+
     def new_pool(node: Node) -> Pool:
         address = {} if node == seed else {"host": node[0], "port": node[1]}
         return Pool(lambda: pool.connection_class(**options | address), timeout)
 
-    seed = options.get("host", "localhost"), options.get("port", 6379)
     cluster = Cluster(seed, new_pool)
     return RedisStore(cluster.pool(seed), prefix, _at("{}:{}".format(*seed)), cluster)
 
 
 def _sentinel_store(pool: Any, prefix: str, timeout: float) -> RedisStore:
-    options, manager = _options(pool.connection_kwargs, timeout), pool.sentinel_manager
+    options = _options(pool.connection_kwargs, timeout)
+    manager = pool.sentinel_manager
     known = [client.connection_pool.connection_kwargs for client in manager.sentinels]
     theirs = {"ssl_check_hostname": known[0].get("ssl_check_hostname", True), **manager.sentinel_kwargs}
     sentinel: Any = redis.Sentinel(  # type: ignore[no-untyped-call,unused-ignore]
@@ -111,11 +117,13 @@ def _sentinel_store(pool: Any, prefix: str, timeout: float) -> RedisStore:
         min_other_sentinels=manager.min_other_sentinels,
         sentinel_kwargs=_options(theirs, timeout) | {"ssl": theirs.get("ssl", False)},
     )
-    plain = redis.SSLConnection if issubclass(pool.connection_class, redis.SSLConnection) else redis.Connection
+    connection_class = (
+        redis.SSLConnection if issubclass(pool.connection_class, redis.SSLConnection) else redis.Connection
+    )
 
     def to_primary() -> redis.Connection:
         host, port = sentinel.discover_master(pool.service_name)
-        return plain(**options | {"host": host, "port": port})
+        return connection_class(**options | {"host": host, "port": port})
 
     description = Translatable(gettext_noop("Redis %(name)r, through Sentinel"), name=pool.service_name)
     return RedisStore(Pool(to_primary, timeout), prefix, description)

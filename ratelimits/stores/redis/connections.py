@@ -5,7 +5,6 @@ and send a command again after a failure, which would charge twice.
 """
 
 import asyncio
-import os
 import re
 import select
 import threading
@@ -14,12 +13,12 @@ from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 from contextlib import ExitStack, suppress
-from functools import partial
 from inspect import isbuiltin
 from typing import Any
 
 import hiredis
 import redis
+from redis.connection import DefaultParser
 from redis.exceptions import AskError, ClusterCrossSlotError, NoScriptError, TryAgainError
 
 from ratelimits.stores.base import StoreDown, StoreError
@@ -29,10 +28,10 @@ Command = tuple[Any, ...]
 MAX_CONNECTIONS = 32
 MAX_IDLE_SECONDS = 30  # Less than any NAT or load balancer waits before it forgets a connection.
 _STUCK_SECONDS = 2.0  # How long past the timeout the queue for a connection may stand still.
-_POLL_SECONDS, _MOST_SKIPS = 0.0001, 255
-_POLLS = range(200)  # Ends the polling even on a frozen clock.
-_SLOW_YIELD_SECONDS, _POLLS_WITHOUT_YIELD = 0.0005, 250
-_yield_core = getattr(os, "sched_yield", lambda: None)  # Windows has none.
+_BUSY_SECONDS = 0.002  # A connection is busy if its commands come closer together than this.
+_NEAR_SECONDS = 0.0004  # A server is near if it last answered within this.
+_POLL_SECONDS = 0.0001
+_MOST_POLLS = 200  # This ends the polling even on a frozen clock.
 
 
 class NotRun(StoreError):
@@ -43,11 +42,6 @@ class CrossSlot(NotRun):
     """The command has keys in several hash slots, and the server is sharded."""
 
 
-def _is_cross_slot(error: Exception) -> bool:
-    """redis-py does not recognise this error if a proxy has put "ERR" before it."""
-    return isinstance(error, ClusterCrossSlotError) or str(error).startswith("CROSSSLOT")
-
-
 def _store_error(error: Exception, *, is_sent: bool = True) -> StoreError:
     if isinstance(error, redis.AuthenticationError):
         return StoreDown(f"Redis rejects the user name or password in the settings: {error}")
@@ -55,38 +49,37 @@ def _store_error(error: Exception, *, is_sent: bool = True) -> StoreError:
     return (StoreError if may_have_run else StoreDown)(str(error) or type(error).__name__)
 
 
-def _input_check(connection: Any, socket: Any) -> Callable[[], object]:
-    """A quicker ``can_read``, where the system's own ``poll`` is at hand: not on Windows, nor under gevent."""
-    if not isbuiltin(getattr(select, "poll", None)):
-        return partial(connection.can_read, 0)
-    poll = select.poll()
-    poll.register(socket, select.POLLIN)
-    return partial(poll.poll, 0)
-
-
 class Connection:
     """One of a pool's connections, open or closed. It serves one command at a time."""
 
     def __init__(self, connect: Callable[[], Any], timeout: float, threads: futures.Executor) -> None:
-        self._connect, self._timeout, self._threads = connect, timeout, threads
-        self._skips = self._next_skips = self._without_yield = 0
+        self._connect = connect
+        self._timeout = timeout
+        self._threads = threads
         self._used_at = 0.0
+        self._is_near = True
         self.redis: Any = None
 
     def is_usable(self) -> bool:
         """False also if the server hung up, or a NAT may have. Once a command is sent it is too late to ask."""
         if not self.redis or time.monotonic() - self._used_at > MAX_IDLE_SECONDS:
             return False
+        if self._poller and not self._poller.poll(0):
+            return True  # Nothing has arrived, and this is the quickest way to tell.
         try:
-            return not (self._has_input() and self.redis.can_read(0))
+            return not self.redis.can_read(0)
         except redis.ConnectionError:
             return False
 
     async def open(self, aio: bool) -> None:
         self.close()
         self.redis = await asyncio.wrap_future(self._threads.submit(self._connect)) if aio else self._connect()
-        self._socket = self.redis._sock  # For event loops to watch. redis-py has no public name for it.
-        self._has_input = _input_check(self.redis, self._socket)
+        self._socket = self.redis._sock  # redis-py has no public name for it.
+        self._replies = hiredis.Reader(replyError=DefaultParser.parse_error)
+        self._poller = None
+        if isbuiltin(getattr(select, "poll", None)):  # Windows has no `poll`, and gevent's always sleeps.
+            self._poller = select.poll()
+            self._poller.register(self._socket, select.POLLIN)
 
     def close(self) -> None:
         if self.redis:
@@ -95,59 +88,67 @@ class Connection:
 
     async def call(self, command: Command, aio: bool) -> Any:
         self.redis.send_packed_command((hiredis.pack_command(command),), check_health=False)
-        self._used_at = time.monotonic()
-        deadline, readable = self._used_at + self._timeout, self._poll_for_reply()
-        while True:
-            if aio and not readable:
-                await self._wait_until_readable(deadline - time.monotonic())
-            try:
-                return self._read_if_arrived() if aio else self.redis.read_response(disconnect_on_error=False)
-            except redis.TimeoutError:
-                readable = False
-                if not aio or time.monotonic() >= deadline:
-                    break
+        sent_at = time.monotonic()
+        is_busy = sent_at - self._used_at < _BUSY_SECONDS
+        self._used_at = sent_at
+        # Sleeping costs more on an event loop, so there polling pays on a quieter connection too.
+        is_readable = self._is_near and (is_busy or aio) and self._poll_for_reply()
+        deadline = sent_at + self._timeout
+        if aio:
+            while time.monotonic() < deadline:
+                if not is_readable:
+                    await self._wait_until_readable(deadline - time.monotonic())
+                with suppress(TimeoutError):
+                    return self._read_if_arrived()
+                is_readable = False
+        else:
+            with suppress(TimeoutError):
+                return self._read_reply()
         try:
             return self._read_if_arrived()  # It may be this process that was slow, and not the server.
-        except redis.TimeoutError:
+        except TimeoutError:
             raise TimeoutError(f"Redis did not answer within {self._timeout} s.") from None
 
     def _poll_for_reply(self) -> bool:
-        """Look for the reply without sleeping: a server close by answers in less time than waking up takes.
-
-        Where that keeps failing, as for a distant or busy server, it is tried less and less often.
-        """
-        if self._skips:
-            self._skips -= 1
-            return False
-        until = time.perf_counter() + _POLL_SECONDS
-        self._without_yield -= 1
-        for _ in _POLLS:
-            if self._without_yield < 0:
-                _yield_core()  # The server may be waiting for this very core.
-                if time.perf_counter() > until + _SLOW_YIELD_SECONDS:  # Another process was, and kept it for its turn.
-                    self._without_yield = _POLLS_WITHOUT_YIELD
-            if self._has_input():
-                self._next_skips = 0
-                return True
-            if time.perf_counter() > until:
-                break
-        self._skips, self._next_skips = self._next_skips, min(2 * self._next_skips + 1, _MOST_SKIPS)
+        """Look for the reply without sleeping: a server that is near answers in less time than waking up takes."""
+        if self._poller:
+            for _ in range(_MOST_POLLS):
+                if self._poller.poll(0):
+                    return True
+                if time.monotonic() - self._used_at > _POLL_SECONDS:
+                    break
         return False
 
+    def _read_reply(self) -> Any:
+        """A quicker ``read_response``. If the socket times out, the part of the reply that has arrived is kept."""
+        reply: Any = False  # This is how hiredis says that it needs more.
+        while reply is False:
+            data = self._socket.recv(65_536)
+            if not data:
+                raise redis.ConnectionError("Connection closed by server.")
+            self._replies.feed(data)
+            reply = self._replies.gets()
+        self._is_near = time.monotonic() - self._used_at < _NEAR_SECONDS
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
     def _read_if_arrived(self) -> Any:
-        """Raises `redis.TimeoutError` unless the whole reply is there. The part that is there is kept."""
+        """Raises `TimeoutError` unless the whole reply is there."""
         self._socket.settimeout(0.001)
         try:
-            return self.redis.read_response(disconnect_on_error=False)
+            return self._read_reply()
         finally:
             self._socket.settimeout(self._timeout)
 
     async def _wait_until_readable(self, seconds: float) -> None:
-        loop, descriptor, woken = asyncio.get_running_loop(), self._socket.fileno(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        descriptor = self._socket.fileno()
+        woken = asyncio.Event()
         try:
             loop.add_reader(descriptor, woken.set)
         except NotImplementedError:  # The default event loop of Windows.
-            await loop.run_in_executor(self._threads, self.redis.can_read, max(seconds, 0))
+            await loop.run_in_executor(self._threads, select.select, [descriptor], [], [], max(seconds, 0))
             return
         timer = loop.call_later(seconds, woken.set)
         try:
@@ -173,11 +174,13 @@ class Pool:
         self._waiting: deque[futures.Future[Connection]] = deque()
         self._lock = threading.RLock()  # The garbage collector may end a call at any point of another.
         self._patience = timeout + _STUCK_SECONDS
-        self._failures = self._handed_over = 0
+        self._failures = 0
+        self._handed_over = 0  # How many connections have gone to those who wait.
 
     async def call(self, command: Command, aio: bool, *, asking: bool = False) -> Any:
         """Send one command, once. ``asking`` tells a cluster's node that another node sent us."""
-        failures, is_sent = self._failures, False
+        failures = self._failures
+        is_sent = False
         with self._lock:
             connection = self._idle.pop() if self._idle else None
         connection = connection or await self._wait_for_turn(aio)
@@ -193,9 +196,10 @@ class Pool:
         except (NoScriptError, AskError, TryAgainError) as error:
             raise NotRun(f"{type(error).__name__}: {error}") from error
         except Exception as error:  # The site's credential provider or connection class may raise anything.
-            if _is_cross_slot(error):
+            # redis-py does not recognise this error if a proxy has put "ERR" before it.
+            if isinstance(error, ClusterCrossSlotError) or str(error).startswith("CROSSSLOT"):
                 raise CrossSlot(str(error)) from error
-            if failures == self._failures:
+            if failures == self._failures:  # No other call has reported this failure yet.
                 self._fail()
             raise _store_error(error, is_sent=is_sent) from error
         except BaseException:
@@ -240,7 +244,8 @@ class Pool:
                     await asyncio.wait([asyncio.wrap_future(turn)], timeout=self._patience)
                 else:
                     futures.wait([turn], self._patience)
-                if handed_over == self._handed_over and not turn.done():
+                has_stood_still = handed_over == self._handed_over
+                if has_stood_still and not turn.done():
                     raise StoreError(f"All {MAX_CONNECTIONS} connections to Redis stayed busy.")
         except BaseException:
             if not turn.cancel():
@@ -251,7 +256,8 @@ class Pool:
     def _release(self, connection: Connection) -> None:
         with self._lock:
             while self._waiting:
-                if (turn := self._waiting.popleft()).set_running_or_notify_cancel():
+                turn = self._waiting.popleft()
+                if turn.set_running_or_notify_cancel():  # False if its caller has given up.
                     self._handed_over += 1
                     turn.set_result(connection)
                     return
