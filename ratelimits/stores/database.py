@@ -16,15 +16,16 @@ from ratelimits.stores import short_ledger
 from ratelimits.stores.base import Change, LastSeen, LockingStore, StoreDown, StoreError
 from ratelimits.stores.database_queue import Call, CallQueue
 from ratelimits.stores.database_table import ABSENT, SWEEP_ROWS, MySQLTable, PostgresTable, Row, Table
+from ratelimits.utils.clock import next_minute
 from ratelimits.utils.threads import Job
 
 T = TypeVar("T")
 
 TABLES = {"postgresql": PostgresTable, "mysql": MySQLTable}
 SWEEP_EVERY = 60.0
-_SWEEP_DELAY = 1.0  # So that a short command does not exit in the middle of one.
+_SWEEP_DELAY = 1.0  # So that a short command does not exit in the middle of a sweep.
 _LONGEST_SCAN = 10.0
-_MYSQL_DEADLOCK = 1213  # The statement has changed nothing.
+_MYSQL_DEADLOCK = 1213  # After this error, the statement has changed nothing.
 
 
 class _LostRace(Exception):
@@ -95,7 +96,7 @@ class DatabaseStore(LockingStore):
         except Exception as error:  # Each driver has its own.
             failure = self._describe(error)
             _fail(calls, StoreError if table else StoreDown, failure)
-            _fail(self._queue.take_all(), StoreDown, failure)  # They must not each wait as long again.
+            _fail(self._queue.take_all(), StoreDown, failure)  # Otherwise each would wait for its own timeout.
         except BaseException:
             _fail(calls, StoreError, "The thread that carried the call was interrupted.")
             raise
@@ -116,6 +117,7 @@ class DatabaseStore(LockingStore):
         return self._table
 
     def _exchange(self, old: dict[str, Row], new: dict[str, Row], *, reread: bool = True) -> dict[str, Row]:
+        """`Table.exchange`, tried again on a new connection if one that used to work has broken."""
         table = self._connected()
         try:
             rows = table.exchange(old, new, reread=reread)
@@ -139,10 +141,12 @@ class DatabaseStore(LockingStore):
 
     def _carry_out(self, calls: list[Call], table: Table) -> list[Any]:
         """Each call's result. It raises `_LostRace` rather than keep the connection for a further try."""
-        rows = seen = {key: self._seen.get(key, ABSENT) for call in calls for key in call.keys}
+        seen = {key: self._seen.get(key, ABSENT) for call in calls for key in call.keys}
+        rows = seen
         hot_keys = self._queue.hot_keys(calls[0])
-        # If the connection turns out to be broken, a read can always be repeated.
-        is_fresh = bool(hot_keys) or not self._contested.isdisjoint(rows) or table.connection.may_be_broken()
+        is_likely_stale = bool(hot_keys) or not self._contested.isdisjoint(rows)
+        # A doubtful connection starts with a read too, because a read can always be repeated.
+        is_fresh = is_likely_stale or table.connection.may_be_broken()
         if is_fresh:
             rows = self._exchange(rows, {})
             self._contested -= {key for key in rows if rows[key] == seen[key]}
@@ -152,7 +156,8 @@ class DatabaseStore(LockingStore):
                 break
             expected = rows
             rows = self._exchange(expected, writes, reread=not hot_keys)
-            if any(rows[key].version == row.version for key, row in writes.items()):
+            was_written = any(rows[key].version == row.version for key, row in writes.items())
+            if was_written:
                 break
             if writes:
                 changed = hot_keys | {key for key in rows if rows[key].value != expected[key].value}
@@ -180,12 +185,14 @@ class DatabaseStore(LockingStore):
         for call in calls:
             now = call.now or clock
             old = [writes.get(key) or rows[key] for key in call.keys]
-            result, changed = call.change([row.value or None if row.expires_ms > now else None for row in old], now)
+            values = [row.value if row.value and row.expires_ms > now else None for row in old]
+            result, changed = call.change(values, now)
             results.append(result)
             for at, (value, expiry) in changed.items():
                 if value or old[at].value:
-                    expiry = expiry + -expiry % 60_000 if value else old[at].expires_ms
-                    writes[call.keys[at]] = Row(2 + secrets.randbits(62), expiry, value)
+                    expires_ms = next_minute(expiry) if value else old[at].expires_ms
+                    version = 2 + secrets.randbits(62)  # 0 and 1 stand for rows that are absent.
+                    writes[call.keys[at]] = Row(version, expires_ms, value)
         return results, writes
 
     @contextmanager
@@ -202,7 +209,7 @@ class DatabaseStore(LockingStore):
                 time.sleep(0.05)
 
     def find(self, text: str, most: int) -> list[str]:
-        self.read(["probe"])  # A scan may take longer than the timeout. An outage must not.
+        self.read(["probe"])  # This reports an outage within the timeout, where a scan would wait much longer.
         try:
             with self._table_for_scan() as table:
                 return table.find(text, most)

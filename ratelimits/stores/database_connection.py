@@ -154,7 +154,7 @@ class Connection(ABC):
 
     def close(self) -> None:
         with self._lock:
-            if self._opened.done():  # Or else its thread is using it, and closes it once it is idle.
+            if self._opened.done():  # Otherwise its thread is still opening it, and closes it once it is idle.
                 self._close()
 
     def _close(self) -> None:

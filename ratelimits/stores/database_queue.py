@@ -72,7 +72,7 @@ class CallQueue:
             self._changed.notify_all()
 
     def _pause(self, call: Call, now: float) -> float:
-        """It makes way for other processes, so that fewer writes lose. Who has waited long goes first.
+        """A pause makes way for other processes, so that fewer writes lose. An older call gets a shorter one.
 
         It grows with the time that a turn takes, so that even with a distant database the connection is mostly free.
         """

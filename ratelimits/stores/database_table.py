@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -26,8 +25,8 @@ class Row(NamedTuple):
 ABSENT = Row(0, 0, b"")
 
 
-@lru_cache(64)  # A decision asks for each key several times.
 def _id(key: str) -> int:
+    """The primary key of a key's row: a hash that fits a signed 64-bit column."""
     return int.from_bytes(blake2b((FORMAT + key).encode(), digest_size=8).digest()) >> 1
 
 
@@ -90,7 +89,7 @@ class Table:
         # Only rows can be locked, so empty ones stand in for those that are absent.
         empty = Row(1, self.connection.now() + 60_000, b"")
         absent = [fill(_PLACES, *_columns(key, empty)) for key in sorted(old, key=_id) if old[key] is ABSENT]
-        first = [self.INSERT.format(self._name, _listed(absent))] if absent else []
+        inserts = [self.INSERT.format(self._name, _listed(absent))] if absent else []
         cells = {}
         for key, row in new.items():
             value, parts = self._value_sql(old[key].value, row.value)
@@ -104,7 +103,7 @@ class Table:
         versions = sum(row.version for row in old.values()) + len(absent)
         unchanged = f"(SELECT SUM(version) FROM ({held} FOR UPDATE) held) = {versions}"
         write = f"UPDATE {self._name} SET {columns} WHERE id IN ({_listed(cells)}) AND {unchanged}"
-        return self.connection.execute(*first, write)
+        return self.connection.execute(*inserts, write)
 
     def find(self, text: str, most: int) -> list[str]:
         matches = self.connection.fill(
@@ -122,7 +121,8 @@ class Table:
         )
         ids = [pk for (pk,) in expired.fetchall()]
         if ids:
-            # The sum keeps it off the index of expiries: rows locked in that order could deadlock with a decision.
+            # Adding 0 keeps the statement off the index of expiries.
+            # Rows locked in that order could deadlock with a decision.
             still_expired = f"id IN ({_listed(ids)}) AND expires_ms + 0 < {now}"
             self.connection.execute(self.DELETE.format(self._name, still_expired))
         return len(ids)

@@ -15,7 +15,7 @@ from django.utils.translation import gettext_noop
 from ratelimits.core.translation import Translatable
 from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreError
 from ratelimits.stores.sqlite_file import inode, parts, prepare
-from ratelimits.utils.clock import now_ms
+from ratelimits.utils.clock import next_minute, now_ms
 from ratelimits.utils.log import logger
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ T = TypeVar("T")
 _BUSY_SECONDS = 2.0
 _DAMAGED = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_IOERR_SHORT_READ")
 _TABLE = f"counts_{FORMAT[:-1]}"
-# `sweep_at` is the expiry rounded up to a minute, so that most charges leave its index alone.
+# `sweep_at` is the expiry, rounded up to a minute.
 SCHEMA = f"""
     PRAGMA page_size = 1024;
     PRAGMA journal_mode = WAL;
@@ -47,7 +47,8 @@ class LocalStore(LockingStore):
 
     def __init__(self, path: Path | None, database: Path | None = None) -> None:
         super().__init__()
-        self.path, self._database = path, database
+        self.path = path
+        self._database = database
         self.description = Translatable(
             gettext_noop("local file %(path)s") if path else gettext_noop("memory"), path=path
         )
@@ -55,15 +56,18 @@ class LocalStore(LockingStore):
         self._lock = threading.Lock()
         self._cursor: sqlite3.Cursor | None = None
         self._parts = parts(path) if path else []
-        self._inodes: list[int | None] = []
-        self._looked_at = 0.0
+        self._inodes: list[int | None] = []  # Those of the parts that are open, to notice if they are replaced.
+        self._checked_at = 0.0
         if path:
             _file_stores.add(self)
+
+    def _current_inodes(self) -> list[int | None]:
+        return [inode(part) for part in self._parts]
 
     def _connect(self) -> sqlite3.Cursor:
         if self.path:
             prepare(self.path, self._database)
-        self._inodes = [*map(inode, self._parts)]
+        self._inodes = self._current_inodes()
         connection = sqlite3.connect(
             self.path or ":memory:", timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
@@ -78,7 +82,7 @@ class LocalStore(LockingStore):
                     raise
                 time.sleep(0.01)
             else:
-                self._inodes[:-1] = map(inode, self._parts[:-1])
+                self._inodes[:-1] = self._current_inodes()[:-1]  # The log and its index exist only now.
                 if self.path and self._database:  # SQLite has made its log, in our group and not the database's.
                     prepare(self.path, self._database)
                 return cursor
@@ -100,9 +104,10 @@ class LocalStore(LockingStore):
         with self._lock:
             self._give_up_if_failed(failures)
             try:
-                if self._cursor and not 0 <= time.monotonic() - self._looked_at < 1:
-                    self._looked_at = time.monotonic()
-                    if [*map(inode, self._parts)] != self._inodes:
+                was_just_checked = 0 <= time.monotonic() - self._checked_at < 1
+                if self._cursor and not was_just_checked:
+                    self._checked_at = time.monotonic()
+                    if self._current_inodes() != self._inodes:
                         # Other processes have moved on to a new file, or soon will.
                         self._discard()
                         self._close()
@@ -119,33 +124,26 @@ class LocalStore(LockingStore):
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
         def work(cursor: sqlite3.Cursor) -> T:
             cursor.execute("BEGIN IMMEDIATE")
-            with cursor.connection:
+            with cursor.connection:  # It commits, or rolls back.
                 moment = now or now_ms()
                 rows = [cursor.execute(_SELECT, (key,)).fetchone() or (None, 0) for key in keys]
                 result, writes = change([value if until > moment else None for value, until in rows], moment)
                 for position, (value, expiry) in writes.items():
-                    key, sweep_at = keys[position], expiry + -expiry % 60_000
+                    key = keys[position]
+                    sweep_at = next_minute(expiry)
                     if not value:
                         cursor.execute(_DELETE, (key,))
-                    elif rows[position][1] == sweep_at:
+                    elif rows[position][1] == sweep_at:  # Leaving the indexes alone saves a quarter of the time.
                         cursor.execute(_UPDATE, (value, key))
                     else:
                         cursor.execute(_REPLACE, (key, sweep_at, value))
                         cursor.execute(_SWEEP, (moment,))  # Each new row takes the place of expired ones.
-                cursor.execute("COMMIT")  # Unlike the block's own commit, this statement stays compiled.
                 return result
 
         return self._use(work)
 
     def find(self, text: str, most: int) -> list[str]:
         return self._use(lambda cursor: [key for (key,) in cursor.execute(_FIND, (text, now_ms(), most))])
-
-    def read(self, names: Sequence[str]) -> list[bytes | None]:
-        def work(cursor: sqlite3.Cursor) -> list[bytes | None]:
-            rows = [cursor.execute(_SELECT, (name,)).fetchone() for name in names]
-            return [row[0] if row and row[1] > now_ms() else None for row in rows]
-
-        return self._use(work)
 
 
 _file_stores: WeakSet[LocalStore] = WeakSet()
@@ -161,7 +159,8 @@ def _pause() -> None:
 
 
 def _resume() -> None:
-    stores, _paused[:] = _paused.copy(), []
+    stores = _paused.copy()
+    _paused.clear()
     for store in stores:
         store._lock.release()
 

@@ -23,7 +23,7 @@ def temp_path(database: str, suffix: str = "") -> Path:
 
 
 def parts(path: Path) -> list[Path]:
-    """The file comes last: while it exists, nobody starts a new one."""
+    """SQLite's log, the log's index and the file. The file is deleted last, since then others start a new one."""
     return [Path(f"{path}{suffix}") for suffix in ("-wal", "-shm", "")]
 
 
@@ -38,7 +38,8 @@ def _make_folder(folder: Path) -> None:
     if not folder.exists():
         _make_folder(folder.parent)
         folder.mkdir(mode=0o700, exist_ok=True)
-        if owner := _owner_for_root(folder.parent):
+        owner = _owner_for_root(folder.parent)
+        if owner:
             os.chown(folder, owner, -1, follow_symlinks=False)
 
 
@@ -60,27 +61,34 @@ def prepare(path: Path, database: Path | None = None) -> None:
     for leftover in parts(path)[:-1]:
         if leftover.exists() and not path.exists():  # A deleted file's log would be taken for the new one's.
             leftover.unlink(missing_ok=True)
-    like = database.stat() if database and database.exists() else None
-    owner = (like and like.st_uid) or _owner_for_root(path.parent)
+    database_stat = database.stat() if database and database.exists() else None
+    owner = (database_stat and database_stat.st_uid) or _owner_for_root(path.parent)
     # Only a new file is opened here: closing any descriptor would drop this process's SQLite locks on it.
     with suppress(FileExistsError), open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as new:
         if owner and _user() == 0:  # Root's own file would shut the site out.
             os.fchown(new.fileno(), owner, -1)
-    for part in parts(path) if _user() is not None else ():
-        with suppress(FileNotFoundError):
-            _check(part, owner, like)
+    if _user() is not None:
+        for part in parts(path):
+            with suppress(FileNotFoundError):
+                _secure(part, owner, database_stat)
 
 
-def _check(path: Path, owner: int | None, like: os.stat_result | None) -> None:
+def _secure(path: Path, owner: int | None, database: os.stat_result | None) -> None:
+    """Refuse a file that a stranger may have planted, and give any other the database's group and writers."""
     found = path.lstat()
-    writers = like.st_mode & 0o022 if like else 0  # Besides its owner.
-    in_group = like and writers and (found.st_gid == like.st_gid or not path.parent.stat().st_mode & stat.S_IWOTH)
-    if not stat.S_ISREG(found.st_mode) or not (found.st_uid in (_user(), owner) or in_group):
+    writers = database.st_mode & (stat.S_IWGRP | stat.S_IWOTH) if database else 0
+    group = database.st_gid if database and writers else found.st_gid
+    is_folder_public = path.parent.stat().st_mode & stat.S_IWOTH
+    is_from_a_writer = writers and (found.st_gid == group or not is_folder_public)
+    is_trusted = found.st_uid in (_user(), owner) or is_from_a_writer
+    if not stat.S_ISREG(found.st_mode) or not is_trusted:
         raise PermissionError(f"{path} is not a plain file of this user's.")
     if not found.st_mode & stat.S_IWUSR:  # SQLite would give its log that mode too, for good.
         raise PermissionError(f"{path} is read-only.")
-    with suppress(PermissionError):  # It is for the file's owner to do, who may not be in that group.
-        if like and writers and found.st_gid != like.st_gid:
-            os.chown(path, -1, like.st_gid, follow_symlinks=False)
-        if stat.S_IMODE(found.st_mode) != (mode := 0o600 | writers | writers << 1):
+    readers = writers << 1
+    mode = 0o600 | writers | readers
+    with suppress(PermissionError):  # Only the file's owner may do this, and only as a member of that group.
+        if found.st_gid != group:
+            os.chown(path, -1, group, follow_symlinks=False)
+        if stat.S_IMODE(found.st_mode) != mode:
             path.chmod(mode)
