@@ -13,6 +13,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 from ratelimits.contrib.test_runners import under_test
 from ratelimits.engine.activity import count_observers
+from ratelimits.engine.activity_documents import LOCKOUT, MISSING_POLICY, Counts
 from ratelimits.rules.cache import get_rules
 from ratelimits.stores import has_outage
 from ratelimits.stores.failover import latency_observers
@@ -43,9 +44,11 @@ def _start_series(policy: str) -> None:
         decisions.labels(policy, outcome)
 
 
-def _count(policy: str, counts: list[int]) -> None:
-    for outcome, count in zip(_OUTCOMES, counts, strict=True):
-        decisions.labels(policy, outcome).inc(count)
+def _count(by_policy: Counts) -> None:
+    for policy, counts in by_policy.items():
+        if policy not in (LOCKOUT, MISSING_POLICY):
+            for outcome, count in zip(_OUTCOMES, counts, strict=True):
+                decisions.labels(getattr(policy, "name", _SITE_WIDE_BLOCK), outcome).inc(count)
     if _report_state():
         _reporting.ask()
 

@@ -30,8 +30,8 @@ ID_LENGTH = 16  # Of a record's id: too long for two callers to meet on one, by 
 _MOST_RECORDS = 1000  # Of refusals, and of low budgets, in one batch.
 _MOST_UNSENT = 500
 
-# Each flush gives these a policy's name and its new counts of allowed, refused and would refuse.
-count_observers: list[Callable[[str, list[int]], None]] = []
+# Each is given every batch's counts once, on the flushing thread. Optional integrations add to this.
+count_observers: list[Callable[[documents.Counts], None]] = []
 
 
 class Recorder:
@@ -55,7 +55,7 @@ class Recorder:
         for budget in charges.budgets:
             name = budget.policy.name
             if budget.receipt and name != allowed_by and name not in request_ids:
-                batch.counts[caller.rules.policies[name].uid, name][ALLOWED] += 1
+                batch.counts[caller.rules.policies[name]][ALLOWED] += 1
                 allowed_by = name
         if allowed_by and not request_ids:
             self._count_request(caller.http or caller.current_request, minute, ALLOWED)
@@ -98,7 +98,6 @@ class Recorder:
     def _record_refusal(self, caller: Caller, policy: LivePolicy | None, idents: str, status: int, now: int) -> str:
         """Returns the request id. Those of one record all start with its id, so a flood needs only that record."""
         uid = policy.uid if policy else documents.SITE_BLOCK
-        name = policy.name if policy else ""
         shadow = policy is not None and not policy.enforced
         address = caller.address.caller if caller.address else ""
         route = caller.match.route if caller.match else ""
@@ -107,7 +106,7 @@ class Recorder:
         user = caller.user_key if is_user else None
 
         batch = self.batches[now // MINUTE]
-        batch.counts[uid, name][WOULD_REFUSE if shadow else REFUSED] += 1
+        batch.counts[policy or uid][WOULD_REFUSE if shadow else REFUSED] += 1
         key = uid, idents, user or address, shadow, status
         ending = random.getrandbits(64).to_bytes(8).hex()
         if record := batch.refused.get(key):
@@ -121,7 +120,7 @@ class Recorder:
             if len(batch.refused) < _MOST_RECORDS:
                 record.values = {found: value for found, value in readable_values(caller) if found in idents}
                 batch.refused[key] = record
-            log_refusal(record, name, record_id + ending)
+            log_refusal(record, policy.name if policy else "", record_id + ending)
         return record.id + ending
 
     def record_other(self, request: HttpRequest, route: str, refusal: Refusal, now: int) -> None:
@@ -136,7 +135,7 @@ class Recorder:
         refusal.request_id = record_id + refusal.request_id[ID_LENGTH:]
 
         batch = self.batches[now // MINUTE]
-        batch.counts[uid, None][REFUSED] += 1
+        batch.counts[uid][REFUSED] += 1
         self._count_request(request, now // MINUTE, refusal.status)
         record = Refused(record_id, uid, idents, address, user, route, False, refusal.status, 1, now)
         if earlier := batch.refused.get(record_id):
@@ -162,10 +161,8 @@ class Recorder:
         unsent, self._unsent = self._unsent, []
         for minute, batch in sorted(batches.items()):
             unsent += batch.edits(minute)
-            for (_uid, name), counts in batch.counts.copy().items():
-                if name is not None:
-                    for observe in count_observers:
-                        observe(name, counts)
+            for observe in count_observers:
+                observe(batch.counts.copy())
         if batches:
             unsent += _news_of_proxies()
         with suppress(StoreError):

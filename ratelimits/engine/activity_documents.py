@@ -14,11 +14,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from hashlib import blake2b
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ratelimits.conf import get_conf
+from ratelimits.rules.policies import LivePolicy
 
 ALLOWED, REFUSED, WOULD_REFUSE = range(3)
 MINUTE = 60_000
@@ -35,6 +37,8 @@ LOCKOUT = "lockout"
 MISSING_POLICY = "missing"
 
 Document = dict[str, Any]
+# By policy, or by what stands in for one: how many requests it allowed, refused and would refuse.
+Counts = dict[LivePolicy | str, list[int]]
 # The arguments of `Store.edit`: a document's name, what to make of its bytes, and how many seconds to keep it.
 Edit = tuple[str, Callable[[bytes | None], bytes], int]
 
@@ -143,8 +147,7 @@ class Batch:
     """
 
     def __init__(self) -> None:
-        # By a policy's uid and name. The lockout and a missing policy have None for a name.
-        self.counts: defaultdict[tuple[str, str | None], list[int]] = defaultdict(lambda: [0, 0, 0])
+        self.counts: Counts = defaultdict(lambda: [0, 0, 0])
         self.requests: defaultdict[int, int] = defaultdict(int)  # By answer.
         self.missed: defaultdict[tuple[str, str], int] = defaultdict(int)  # By a policy's uid and a key part.
         self.refused: dict[object, Refused] = {}
@@ -152,10 +155,11 @@ class Batch:
 
     def edits(self, minute: int) -> Iterator[Edit]:
         hour = minute * MINUTE // HOUR
+        add_most_refused = partial(self._add_refused, SAME_ANSWER, "count")
         yield edit(document_name(MINUTE, minute), KEEP_SECONDS[MINUTE], self._add_counts)
-        yield edit(document_name(HOUR, hour), KEEP_SECONDS[HOUR], self._add_counts, self._add_most_refused)
+        yield edit(document_name(HOUR, hour), KEEP_SECONDS[HOUR], self._add_counts, add_most_refused)
         if self.refused:
-            yield edit(RECENT, KEEP_SECONDS[HOUR], self._add_recent)
+            yield edit(RECENT, KEEP_SECONDS[HOUR], partial(self._add_refused, attrgetter("id"), "last_ms"))
         if self.low:
             yield edit(LOW, _KEEP_LOW_SECONDS, self._add_low)
 
@@ -163,7 +167,8 @@ class Batch:
         requests = document["requests"] = requests_in(document)
         for answer, count in self.requests.copy().items():
             requests[str(answer)] = requests.get(str(answer), 0) + count
-        for (uid, _name), counts in self.counts.copy().items():
+        for policy, counts in self.counts.copy().items():
+            uid = policy if isinstance(policy, str) else policy.uid
             totals = document.setdefault("counts", {}).setdefault(uid, [0, 0, 0])
             for outcome, count in enumerate(counts):
                 totals[outcome] += count
@@ -171,17 +176,11 @@ class Batch:
             parts = document.setdefault("missed", {}).setdefault(uid, {})
             parts[part] = parts.get(part, 0) + count
 
-    def _add_most_refused(self, document: Document) -> None:
+    def _add_refused(self, key: Callable[[Refused], object], rank_by: str, document: Document) -> None:
         if self.refused:
-            self._add_records(document, SAME_ANSWER, rank=attrgetter("count", "last_ms"))
-
-    def _add_recent(self, document: Document) -> None:
-        self._add_records(document, attrgetter("id"), rank=attrgetter("last_ms"))
-
-    def _add_records(self, document: Document, key: Callable[[Refused], Any], rank: Callable[[Refused], Any]) -> None:
-        records = summed([*records_in(document), *self.refused.values()], key)
-        records.sort(key=rank, reverse=True)
-        document["callers"] = [list(vars(each).values()) for each in records[:MOST_CALLERS]]
+            records = summed([*records_in(document), *self.refused.values()], key)
+            records.sort(key=attrgetter(rank_by, "last_ms"), reverse=True)
+            document["callers"] = [list(vars(each).values()) for each in records[:MOST_CALLERS]]
 
     def _add_low(self, document: Document) -> None:
         budgets = {each.key: each for each in low_budgets_in(document)} | self.low

@@ -68,7 +68,7 @@ def fill(policies, overrides):
     for moment in [now - n * MINUTE for n in range(60)] + [now - n * HOUR for n in range(1, 168)]:
         batch = recorder.batches[moment // MINUTE]
         for policy in added:
-            batch.counts[policy.uid, policy.name] = [1000 + moment // MINUTE % 7 * 99, 100, 0]
+            batch.counts[policy.uid] = [1000 + moment // MINUTE % 7 * 99, 100, 0]
         for n in range(MOST_CALLERS):
             uid, mark = added[n % len(added)].uid, f"user:{n + 1}"
             batch.refused[n] = Refused(f"{n:08x}", uid, mark, "::1", str(n + 1), "GET /api", False, 429, 5, moment)
