@@ -6,9 +6,9 @@ the answers, or the time that they take, would tell who has an account.
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from contextlib import suppress
-from functools import reduce
-from operator import or_
+from functools import cache
 from typing import Any
 
 from django.apps import apps
@@ -17,136 +17,189 @@ from django.contrib.auth import get_user_model, load_backend
 from django.contrib.auth.backends import BaseBackend, ModelBackend
 from django.contrib.auth.base_user import BaseUserManager
 from django.core.exceptions import MultipleObjectsReturned, ObjectDoesNotExist, ValidationError
-from django.db import connections
-from django.db.models import CharField, Manager, Q, TextField, Value
+from django.db import Error, connections
+from django.db.models import CharField, Q, TextField, Value
 from django.http import HttpRequest
 from django.utils.crypto import salted_hmac
 from django.utils.module_loading import import_string
 from django.views.decorators.debug import sensitive_variables
 
 from ratelimits.conf import get_conf
-from ratelimits.lockout.browsers import browser_account
-from ratelimits.lockout.counters import Target
+from ratelimits.lockout.browsers import password_target
+from ratelimits.lockout.counters import Target, unique_key
 from ratelimits.utils import hooks
 from ratelimits.utils.log import report
-from ratelimits.utils.tenants import tenant_suffix, user_key
 
 LONGEST_NAME = 1000
 MOST_MATCHES = 20
+_IMPOSSIBLE = re.compile(r"[\0\ud800-\udfff]")
 _SECRET = re.compile("otp|token|secret|password|captcha", re.IGNORECASE)
 
 Match = tuple[Any, str | None]  # A user's primary key and password hash.
 
 
 def site_backends() -> dict[str, Any]:
+    """All but ours, by path."""
     backends = {path: load_backend(path) for path in settings.AUTHENTICATION_BACKENDS}
     return {path: backend for path, backend in backends.items() if not hasattr(backend, "counts_sign_ins")}
 
 
-def target_of(pk: Any, password_hash: str | None, request: HttpRequest | None) -> Target:
-    return Target(f"user:{user_key(pk)}", user_key(pk), browser_account(request, pk, password_hash))
-
-
 def name_fields() -> list[Any]:
     """The user name's field, then the e-mail address's if that is another."""
-    model: Any = get_user_model()
+    return _name_fields(get_user_model())
+
+
+@cache
+def _name_fields(model: Any) -> list[Any]:
     names = dict.fromkeys([model.USERNAME_FIELD, model.get_email_field_name()])
     return [field for name in names for field in model._meta.fields if field.name == name]
 
 
 def is_possible(name: str) -> bool:
     """False for text that no user table holds, and on which database drivers raise."""
-    return len(name) <= LONGEST_NAME and not any(char == "\0" or "\ud800" <= char <= "\udfff" for char in name)
+    return len(name) <= LONGEST_NAME and not _IMPOSSIBLE.search(name)
 
 
-def unknown_name(name: str, *, exact: bool = False) -> Target:
+def _unknown_account(name: str, *, exact: bool) -> str:
+    spelling = name[:LONGEST_NAME] if exact else _tidy(name).casefold()
     # People type passwords into the name field, so the hash's key is not in the database.
-    text = (name[:LONGEST_NAME] if exact else _tidy(name).casefold()).encode(errors="surrogatepass")
-    digest = salted_hmac("ratelimits.lockout.accounts", text, algorithm="sha256").hexdigest()
-    return Target(f"name:{digest[:32]}{tenant_suffix()}")
+    digest = salted_hmac("ratelimits.lockout.accounts", spelling.encode(errors="surrogatepass"), algorithm="sha256")
+    return "name:" + unique_key(digest.hexdigest()[:32])
 
 
 def name_accounts(name: str) -> list[str]:
     """The counters that a name with no account may be on."""
-    return [unknown_name(name).account, unknown_name(name, exact=True).account]
+    return [_unknown_account(name, exact=False), _unknown_account(name, exact=True)]
 
 
 class Search:
     """The search for the accounts that the backends may try one password on."""
 
     @sensitive_variables()
-    def __init__(self, credentials: dict[str, Any], backends: list[Any]) -> None:
-        given = {key: value for key, value in credentials.items() if key != "password" and value is not None}
-        # The credentials that name the account: the usual ones or, failing those, all that are no secrets.
-        keys = [key for key in _usual_keys() if key in given] or [key for key in given if not _SECRET.search(key)]
-        self.names = {key: str(given[key]) for key in keys or given}
+    def __init__(self, credentials: dict[str, Any], backends: Iterable[Any]) -> None:
+        self._users: Any = get_user_model()._default_manager
+        self._fields = [field.name for field in name_fields()]
+        self._only_model_backend = all(map(_is_like_model_backend, backends))
+        self._spared_names: list[str] = []  # Those that matched exactly, and so were not searched for loosely.
         self.matches: list[Match] = []
-        self._djangos_only = all(map(_is_djangos, backends))
-        self._skipped: list[str] = []
+
+        given = {key: str(value) for key, value in credentials.items() if key != "password" and value is not None}
+        usual = {key: given[key] for key in ("username", "email", *self._fields, "phone") if key in given}
+        parts = {key: given[key] for key in sorted(given) if not _SECRET.search(key)}
+        self.names = usual or parts or given  # The credentials that name the account.
+        # What is counted if they match nobody.
+        if usual:  # These are alternatives, of which a form leaves some blank.
+            self._whole_name = next(filter(_tidy, usual.values()), "")
+        else:  # Parts are such as a company and a badge. One alone may be shared by many people.
+            self._whole_name = "\n".join(map(_tidy, parts.values())) or min(self.names.values(), default="")
 
     @sensitive_variables()
     def targets(self, request: Any, http: HttpRequest | None, credentials: dict[str, Any]) -> list[Target]:
         """Sorted, so that attempts take their slots in one order."""
-        by_site = _by_site(request, credentials)
-        with hooks.own_queries(_users().db):
-            self.matches = sorted(set(self._by_names()))[:MOST_MATCHES] if by_site is None else by_site
-        if self.matches or not self.names:
-            return sorted({target_of(pk, password_hash, http) for pk, password_hash in self.matches})
-        return [unknown_name(self._whole_name(), exact=by_site is None and self._djangos_only and _is_exact())]
+        exact = False  # Whether only one spelling of a name reaches its account.
+        matches = _by_find_account(request, credentials)
+        if matches is None:
+            names = {key: name for key, name in self.names.items() if is_possible(name) and _tidy(name)}
+            alias = self._users.db
+            with hooks.own_queries(alias):
+                if self._only_model_backend:
+                    exact = not self._has_own_natural_key() and _compares_exactly(name_fields()[0], alias)
+                    matches = self._as_model_backend(names, exact=exact)
+                else:
+                    matches = [match for key, name in names.items() for match in self._by_any_name(key, name)]
+        self.matches = sorted(set(matches))[:MOST_MATCHES]
+        if self.names and not self.matches:
+            return [Target(_unknown_account(self._whole_name, exact=exact))]
+        return sorted(password_target(pk, password_hash, http) for pk, password_hash in self.matches)
 
     @sensitive_variables()
     def finish(self) -> None:
         """After a refusal, run the slow queries that an exact name was spared and an invented one was not."""
-        with hooks.own_queries(_users().db):
-            for name in self._skipped:
+        for name in self._spared_names:
+            # If the database is down, the attempt has met the same outage and answers for it.
+            with suppress(Error), hooks.own_queries(self._users.db):
                 self._loosely(name, [])
 
-    def _by_names(self) -> list[Match]:
-        names = {key: name for key, name in self.names.items() if is_possible(name) and _tidy(name)}
-        if not self._djangos_only:
-            return [match for key, name in names.items() for match in self._by_any_name(key, name)]
-        if not (name := names.get("username") or names.get(name_fields()[0].name)):
+    def _as_model_backend(self, names: dict[str, str], *, exact: bool) -> list[Match]:
+        name = names.get("username") or names.get(self._fields[0])
+        if not name:
             return []
-        if _is_exact() and _is_plain_table():
-            return _by_column(name)
-        spellings = [name] if _is_exact() else dict.fromkeys([name, _tidy(name).casefold()])
-        return [match for spelling in spellings for match in _by_natural_key(spelling)][:1]
+        matches = self._by_natural_key(name)
+        # An invented name is counted under this spelling, so a real one must be too.
+        folded = _tidy(name).casefold()
+        if not exact and folded != name:
+            matches += self._by_natural_key(folded)
+        return matches[:1]
 
     def _by_any_name(self, key: str, name: str) -> list[Match]:
-        username, *email = (field.name for field in name_fields())
-        others = _by_allauth(key, _tidy(name))
+        by_allauth = self._by_allauth(key, _tidy(name))
+        is_email = key in ("email", *self._fields) and key != self._fields[0]
         # Where a backend tries e-mail addresses first, taking someone's as a user name must not divert the count.
-        by_email = others is not None or (key in ("email", *email) and key != username)
-        if not by_email and (exact := _exactly(name)):
-            self._skipped.append(name)
-            return exact
-        return self._loosely(name, others or [])
+        if by_allauth is None and not is_email:
+            matches = self._exactly(name)
+            if matches:
+                self._spared_names.append(name)
+                return matches
+        return self._loosely(name, by_allauth or [])
 
-    def _loosely(self, name: str, others: list[Match]) -> list[Match]:
-        by_manager = _by_natural_key(name) if _has_own_natural_key() else []
-        return _in_any_case(name) + others or by_manager
+    def _exactly(self, name: str) -> list[Match]:
+        try:
+            return self._where(Q((self._fields[0], name)))
+        except (ValidationError, ValueError):  # The user name is a number or a UUID, and this is not.
+            return []
 
-    def _whole_name(self) -> str:
-        if next(iter(self.names)) in _usual_keys():  # Alternatives, of which a form leaves some blank.
-            return next(filter(_tidy, self.names.values()), "")
-        # Parts, such as a company and a badge. One alone may be shared by many people.
-        parts = [_tidy(name) for key, name in sorted(self.names.items()) if not _SECRET.search(key)]
-        return "\n".join(parts) or min(self.names.values())
+    def _loosely(self, name: str, by_allauth: list[Match]) -> list[Match]:
+        # The manager is asked whether or not it is needed, so that all names take the same time.
+        by_manager = self._by_natural_key(name) if self._has_own_natural_key() else []
+        return (self._in_any_case(name) + by_allauth) or by_manager
 
+    def _has_own_natural_key(self) -> bool:
+        """A site may have taught its user manager other spellings, as of a phone number."""
+        return getattr(type(self._users), "get_by_natural_key", None) not in (None, BaseUserManager.get_by_natural_key)
 
-def _usual_keys() -> tuple[str, ...]:
-    return "username", "email", *(field.name for field in name_fields()), "phone"
+    def _by_natural_key(self, name: str) -> list[Match]:
+        if not self._has_own_natural_key():
+            return self._exactly(name)
+        try:
+            return _as_matches(self._users.get_by_natural_key(name))
+        except (ObjectDoesNotExist, MultipleObjectsReturned, ValidationError, ValueError, TypeError):
+            return []
+
+    def _in_any_case(self, name: str) -> list[Match]:
+        # Databases differ on the case of letters outside ASCII, and a backend may fold it in Python.
+        tidy = _tidy(name)
+        spellings = [tidy] if name.isascii() else {name, tidy, tidy.lower(), tidy.casefold()}
+        wanted = Q()
+        for field in name_fields():
+            if isinstance(field, CharField | TextField):
+                for spelling in spellings:
+                    wanted |= Q((f"{field.name}__iexact", spelling))
+        return self._where(wanted) if wanted else []
+
+    def _by_allauth(self, key: str, name: str) -> list[Match] | None:
+        """django-allauth also signs in by other e-mail addresses, and by phone. None where it does neither."""
+        if not apps.is_installed("allauth.account"):
+            return None
+        if key == "phone":
+            with suppress(NotImplementedError):
+                return _as_matches(import_string("allauth.account.adapter.get_adapter")().get_user_by_phone(name))
+        return self._where(Q(emailaddress__email=name.lower())) if "@" in name else None
+
+    def _where(self, wanted: Q) -> list[Match]:
+        # A site whose directory keeps the passwords may have dropped the field.
+        password = "password" if getattr(self._users.model, "password", None) else Value(None, CharField())
+        return list(self._users.filter(wanted).values_list("pk", password))
 
 
 def _tidy(name: str) -> str:
     return unicodedata.normalize("NFKC", name[:LONGEST_NAME]).strip()
 
 
-def _users() -> Any:
-    return get_user_model()._default_manager
+def _as_matches(user: Any) -> list[Match]:
+    return [] if user is None else [(user.pk, user.password)]
 
 
-def _is_djangos(backend: Any) -> bool:
+def _is_like_model_backend(backend: Any) -> bool:
     """Whether the backend finds users as `ModelBackend` does, or signs nobody in."""
     return all(
         getattr(type(backend), name, None) in (getattr(ModelBackend, name), getattr(BaseBackend, name))
@@ -154,87 +207,23 @@ def _is_djangos(backend: Any) -> bool:
     )
 
 
-def _is_exact() -> bool:
-    """Whether only one spelling of a name reaches its account by ``get_by_natural_key``."""
-    field, connection = name_fields()[0], connections[_users().db]
-    return (
-        not _has_own_natural_key()
-        and type(field).get_prep_value in (CharField.get_prep_value, TextField.get_prep_value)
-        and not (field.db_collation or connection.vendor == "mysql" or field.db_type(connection) == "citext")
-    )
+@cache
+def _compares_exactly(field: Any, alias: str) -> bool:
+    """Whether both the field and the database tell all spellings of a name apart."""
+    connection = connections[alias]
+    is_plain_text = type(field).get_prep_value in (CharField.get_prep_value, TextField.get_prep_value)
+    if not is_plain_text or field.db_collation:
+        return False
+    return connection.vendor != "mysql" and field.db_type(connection) != "citext"
 
 
-def _is_plain_table() -> bool:
-    meta = _users().model._meta
-    hides_none = type(_users()).get_queryset is Manager.get_queryset
-    return hides_none and not meta.parents and not hasattr(meta.pk, "from_db_value")
-
-
-def _matches(wanted: Q) -> list[Match]:
-    # A site whose directory keeps the passwords may have dropped the field.
-    password = "password" if getattr(get_user_model(), "password", None) else Value(None, CharField())
-    return list(_users().filter(wanted).order_by().values_list("pk", password))
-
-
-def _by_column(name: str) -> list[Match]:
-    """What `_by_natural_key` finds in a plain table. The ORM would add half again to a successful sign-in's time."""
-    meta, connection = _users().model._meta, connections[_users().db]
-    columns = {field.name: connection.ops.quote_name(field.column) for field in meta.concrete_fields}
-    with connection.cursor() as cursor:
-        cursor.execute(
-            f"SELECT {columns[meta.pk.name]}, {columns.get('password', 'NULL')} "
-            f"FROM {connection.ops.quote_name(meta.db_table)} WHERE {columns[name_fields()[0].name]} = %s",
-            [name],
-        )
-        return [(meta.pk.to_python(pk), password_hash) for pk, password_hash in cursor.fetchall()]
-
-
-def _by_site(request: Any, credentials: dict[str, Any]) -> list[Match] | None:
-    if (find := get_conf().find_account) is None:
+def _by_find_account(request: Any, credentials: dict[str, Any]) -> list[Match] | None:
+    """None if the site has no such function, or it has failed."""
+    find_account = get_conf().find_account
+    if find_account is None:
         return None
     try:
-        user = find(request, dict(credentials))
-        return [] if user is None else [(user.pk, user.password)]
+        return _as_matches(find_account(request, dict(credentials)))
     except Exception as error:  # The site's code. Its message may quote the credentials.
         report("FIND_ACCOUNT raised %s, so the account is looked up by name.", type(error).__name__)
         return None
-
-
-def _exactly(name: str) -> list[Match]:
-    with suppress(ValidationError, ValueError):  # The user name is a number or a UUID, and this is not.
-        return _matches(Q((name_fields()[0].name, name)))
-    return []
-
-
-def _has_own_natural_key() -> bool:
-    """A site may have taught its user manager other spellings, as of a phone number."""
-    return getattr(type(_users()), "get_by_natural_key", None) not in (None, BaseUserManager.get_by_natural_key)
-
-
-def _by_natural_key(name: str) -> list[Match]:
-    if not _has_own_natural_key():
-        return _exactly(name)
-    with suppress(ObjectDoesNotExist, MultipleObjectsReturned, ValidationError, ValueError, TypeError):
-        if user := _users().get_by_natural_key(name):
-            return [(user.pk, user.password)]
-    return []
-
-
-def _in_any_case(name: str) -> list[Match]:
-    # Databases differ on the case of letters outside ASCII, and a backend may fold it in Python.
-    tidy = _tidy(name)
-    spellings = [tidy] if name.isascii() else {name, tidy, tidy.lower(), tidy.casefold()}
-    fields = [field.name for field in name_fields() if isinstance(field, CharField | TextField)]
-    lookups = [Q((f"{field}__iexact", spelling)) for field in fields for spelling in spellings]
-    return _matches(reduce(or_, lookups)) if lookups else []
-
-
-def _by_allauth(key: str, name: str) -> list[Match] | None:
-    """django-allauth also signs in by a user's other e-mail addresses, and by phone. None where it does neither."""
-    if not apps.is_installed("allauth.account"):
-        return None
-    if key == "phone":
-        adapter = import_string("allauth.account.adapter.get_adapter")()
-        with suppress(NotImplementedError):
-            return [(user.pk, user.password)] if (user := adapter.get_user_by_phone(name)) else []
-    return _matches(Q(emailaddress__email=name.lower())) if "@" in name else None

@@ -17,13 +17,16 @@ from django.utils.module_loading import import_string
 from django.views.decorators.debug import sensitive_variables
 
 from ratelimits.lockout.accounts import name_fields
+from ratelimits.lockout.counters import unique_key
 from ratelimits.stores import get_store
 from ratelimits.stores.base import StoreError
 from ratelimits.utils import hooks
 from ratelimits.utils.log import report
-from ratelimits.utils.tenants import tenant_suffix
 
-LOGIN, ADDRESS, CODES = "login", "address", "codes"  # allauth's counts.
+# allauth's counts: of one login, of one address, and of a user's second-factor codes.
+LOGIN = "login"
+ADDRESS = "address"
+CODES = "codes"
 KEEP_SECONDS = 86_400
 
 
@@ -31,8 +34,8 @@ def is_installed() -> bool:
     return apps.is_installed("allauth.account")
 
 
-def _note(count: str, login: str) -> str:
-    text = f"{count} {login.lower()}{tenant_suffix()}".encode(errors="surrogatepass")
+def _note_name(count: str, login: str) -> str:
+    text = unique_key(f"{count} {login.lower()}").encode(errors="surrogatepass")
     return f"unlock:{salted_hmac('ratelimits.lockout.allauth', text, algorithm='sha256').hexdigest()[:32]}"
 
 
@@ -47,7 +50,7 @@ def _logins(user: Any) -> set[str]:
 
 def note_unlock(user: Any, counts: Collection[str]) -> None:
     note = json.dumps([secrets.token_hex(8), str(user.pk)]).encode()
-    names = [_note(count, login) for login in _logins(user) for count in counts]
+    names = [_note_name(count, login) for login in _logins(user) for count in counts]
     try:
         get_store().call(lambda store: [store.edit(name, lambda _: note, KEEP_SECONDS) for name in names])
     except StoreError:
@@ -60,25 +63,29 @@ def clearing_after_unlock(pre_authenticate: Callable[..., None]) -> Any:
     @sensitive_variables()
     def wrapper(adapter: Any, request: Any, **credentials: Any) -> None:
         login = str(credentials.get("email") or credentials.get("username") or credentials.get("phone") or "")
-        names = {count: _note(count, login) for count in (LOGIN, ADDRESS, CODES)}
         with suppress(StoreError):
-            for count, note in zip(names, get_store().call(lambda store: store.read([*names.values()])), strict=True):
-                if note:
-                    note_id, user_pk = json.loads(note)
-                    # Once in each cache: for every login of the user's, but for one address only.
-                    if cache.add(
-                        f"ratelimits:{names[count] if count == LOGIN else count}:{note_id}", True, KEEP_SECONDS
-                    ):
-                        _clear(adapter, request, count, login, user_pk)
+            _follow_notes(adapter, request, login)
         pre_authenticate(adapter, request, **credentials)
 
     return wrapper
 
 
-def _clear(adapter: Any, request: Any, count: str, login: str, user_pk: str) -> None:
-    """allauth's public `clear` always takes the address's count too, so a login's alone needs a private method."""
-    if count == LOGIN:
-        adapter._delete_login_attempts_cached_email(request, email=login)
-    else:
-        key = f"mfa-auth-user-{user_pk}" if count == CODES else ADDRESS  # It wants a key, and any will do for that.
-        import_string("allauth.core.ratelimit.clear")(request, action="login_failed", key=key)
+def _follow_notes(adapter: Any, request: Any, login: str) -> None:
+    counts = (LOGIN, ADDRESS, CODES)
+    names = [_note_name(count, login) for count in counts]
+    notes = get_store().call(lambda store: store.read(names))
+    for count, name, note in zip(counts, names, notes, strict=True):
+        if not note:
+            continue
+        note_id, user_pk = json.loads(note)
+        # An unlock is followed once in each cache: for every login of the user's, but for one address only.
+        subject = name if count == LOGIN else count
+        is_first = cache.add(f"ratelimits:{subject}:{note_id}", True, KEEP_SECONDS)
+        if not is_first:
+            continue
+        if count == LOGIN:
+            # allauth's public `clear` always takes the address's count too, so this needs a private method.
+            adapter._delete_login_attempts_cached_email(request, email=login)
+        else:
+            key = f"mfa-auth-user-{user_pk}" if count == CODES else ADDRESS  # For the address, any key will do.
+            import_string("allauth.core.ratelimit.clear")(request, action="login_failed", key=key)

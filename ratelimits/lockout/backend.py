@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -12,17 +12,16 @@ from django.contrib.auth.backends import BaseBackend
 from django.contrib.auth.hashers import is_password_usable
 from django.core.exceptions import PermissionDenied
 from django.db import Error
-from django.http import HttpRequest
 from django.views.decorators.debug import sensitive_variables
 
 from ratelimits.conf import get_conf
 from ratelimits.exceptions import RateLimited
 from ratelimits.http.state import state_of
-from ratelimits.lockout.accounts import Search, is_possible, site_backends, target_of
-from ratelimits.lockout.attempts import Attempt, http_request, refusing_on_outage
-from ratelimits.lockout.counters import Target, site_connection
+from ratelimits.lockout.accounts import Search, is_possible, site_backends
+from ratelimits.lockout.attempts import Attempt, http_request, unavailable
+from ratelimits.lockout.browsers import password_target
+from ratelimits.lockout.counters import site_connection, unique_key
 from ratelimits.utils import hooks
-from ratelimits.utils.tenants import user_key
 
 if sys.version_info >= (3, 14):
     from annotationlib import Format
@@ -35,7 +34,8 @@ else:
 class LockoutBackend(BaseBackend):
     """List it first. It calls the site's backends itself, since Django tells nobody when one of them succeeds.
 
-    None leaves the credentials to Django's own loop. `PermissionDenied` keeps that from checking them again.
+    It returns None for credentials with no password, and Django then asks the other backends as usual. For a wrong
+    password it raises `PermissionDenied`, so that Django does not ask them a second time.
     """
 
     counts_sign_ins = True
@@ -80,53 +80,50 @@ def first_with_sessions() -> str | None:
     return next((path for path, backend in site_backends().items() if hasattr(backend, "get_user")), None)
 
 
-@contextmanager
-def answering(request: HttpRequest | None, instead: Exception) -> Iterator[None]:
-    """Leave a refusal to the middleware, and give the site's code the error that it expects of a wrong password."""
-    try:
-        yield
-    except RateLimited as refused:
-        if request:
-            state_of(request).set_refusal(refused.refusal)
-        raise instead from None
-
-
 class _SignIn:
     """The steps that the sync and the async backend share."""
 
-    attempt: Attempt
-
     def __init__(self, request: Any, credentials: dict[str, Any]) -> None:
-        self.request, self.credentials, self.http = request, credentials, http_request(request)
-        self._targets: list[Target] = []
+        self._request = request  # As the site has passed it, which may be DRF's or None.
+        self._http = http_request(request)
+        self._credentials = credentials
 
     @sensitive_variables()
     def prepare(self) -> bool:
         """Find the accounts. False for credentials that are not ours to count."""
-        if self.credentials.get("password") is None or not get_conf().enabled:
+        if self._credentials.get("password") is None or not get_conf().enabled:
             return False
         self.backends = {path: backend for path, backend in site_backends().items() if self._fits(backend)}
-        self._search = Search(self.credentials, list(self.backends.values()))
-        with refusing_on_outage(), hooks.own_queries(site_connection().alias, optional=True):
-            self._targets = self._search.targets(self.request, self.http, self.credentials)
+        self._search = Search(self._credentials, self.backends.values())
+        targets = []  # A site's test that allows no queries cuts the search short.
+        try:
+            with hooks.own_queries(site_connection().alias, optional=True):
+                targets = self._search.targets(self._request, self._http, self._credentials)
+        except Error as error:
+            raise unavailable(error) from None
         if not all(map(is_possible, self._search.names.values())):
-            self.backends = {}
-        self.attempt = Attempt(self._targets, self.http)
-        return bool(self._targets)
+            self.backends = {}  # Their queries would raise, so the attempt fails without them.
+        self._counted_users = [target.user_pk for target in targets]
+        self.attempt = Attempt(targets, self._http)
+        return bool(targets)
 
     @contextmanager
     def answering(self) -> Iterator[None]:
+        """Leave a refusal to the middleware. To the site's code it looks like a wrong password."""
         try:
-            with answering(self.http, PermissionDenied()):
-                yield
-        except PermissionDenied:
-            if self.http:
-                state_of(self.http).sign_in_counted = True
-            raise
+            yield
+        except (RateLimited, PermissionDenied) as error:
+            if self._http:
+                state = state_of(self._http)
+                state.sign_in_counted = True
+                if isinstance(error, RateLimited):
+                    state.set_refusal(error.refusal)
+            raise PermissionDenied from None
 
     def _fits(self, backend: Any) -> bool:
+        """Like Django, skip a backend that does not take these credentials."""
         try:
-            inspect.signature(backend.authenticate, **_UNEVALUATED).bind(self.request, **self.credentials)
+            inspect.signature(backend.authenticate, **_UNEVALUATED).bind(self._request, **self._credentials)
         except TypeError:
             return False
         return True
@@ -135,26 +132,31 @@ class _SignIn:
         """Take one backend's answer. True if it has signed the user in."""
         if user is None:
             # A password that this site keeps has been tried. If the next backend is down, it was still a guess.
-            self.attempt.rejected = any(each and is_password_usable(each) for _, each in self._search.matches)
+            self.attempt.rejected = any(hashed and is_password_usable(hashed) for _, hashed in self._search.matches)
             return False
-        user.backend, self.attempt.user = path, user
+        user.backend = path
+        self.attempt.user = user
         self.attempt.succeed()
         return True
 
     def even_out(self) -> None:
+        """Make a failure take as long for a real name as for an invented one."""
         if not self.attempt.succeeded:
-            with suppress(Error):  # The attempt has met the same outage, and answers for it.
-                self._search.finish()
+            self._search.finish()
 
     def result(self) -> Any:
-        if (user := self.attempt.user) is None:
+        user = self.attempt.user
+        if user is None:
             raise PermissionDenied
         pk = getattr(user, "pk", None)
-        if pk is not None and all(target.user_pk != user_key(pk) for target in self._targets):
+        if pk is not None and unique_key(pk) not in self._counted_users:
             # A backend knows this account by a name that we do not. Its lock holds all the same.
-            with Attempt([target_of(pk, getattr(user, "password", ""), self.http)], self.http, user) as own:
-                own.succeed()
-        if self.http and (refusal := state_of(self.http).refusal) and refusal.code.startswith("SIGN_IN_"):
+            target = password_target(pk, getattr(user, "password", ""), self._http)
+            with Attempt([target], self._http, user) as attempt:
+                attempt.succeed()
+        if self._http:
             # A view may try one name after another. It has signed the user in, so an earlier refusal would be a lie.
-            state_of(self.http).set_refusal(None)
+            state = state_of(self._http)
+            if state.refusal and state.refusal.code.startswith("SIGN_IN_"):
+                state.set_refusal(None)
         return user

@@ -7,7 +7,7 @@ from typing import Any
 from django.conf import settings
 from django.http import HttpRequest, HttpResponseBase
 
-from ratelimits.utils.tenants import user_key
+from ratelimits.lockout.counters import Target, user_target
 
 # Each browser draws one of this many counts. So signing in again and again buys neither rows nor guesses.
 NUMBERS = 16
@@ -26,17 +26,16 @@ def _number(request: HttpRequest, pk: Any, password_hash: str | None) -> str | N
     return request.get_signed_cookie(_cookie(pk), None, _salt(pk, password_hash), MAX_AGE)
 
 
-def browser_account(request: HttpRequest | None, pk: Any, password_hash: str | None) -> str:
-    """The ``account`` of this browser's own counter, or nothing if it is not known."""
+def password_target(pk: Any, password_hash: str | None, request: HttpRequest | None) -> Target:
+    """The counter of a user's wrong passwords, with that of this browser if it has signed in before."""
+    target = user_target(pk)
     number = request and request.COOKIES and _number(request, pk, password_hash)
-    return f"browser:{number}:{user_key(pk)}" if number else ""
+    if number:
+        return target._replace(browser_account=user_target(pk, f"browser:{number}").account)
+    return target
 
 
-def browser_accounts(pk: Any) -> list[str]:
-    return [f"browser:{number}:{user_key(pk)}" for number in range(NUMBERS)]
-
-
-def remember(request: HttpRequest, user: Any, response: HttpResponseBase | None) -> None:
+def remember(request: Any, user: Any, response: HttpResponseBase | None) -> None:
     if response is not None:
         response.set_signed_cookie(
             _cookie(user.pk),

@@ -1,11 +1,13 @@
-"""The counts in the database, read and written on the site's own connection.
+"""The counters: what they are called, and their rows, which are read and written on the site's own connection.
 
 The two statements of a failed sign-in are SQL, because the ORM has no upsert that adds to the old row and needs two
 queries for the row and the rule.
+
+Only this module of the lockout knows about django-tenants.
 """
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -14,14 +16,14 @@ from django.db import OperationalError, connections, router
 from django.db.models import F, QuerySet
 
 from ratelimits.models import LockoutRule, SignInCounter
-from ratelimits.utils import hooks
-from ratelimits.utils.tenants import all_tenants, has_table, schema_of, use_schema
+from ratelimits.utils import hooks, tenants
+from ratelimits.utils.clock import now_ms
 
 _POLL_MS = 20
 _TABLE = SignInCounter._meta.db_table
 _READ = f"""
-    SELECT c.failures, c.locked_until_ms, c.last_attempt_ms, (SELECT MAX(id) FROM {_TABLE}),
-        r.max_failed_attempts, r.minutes, r.trust_devices
+    SELECT COALESCE(c.failures, 0), COALESCE(c.locked_until_ms, 0), COALESCE(c.last_attempt_ms, 0),
+        (SELECT COALESCE(MAX(id), 0) FROM {_TABLE}), r.max_failed_attempts, r.minutes, r.trust_devices
     FROM (SELECT 1) one
     LEFT JOIN {LockoutRule._meta.db_table} r ON r.id = 1
     LEFT JOIN {_TABLE} c ON c.account = CASE WHEN r.trust_devices THEN %s ELSE %s END
@@ -37,11 +39,11 @@ _ADD_FAILURE = f"""
 
 
 class Target(NamedTuple):
-    """A counter's ``account`` and ``user_pk``, and the one to use instead if the rule trusts browsers."""
+    """A counter that an attempt is counted on."""
 
-    account: str
-    user_pk: str = ""
-    browser: str = ""
+    account: str  # The counter's name, as in `SignInCounter`.
+    user_pk: str = ""  # Empty for a name that matches no user.
+    browser_account: str = ""  # That of a known browser, which is used instead if the rule trusts browsers.
 
 
 class Row(NamedTuple):
@@ -50,27 +52,55 @@ class Row(NamedTuple):
     account: str
     user_pk: str
     failures: int
-    locked_until_ms: int
+    locked_until_ms: int  # 0 unless it is locked.
     last_attempt_ms: int
     highest_pk: int  # Of the whole table, which therefore has no more rows than this.
     rule: LockoutRule
-    schema: str
+    schema: str  # The tenant whose table was read. Empty on most sites.
     # A transaction may read the database as it was when it began. This is how early that can be; None outside one.
     snapshot_ms: int | None
+
+
+def unique_key(pk_or_name: Any) -> str:
+    """A user's primary key or a name, as text that stands for nobody in any other tenant."""
+    return tenants.user_key(pk_or_name)
+
+
+def user_target(pk: Any, kind: str = "user") -> Target:
+    key = unique_key(pk)
+    return Target(f"{kind}:{key}", key)
+
+
+def primary_key(user_pk: str) -> str | None:
+    """The user that a counter's ``user_pk`` names, or None if it is a user of another tenant."""
+    return tenants.local_key(user_pk)
+
+
+def for_this_tenant(write: Callable[[], None]) -> Callable[[], None]:
+    """Make ``write`` run in the present tenant, whenever it is called and on whichever thread."""
+    schema = tenants.current_schema()
+
+    def wrapper() -> None:
+        with tenants.use_schema(schema):
+            write()
+
+    return wrapper
 
 
 def site_connection() -> Any:
     return connections[router.db_for_write(SignInCounter)]
 
 
-def in_transaction() -> bool:
-    return hooks.in_transaction(site_connection())
-
-
 def counters_schema() -> str:
     """A user whom all tenants share has one count, in the shared table if there is one."""
-    own = schema_of(SignInCounter)
-    return "" if own and not schema_of(get_user_model()) and has_table("", SignInCounter) else own
+    schema = tenants.schema_of(SignInCounter)
+    if schema and _users_are_shared() and tenants.has_table("", SignInCounter):
+        return ""
+    return schema
+
+
+def _users_are_shared() -> bool:
+    return not tenants.schema_of(get_user_model())
 
 
 def all_counters() -> QuerySet[SignInCounter]:
@@ -79,30 +109,26 @@ def all_counters() -> QuerySet[SignInCounter]:
 
 
 @contextmanager
-def counters_table() -> Iterator[Any]:
-    connection = site_connection()
-    with use_schema(counters_schema()), hooks.own_queries(connection.alias):
-        yield connection
-
-
-@contextmanager
-def after_other_transactions() -> Iterator[Any]:
-    """`counters_table`, for the writes that a wrong password causes.
+def counters_table(*, after_other_transactions: bool = False) -> Iterator[Any]:
+    """Wraps our queries of the table, and gives the connection.
 
     On SQLite, a write that waits for a transaction to end holds a lock, so that transaction's own write then fails.
-    With ``ATOMIC_REQUESTS``, every sign-in is such a transaction while its password is checked.
+    With ``ATOMIC_REQUESTS``, every sign-in is such a transaction while its password is checked. So the writes that a
+    wrong password causes come ``after_other_transactions``.
     """
-    with counters_table() as connection:
-        database = connection.settings_dict
-        is_deferred = (database["OPTIONS"].get("transaction_mode") or "deferred").lower() == "deferred"
-        if (
-            connection.vendor == "sqlite"
-            and database["ATOMIC_REQUESTS"]
-            and is_deferred
-            and connection.get_autocommit()
-        ):
+    connection = site_connection()
+    with tenants.use_schema(counters_schema()), hooks.own_queries(connection.alias):
+        if after_other_transactions and _could_fail_a_transaction(connection):
             _wait_without_lock(connection)
         yield connection
+
+
+def _could_fail_a_transaction(connection: Any) -> bool:
+    database = connection.settings_dict
+    if connection.vendor != "sqlite" or not database["ATOMIC_REQUESTS"]:
+        return False
+    mode = database["OPTIONS"].get("transaction_mode") or "deferred"
+    return mode.lower() == "deferred" and connection.get_autocommit()
 
 
 def _wait_without_lock(connection: Any) -> None:
@@ -123,46 +149,49 @@ def _wait_without_lock(connection: Any) -> None:
             cursor.execute(f"PRAGMA busy_timeout = {timeout_ms}")
 
 
-def read(target: Target, now: int, request_began_ms: int = 0) -> Row:
+def read(target: Target, request_began_ms: int) -> Row:
+    browser_account = target.browser_account or target.account
     with counters_table() as connection, connection.cursor() as cursor:
-        cursor.execute(_READ, [target.browser or target.account, target.account])
-        found = cursor.fetchone()
-    failures, locked_until, last_attempt, highest_pk = (value or 0 for value in found[:4])
-    rule = _shared_rule() if found[4] is None else LockoutRule(1, *found[4:])
-    if 0 < locked_until <= now:
-        failures = locked_until = 0
-    account = (rule.trust_devices and target.browser) or target.account
-    snapshot = request_began_ms if in_transaction() else None
+        cursor.execute(_READ, [browser_account, target.account])
+        failures, locked_until_ms, last_attempt_ms, highest_pk, *rule_fields = cursor.fetchone()
+    if 0 < locked_until_ms <= now_ms():  # The lock has ended, and its failures with it.
+        failures = 0
+        locked_until_ms = 0
+    schema = counters_schema()
+    rule = _default_rule(schema) if None in rule_fields else LockoutRule(1, *rule_fields)
+    account = browser_account if rule.trust_devices else target.account
+    snapshot_ms = request_began_ms if hooks.in_transaction(connection) else None
     return Row(
-        account, target.user_pk, failures, locked_until, last_attempt, highest_pk, rule, counters_schema(), snapshot
+        account, target.user_pk, failures, locked_until_ms, last_attempt_ms, highest_pk, rule, schema, snapshot_ms
     )
 
 
-def _shared_rule() -> LockoutRule:
-    """For a table with no rule: the defaults or, in a tenant, the public schema's."""
-    if not (counters_schema() and has_table("", LockoutRule)):
-        return LockoutRule()
-    with use_schema(""):
-        return LockoutRule.current()
+def _default_rule(schema: str) -> LockoutRule:
+    """For a table with no rule. A tenant follows the public schema's."""
+    if schema and tenants.has_table("", LockoutRule):
+        with tenants.use_schema(""):
+            return LockoutRule.current()
+    return LockoutRule()
 
 
-def remove(accounts: Collection[str]) -> dict[str, list[int]]:
-    """Delete counters. Returns the failures and the end of the lock of each that existed."""
-    found: dict[str, list[int]] = {}
-    # Where each tenant has our table but the users are shared, any of them may hold a count.
-    scattered = counters_schema() and not schema_of(get_user_model())
-    for schema in all_tenants() if scattered else [counters_schema()]:
-        with use_schema(schema), counters_table():
+def remove(accounts: Collection[str]) -> dict[str, SignInCounter]:
+    """Delete counters. Returns those that existed, by account."""
+    schemas = [counters_schema()]
+    if schemas[0] and _users_are_shared():  # Each tenant has a table, and any of them may hold a count of this user.
+        schemas = tenants.all_tenants()
+    removed = {}
+    for schema in schemas:
+        with tenants.use_schema(schema), counters_table():
             rows = all_counters().filter(account__in=accounts)
-            if here := {name: rest for name, *rest in rows.values_list("account", "failures", "locked_until_ms")}:
+            if rows:
+                removed.update({row.account: row for row in rows})
                 rows.delete()
-            found |= here
-    return found
+    return removed
 
 
-def add_failure(row: Row, locked_until: int, now: int, address: str) -> None:
-    values = {"account": row.account, "user_pk": row.user_pk, "until": locked_until, "now": now, "address": address}
-    with after_other_transactions() as connection, connection.cursor() as cursor:
+def add_failure(row: Row, locked_until_ms: int, now: int, address: str) -> None:
+    values = {"account": row.account, "user_pk": row.user_pk, "until": locked_until_ms, "now": now, "address": address}
+    with counters_table(after_other_transactions=True) as connection, connection.cursor() as cursor:
         upsert = "ON DUPLICATE KEY UPDATE" if connection.vendor == "mysql" else "ON CONFLICT (account) DO UPDATE SET"
         cursor.execute(_ADD_FAILURE.format(upsert), values)
 
@@ -171,10 +200,11 @@ def subtract_failures(row: Row, failures: int) -> None:
     """Take off those that a success has cleared. Later ones may have been saved first, and they stay."""
     with counters_table():
         counter = all_counters().filter(account=row.account)
-        if not counter.filter(failures__lte=failures).delete()[0]:
+        deleted, _ = counter.filter(failures__lte=failures).delete()
+        if not deleted:
             counter.filter(failures__gt=failures).update(failures=F("failures") - failures)
 
 
 def note_attempt(row: Row, now: int, address: str) -> None:
-    with after_other_transactions():
+    with counters_table(after_other_transactions=True):
         all_counters().filter(account=row.account).update(last_attempt_ms=now, last_address=address)

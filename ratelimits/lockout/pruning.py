@@ -7,9 +7,8 @@ from django.contrib.auth import get_user_model
 from django.db import router
 from django.db.models import Q
 
-from ratelimits.lockout.counters import Row, after_other_transactions, all_counters
+from ratelimits.lockout.counters import Row, all_counters, counters_table, primary_key
 from ratelimits.utils.clock import now_ms
-from ratelimits.utils.tenants import local_key
 
 # Names that match no account: this many locked ones are kept, and as many that are not.
 MOST_UNKNOWN = 10_000
@@ -20,11 +19,12 @@ _new_names = count()
 
 def is_due(row: Row) -> bool:
     """True for a process's first new unknown name, since it may not live long, and for one in `EVERY` after."""
-    return not (row.user_pk or row.failures) and row.highest_pk >= MOST_UNKNOWN and next(_new_names) % EVERY == 0
+    is_new_name = not row.user_pk and not row.failures
+    return is_new_name and row.highest_pk >= MOST_UNKNOWN and next(_new_names) % EVERY == 0
 
 
 def drop_spent() -> None:
-    with after_other_transactions():
+    with counters_table(after_other_transactions=True):
         _drop_spent()
 
 
@@ -33,20 +33,24 @@ def prune() -> int:
     dropped = _drop_spent()
     model: Any = get_user_model()
     users = model._base_manager.using(router.db_for_write(model))
-    keys = list(all_counters().exclude(user_pk="").values_list("user_pk", flat=True).distinct())
+    all_keys = all_counters().exclude(user_pk="").values_list("user_pk", flat=True).distinct()
+    keys = [key for key in all_keys if primary_key(key)]  # Other tenants' users are not in this table.
     for start in range(0, len(keys), _CHUNK):
-        chunk = {pk: key for key in keys[start : start + _CHUNK] if (pk := local_key(key))}
-        present = set(map(str, users.filter(pk__in=chunk).values_list("pk", flat=True)))
+        chunk = {primary_key(key): key for key in keys[start : start + _CHUNK]}
+        present = {str(pk) for pk in users.filter(pk__in=chunk).values_list("pk", flat=True)}
         gone = [key for pk, key in chunk.items() if pk not in present]
         dropped += all_counters().filter(user_pk__in=gone).delete()[0]
     return dropped
 
 
 def _drop_spent() -> int:
+    """Delete the counters with no failures or whose lock has ended, and the oldest of too many unknown names."""
     dropped = all_counters().filter(Q(failures=0) | Q(locked_until_ms__range=(1, now_ms()))).delete()[0]
     unknown = all_counters().filter(user_pk="")
     for group in (unknown.filter(locked_until_ms=0), unknown.exclude(locked_until_ms=0)):
-        newest_first = group.order_by("-last_attempt_ms", "-pk").values_list("last_attempt_ms", "pk")
-        for moment, pk in newest_first[MOST_UNKNOWN : MOST_UNKNOWN + 1]:
-            dropped += group.filter(Q(last_attempt_ms__lt=moment) | Q(last_attempt_ms=moment, pk__lte=pk)).delete()[0]
+        first_too_many = group.order_by("-last_attempt_ms", "-pk")[MOST_UNKNOWN:].first()
+        if first_too_many:
+            moment = first_too_many.last_attempt_ms
+            no_newer = Q(last_attempt_ms__lt=moment) | Q(last_attempt_ms=moment, pk__lte=first_too_many.pk)
+            dropped += group.filter(no_newer).delete()[0]
     return dropped

@@ -13,15 +13,13 @@ from django.conf import settings
 from ratelimits.conf import get_conf, is_listed
 from ratelimits.core.decision import as_datetime
 from ratelimits.lockout import allauth, counters, progress, saving
-from ratelimits.lockout.accounts import target_of
 from ratelimits.lockout.attempts import Attempt, http_request
-from ratelimits.lockout.backend import LockoutBackend
-from ratelimits.lockout.browsers import browser_accounts
+from ratelimits.lockout.browsers import NUMBERS, password_target
+from ratelimits.lockout.counters import Target, user_target
 from ratelimits.models import SignInCounter
 from ratelimits.signals import account_unlocked
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.log import logger
-from ratelimits.utils.tenants import user_key
 
 
 def is_wired() -> bool:
@@ -30,7 +28,8 @@ def is_wired() -> bool:
 
 @lru_cache(maxsize=1)
 def _is_wired(backends: tuple[str, ...]) -> bool:
-    return is_listed("AUTHENTICATION_BACKENDS", f"{LockoutBackend.__module__}.{LockoutBackend.__name__}")
+    """The argument is only there so that the answer is forgotten when the setting changes."""
+    return is_listed("AUTHENTICATION_BACKENDS", "ratelimits.lockout.backend.LockoutBackend")
 
 
 def is_on() -> bool:
@@ -53,12 +52,15 @@ def lock_status(user: Any) -> LockStatus:
     if not is_on():
         return LockStatus()
     saving.save_waiting()
-    return _status(f"user:{user_key(user.pk)}")
+    return _status(user_target(user.pk).account)
 
 
-def user_accounts(user: Any) -> list[str]:
-    """All of a user's counters: of passwords, of passwords in each known browser, and of codes."""
-    return [f"user:{user_key(user.pk)}", *browser_accounts(user.pk), f"check:{user_key(user.pk)}"]
+def user_accounts(user: Any, *, and_codes: bool = True) -> list[str]:
+    """A user's counters: of passwords, of passwords in each known browser, and of codes."""
+    kinds = ["user"] + [f"browser:{number}" for number in range(NUMBERS)]
+    if and_codes:
+        kinds.append("check")
+    return [user_target(user.pk, kind).account for kind in kinds]
 
 
 def failing_counters(accounts: list[str]) -> dict[str, LockStatus]:
@@ -68,49 +70,60 @@ def failing_counters(accounts: list[str]) -> dict[str, LockStatus]:
     saving.save_waiting()
     with counters.counters_table():
         saved = set(counters.all_counters().filter(account__in=accounts).values_list("account", flat=True))
-    used = [account for account, state in progress.read(*accounts).items() if state.failures or account in saved]
-    return {account: status for account in used if (status := _status(account)).failures}
+    statuses = {
+        account: _status(account)
+        for account, current in zip(accounts, progress.read(*accounts), strict=True)
+        if current.failures or account in saved
+    }
+    return {account: status for account, status in statuses.items() if status.failures}
 
 
 def _status(account: str) -> LockStatus:
-    row = counters.read(counters.Target(account), now_ms(), now_ms())
+    row = counters.read(Target(account), now_ms())
     if account.startswith("browser:") and not row.rule.trust_devices:
         return LockStatus()
-    state = progress.read(account)[account]
-    if row.locked_until_ms or not state.is_ahead_of(row):
-        state.take_count(row)
-    return LockStatus(state.failures, as_datetime(state.locked_until_ms) if state.locked_until_ms else None)
+    [current] = progress.read(account)
+    if row.locked_until_ms or not current.is_ahead_of(row):
+        current.take_count(row)
+    return LockStatus(current.failures, as_datetime(current.locked_until_ms) if current.locked_until_ms else None)
 
 
 def unlock(user: Any) -> bool:
     """End the account's lock and clear all its counts. False if there was nothing to clear."""
-    return clear_passwords(user, and_codes=True)
+    return clear_counts(user, and_codes=True)
 
 
-def clear_passwords(user: Any, *, and_codes: bool = False) -> bool:
-    """Remove the counts of wrong passwords, and perhaps of wrong codes."""
-    locks = remove_counters(*(each for each in user_accounts(user) if and_codes or not each.startswith("check:")))
+def clear_counts(user: Any, *, and_codes: bool) -> bool:
+    """Remove the counts of wrong passwords, and perhaps of wrong codes. False if there were none."""
+    lock_ends = remove_counters(*user_accounts(user, and_codes=and_codes))
+    was_locked = any(lock_ends)
     if allauth.is_installed() and is_on():
+        counts = [allauth.LOGIN]
         # Anyone can change a password of their own, so that alone must not buy their address more guesses.
-        wanted = {allauth.LOGIN: True, allauth.ADDRESS: and_codes or any(locks), allauth.CODES: and_codes}
-        allauth.note_unlock(user, [count for count in wanted if wanted[count]])
-    if any(locks):
-        logger.info("Unlocked user:%s.", user_key(user.pk))
+        if and_codes or was_locked:
+            counts.append(allauth.ADDRESS)
+        if and_codes:
+            counts.append(allauth.CODES)
+        allauth.note_unlock(user, counts)
+    if was_locked:
+        logger.info("Unlocked %s.", user_target(user.pk).account)
         account_unlocked.send_robust(SignInCounter, user=user)
-    return bool(locks)
+    return bool(lock_ends)
 
 
 def remove_counters(*accounts: str) -> list[int]:
     """Delete counters, as a part of the site's transaction. For each that had failures: the end of its lock, or 0."""
     saving.save_waiting()
-    schema, states = counters.counters_schema(), progress.read(*accounts)
-    found = counters.remove(accounts)
-    for account, state in states.items():
-        if state.unsaved:
-            found[account] = [state.failures, state.locked_until_ms]
-        if state.failures or account in found:
-            progress.update(account, lambda each: each.unlock(schema))
-    return [until for failures, until in found.values() if failures and not 0 < until <= now_ms()]
+    in_store = progress.read(*accounts)
+    rows = counters.remove(accounts)
+    lock_ends = []
+    for account, current in zip(accounts, in_store, strict=True):
+        if current.failures or current.unsaved or account in rows:
+            progress.update(account, progress.Progress.unlock, counters.counters_schema())
+        count = current if current.unsaved else rows.get(account)
+        if count and count.failures and not 0 < count.locked_until_ms <= now_ms():
+            lock_ends.append(count.locked_until_ms)
+    return lock_ends
 
 
 alock_status = sync_to_async(lock_status)
@@ -122,9 +135,9 @@ def guard(user: Any, request: Any = None) -> Attempt:
 
     Raises `AccountLocked` before the block if the account is locked, and after it if this failure locks it.
     """
-    http, key = http_request(request), user_key(user.pk)
+    http = http_request(request)
     # The first count is one that a right password does not clear, or knowing it would buy endless guesses.
-    targets = [counters.Target(f"check:{key}", key), target_of(user.pk, user.password, http)]
+    targets = [user_target(user.pk, "check"), password_target(user.pk, user.password, http)]
     return Attempt(targets if is_on() else [], http, user)
 
 

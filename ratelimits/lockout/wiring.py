@@ -20,12 +20,15 @@ from django.db.models.signals import post_save
 from django.utils.module_loading import import_string
 from django.views.decorators.debug import sensitive_variables
 
+from ratelimits.exceptions import RateLimited
+from ratelimits.http.state import state_of
 from ratelimits.lockout import allauth
-from ratelimits.lockout.accounts import site_backends, target_of
+from ratelimits.lockout.accounts import site_backends
 from ratelimits.lockout.attempts import Attempt, http_request
-from ratelimits.lockout.backend import answering, first_with_sessions
+from ratelimits.lockout.backend import first_with_sessions
+from ratelimits.lockout.browsers import password_target
 from ratelimits.lockout.counters import site_connection
-from ratelimits.lockout.service import clear_passwords, is_on, is_wired
+from ratelimits.lockout.service import clear_counts, is_on, is_wired
 from ratelimits.utils import hooks
 from ratelimits.utils.log import report
 
@@ -75,13 +78,19 @@ def _counting_old_password(clean: Callable[[Any], str]) -> Any:
 
     @sensitive_variables()
     def wrapper(form: Any) -> str:
-        user, request = form.user, http_request(None)
+        user = form.user
         if not is_on() or user.pk is None:
             return clean(form)
-        incorrect = ValidationError(form.error_messages["password_incorrect"], "password_incorrect")
-        with answering(request, incorrect), Attempt([target_of(user.pk, user.password, request)], request, user) as it:
-            password = clean(form)
-            it.succeed()
+        request = http_request(None)
+        try:
+            with Attempt([password_target(user.pk, user.password, request)], request, user) as attempt:
+                password = clean(form)
+                attempt.succeed()
+        except RateLimited as error:
+            # The middleware answers with the refusal. To the form it looks like a wrong password.
+            if request:
+                state_of(request).set_refusal(error.refusal)
+            raise ValidationError(form.error_messages["password_incorrect"], "password_incorrect") from None
         return password
 
     return wrapper
@@ -98,18 +107,18 @@ def _unlocking(password_changed: Callable[..., None]) -> Any:
     @sensitive_variables()
     def wrapper(password: str, user: Any = None, *args: Any, **kwargs: Any) -> None:
         if getattr(user, "_ratelimits_existed", False):
-            _clear_counts(user)
+            _clear_password_counts(user)
         password_changed(password, user, *args, **kwargs)
 
     return wrapper
 
 
-def _clear_counts(user: Any) -> None:
+def _clear_password_counts(user: Any) -> None:
     alias = site_connection().alias
     try:
         # With a savepoint, so that an error leaves the site's transaction usable.
         with hooks.own_queries(alias, optional=True), transaction.atomic(alias):
-            clear_passwords(user)
+            clear_counts(user, and_codes=False)
     except Error:
         report("A password was changed, but the account's count could not be cleared.", exc_info=True)
 
