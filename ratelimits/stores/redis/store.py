@@ -20,6 +20,7 @@ from ratelimits.stores.base import FORMAT, PROBE, Answer, Change, Store, StoreDo
 from ratelimits.stores.redis.cluster import Cluster
 from ratelimits.stores.redis.connections import Command, CrossSlot, NotRun, Pool
 from ratelimits.utils.aio import run_sync
+from ratelimits.utils.caches import BoundedDict
 from ratelimits.utils.clock import now_ms
 
 _LEDGER = files("ratelimits.stores.redis").joinpath("ledger.lua").read_text(encoding="utf-8")
@@ -32,6 +33,16 @@ _SWAP = """
     for i, key in ipairs(KEYS) do redis.call('SET', key, ARGV[3 * i - 1], 'PX', ARGV[3 * i]) end
     return 1
 """
+# Returns 1 if the key held the value with the expected hash, and now has the new one.
+# Otherwise it returns what the key holds.
+_REPLACE = """
+    local old = redis.pcall('GET', KEYS[1])
+    if type(old) ~= 'string' then old = '' end
+    if redis.sha1hex(old) ~= ARGV[1] then return old end
+    if old ~= ARGV[2] then redis.call('SET', KEYS[1], ARGV[2], 'EX', ARGV[3]) end
+    return 1
+"""
+_SMALL_DOCUMENT = 512
 _TIME_IN, _ORDER = struct.Struct("<d"), struct.Struct("<BBddddddB???d40s")
 _TIME_OUT, _VERDICT = struct.Struct("<q"), struct.Struct("<5q")
 _LUA_LEDGER, _LUA_BUCKET = struct.Struct("<5dHHHBB"), struct.Struct("<5d")
@@ -78,6 +89,7 @@ class RedisStore(Store):
         self._is_sharded = False  # Whether a script can take the keys of only one hash tag.
         self._server: Pool | Cluster = pool
         self._knows_mode = cluster is None
+        self._last_written = BoundedDict[str, bytes]()
         self.prefix, self.description = prefix + FORMAT, description
 
     def use_cluster(self) -> None:
@@ -179,11 +191,24 @@ class RedisStore(Store):
         return list(run_sync(self._server.call(("MGET", *keys), aio=False))) if keys else []
 
     def edit(self, name: str, change: Callable[[bytes | None], bytes], seconds: int) -> None:
-        key = self._document(name)
-        while True:  # A swap fails only because another has succeeded.
+        """One trip if the document is small and still as this process last wrote it. Otherwise two."""
+        old = self._last_written.pop(name, None)
+        is_guess = old is not None
+        if not is_guess:
             [old] = self.read([name])
-            if (new := change(old)) == old or self._swap({key: (old, new, seconds * 1000)}):
+        while True:  # This repeats only because another edit has succeeded.
+            new = change(old)
+            if new == old and not is_guess:
                 return
+            expected = sha1(old or b"", usedforsecurity=False).hexdigest()
+            command = ("EVAL", _REPLACE, 1, self._document(name), expected, new, seconds)
+            reply = run_sync(self._server.call(command, aio=False))
+            if reply == 1:
+                break
+            old = reply or None
+            is_guess = False
+        if len(new) <= _SMALL_DOCUMENT:
+            self._last_written[name] = new
 
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
         """For budgets that share a hash tag."""
