@@ -8,7 +8,7 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.contrib.auth import load_backend
-from django.contrib.auth.backends import BaseBackend
+from django.contrib.auth.backends import BaseBackend, ModelBackend
 from django.contrib.auth.hashers import is_password_usable
 from django.core.exceptions import PermissionDenied
 from django.db import Error
@@ -122,6 +122,8 @@ class _SignIn:
 
     def _fits(self, backend: Any) -> bool:
         """Like Django, skip a backend that does not take these credentials."""
+        if type(backend) is ModelBackend:  # It takes any, and reading a signature is slow.
+            return True
         try:
             inspect.signature(backend.authenticate, **_UNEVALUATED).bind(self._request, **self._credentials)
         except TypeError:

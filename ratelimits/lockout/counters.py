@@ -61,19 +61,15 @@ class Row(NamedTuple):
     snapshot_ms: int | None
 
 
-def unique_key(pk_or_name: Any) -> str:
-    """A user's primary key or a name, as text that stands for nobody in any other tenant."""
-    return tenants.user_key(pk_or_name)
+# Turns a user's primary key, or a name, into text that stands for nobody in any other tenant.
+unique_key = tenants.user_key
+# Turns a counter's ``user_pk`` back into the primary key. It gives None for a user of another tenant.
+primary_key = tenants.local_key
 
 
 def user_target(pk: Any, kind: str = "user") -> Target:
     key = unique_key(pk)
     return Target(f"{kind}:{key}", key)
-
-
-def primary_key(user_pk: str) -> str | None:
-    """The user that a counter's ``user_pk`` names, or None if it is a user of another tenant."""
-    return tenants.local_key(user_pk)
 
 
 def for_this_tenant(write: Callable[[], None]) -> Callable[[], None]:

@@ -4,11 +4,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime
-from functools import lru_cache
 from typing import Any
 
 from asgiref.sync import sync_to_async
-from django.conf import settings
 
 from ratelimits.conf import get_conf, is_listed
 from ratelimits.core.decision import as_datetime
@@ -23,12 +21,6 @@ from ratelimits.utils.log import logger
 
 
 def is_wired() -> bool:
-    return _is_wired(tuple(settings.AUTHENTICATION_BACKENDS))
-
-
-@lru_cache(maxsize=1)
-def _is_wired(backends: tuple[str, ...]) -> bool:
-    """The argument is only there so that the answer is forgotten when the setting changes."""
     return is_listed("AUTHENTICATION_BACKENDS", "ratelimits.lockout.backend.LockoutBackend")
 
 

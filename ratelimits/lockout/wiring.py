@@ -124,12 +124,12 @@ def _clear_password_counts(user: Any) -> None:
 
 
 def _is_ours(path: Any) -> bool:
-    return is_wired() and path in settings.AUTHENTICATION_BACKENDS and path not in site_backends()
+    return path in settings.AUTHENTICATION_BACKENDS and path not in site_backends()
 
 
 def _sole_backend() -> str | None:
     """The backend that Django would take for granted if ours were not listed."""
-    paths = list(site_backends()) if is_wired() else []
+    paths = list(site_backends())
     return paths[0] if len(paths) == 1 else None
 
 
