@@ -110,7 +110,7 @@ class Search:
         self.matches = sorted(set(matches))[:MOST_MATCHES]
         if self.names and not self.matches:
             return [Target(_unknown_account(self._whole_name, exact=exact))]
-        return sorted(password_target(pk, password_hash, http) for pk, password_hash in self.matches)
+        return sorted({password_target(pk, password_hash, http) for pk, password_hash in self.matches})
 
     @sensitive_variables()
     def finish(self) -> None:
@@ -144,7 +144,7 @@ class Search:
 
     def _exactly(self, name: str) -> list[Match]:
         try:
-            return self._where(Q((self._fields[0], name)))
+            return self._where(**{self._fields[0]: name})
         except (ValidationError, ValueError):  # The user name is a number or a UUID, and this is not.
             return []
 
@@ -183,12 +183,12 @@ class Search:
         if key == "phone":
             with suppress(NotImplementedError):
                 return _as_matches(import_string("allauth.account.adapter.get_adapter")().get_user_by_phone(name))
-        return self._where(Q(emailaddress__email=name.lower())) if "@" in name else None
+        return self._where(emailaddress__email=name.lower()) if "@" in name else None
 
-    def _where(self, wanted: Q) -> list[Match]:
+    def _where(self, *conditions: Q, **lookups: str) -> list[Match]:
         # A site whose directory keeps the passwords may have dropped the field.
         password = "password" if getattr(self._users.model, "password", None) else Value(None, CharField())
-        return list(self._users.filter(wanted).values_list("pk", password))
+        return list(self._users.filter(*conditions, **lookups).values_list("pk", password))
 
 
 def _tidy(name: str) -> str:

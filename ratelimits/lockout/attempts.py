@@ -246,7 +246,7 @@ class Attempt:
             raise _locked(row, until_ms)
 
     def _save(self, write: Callable[..., Any], *args: Any) -> None:
-        """The methods below are called through this, once the site's transaction has ended."""
+        """Call ``write`` once the site's transaction has ended."""
         saving.save(partial(write, *args), self._state)
 
     def _save_success(self, row: Row, failures: int) -> None:

@@ -229,6 +229,24 @@ def test_a_document_of_the_wrong_type_is_replaced(redis_server):
     assert store.read(["name"]) == [b"new"]
 
 
+def test_an_edit_is_one_trip_unless_the_document_has_changed_meanwhile(redis_server):
+    store = open_store(redis_server.cache)
+    store.edit("name", lambda old: b"a", 60)
+    redis_server.client.config_resetstat()
+    store.edit("name", lambda old: old + b"b", 60)
+    commands = redis_server.client.info("commandstats")
+    assert commands["cmdstat_eval"]["calls"] == 1
+    assert "cmdstat_mget" not in commands
+
+    open_store(redis_server.cache).edit("name", lambda old: old + b"c", 60)
+    store.edit("name", lambda old: old[:2], 60)  # This would change nothing in what the store last wrote.
+    assert store.read(["name"]) == [b"ab"]
+
+    redis_server.client.flushall()
+    store.edit("name", lambda old: old or b"new", 60)
+    assert store.read(["name"]) == [b"new"]
+
+
 def test_settings_that_cannot_be_used_are_an_outage():
     options = {"CLIENT_CLASS": "django_redis.client.ShardClient"}
     store = open_store({"BACKEND": DJANGO_REDIS, "LOCATION": [f"redis://127.0.0.1:{free_port()}"], "OPTIONS": options})
