@@ -68,7 +68,8 @@ def _patch_django(setting: str = "AUTHENTICATION_BACKENDS", **kwargs: Any) -> No
 
 
 def _wrap(owner: object, name: str, decorator: Callable[[Any], Any]) -> None:
-    if method := getattr(owner, name, None):  # A system check reports what is missing.
+    method = getattr(owner, name, None)
+    if method:  # A system check reports what is missing.
         _patches.callback(setattr, owner, name, method)
         setattr(owner, name, wraps(method)(decorator(method)))
 
@@ -136,7 +137,8 @@ def _sole_backend() -> str | None:
 def _get_backend(user: Any) -> Any:
     if "backend" in user.__dict__:
         return user.__dict__["backend"]
-    if path := _sole_backend():  # Without this, `login(request, new_user)` raises.
+    path = _sole_backend()
+    if path:  # Without this, `login(request, new_user)` raises.
         return path
     raise AttributeError(f"{type(user).__name__!r} object has no attribute 'backend'")
 
