@@ -6,6 +6,7 @@ from calendar import monthrange
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
+from math import ceil
 from typing import Self
 
 from django.utils.translation import ngettext_lazy
@@ -149,6 +150,10 @@ class Rate:
     def capacity(self) -> int:
         """The most that the budget can hold at one time."""
         return self.burst or self.amount
+
+    def most_in(self, seconds: int) -> int:
+        """How much this lets through in that time or, if it is slots, at once."""
+        return self.amount * ceil(seconds / self.seconds) if self.seconds else self.amount
 
     def __str__(self) -> str:
         if self.period is None:

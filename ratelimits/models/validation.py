@@ -1,6 +1,5 @@
 """The one validation of policies, shared by ``full_clean()``, the admin, the policy file and the system checks."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -109,40 +108,25 @@ def _check_wiring(specs: Mapping[str, PolicySpec], tiers: Collection[str]) -> It
 
 
 def _check_references(field: str, references: Mapping[str, Collection[str]]) -> Iterator[Fault]:
-    circles = _circles(references)
+    circle = _("This leads back to the policy itself, directly or through other policies.")
     for name, others in references.items():
+        is_in_circle = name in _reachable(references, others)
         for other in others:
             if other not in references:
                 yield Fault(name, field, other, _("There is no such policy.") + _one_of(references))
-            elif circles[other] == circles[name]:
-                yield Fault(
-                    name, field, other, _("This leads back to the policy itself, directly or through other policies.")
-                )
+            elif is_in_circle and name in _reachable(references, [other]):
+                yield Fault(name, field, other, circle)
 
 
-def _circles(references: Mapping[str, Collection[str]]) -> dict[str, str]:
-    """A label for each name, shared by the names that lead to each other (Kosaraju's algorithm: linear time)."""
-    backwards: dict[str, list[str]] = defaultdict(list)
-    seen, finished = set(), []
-    stack = [(name, False) for name in references]
-    while stack:
-        name, done = stack.pop()
-        if done:
-            finished.append(name)
-        elif name not in seen:
+def _reachable(references: Mapping[str, Collection[str]], start: Iterable[str]) -> set[str]:
+    seen = set()
+    waiting = list(start)
+    while waiting:
+        name = waiting.pop()
+        if name not in seen:
             seen.add(name)
-            stack.append((name, True))
-            for other in references.get(name, ()):
-                backwards[other].append(name)
-                stack.append((other, False))
-    labels: dict[str, str] = {}
-    for label in reversed(finished):
-        waiting = [label]
-        while waiting:
-            if (name := waiting.pop()) not in labels:
-                labels[name] = label
-                waiting += backwards[name]
-    return labels
+            waiting += references.get(name, ())
+    return seen
 
 
 def _check_cap(spec: PolicySpec, wider: PolicySpec) -> Iterator[Fault]:
@@ -161,7 +145,7 @@ def _check_cap(spec: PolicySpec, wider: PolicySpec) -> Iterator[Fault]:
             if not rates and tier in spec.tiers:
                 yield Fault(spec.name, field, UNLIMITED, _("This is too high: %(reason)s.", reason=allows), cap=where)
             for rate in rates:
-                most = cap.amount * -(-rate.seconds // cap.seconds)
+                most = cap.most_in(rate.seconds)
                 if rate.seconds and rate.amount > most:
                     message = _("This can be at most %(most)s: %(reason)s.", most=f"{most:,}", reason=allows)
                     yield Fault(spec.name, field, str(rate), message, cap=where)
