@@ -38,6 +38,12 @@ def test_it_follows_a_change_and_the_sites_responder(client, settings):
     assert "Too Many Attempts." in client.get("/limits?format=markdown").text
 
 
+def test_a_site_with_no_template_engine_gets_the_page(client, settings):
+    settings.TEMPLATES = []
+    make_policy("api", "7/min", routes=["/api/items"])
+    assert "<code>GET,POST /api/items</code>" in client.get("/limits").text
+
+
 def test_it_tells_nothing_private(client):
     make_policy("hidden-shadow", "1/min", mode="shadow", routes=["/**"])
     make_policy("hidden-off", "1/min", mode="off", routes=["/**"])
