@@ -5,6 +5,7 @@ This may run the site's key, tier and plan functions.
 
 from collections.abc import Sequence
 from enum import Enum, auto
+from itertools import product
 from typing import NamedTuple
 
 from ratelimits.callers.caller import UNKNOWN, Caller
@@ -15,6 +16,7 @@ from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER, LiveOverride
 from ratelimits.rules.policies import LiveLimit, LivePolicy
 
 ORDINARY = "ordinary"
+_PRECEDENCE = (BLOCK, EXEMPT, RATE, TIER)
 _PART_NEEDED = {SIGNED_IN: "user", API_KEY: "api_key"}  # By a policy's `who`.
 
 
@@ -92,32 +94,31 @@ def terms(policy: LivePolicy, caller: Caller, key: str | None = None) -> Terms:
 
     Plans belong to the budget's ``key``, by default the caller's own, so they are the same for whoever asks.
     """
-    overrides = _overrides(policy, caller) if caller.rules.overrides.any else {}
-    if not (overrides or policy.varies):
+    override = deciding_override(policy, caller.overrides(policy)) if caller.rules.overrides.any else None
+    if not (override or policy.varies):
         return Terms(ORDINARY, policy.limits)
-    if BLOCK in overrides:
-        return Terms(BLOCK, (), overrides[BLOCK])
-    if EXEMPT in overrides:
-        return Terms(EXEMPT, (), overrides[EXEMPT])
+    if override and override.action in (BLOCK, EXEMPT):
+        return Terms(override.action, (), override)
     plans = _plans(policy, caller, key) if policy.plans else []
-    if RATE in overrides:
-        found = Terms(RATE, policy.own_limits(overrides[RATE].rate), overrides[RATE])
+    if override and override.action == RATE:
+        found = Terms(RATE, policy.own_limits(override.rate), override)
     else:
-        found = _by_tier(policy, caller, overrides.get(TIER), plans)
+        found = _by_tier(policy, caller, override, plans)
     return _from_billing_day(found, plans) if plans else found
 
 
-def _overrides(policy: LivePolicy, caller: Caller) -> dict[str, LiveOverride]:
-    """By action, the override that counts: one for this policy before one for all."""
-    overrides = caller.overrides(policy)
-    found: dict[str, LiveOverride] = {}
-    for override in overrides:
-        if override.policy == policy.pk:
-            found.setdefault(override.action, override)
-    for override in overrides:
-        if override.policy is None and (override.action != RATE or _is_same_kind(policy, override.rate)):
-            found.setdefault(override.action, override)
-    return found
+def deciding_override(policy: LivePolicy, overrides: Sequence[LiveOverride]) -> LiveOverride | None:
+    """Which of a caller's overrides counts. Of two with the same action, one for this policy beats one for all."""
+    if not overrides:
+        return None
+    for action, scope in product(_PRECEDENCE, (policy.pk, None)):
+        for override in overrides:
+            if override.action != action or override.policy != scope:
+                continue
+            is_rate_for_all = action == RATE and scope is None
+            if not is_rate_for_all or _is_same_kind(policy, override.rate):
+                return override
+    return None
 
 
 def _is_same_kind(policy: LivePolicy, rates: str) -> bool:

@@ -2,14 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache, partial
+from itertools import product
 from typing import NamedTuple
 from uuid import UUID
 
 from django.apps import apps
 from django.conf import settings
+from django.http import HttpRequest
 from django.urls import resolve
 from django.utils import translation
 from django.utils.text import get_text_list
@@ -17,11 +19,15 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 from rest_framework.authentication import BasicAuthentication, RemoteUserAuthentication, SessionAuthentication
 
-from ratelimits.conf import get_conf, has_middleware
+from ratelimits.callers.caller import Caller
+from ratelimits.conf import Conf, get_conf, has_middleware
 from ratelimits.core import policies as fields
 from ratelimits.core.policies import OFF
 from ratelimits.core.routes import METHODS, REST, Route
+from ratelimits.engine.evaluator import evaluate
+from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.matching import Matcher, RouteMatch
+from ratelimits.rules.overrides import Overrides
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.urlconf import Endpoint, all_endpoints, endpoint_of, named_policies
 
@@ -52,8 +58,10 @@ _UNCOUNTED = {
     fields.FAILURES: gettext_lazy("successful requests"),
     fields.BAD_CREDENTIALS: gettext_lazy("requests whose credentials are right or absent"),
 }
+Policies = tuple[LivePolicy, ...]
+Counting = Callable[..., set[LivePolicy]]
 # Each credential, with the enforced policies that may count a caller who sends it.
-Callers = tuple[tuple[str, tuple[LivePolicy, ...]], ...]
+Callers = tuple[tuple[str, Policies], ...]
 
 
 class Covered(NamedTuple):
@@ -63,7 +71,7 @@ class Covered(NamedTuple):
     path: str  # The endpoint's, or the part of it that a route singles out.
     methods: tuple[str, ...]  # Empty for every method.
     match: RouteMatch
-    policies: tuple[LivePolicy, ...]
+    policies: Policies
     callers: Callers
 
     def __str__(self) -> str:
@@ -204,28 +212,33 @@ def _site_keys(policy: LivePolicy) -> set[str]:
     return {part for part in policy.parts if part not in fields.PLAIN_PARTS and ":" not in part}
 
 
-def _counting(policies: tuple[LivePolicy, ...], credential: str, *, has_user: bool) -> list[LivePolicy]:
-    """Those that may count such a caller, as `applicable` finds them."""
-    has = {"user": has_user, "api_key": credential == TOKEN}
-    among = {fields.ANONYMOUS: credential == NONE, fields.SIGNED_IN: has_user, fields.API_KEY: credential == TOKEN}
-    found = [each for each in policies if among.get(each.spec.who, True) and all(has.get(p, True) for p in each.parts)]
-    enforced = {each.name: _site_keys(each) for each in found if each.enforced}
-    return [
-        each
-        for each in found
-        if not any(name in enforced and enforced[name] <= _site_keys(each) for name in each.spec.replaced_by)
-    ]
+def _counting(rules: RuleSet, policies: Policies, *, has_user: bool, has_key: bool) -> set[LivePolicy]:
+    """Those that count such a caller. The site's key functions may or may not find a value, so both are tried."""
+    caller = Caller(rules)
+    caller.request = HttpRequest()  # With no request, a policy's `who` would not be asked.
+    caller.user_pk = "1" if has_user else None
+    caller.auth = key = "key" if has_key else None
+    site_keys = {frozenset(_site_keys(policy)) for policy in policies}
+    counting = set()
+    for found_keys in site_keys:
+        caller.idents = {part: "sample" for policy in policies for part in policy.parts}
+        caller.idents |= {"user": caller.user_pk, "api_key": key}
+        caller.idents |= dict.fromkeys(set().union(*site_keys) - found_keys)
+        applying, _skipped = evaluate(caller, policies, set())
+        counting |= {each.policy for each in applying}
+    return counting
 
 
-def _cover(endpoint: Endpoint, method: str, match: RouteMatch) -> tuple[tuple[LivePolicy, ...], Callers]:
+def _cover(counting: Counting, endpoint: Endpoint, method: str, match: RouteMatch) -> tuple[Policies, Callers]:
     """The policies that are not always replaced here, and by credential those that are enforced."""
     matched = match.policies if has_middleware() or limits_itself(endpoint, method) else ()
-    counting = {each: _counting(matched, each, has_user=each != NONE) for each in CREDENTIALS}
-    possible = {*_counting(matched, TOKEN, has_user=False)}.union(*counting.values())
-    callers = {
-        credential: tuple(policy for policy in counting[credential] if policy.enforced)
-        for credential in (*credentials_read(endpoint, method), NONE)
-    }
+    possible = set()
+    for has_user, has_key in product((False, True), repeat=2):
+        possible |= counting(matched, has_user=has_user, has_key=has_key)
+    callers = {}
+    for credential in (*credentials_read(endpoint, method), NONE):
+        found = counting(matched, has_user=credential != NONE, has_key=credential == TOKEN)
+        callers[credential] = tuple(policy for policy in matched if policy in found and policy.enforced)
     if TOKEN in callers or PASSWORD in callers:
         callers[WRONG] = callers[NONE] if checks_before_authentication(endpoint, method) else ()
     return tuple(policy for policy in matched if policy in possible), tuple(callers.items())
@@ -234,6 +247,9 @@ def _cover(endpoint: Endpoint, method: str, match: RouteMatch) -> tuple[tuple[Li
 @lru_cache(maxsize=1)
 def coverage(matcher: Matcher) -> Coverage:
     """A matcher lasts as long as the policies and the URLs do."""
+    # With no settings and no overrides, none of the site's functions is called.
+    rules = RuleSet(Conf(), matcher, Overrides(b""), policies=matcher.policies)
+    counting = cache(partial(_counting, rules))  # Many endpoints have the same policies.
     found, strays = _places(matcher)
     rows: dict[tuple[str, tuple[str, ...]], Covered] = {}
     for endpoint, path in found:
@@ -242,7 +258,7 @@ def coverage(matcher: Matcher) -> Coverage:
             match = RouteMatch(matcher, request := endpoint.pretend_request(method, path))
             if match.likely_names:  # A view that picks its scope at run time is taken to pick its usual one.
                 match = RouteMatch(matcher, request, match.likely_names)
-            by_policies[_cover(endpoint, method, match)].append((method, match))
+            by_policies[_cover(counting, endpoint, method, match)].append((method, match))
         for (policies, callers), alike in by_policies.items():
             methods = tuple(method for method, _match in alike)
             row = Covered(endpoint, path, () if methods == _ANY_METHOD else methods, alike[0][1], policies, callers)

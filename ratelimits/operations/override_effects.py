@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from ipaddress import ip_network
-from math import ceil, inf
+from math import inf
 from typing import Any
 
 from django.utils.translation import gettext as _
@@ -14,12 +14,13 @@ from ratelimits.callers.caller import Caller
 from ratelimits.callers.credentials import find_key
 from ratelimits.core.addresses import parse_address
 from ratelimits.core.errors import InvalidValue
-from ratelimits.core.policies import ANONYMOUS, ANYONE, OFF, SHADOW, SIGNED_IN
-from ratelimits.core.rates import AT_ONCE, Rate
+from ratelimits.core.policies import ANONYMOUS, OFF, SHADOW
+from ratelimits.core.rates import Rate
 from ratelimits.core.subjects import Subject
-from ratelimits.engine.evaluator import ORDINARY, terms
+from ratelimits.engine.evaluator import ORDINARY, deciding_override, terms
 from ratelimits.models import Override, Policy, Tier
 from ratelimits.models.overrides import USER_KEY, find_user, timestamp
+from ratelimits.operations.coverage import NONE, WRONG, coverage
 from ratelimits.operations.identity import Identity, PretendCaller, typed_key
 from ratelimits.operations.overrides import in_words
 from ratelimits.operations.policy_effects import Reach, dropped_rates, rates_in_words
@@ -28,7 +29,6 @@ from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER, LiveOverride, Overrides, Row, stored_ident
 from ratelimits.rules.policies import LiveLimit, LivePolicy
 
-_PRECEDENCE = (BLOCK, EXEMPT, RATE, TIER)
 _MOST_NAMED = 10  # In one list.
 
 
@@ -57,7 +57,8 @@ def override_effects(
                 effects.append(copy % _words(each, after))
     if override.action in (RATE, TIER):
         effects += _limit_changes(override, pk, PretendCaller(before, who), caller)
-    effects += [*(_comes_first(each, after) for each in _ahead_of(pk, found)), _out_of_reach(override, after)]
+    effects += [_comes_first(each, after) for each in _in_its_place(override, pk, found, after) if each]
+    effects.append(_out_of_reach(override, after))
     return list(dict.fromkeys(filter(None, effects)))
 
 
@@ -65,9 +66,9 @@ def why_no_effect(override: Override, rules: RuleSet) -> str:
     """For a saved one that has not expired, or "". It makes no query, so it knows nothing of a user's keys."""
     if override.is_for_deleted_user:
         return _("No effect: this user has been deleted.")
-    for each in _ahead_of(override.pk, _in_force(override, rules)):
-        if each.policy in (None, override.policy_id):
-            return _comes_first(each, rules)
+    others = _in_its_place(override, override.pk, _in_force(override, rules), rules)
+    if others and None not in others:
+        return _comes_first(next(filter(None, others)), rules)
     return _own_policy_fault(override, rules)
 
 
@@ -94,19 +95,15 @@ def _in_force(override: Override, rules: RuleSet) -> list[LiveOverride]:
     return [each for each in first if each in last]
 
 
-def _ahead_of(pk: int, found: Sequence[LiveOverride]) -> Iterator[LiveOverride]:
-    """Those that take this one's place under at least one policy."""
-    known = (each for each in found if each.action in _PRECEDENCE)
-    ranked = sorted(known, key=lambda each: (_PRECEDENCE.index(each.action), each.policy is None))
-    if not (own := next((each for each in ranked if each.pk == pk), None)):
-        return
-    for each in ranked[: ranked.index(own)]:
-        meet = None in (each.policy, own.policy) or each.policy == own.policy
-        agree = each.action == own.action in (BLOCK, EXEMPT)
-        # For all policies, a rate and an `at once` limit each go to the policies of their own kind.
-        apart = each.action == own.action and not each.policy and (AT_ONCE in each.rate) != (AT_ONCE in own.rate)
-        if meet and not agree and not apart:
-            yield each
+def _in_its_place(override: Override, pk: int, found: list[LiveOverride], rules: RuleSet) -> list[LiveOverride | None]:
+    """For each policy that the override is meant for, the one that counts instead, or None if it has its way."""
+    own = [each for each in found if each.pk == pk]
+    others = []
+    for policy in _policies(override, rules) if len(found) > 1 else ():
+        if deciding_override(policy, own) and (first := deciding_override(policy, found)):
+            has_same_effect = first.pk == pk or first.action == override.action in (BLOCK, EXEMPT)
+            others.append(None if has_same_effect else first)
+    return others
 
 
 def _words(override: LiveOverride, rules: RuleSet) -> str:
@@ -189,8 +186,7 @@ def _rates(limits: Sequence[LiveLimit]) -> list[Rate]:
 
 def _most(rates: Sequence[Rate], seconds: int) -> float:
     """The most requests that the rates let through in that time or, for 0 seconds, at once."""
-    alike = (rate for rate in rates if bool(rate.seconds) == bool(seconds))
-    return min((rate.amount * (ceil(seconds / rate.seconds) if seconds else 1) for rate in alike), default=inf)
+    return min((rate.most_in(seconds) for rate in rates if bool(rate.seconds) == bool(seconds)), default=inf)
 
 
 def _allows_more(rates: Sequence[Rate], others: Sequence[Rate]) -> bool:
@@ -199,18 +195,26 @@ def _allows_more(rates: Sequence[Rate], others: Sequence[Rate]) -> bool:
 
 def _limit_changes(override: Override, pk: int, before: PretendCaller, after: PretendCaller) -> list[str]:
     """A raise under the one policy that was chosen is what its author expects. Any other change is named."""
-    lowered, others, raised = [], [], {}
+    is_rate_for_all = override.action == RATE and not override.policy
+    lowered = []
+    others = []
+    raised = {}
     for policy in _policies(override, after.rules):
-        old, new = terms(policy, before), terms(policy, after)
-        if not new.override or new.override.pk != pk or (policy.spec.who == ANONYMOUS and after.who.user):
+        old = terms(policy, before)
+        new = terms(policy, after)
+        is_for_others = policy.spec.who == ANONYMOUS and after.who.user
+        if is_for_others or not new.override or new.override.pk != pk:
             continue
-        rates, usual = _rates(new.limits), {policy.name: old.limits}
+        rates = _rates(new.limits)
+        usual = {policy.name: old.limits}
         if old.basis == ORDINARY and not after.who.user:  # Whoever uses this address or key may be in any tier.
             label = _("%(policy)s (for tier %(tier)s)")
             usual |= {label % {"policy": policy.name, "tier": tier}: each for tier, each in policy.tiers.items()}
-        for name, was in ((name, _rates(limits)) for name, limits in usual.items()):
+        for name, limits in usual.items():
+            was = _rates(limits)
             values = {"policy": name, "old": rates_in_words(was), "new": rates_in_words(rates)}
-            lowers, raises = _allows_more(was, rates), _allows_more(rates, was)
+            lowers = _allows_more(was, rates)
+            raises = _allows_more(rates, was)
             if raises:
                 raised[policy] = rates
             if lowers and not raises:
@@ -219,27 +223,29 @@ def _limit_changes(override: Override, pk: int, before: PretendCaller, after: Pr
                 others.append(
                     _("It replaces all of this caller's limits under %(policy)s (%(old)s) with %(new)s.") % values
                 )
-            elif raises and override.action == RATE and not override.policy:
+            elif raises and is_rate_for_all:
                 others.append(_("It raises this caller's limit under %(policy)s from %(old)s to %(new)s.") % values)
     effects = lowered + others
-    if effects and override.action == RATE and not override.policy:
+    if effects and is_rate_for_all:
         effects.insert(0, _("No policy is chosen, so this rate is for all policies. To change only one, choose it."))
     return effects + list(_caps(raised, after))
 
 
 def _caps(raised: dict[LivePolicy, list[Rate]], caller: PretendCaller) -> Iterator[str]:
-    """The wider policies that will not let the caller reach a raised limit."""
-    live = [each for each in caller.rules.policies.values() if each.spec.mode != OFF] if raised else []
-    reach = Reach.of(each.spec for each in live)
-    covered = {each: set(map(str, reach.endpoints[each.name])) for each in live}
-    for wider in (each for each in live if each.enforced and not (each.spec.depends_on_outcome or each.spec.cost)):
-        allowed = _rates(terms(wider, caller).limits)
-        for policy, rates in raised.items():
-            own, other = covered[policy], covered[wider]
-            is_wider = wider.name == policy.spec.capped_by or (own & other and len(other) >= len(own))
-            applies = wider.spec.who in (ANYONE, policy.spec.who, caller.who.user and SIGNED_IN)
-            replaces = policy.name in wider.spec.replaced_by or wider.name in policy.spec.replaced_by
-            too_high = any(rate.amount > _most(allowed, rate.seconds) for rate in rates) if rates else allowed
-            if is_wider and applies and too_high and not replaces:
+    """The wider policies, which count all that a raised one does, and will not let the caller reach its limit."""
+    rules = caller.rules
+    samples = {sample for row in coverage(rules.matcher).rows for sample in row.callers} if raised else set()
+    together = [set(each) for credential, each in samples if not (caller.who.user and credential in (NONE, WRONG))]
+    for policy, rates in raised.items():
+        with_policy = [each for each in together if policy in each]
+        wider = set.intersection(*with_policy) if with_policy else set()
+        if cap := rules.policies.get(policy.spec.capped_by):
+            wider.add(cap)
+        for other in sorted(wider, key=lambda each: each.name):
+            allowed = _rates(terms(other, caller).limits)
+            counts_each_request = other.enforced and not (other.spec.depends_on_outcome or other.spec.cost)
+            is_alternative = policy.name in other.spec.replaced_by or other.name in policy.spec.replaced_by
+            is_tighter = any(rate.amount > _most(allowed, rate.seconds) for rate in rates) if rates else allowed
+            if counts_each_request and is_tighter and not is_alternative:
                 effect = _("Policy %(policy)s covers these requests too, and still allows this caller only %(rates)s.")
-                yield effect % {"policy": wider.name, "rates": rates_in_words(allowed)}
+                yield effect % {"policy": other.name, "rates": rates_in_words(allowed)}
