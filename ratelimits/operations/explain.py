@@ -18,9 +18,9 @@ from ratelimits.core.decision import Refusal, as_datetime, whole_seconds
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.orders import BANNED, PEEK
 from ratelimits.core.policies import ANONYMOUS, OFF, SIGNED_IN
-from ratelimits.core.routes import METHODS
-from ratelimits.engine.charges import Charges, applicable
-from ratelimits.engine.evaluator import Applies, terms
+from ratelimits.core.routes import METHODS, Route
+from ratelimits.engine.charges import Charges
+from ratelimits.engine.evaluator import Applies, Reason, Skipped, evaluate, replacements
 from ratelimits.engine.limiter import get_limiter
 from ratelimits.http.flow import is_operator
 from ratelimits.http.unresolved import is_redirected_by_django
@@ -41,13 +41,8 @@ from ratelimits.operations.simulation import (
 )
 from ratelimits.operations.usage import tier_in_words
 from ratelimits.rules.matching import RouteMatch
-from ratelimits.rules.overrides import BLOCK
 from ratelimits.rules.policies import LivePolicy
-from ratelimits.utils.clock import now_ms
 from ratelimits.utils.urlconf import Naming, endpoint_of
-
-# What each policy needs to know of the request and was not given. None stands for the blocks on the whole site.
-Needs = dict[LivePolicy | None, set[str]]
 
 
 class Missing(NamedTuple):
@@ -64,32 +59,42 @@ class Applied(NamedTuple):
     checked: str
     limits: str
     gauges: list[Gauge]  # Empty where it is not known which budget counts.
+    needs: set[str]  # What it takes to tell whether this policy refuses the request, and was not given.
 
 
 def explain(
     method: str, path: str, *subjects: str, credential: str = "", headers: str = "", body: str = ""
 ) -> "Explanation":
     """With no subject the caller is anonymous. With no ``credential``, each that the user could send is tried."""
-    rules, simulation = current_rules(), simulate(method, path, headers, body)
+    rules = current_rules()
+    simulation = simulate(method, path, headers, body)
     who = identify(rules, *(each for each in subjects if each != ANY_KEY))
     if who.is_range:
         raise InvalidValue(_("A request comes from one IP address. Give an address in place of the range."))
-    known = PretendCaller(rules, who)
-    read = coverage.credentials_read(endpoint_of(simulation.resolved), simulation.method)
     if ANY_KEY in subjects or (API_KEY in who.idents and credential != NONE):
         credential = TOKEN
     elif credential not in ("", NONE, TOKEN) and not (credential in CREDENTIALS and who.user):
         raise InvalidValue(_("Name the user whose session or password the request carries."))
-    usable = [each for each in read if each != TOKEN or known.auth or known.oauth_tokens] or read or [SESSION]
-    tried = [credential] if credential else usable if who.user else [NONE]
+
+    known = PretendCaller(rules, who)
+    read = coverage.credentials_read(endpoint_of(simulation.resolved), simulation.method)
+    if credential or not who.user:
+        tried = [credential or NONE]
+    else:
+        has_token = known.auth or known.oauth_tokens
+        tried = [each for each in read if each != TOKEN or has_token] or read or [SESSION]
     answers = {each: Explanation(known, simulation, each, is_read=each in read) for each in tried}
 
     result = max(answers.values(), key=lambda each: (bool(each.refused), len(each.missing), len(each.applied)))
     cases = [f"{CREDENTIALS[name]}: {each.outcome}" for name, each in answers.items()]
-    if len({(each.refused, *(one.what for one in each.missing)) for each in answers.values()}) > 1:
+    if (
+        len({(each.refused, bool(each.assumptions), *(one.what for one in each.missing)) for each in answers.values()})
+        > 1
+    ):
         result.depends_on([Missing("credential", _("how the user signs in"), _("Choose the credential."))], cases)
     sends_credentials = any(map(simulation.headers.get, ("HTTP_AUTHORIZATION", "HTTP_COOKIE")))
-    if (sends_credentials or who.idents.keys() & {"user", *rules.conf.keys}) and not (who.user or credential):
+    may_be_signed_in = sends_credentials or who.idents.keys() & {"user", *rules.conf.keys}
+    if may_be_signed_in and not (who.user or credential):
         advice = _("Add the user or the API key to the caller, or choose that there is no valid credential.")
         result.depends_on([Missing("caller", _("who sends it"), advice)], cases)
     if credential == TOKEN and not (who.user or who.key):
@@ -100,18 +105,20 @@ def explain(
 
 
 class Explanation:
-    """The answer to one request with one credential. ``is_read`` says whether the view reads that credential."""
+    """The answer for one credential."""
 
     def __init__(self, known: PretendCaller, given: Simulation, credential: str, *, is_read: bool) -> None:
-        self.rules, who = known.rules, known.who
+        self.rules = known.rules
         self.simulation = seen = _as_the_view_sees(given, known, credential if is_read else NONE)
         self.endpoint = endpoint = endpoint_of(seen.resolved)
         naming = endpoint.naming(seen.method, seen.user) if endpoint else Naming()
         self.match = self.rules.matcher.match(seen.request(), naming.scopes if naming.dynamic else ())
-        self.caller = f"{who} ({CREDENTIALS[credential]})".strip() if str(who) or credential != NONE else _("anonymous")
+        is_named = str(known.who) or credential != NONE
+        self.caller = f"{known.who} ({CREDENTIALS[credential]})".strip() if is_named else _("anonymous")
         self.tier = tier_in_words(self._new_caller())
         self.refused: tuple[int, str | None] | None = None  # The status and the policy.
         self.missing: list[Missing] = []
+        self.assumptions: list[str] = []
         self.cases: list[str] = []  # Where it depends, the answers that can be told.
         self.applied: list[Applied] = []
         self.others: Pairs = []  # With why each does not apply.
@@ -134,11 +141,13 @@ class Explanation:
             self._check()
 
     def depends_on(self, missing: list[Missing], cases: list[str]) -> None:
-        self.missing, self.cases, self.refused = missing + self.missing, cases, None
+        self.missing = missing + self.missing
+        self.cases = cases
+        self.refused = None
         self.outcome = _("It depends on %s.") % get_text_list([each.what for each in self.missing], _("and"))
 
     def _new_caller(self) -> SimulatedCaller:
-        """Each keeps its own record of what it was asked for."""
+        """Each keeps its own record of what it could not tell."""
         caller = SimulatedCaller(self.rules, self.simulation, self.match)
         caller.identify()
         return caller
@@ -153,136 +162,127 @@ class Explanation:
         return ""
 
     def _check(self) -> None:
-        needs, endpoint = self._needs(), self.endpoint
-        pairs = self._list_policies(needs)
+        caller = self._new_caller()
+        counting: set[str] = set()
+        applying, skipped = evaluate(caller, self.match.policies, counting)
+        self.applied = [self._describe(each) for each in applying]
+        if gauges := [gauge for each in self.applied for gauge in each.gauges]:
+            stores = Stores(self.rules)
+            stores.read(gauges)
+            self.notes += stores.notes
+        self.others = [(each.policy, _why_skipped(each, caller, counting)) for each in skipped]
+        self.others += _not_covering(caller, self.match)
+
         if self.match.missing:
             self.refused = 503, self.match.missing
             self.outcome = _("Refused (503): the policy %s is missing or broken.") % self.match.missing
         else:
-            needs = {policy: each for policy, each in needs.items() if not policy or policy.enforced}
-            missing = [self._ask_for(need, needs) for need in sorted(set().union(*needs.values()))]
-            if refusal := self._refusal([pair for pair in pairs if not needs.get(pair[0])]):
-                self.refused, self.outcome, self.missing = (refusal.status, refusal.policy), _in_words(refusal), missing
-                case = _("It is refused in any case, but what was not given may bring another refusal first.")
-                self.cases = [case] if missing else []
-            elif missing:
-                self.depends_on(missing, [_("Nothing else would refuse it now.")])
-            else:
-                self.outcome = _("Allowed now.") if pairs else _("Allowed: no policy applies.")
-        if self.refused and endpoint and not coverage.checks_before_authentication(endpoint, self.simulation.method):
+            self._decide(caller, applying)
+            self._state_assumptions(caller, applying)
+        if self.refused and not self._is_checked_before_authentication():
             self.notes.append(_("There is no RateLimitMiddleware, so the view's own 401 or 403 would come first."))
 
-    def _needed_by_blocks(self) -> set[str]:
+    def _is_checked_before_authentication(self) -> bool:
+        return not self.endpoint or coverage.checks_before_authentication(self.endpoint, self.simulation.method)
+
+    def _describe(self, applies: Applies) -> Applied:
+        policy, key, held = applies
         caller = self._new_caller()
-        if self.rules.overrides.blocks_by_identity:
-            caller.overrides()
-        return caller.unknown
-
-    def _needs(self) -> Needs:
-        # The actions and policies of the overrides that an address which was not given may have.
-        rows = self.rules.overrides.rows() if self.simulation.address is None else ()
-        by_address = {
-            (action, policy)
-            for _pk, subject, action, policy, _rate, _tier, until in rows
-            if subject.startswith("ip:") and (until is None or until * 1000 > now_ms())
-        }
-        needs: Needs = {None: self._needed_by_blocks() | ({ADDRESS} if (BLOCK, None) in by_address else set())}
-        for policy in self.match.policies:
-            caller, (is_replaced, doubts) = self._new_caller(), self._is_replaced(policy)
-            pairs = [] if is_replaced else applicable(caller, [policy], set())
-            budgets = Charges(caller, pairs, action=PEEK).budgets if pairs else []
-            own = needs[policy] = caller.unknown | doubts
-            in_key = not self.simulation.address and any(UNKNOWN_ADDRESS in budget.key for budget in budgets)
-            overridden = any(pk == policy.pk or (pk is None and action != BLOCK) for action, pk in by_address)
+        evaluate(caller, [policy], set())  # So that `unknown` has what this policy alone needs.
+        needs = caller.unknown
+        if held.limits:
+            needs.update(self.simulation.not_given(policy.parts))
             # The address also stands in for a value that is missing, and then it is the value to ask for.
-            if (in_key and (not own or "ip" in policy.parts)) or (pairs and overridden):
-                own.add(ADDRESS)
-        return needs
+            if not self.simulation.address and UNKNOWN_ADDRESS in key and ("ip" in policy.parts or not needs):
+                needs.add(ADDRESS)
+        gauges = [Gauge(policy, key, limit, held) for limit in held.limits if key and not needs]
 
-    def _is_replaced(self, policy: LivePolicy) -> tuple[bool, set[str]]:
-        """With what was not given and could change that. Only the site's keys can: other parts are never missing."""
-        is_replaced, doubts = False, set[str]()
-        for other in self.match.policies:
-            if other.enforced and other.name in policy.spec.replaced_by:
-                caller, keys_only = self._new_caller(), self._new_caller()
-                applies = bool(applicable(caller, [other], set()))
-                for part in self.rules.conf.keys.keys() & other.parts:
-                    keys_only.ident(part)
-                unknown = caller.unknown & keys_only.unknown
-                if applies and not unknown:
-                    return True, set()
-                is_replaced, doubts = is_replaced or applies, doubts | unknown
-        return is_replaced, doubts
+        facts = []
+        if held.limits:
+            rates = ", ".join(limit.rate.in_words() for limit in held.limits)
+            facts = [rates, coverage.counted_per(policy), *coverage.statuses_and_ban(policy)]
+        facts.append(terms_in_words(held))
+        if held.limits and policy.spec.cost:
+            cost = caller.cost(policy.spec.cost)  # If it fails, that adds to the needs.
+            facts.append("" if needs else _("this request counts as %d") % cost)
+        matched = self.match.matched.get(policy.name)
+        because = _("Its route %s matches.") % matched[0] if matched else _("The view names it.")
+        checked = _("After authentication") if policy.needs_identity else _("Before authentication")
+        return Applied(policy, because, checked, "; ".join(filter(None, facts)), gauges, needs)
 
-    def _refusal(self, pairs: list[Applies]) -> Refusal | None:
-        caller, endpoint = self._new_caller(), self.endpoint
-        if self._needed_by_blocks():  # So a block on one of the site's keys is in doubt.
-            caller.idents = dict.fromkeys(self.rules.conf.keys) | self.simulation.idents
-        stages = [(caller, pairs)]
-        if endpoint and (endpoint.is_drf or endpoint.operations):
-            by_address_first = coverage.checks_before_authentication(endpoint, self.simulation.method)
+    def _decide(self, caller: SimulatedCaller, applying: list[Applies]) -> None:
+        """Only the policies that need nothing more get a say."""
+        in_doubt = [each for each in self.applied if each.needs and each.policy.enforced]
+        needs = {need for each in in_doubt for need in each.needs}
+        missing = [self._ask_for(need, in_doubt) for need in sorted(needs)]
+        certain = [each for each, described in zip(applying, self.applied, strict=True) if not described.needs]
+        if refusal := self._refusal(caller, certain):
+            self.refused = refusal.status, refusal.policy
+            self.outcome = _in_words(refusal)
+            self.missing = missing
+            if missing:
+                self.cases = [_("It is refused in any case, but what was not given may bring another refusal first.")]
+        elif missing:
+            self.depends_on(missing, [_("Nothing else would refuse it now.")])
         else:
-            by_address_first = bool(self.simulation.user)
-        if by_address_first:
-            unidentified = SimulatedCaller(self.rules, self.simulation, self.match)
-            stages.insert(0, (unidentified, [pair for pair in pairs if not pair[0].needs_identity]))
-        decisions = (get_limiter(self.rules).decide(Charges(*stage, action=PEEK)) for stage in stages)
-        return next((decision.refusal for decision in decisions if decision.refusal), None)
+            self.outcome = _("Allowed now.") if applying else _("Allowed: no policy applies.")
 
-    def _ask_for(self, need: str, needs: Needs) -> Missing:
-        policies = [policy for policy in needs if need in needs[policy]]
-        header = need.removeprefix("HTTP_").replace("_", "-").title()
+    def _refusal(self, caller: SimulatedCaller, applying: list[Applies]) -> Refusal | None:
+        limiter = get_limiter(self.rules)
+        if self.endpoint and (self.endpoint.is_drf or self.endpoint.operations):
+            has_address_stage = self._is_checked_before_authentication()
+        else:
+            has_address_stage = bool(self.simulation.user)
+        if has_address_stage:
+            unidentified = SimulatedCaller(self.rules, self.simulation, self.match)
+            early = [each for each in applying if not each.policy.needs_identity]
+            if refusal := limiter.decide(Charges(unidentified, early, action=PEEK)).refusal:
+                return refusal
+        return limiter.decide(Charges(caller, applying, action=PEEK)).refusal
+
+    def _state_assumptions(self, caller: SimulatedCaller, applying: list[Applies]) -> None:
+        """Say what else could change the answer: what the site's functions may read, and overrides."""
+        seen = self.simulation
+        conf = self.rules.conf
+        asked_keys = caller.idents.keys() - seen.idents.keys()
+        has_functions = any(each.policy.spec.cost or (each.policy.tiers and conf.tier) for each in applying)
+        if has_functions or asked_keys & conf.keys.keys():
+            self.cases.append(_("The site's own functions got only what you gave, and nothing from middleware."))
+            if not seen.address:
+                self.assumptions.append(_("no IP address"))
+            if seen.lacks_body:
+                self.assumptions.append(_("no body"))
+            self.assumptions.append(_("no other headers"))
+        overrides = self.rules.overrides
+        if not seen.address and any(subject.startswith("ip:") for _pk, subject, *_rest in overrides.rows()):
+            self.assumptions.append(_("no override for the caller's address"))
+        if seen.key is SOME_KEY and API_KEY in overrides.identity_kinds:
+            self.assumptions.append(_("no override for the API key"))
+        if not self.assumptions:
+            return
+        sentence = _("This assumes %s.") % get_text_list([*self.assumptions], _("and"))
+        if self.missing and not self.refused:
+            self.cases[0] += f" {sentence}"  # It qualifies "Nothing else would refuse it now."
+        else:
+            self.outcome += f" {sentence}"
+
+    def _ask_for(self, need: str, in_doubt: list[Applied]) -> Missing:
+        policies = dict.fromkeys(each.policy for each in in_doubt if need in each.needs)
+        header = need.removeprefix("header:").title()
         as_header = _("Give it as “%(name)s: value”, or as “%(name)s:” if the request has none.") % {"name": header}
+        failed = _("It failed on what was given. Give what it reads, unless only a real request has that.")
         where, what, advice = {
             ADDRESS: ("address", _("the IP address"), _("Give the address that the request comes from.")),
             BODY: ("body", _("the body"), _("Give the body as JSON or form data, or as {} if there is none.")),
             API_KEY: ("caller", _("the API key"), _("Add the key to the caller, as in api_key:KEY.")),
             PLAN: ("caller", _("the customer's plan"), _("Give the customer's name, and not its fingerprint.")),
-            SITE_CODE: ("caller", _("what the site's own code finds"), _("Only a real request can tell.")),
+            SITE_CODE: ("caller", _("what the site's own code finds"), failed),
         }.get(need, ("headers", _("the header %s") % header, as_header))
-        parts = {part for policy in policies if policy for part in policy.parts} - self.simulation.idents.keys()
-        if need == SITE_CODE and (keys := sorted(parts & self.rules.conf.keys.keys())):
+        parts = {part for policy in policies for part in policy.parts}
+        keys = sorted((parts & self.rules.conf.keys.keys()) - self.simulation.idents.keys())
+        if need == SITE_CODE and keys:
             advice = _("Add its value to the caller, as in %s.") % ", ".join(f"{key}:VALUE" for key in keys)
-        names = [policy.name if policy else _("a block on the whole site") for policy in policies]
-        return Missing(where, what, _("Needed for: %s.") % ", ".join(names) + f" {advice}")
-
-    def _list_policies(self, needs: Needs) -> list[Applies]:
-        """Say of each policy whether it applies, and why. Returns those that do."""
-        rules, match, caller = self.rules, self.match, self._new_caller()
-        counting: set[str] = set()
-        pairs = applicable(caller, match.policies, counting)
-        self.applied = [self._applied(policy, key, caller, needs[policy]) for policy, key, _terms in pairs]
-        if gauges := [gauge for each in self.applied for gauge in each.gauges]:
-            (stores := Stores(rules)).read(gauges)
-            self.notes += stores.notes
-        views = self.endpoint.url_names if self.endpoint else ()
-        near = {name: str(route) for route, name in rules.matcher.routes.find(METHODS, match.paths(caller.http), views)}
-        applying, enforced = (
-            {each.policy for each in pairs},
-            {name for name in counting if rules.policies[name].enforced},
-        )
-        rest = [policy for policy in rules.policies.values() if policy not in applying]
-        rest.sort(key=lambda policy: policy.name not in near and policy.name not in match.names)
-        self.others = [(policy, _why_not(policy, caller, match, enforced, near)) for policy in rest]
-        return pairs
-
-    def _applied(self, policy: LivePolicy, key: str, caller: SimulatedCaller, needs: set[str]) -> Applied:
-        held, spec, matched = terms(policy, caller), policy.spec, self.match.matched.get(policy.name)
-        rates = ", ".join(limit.rate.in_words() for limit in held.limits)
-        facts = [rates, coverage.counted_per(policy), *coverage.statuses_and_ban(policy)] if held.limits else []
-        cost = _("this request counts as %d") % caller.cost(spec.cost) if spec.cost and not needs else ""
-        # What is left does not depend on what only the cost needs.
-        applicable(without_cost := self._new_caller(), [policy], set())
-        terms(policy, without_cost)
-        has_address = self.simulation.address or not (ADDRESS in needs or UNKNOWN_ADDRESS in key)
-        is_known = key and has_address and needs.isdisjoint(without_cost.unknown)
-        return Applied(
-            policy,
-            _("Its route %s matches.") % matched[0] if matched else _("The view names it."),
-            _("After authentication") if policy.needs_identity else _("Before authentication"),
-            "; ".join(filter(None, [*facts, terms_in_words(held), cost])),
-            [Gauge(policy, key, limit, held) for limit in held.limits if is_known],
-        )
+        return Missing(where, what, _("Needed for: %s.") % ", ".join(policy.name for policy in policies) + f" {advice}")
 
 
 def _as_the_view_sees(given: Simulation, known: PretendCaller, credential: str) -> Simulation:
@@ -313,27 +313,37 @@ def _in_words(refusal: Refusal) -> str:
     return _("Refused (%(status)d) by %(policy)s: %(reason)s") % details
 
 
-def _why_not(
-    policy: LivePolicy, caller: SimulatedCaller, match: RouteMatch, counting: set[str], near: dict[str, str]
-) -> str:
-    spec, name = policy.spec, policy.name
-    if spec.mode == OFF:
+def _why_skipped(skipped: Skipped, caller: SimulatedCaller, counting: set[str]) -> str:
+    if skipped.reason is Reason.NO_KEY:
+        return _("It counts per %s, and this request has none.") % coverage.part_in_words(skipped.missing)
+    if skipped.reason is Reason.REPLACED:
+        return _("It is replaced by %s.") % ", ".join(replacements(skipped.policy, caller, counting))
+    only = {ANONYMOUS: _("It is only for anonymous callers."), SIGNED_IN: _("It is only for signed-in users.")}
+    return only.get(skipped.policy.spec.who, _("It is only for callers with an API key."))
+
+
+def _not_covering(caller: SimulatedCaller, match: RouteMatch) -> Pairs:
+    """The policies that do not cover the request, each with why. Those that come nearest are first."""
+    views = match.endpoint.url_names if match.endpoint else ()
+    found = caller.rules.matcher.routes.find(METHODS, match.paths(caller.http), views)
+    near = {name: route for route, name in found}
+    rest = [policy for policy in caller.rules.policies.values() if policy not in match.policies]
+    rest.sort(key=lambda policy: policy.name not in near and policy.name not in match.names)
+    return [(policy, _why_not_covering(policy, match, near.get(policy.name))) for policy in rest]
+
+
+def _why_not_covering(policy: LivePolicy, match: RouteMatch, near: Route | None) -> str:
+    name = policy.name
+    if policy.spec.mode == OFF:
         return _("It is off.")
-    if name not in match.matched and name not in match.names:
-        if name in near:
-            return _("Its route %s is for other methods.") % near[name]
-        return (
-            _("None of its routes matches.") if spec.routes else _("It has no routes, and the view does not name it.")
-        )
     if name in match.spared:
         return _("Looking at one's usage spends none of it.")
     if name in match.ignoring_asset:
         return _("It counts the whole site's 404s, which leaves out the files that browsers fetch for a page.")
-    if name in match.excluded:
+    if name in match.matched or name in match.names:
         return _("It excludes %s.") % match.excluded[name]
-    if not caller.is_among(spec.who):
-        only = {ANONYMOUS: _("It is only for anonymous callers."), SIGNED_IN: _("It is only for signed-in users.")}
-        return only.get(spec.who, _("It is only for callers with an API key."))
-    if missing := [coverage.part_in_words(part) for part in spec.per if not caller.ident(part, policy)]:
-        return _("It counts per %s, and this request has none.") % ", ".join(missing)
-    return _("It is replaced by %s.") % ", ".join(sorted(counting.intersection(spec.replaced_by)))
+    if near:
+        return _("Its route %s is for other methods.") % near
+    if policy.spec.routes:
+        return _("None of its routes matches.")
+    return _("It has no routes, and the view does not name it.")

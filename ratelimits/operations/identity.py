@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product, zip_longest
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
 from ratelimits.engine.activity_documents import Refused
 from ratelimits.models.overrides import USER_KEY, find_user, key_named, stored_subject, user_subject
 from ratelimits.operations.activity import SPANS, RefusedCaller, describe, kept_refusals
-from ratelimits.operations.simulation import ADDRESS, SimulatedCaller, Simulation
+from ratelimits.operations.simulation import SimulatedCaller, Simulation
 from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.policies import LivePolicy
@@ -27,6 +27,7 @@ from ratelimits.stores.base import StoreError
 
 UNKNOWN_ADDRESS = f"ip:{NO_ADDRESS.caller}"
 ANY_KEY = "api_key:any"  # The user's token, if there is one.
+_SOME_ADDRESS = parse_address("192.0.2.1")
 _REQUEST_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
 _KEY_AND_USER = re.compile(rf"(api_key:#\S{{12}}) ({USER_KEY}\S+)")  # What `without_secret` makes of a user's token.
 _WORD = re.compile(r"""[^\s"'`<>()\[\]{},;=\\]+""")
@@ -276,7 +277,8 @@ class PretendCaller(SimulatedCaller):
         # A user stands for the user's token too.
         auth = key or credentials.sign_in_token(who.user) or idents.get("api_key")
         values = tuple((ident, ident.partition(":")[0], value) for ident, value in who.values.items())
-        super().__init__(rules, Simulation(address=who.address, user=who.user, key=auth, values=values))
+        simulation = Simulation(address=who.address, user=who.user, key=auth, values=values)
+        super().__init__(rules, simulation)
         self.unanswered: set[str] = set()  # Those of the site's functions that need a real request.
         self.identify()
         for name in rules.conf.plans.keys() & idents.keys() if who.user else ():
@@ -289,9 +291,10 @@ class PretendCaller(SimulatedCaller):
             self.token_idents |= credentials.sign_in_idents(who.user, rules.salt) - {self.ident("api_key")}
             self.own |= {self.ident("user") or "", self.ident("api_key") or "", *self.token_idents} - {""}
         self._range = Network.of(who.network) if who.is_range else None
+        # With no address given, a key that changes with the address cannot be told.
+        elsewhere = SimulatedCaller(rules, replace(simulation, address=who.address or _SOME_ADDRESS))
         for name in rules.conf.keys:
-            self._asked.clear()
-            if self.ident(name) and ADDRESS in self.unknown:
+            if name not in idents and self.ident(name) != elsewhere.ident(name):
                 self.unanswered.add(name)
         self.idents |= dict.fromkeys(self.unanswered)
         self._tier = tier, why = super().tier()

@@ -1,9 +1,9 @@
-"""A request that is never served, and that notes whatever it is asked for and was not given."""
+"""A request that is made up from what an operator knows, and is never served."""
 
 import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from io import BytesIO
 from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
@@ -28,15 +28,20 @@ from ratelimits.core.policies import parse_text
 from ratelimits.core.routes import METHODS
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.matching import RouteMatch
+from ratelimits.utils.urlconf import Endpoint
 
-# What may be unknown. The first two are keys of `META`, as is each header.
-ADDRESS, BODY, API_KEY, PLAN, SITE_CODE = "REMOTE_ADDR", "CONTENT_LENGTH", "api_key", "plan", "code"
+# What an answer may depend on, besides a header, which goes by its key part.
+ADDRESS = "address"
+BODY = "body"
+API_KEY = "api_key"
+PLAN = "plan"
+SITE_CODE = "code"
 SOME_KEY = object()  # The caller has an API key, but it is not known which.
 _HEADER = re.compile(r"([A-Za-z0-9_-]+)\s*:\s*(.*)")
 _LONGEST_PATH = 2000
 
 
-def pretend_request(method: str, url: str) -> WSGIRequest:
+def pretend_request(method: str, url: str, **meta: Any) -> WSGIRequest:
     """A request that is never served."""
     parts = urlsplit(url)
     path = "/" + parts.path.removeprefix(get_script_prefix()).removeprefix("/")
@@ -49,55 +54,7 @@ def pretend_request(method: str, url: str) -> WSGIRequest:
         "wsgi.url_scheme": "http",
         "wsgi.input": BytesIO(),
     }
-    return WSGIRequest(environ)
-
-
-class _Meta(dict[str, Any]):
-    asked: set[str]
-
-    def __getitem__(self, key: str) -> Any:
-        self.asked.add(key)
-        return super().__getitem__(key)
-
-    def __contains__(self, key: Any) -> bool:
-        self.asked.add(key)
-        return super().__contains__(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        self.asked.add(key)
-        return super().get(key, default)
-
-
-class _Headers(HttpHeaders):
-    asked: set[str]
-
-    def __getitem__(self, key: str) -> str:
-        self.asked.add(self.to_wsgi_name(key))
-        return super().__getitem__(key)
-
-
-class _Request(WSGIRequest):
-    def __init__(self, environ: dict[str, Any]) -> None:
-        meta = _Meta(environ)
-        self.asked: set[str] = set()
-        meta.asked = self.asked
-        super().__init__(meta)
-
-    @cached_property
-    def headers(self) -> HttpHeaders:
-        headers = _Headers(self.META)
-        headers.asked = self.asked
-        return headers
-
-    def read(self, *args: Any, **kwargs: Any) -> bytes:
-        self.asked.add(BODY)
-        return super().read(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        """Such as the session, or whatever else the site's middleware would have put here."""
-        if not name.startswith(("_", "auth", "ratelimits_")):
-            self.asked.add(SITE_CODE)
-        raise AttributeError(name)
+    return WSGIRequest(environ | meta)
 
 
 @dataclass
@@ -115,35 +72,36 @@ class Simulation:
     idents: dict[str, str] = field(default_factory=dict)  # By key part, those that the operator gave.
     values: tuple[tuple[str, str, str], ...] = ()  # As `Caller` has them.
 
-    def request(self) -> _Request:
-        plain, body = pretend_request(self.method, self.url), self.body.encode(errors="replace")
+    def request(self) -> WSGIRequest:
+        body = self.body.encode(errors="replace")
         is_json = self.body.lstrip().startswith(("{", "["))
-        request = _Request(
-            {
-                **plain.META,
-                "CONTENT_TYPE": "application/json" if is_json else "application/x-www-form-urlencoded",
-                **({"HTTP_HOST": host} if (host := urlsplit(self.url).netloc) else {}),
-                **{name: value for name, value in self.headers.items() if value},
-                "HTTP_X_FORWARDED_FOR": "",  # The address is the caller's own.
-                "PATH_INFO": plain.path_info.encode().decode("latin-1"),
-                ADDRESS: self.address.text if self.address and self.address is not NO_ADDRESS else "",
-                BODY: str(len(body)),
-                "wsgi.input": BytesIO(body),
-            }
-        )
-        request.resolver_match, request.user = self.resolved, self.user or AnonymousUser()
+        meta = {
+            "CONTENT_TYPE": "application/json" if is_json else "application/x-www-form-urlencoded",
+            "CONTENT_LENGTH": str(len(body)),
+            "wsgi.input": BytesIO(body),
+            **{name: value for name, value in self.headers.items() if value},
+            "HTTP_X_FORWARDED_FOR": "",  # The address is the caller's own.
+            "REMOTE_ADDR": self.address.text if self.address and self.address is not NO_ADDRESS else "",
+        }
+        request = pretend_request(self.method, self.url, **meta)
+        request.resolver_match = self.resolved
+        request.user = self.user or AnonymousUser()
         return request
 
-    def is_unknown(self, asked: str) -> bool:
-        if asked == ADDRESS:
-            return self.address is None
-        if asked == BODY:
-            return not self.body and self.method not in SAFE_METHODS
-        if asked.startswith(("HTTP_CONTENT_", "HTTP_X_FORWARDED_FOR")):  # The body and the address stand for these.
-            return False
-        if asked.startswith("HTTP_"):
-            return asked not in self.headers and not (asked == "HTTP_HOST" and urlsplit(self.url).netloc)
-        return asked in (API_KEY, PLAN, SITE_CODE)
+    @property
+    def lacks_body(self) -> bool:
+        return not self.body and self.method not in SAFE_METHODS
+
+    def not_given(self, parts: Iterable[str]) -> Iterator[str]:
+        """The headers and the body that these key parts are read from, and that the operator has left out."""
+        for part in parts:
+            if part in self.idents:
+                continue
+            kind, _colon, name = part.partition(":")
+            if kind == "body" and self.lacks_body:
+                yield BODY
+            elif kind == "header" and HttpHeaders.to_wsgi_name(name) not in self.headers:
+                yield part
 
 
 def simulate(method: str, path: str, headers: str, body: str) -> Simulation:
@@ -160,6 +118,8 @@ def simulate(method: str, path: str, headers: str, body: str) -> Simulation:
         elif line:  # It is not quoted, since it may be a secret.
             raise InvalidValue(_("Line %d of the headers is not of the form Name: value.") % number)
     try:
+        if host := urlsplit(path).netloc:
+            simulation.headers.setdefault("HTTP_HOST", host)
         path = simulation.request().path_info
     except ValueError as error:
         raise InvalidValue(_("%s is not a path or a URL.") % quote(path)) from error
@@ -176,37 +136,39 @@ class SimulatedCaller(Caller):
 
     def __init__(self, rules: RuleSet, simulation: Simulation, match: RouteMatch | None = None) -> None:
         request: Any = simulation.request()
-        self._simulation, self._asked, user = simulation, request.asked, request.user
-        if not match:
-            request = Request(request, authenticators=())
-            request.user, request.auth = user, simulation.key
-        elif match.endpoint and match.endpoint.is_drf and (resolved := simulation.resolved):
-            parsers = match.endpoint.option("parser_classes")
-            parsers = parsers if isinstance(parsers, list | tuple) else api_settings.DEFAULT_PARSER_CLASSES
-            context = {"args": resolved.args, "kwargs": resolved.kwargs}
-            request = Request(request, [parser() for parser in parsers], (), parser_context=context)
-            request.user, request.auth = user, simulation.key
-        elif match.endpoint and match.endpoint.operations:
+        user = request.user
+        endpoint = match.endpoint if match else None
+        if not match or (endpoint and endpoint.is_drf):
+            request = _as_drf_request(request, endpoint)
+            request.user = user
+            request.auth = simulation.key
+        elif endpoint and endpoint.operations:
             request.auth = simulation.key or simulation.user
         super().__init__(rules, request, match)
-        self.address, self.values = simulation.address or NO_ADDRESS, simulation.values
+        self.address = simulation.address or NO_ADDRESS
+        self.values = simulation.values
         self.idents |= simulation.idents
-        self._asked.clear()
-
-    @property
-    def unknown(self) -> set[str]:
-        """What has been needed so far, and was not given."""
-        return set(filter(self._simulation.is_unknown, self._asked))
+        self.unknown: set[str] = set()  # What this caller has been asked so far, and could not tell.
 
     def _read(self, part: str) -> str | None:
         if part == API_KEY and self.auth is SOME_KEY:
-            self._asked.add(API_KEY)
+            self.unknown.add(API_KEY)
         return super()._read(part)
 
     def plan(self, name: str, customer: str) -> Plan:
-        if (plan := super().plan(name, customer)) is UNKNOWN_PLAN:
-            self._asked.add(PLAN)
+        plan = super().plan(name, customer)
+        if plan is UNKNOWN_PLAN:
+            self.unknown.add(PLAN)
         return plan
 
     def _failed(self, error: Exception, message: str, *args: str) -> None:
-        self._asked.add(SITE_CODE)
+        self.unknown.add(SITE_CODE)
+
+
+def _as_drf_request(request: WSGIRequest, endpoint: Endpoint | None) -> Request:
+    parsers = endpoint and endpoint.option("parser_classes")
+    if not isinstance(parsers, list | tuple):
+        parsers = api_settings.DEFAULT_PARSER_CLASSES
+    resolved = request.resolver_match
+    context = {"args": resolved.args, "kwargs": resolved.kwargs} if resolved else {}
+    return Request(request, [parser() for parser in parsers], authenticators=(), parser_context=context)

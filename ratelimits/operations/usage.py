@@ -17,7 +17,7 @@ from ratelimits.core.policies import NAMED_PARTS, OFF, PLAIN_PARTS, parse_text
 from ratelimits.core.routes import METHODS
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
 from ratelimits.engine.activity_documents import Refused, values_in
-from ratelimits.engine.evaluator import ORDINARY, Terms, terms
+from ratelimits.engine.evaluator import ORDINARY, Terms, evaluate, site_wide_block, terms
 from ratelimits.engine.limiter import get_limiter
 from ratelimits.lockout.accounts import name_accounts, name_fields
 from ratelimits.lockout.service import failing_counters, is_on, user_accounts
@@ -120,8 +120,9 @@ class _Search:
         caller, policies, pairs = self.caller, by_uid(self.rules, only), []
         for policy in policies.values() if not self.who.is_range else ():
             idents = caller.key(policy) or ""
-            is_member = idents and UNKNOWN_ADDRESS not in idents and caller.is_among(policy.spec.who)
-            pairs += [(policy, idents)] if is_member or caller.owns(policy, idents) else []
+            applying, _skipped = evaluate(caller, [policy], set())
+            if (applying and UNKNOWN_ADDRESS not in idents) or caller.owns(policy, idents):
+                pairs.append((policy, idents))
             guesses = [ident for ident, part in self.who.fields.items() if policy.parts == (part,)]
             # A plan function is asked only about a value that its key function has given.
             pairs += [(policy, ident) for ident in guesses if not policy.plans or self._is_used(policy, ident)]
@@ -237,7 +238,7 @@ class Usage(_Search):
         if any(status.locked for _kind, status in self.sign_ins):
             yield _("Signing in is locked after too many failed attempts.")
         enforced = [policy for policy in self.rules.policies.values() if policy.enforced]
-        if any(each.action == BLOCK and each.policy is None for each in caller.overrides()):
+        if site_wide_block(caller):
             yield _("Blocked from the whole site.")
         elif blocked := [policy.name for policy in enforced if terms(policy, caller).basis == BLOCK]:
             words = ngettext("Blocked under the policy %s.", "Blocked under the policies %s.", len(blocked))

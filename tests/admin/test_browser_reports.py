@@ -67,7 +67,7 @@ def test_explain_asks_for_what_it_needs_and_then_gives_the_real_answer(page):
     page.get_by_label("Caller").fill("alice")
     press(page, "Explain")
     outcome = page.locator("#rl-outcome")
-    expect(outcome).to_have_text("It depends on the body and the IP address.")
+    expect(outcome).to_have_text("It depends on the IP address and the body.")
     page.get_by_role("link", name="The body").click()
     page.keyboard.type('{"sender": "shop@example.com"}')
     page.get_by_role("textbox", name="IP address").fill("127.0.0.1")
@@ -76,7 +76,7 @@ def test_explain_asks_for_what_it_needs_and_then_gives_the_real_answer(page):
     assert "shop" not in page.url
     page.get_by_label("Body").fill('{"sender": "news@example.com"}')
     press(page, "Explain")
-    expect(outcome).to_have_text("Allowed now.")
+    expect(outcome).to_have_text("Allowed now. This assumes no other headers.")
 
 
 def test_coverage_says_who_is_limited(page):

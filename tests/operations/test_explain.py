@@ -64,25 +64,34 @@ def size(request):
     return len(request.POST.get("prompt", ""))
 
 
-def test_what_is_left_is_shown_while_the_cost_is_unknown(settings, client):
+def test_a_cost_is_worked_out_on_the_body_that_is_given_or_assumed(settings, client):
     settings.RATELIMITS = {"COSTS": {"size": f"{__name__}.size"}}
     make_policy("tokens", "10/hour", cost="size", routes=["/search"])
     client.post("/search", {"prompt": "seven.."})
     answer = run("explain", "POST", "/search", "127.0.0.1")
-    assert "It depends on the body." in answer
+    assert "Allowed now. This assumes no body and no other headers." in answer
     assert " 3 of 10 " in answer
+    assert "Refused (429) by tokens" in run("explain", "POST", "/search", "127.0.0.1", "--body", "prompt=four")
+
+
+def test_an_override_for_an_address_that_was_not_given_is_an_assumption():
+    run("override", "203.0.113.5", "--block")
+    assumed = "Allowed: no policy applies. This assumes no override for the caller's address."
+    assert assumed in run("explain", "GET", "/search").splitlines()
+    assert "Allowed: no policy applies." in run("explain", "GET", "/search", "127.0.0.1").splitlines()
 
 
 def team_in_header(request):
     return request.headers.get("X-Team")
 
 
-def test_a_policy_needs_what_decides_whether_it_is_replaced(settings, client):
+def test_an_answer_that_rests_on_a_key_function_states_its_assumption(settings, client):
     settings.RATELIMITS = {"KEYS": {"team": f"{__name__}.team_in_header"}}
     make_policy("teams", "9/hour", per=["team"], routes=["/search"])
     make_policy("general", "1/hour", routes=["/search"], replaced_by=["teams"])
     client.get("/search")
-    assert "It depends on the header X-Team." in run("explain", "GET", "/search", "127.0.0.1")
+    outcome = run("explain", "GET", "/search", "127.0.0.1").splitlines()[3]
+    assert outcome.startswith("Refused (429) by general") and outcome.endswith("This assumes no other headers.")
     assert "Allowed now." in run("explain", "GET", "/search", "127.0.0.1", "--header", "X-Team: acme")
     assert "Refused (429) by general" in run("explain", "GET", "/search", "127.0.0.1", "--header", "X-Team:")
 
@@ -150,7 +159,7 @@ def test_it_asks_for_the_body_and_for_what_only_the_site_can_find(settings, clie
     assert "Refused (429) by password-reset" in run(
         "explain", "POST", "/forgot-password", "--body", "email=Ada@example.com"
     )
-    assert "counts as" not in run("explain", "POST", "/ai/ask", "team:acme")
+    assert "no body" in run("explain", "POST", "/ai/ask", "team:acme")
     assert "as in pending_account:VALUE" in run("explain", "POST", "/two-factor", "::1")
     assert "Allowed now." in run("explain", "POST", "/two-factor", "::1", "pending_account:7", "--credential", "none")
     assert "It depends on who sends it." in run("explain", "GET", "/api/v1/hosts", "team:acme")
