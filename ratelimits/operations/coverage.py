@@ -2,10 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from itertools import product
 from typing import NamedTuple
 from uuid import UUID
 
@@ -59,7 +58,9 @@ _UNCOUNTED = {
     fields.BAD_CREDENTIALS: gettext_lazy("requests whose credentials are right or absent"),
 }
 Policies = tuple[LivePolicy, ...]
-Counting = Callable[..., set[LivePolicy]]
+# By credential, a sample caller's user and API key.
+_SAMPLE_CALLERS = {NONE: (None, None), SESSION: ("1", None), TOKEN: ("1", "key"), "key with no user": (None, "key")}
+Counting = dict[str, set[LivePolicy]]  # By sample caller, the policies that count it.
 # Each credential, with the enforced policies that may count a caller who sends it.
 Callers = tuple[tuple[str, Policies], ...]
 
@@ -212,35 +213,33 @@ def _site_keys(policy: LivePolicy) -> set[str]:
     return {part for part in policy.parts if part not in fields.PLAIN_PARTS and ":" not in part}
 
 
-def _counting(rules: RuleSet, policies: Policies, *, has_user: bool, has_key: bool) -> set[LivePolicy]:
-    """Those that count such a caller. The site's key functions may or may not find a value, so both are tried."""
+def _counting(rules: RuleSet, policies: Policies) -> Counting:
+    """Ask the evaluator about each sample caller. A key function may or may not find a value, so both are tried."""
     caller = Caller(rules)
     caller.request = HttpRequest()  # With no request, a policy's `who` would not be asked.
-    caller.user_pk = "1" if has_user else None
-    caller.auth = key = "key" if has_key else None
+    every_part = {part: "sample" for policy in policies for part in policy.parts}
     site_keys = {frozenset(_site_keys(policy)) for policy in policies}
-    counting = set()
+    counting: Counting = {credential: set() for credential in _SAMPLE_CALLERS}
     for found_keys in site_keys:
-        caller.idents = {part: "sample" for policy in policies for part in policy.parts}
-        caller.idents |= {"user": caller.user_pk, "api_key": key}
-        caller.idents |= dict.fromkeys(set().union(*site_keys) - found_keys)
-        applying, _skipped = evaluate(caller, policies, set())
-        counting |= {each.policy for each in applying}
+        not_found = dict.fromkeys(set().union(*site_keys) - found_keys)
+        for credential, (user, key) in _SAMPLE_CALLERS.items():
+            caller.user_pk = user
+            caller.auth = key
+            caller.idents = every_part | not_found | {"user": user, "api_key": key}
+            applying, _skipped = evaluate(caller, policies, set())
+            counting[credential].update(each.policy for each in applying)
     return counting
 
 
-def _cover(counting: Counting, endpoint: Endpoint, method: str, match: RouteMatch) -> tuple[Policies, Callers]:
+def _cover(endpoint: Endpoint, method: str, matched: Policies, counting: Counting) -> tuple[Policies, Callers]:
     """The policies that are not always replaced here, and by credential those that are enforced."""
-    matched = match.policies if has_middleware() or limits_itself(endpoint, method) else ()
-    possible = set()
-    for has_user, has_key in product((False, True), repeat=2):
-        possible |= counting(matched, has_user=has_user, has_key=has_key)
     callers = {}
     for credential in (*credentials_read(endpoint, method), NONE):
-        found = counting(matched, has_user=credential != NONE, has_key=credential == TOKEN)
+        found = counting[SESSION if credential == PASSWORD else credential]
         callers[credential] = tuple(policy for policy in matched if policy in found and policy.enforced)
     if TOKEN in callers or PASSWORD in callers:
         callers[WRONG] = callers[NONE] if checks_before_authentication(endpoint, method) else ()
+    possible = set().union(*counting.values())
     return tuple(policy for policy in matched if policy in possible), tuple(callers.items())
 
 
@@ -258,7 +257,8 @@ def coverage(matcher: Matcher) -> Coverage:
             match = RouteMatch(matcher, request := endpoint.pretend_request(method, path))
             if match.likely_names:  # A view that picks its scope at run time is taken to pick its usual one.
                 match = RouteMatch(matcher, request, match.likely_names)
-            by_policies[_cover(counting, endpoint, method, match)].append((method, match))
+            matched = match.policies if has_middleware() or limits_itself(endpoint, method) else ()
+            by_policies[_cover(endpoint, method, matched, counting(matched))].append((method, match))
         for (policies, callers), alike in by_policies.items():
             methods = tuple(method for method, _match in alike)
             row = Covered(endpoint, path, () if methods == _ANY_METHOD else methods, alike[0][1], policies, callers)
