@@ -10,13 +10,14 @@ from django.core.handlers.asgi import ASGIRequest
 
 from ratelimits.callers.caller import Caller
 from ratelimits.core.decision import Budget, Decision
-from ratelimits.core.orders import CHARGE, PEEK, SETTLE, Entry
+from ratelimits.core.orders import Action, Entry
 from ratelimits.core.policies import FAILURES, OFF, SUCCESSES
 from ratelimits.core.rates import MAX_AMOUNT, MAX_PERIOD
+from ratelimits.engine.bans import ban_key, peek_at_ban
 from ratelimits.engine.charges import Charges, applicable
 from ratelimits.engine.evaluator import terms
 from ratelimits.engine.limiter import Limiter, aget_limiter, get_limiter
-from ratelimits.engine.low_budgets import signal_low, signal_low_after, watch
+from ratelimits.engine.low_budgets import signal_low, signal_low_after
 from ratelimits.engine.reservations import Reservation
 from ratelimits.engine.settling import add_cost, replace_cost
 from ratelimits.engine.waiting import Waiter
@@ -50,11 +51,11 @@ async def acharge(
 
 def peek(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Decision:
     """Whether a charge would pass now. It spends nothing, and a refusal is returned, not raised."""
-    return _Call(policy, key, request, cost, PEEK).decide()
+    return _Call(policy, key, request, cost, Action.PEEK).decide()
 
 
 async def apeek(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Decision:
-    return await _Call(policy, key, request, cost, PEEK).adecide()
+    return await _Call(policy, key, request, cost, Action.PEEK).adecide()
 
 
 @contextmanager
@@ -64,7 +65,7 @@ def hold(
     """Charge the policy and keep its slots until the block ends. An exception is a failure; none, a success."""
     reservation = Reservation()
     try:
-        yield _Call(policy, key, request, cost, CHARGE, reservation, wait).decide()
+        yield _Call(policy, key, request, cost, reservation=reservation, wait=wait).decide()
     except BaseException as error:
         reservation.close([] if isinstance(error, REFUSALS) else [FAILURES])
         raise
@@ -77,7 +78,7 @@ async def ahold(
 ) -> AsyncIterator[Decision]:
     reservation = Reservation()
     try:
-        yield await _Call(policy, key, request, cost, CHARGE, reservation, wait).adecide()
+        yield await _Call(policy, key, request, cost, reservation=reservation, wait=wait).adecide()
     except BaseException as error:
         await reservation.aclose([] if isinstance(error, REFUSALS) else [FAILURES])
         raise
@@ -92,15 +93,20 @@ def settle(
     The cost replaces the charge that made the ``decision``, or all that the ``request`` was charged under the policy.
     With only a ``key``, it is added.
     """
-    call, limiter = _Call(policy, key, request, cost, SETTLE), get_limiter()
-    return signal_low(run_sync(call.settle(limiter, call.to_settle(limiter.rules, decision), aio=False)))
+    call = _Call(policy, key, request, cost, Action.AMEND)
+    limiter = get_limiter()
+    charges = call.to_settle(limiter.rules, decision)
+    return signal_low(run_sync(call.settle(limiter, charges, aio=False)))
 
 
 async def asettle(
     policy: str, *, cost: int, key: Any = None, request: Any = None, decision: Decision | None = None
 ) -> Decision:
-    call, limiter = _Call(policy, key, request, cost, SETTLE), await aget_limiter()
-    charges = (key is None and call.earlier(decision)) or await sync_to_async(call.to_settle)(limiter.rules, decision)
+    call = _Call(policy, key, request, cost, Action.AMEND)
+    limiter = await aget_limiter()
+    # Finding the earlier charges needs no thread. Working out new ones may.
+    charges: Charges | list[Budget] = call.earlier(decision) if key is None else []
+    charges = charges or await sync_to_async(call.to_settle)(limiter.rules, decision)
     budgets = charges.budgets if isinstance(charges, Charges) else charges
     return await signal_low_after(run_to_the_end(call.settle(limiter, charges, aio=True)), budgets)
 
@@ -108,14 +114,16 @@ async def asettle(
 def reset(policy: str, *, key: Any = None, request: Any = None) -> None:
     """Empty a caller's budgets under the policy."""
     limiter = get_limiter()
-    if entries := _Call(policy, key, request).entries(limiter.rules):
-        limiter.clear(entries)
+    entries = _Call(policy, key, request).entries(limiter.rules)
+    if entries:
+        run_sync(limiter.clear(entries, aio=False))
 
 
 async def areset(policy: str, *, key: Any = None, request: Any = None) -> None:
     limiter = await aget_limiter()
-    if entries := await sync_to_async(_Call(policy, key, request).entries)(limiter.rules):
-        await limiter.aclear(entries)
+    entries = await sync_to_async(_Call(policy, key, request).entries)(limiter.rules)
+    if entries:
+        await limiter.clear(entries, aio=True)
 
 
 def _socket_request(scope: dict[str, Any]) -> ASGIRequest:
@@ -135,11 +143,11 @@ class _Call:
         key: Any,
         request: Any,
         cost: int | None = None,
-        action: int = CHARGE,
+        action: Action = Action.CHARGE,
         reservation: Reservation | None = None,
         wait: float | None = None,
     ) -> None:
-        is_missing = action == SETTLE and (cost is None or isinstance(cost, bool))
+        is_missing = action is Action.AMEND and (cost is None or isinstance(cost, bool))
         if is_missing or (cost is not None and (not isinstance(cost, int) or cost < 0)):
             raise ValueError(f"A cost is a whole number of 0 or more, not {cost!r}.")
         if wait is not None:
@@ -148,8 +156,13 @@ class _Call:
             self.wait = min(wait, MAX_PERIOD)
         self.url_arguments: dict[str, Any] = {}
         if isinstance(request, dict):
-            self.url_arguments, request = request.get("url_route", {}).get("kwargs", {}), _socket_request(request)
-        self.name, self.key, self.request, self.action, self.reservation = name, key, request, action, reservation
+            self.url_arguments = request.get("url_route", {}).get("kwargs", {})
+            request = _socket_request(request)
+        self.name = name
+        self.key = key
+        self.request = request
+        self.action = action
+        self.reservation = reservation
         self.cost = cost and min(cost, MAX_AMOUNT + 1)
 
     def decide(self) -> Decision:
@@ -209,11 +222,19 @@ class _Call:
 
     def entries(self, rules: RuleSet) -> list[Entry]:
         """Every budget that the caller may have under the policy, in any tier, and its ban."""
-        if not (policy := self._policy(rules)) or not (key := (caller := self._caller(rules, policy)).key(policy)):
+        policy = self._policy(rules)
+        if policy is None:
+            return []
+        caller = self._caller(rules, policy)
+        key = caller.key(policy)
+        if key is None:
             return []
         every = (policy.limits, *policy.tiers.values(), terms(policy, caller).limits)
-        budgets = {limit.key(key): limit.order for limits in every for limit in limits}
-        return [*budgets.items(), *filter(None, [policy.ban(key)])]
+        entries = list({limit.key(key): limit.order for limits in every for limit in limits}.items())
+        if policy.spec.ban and entries:
+            _, order = entries[0]
+            entries.append((ban_key(policy, key), peek_at_ban(order)))
+        return entries
 
     def _policy(self, rules: RuleSet) -> LivePolicy | None:
         if rules.enabled and self.name not in rules.policies:
@@ -221,7 +242,8 @@ class _Call:
         return rules.policies.get(self.name)
 
     def _caller(self, rules: RuleSet, policy: LivePolicy) -> Caller:
-        request, per = self.request, policy.spec.per
+        request = self.request
+        per = policy.spec.per
         caller = Caller(rules, request, request and rules.matcher.match(unwrap(request)))
         caller.current_request = current_request.get()
         if request is not None:
@@ -238,25 +260,27 @@ class _Call:
         return caller
 
     def _charges(self, rules: RuleSet) -> Charges:
-        if not (policy := self._policy(rules)) or policy.spec.mode == OFF:
+        policy = self._policy(rules)
+        if policy is None or policy.spec.mode == OFF:
             return Charges(Caller(rules), [])
         caller = self._caller(rules, policy)
         charges = Charges(caller, applicable(caller, (policy,), set()), self.cost, self.action)
         if self.wait and (charges.refusal or not policy.enforced):
             self.wait = 0
-        if policy.spec.warn_at:
-            watch(charges, self.key)
-        if charges.needs_settling and self.action != PEEK and not self.reservation:
+        for budget in charges.budgets:
+            if budget.origin:
+                budget.origin.key = self.key
+        if charges.needs_reservation and self.action is not Action.PEEK and not self.reservation:
             charges.make_final()
-            if self.action == CHARGE and not (charges.budgets or charges.refusal):
+            if self.action is Action.CHARGE and not (charges.budgets or charges.refusal):
                 raise ValueError(f"The policy {self.name!r} has only slots. Use hold(), which gives them back.")
         return charges
 
     def _result(self, charges: Charges, decision: Decision) -> Decision:
-        if self.action == CHARGE and decision.refusal:
+        if self.action is Action.CHARGE and decision.refusal:
             signal_refusal(self.request, decision)
             raise RateLimited(decision)
-        if self.action == CHARGE and self.request is not None:
+        if self.action is Action.CHARGE and self.request is not None:
             state_of(self.request).add(decision)
         if charges.caller.api_error:
             raise charges.caller.api_error

@@ -20,10 +20,9 @@ class RateLimitsConfig(AppConfig):
         from ratelimits.contrib import test_runners
         from ratelimits.lockout import wiring
         from ratelimits.models import Limit, Override, Policy, Tier
-        from ratelimits.models.revision import note_changed_row
-        from ratelimits.operations import groups, unlocking
+        from ratelimits.models.revision import note_changed_row, revised
+        from ratelimits.operations import groups, moving, unlocking
         from ratelimits.operations.defaults import create_defaults
-        from ratelimits.operations.token_counts import move_token_counts
         from ratelimits.signals import account_unlocked
 
         for model in (Policy, Limit, Tier, Override):
@@ -31,7 +30,8 @@ class RateLimitsConfig(AppConfig):
             post_delete.connect(note_changed_row, model)
         m2m_changed.connect(note_changed_row, Policy.replaced_by.through)
         post_migrate.connect(create_defaults, self)
-        post_migrate.connect(move_token_counts, self)
+        post_migrate.connect(moving.after_migrate, self)
+        revised.connect(moving.after_change)
         for group in filter(groups.is_group, apps.get_models()):
             pre_save.connect(groups.note_group_name, group)
             post_save.connect(groups.follow_group_name, group)

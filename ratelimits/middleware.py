@@ -30,11 +30,12 @@ class RateLimitMiddleware:
 
     def process_view(self, request: HttpRequest, view: Any, args: Any, kwargs: Any) -> HttpResponseBase | None:
         state = state_of(request)
-        return None if flow.check(state, request, authenticated=flow.is_plain(view)) else flow.refuse(state, request)
+        allowed = flow.check(state, request, authenticated=flow.is_plain(view, request))
+        return None if allowed else flow.refuse(state, request)
 
     async def aprocess_view(self, request: HttpRequest, view: Any, args: Any, kwargs: Any) -> HttpResponseBase | None:
         state = state_of(request)
-        allowed = await flow.acheck(state, request, authenticated=flow.is_plain(view))
+        allowed = await flow.acheck(state, request, authenticated=flow.is_plain(view, request))
         return None if allowed else await flow.arefuse(state, request)
 
     def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponseBase | None:

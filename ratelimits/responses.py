@@ -32,19 +32,16 @@ _needs_no_escaping = re.compile(r"[A-Za-z0-9/_.-]*").fullmatch
 _to_json = DjangoJSONEncoder(check_circular=False).encode
 
 
+@lru_cache(maxsize=64)
 def iso_time(milliseconds: int) -> str:
     """ISO 8601 in UTC, with milliseconds."""
-    return f"{_iso_second(milliseconds // 1000)}.{milliseconds % 1000:03}Z"
-
-
-@lru_cache(maxsize=64)
-def _iso_second(second: int) -> str:
-    return f"{as_datetime(second * 1000):%Y-%m-%dT%H:%M:%S}"
+    return f"{as_datetime(milliseconds // 1000 * 1000):%Y-%m-%dT%H:%M:%S}.{milliseconds % 1000:03}Z"
 
 
 def _problem_to_json(body: dict[str, Any]) -> str:
     """In a flood only these two members change. Encoding the others anew would add a tenth to its cost."""
-    request_id, timestamp = _to_json(body.pop("requestId")), body.pop("timestamp")
+    request_id = _to_json(body.pop("requestId"))
+    timestamp = body.pop("timestamp")
     return f'{_open_object(*body.items())}, "requestId": {request_id}, "timestamp": "{timestamp}"}}'
 
 
@@ -81,18 +78,19 @@ class Responder:
         return fewest_left(rates or visible)
 
     def reset(self, decision: Decision, budget: Budget) -> str:
-        moment = decision.reset_ms(budget) if decision.refusal else budget.reset_ms
+        moment = decision.reset_ms(budget) if decision.refusal else budget.verdict.reset_at
         if self.reset_format == "unix":
             return str((moment + 999) // 1000)
         return iso_time(moment) if self.reset_format == "iso" else str(whole_seconds(max(moment - decision.now_ms, 0)))
 
     def headers(self, request: HttpRequest, decision: Decision) -> dict[str, str]:
         """For each counted response, refusals too. Those get ``Retry-After`` and ``Cache-Control`` besides."""
-        if (budget := self.shown(decision)) is None:
+        budget = self.shown(decision)
+        if budget is None:
             return {}
         return {
             "X-RateLimit-Limit": str(budget.order.capacity),
-            "X-RateLimit-Remaining": "0" if budget.refused else str(budget.remaining),
+            "X-RateLimit-Remaining": "0" if budget.verdict.refused else str(budget.remaining),
             "X-RateLimit-Reset": self.reset(decision, budget),
         }
 

@@ -72,7 +72,7 @@ class UsageView(APIView):
 
 def _own_budgets(request: Any) -> list[Usage]:
     if reservation := state_of(request).reservation:  # Or this request would show as a failure.
-        reservation.split_off(FAILURES).settle(())
+        reservation.split_off(FAILURES).apply_outcome(())
     return usage(request=request)
 
 

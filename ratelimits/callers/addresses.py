@@ -81,13 +81,9 @@ def diagnose(request: HttpRequest) -> Diagnosis | None:
 def is_proxy(address: Address, request: HttpRequest | None) -> bool:
     """Whether we take the address that a request is counted by for a proxy's, which many callers share."""
     proxies = get_conf().proxies
-    is_site_diagnosed = get_monitor(proxies).diagnosis is not None
-    may_be_proxy = _may_be_proxy(proxies, address)
-    if not (is_site_diagnosed or may_be_proxy):
-        return False  # One request's headers say nothing of a public address, since any caller can forge them.
-    if is_site_diagnosed and may_be_proxy:
-        return True
-    return request is not None and diagnose(request) is not None
+    # One request's headers say nothing of a public address, since any caller can forge them.
+    is_credible = _may_be_proxy(proxies, address) or get_monitor(proxies).diagnosis is not None
+    return is_credible and request is not None and diagnose(request) is not None
 
 
 def _may_be_proxy(proxies: Proxies, address: Address) -> bool:

@@ -10,13 +10,12 @@ from django.core.exceptions import ValidationError
 from rest_framework.exceptions import AuthenticationFailed, ParseError, UnsupportedMediaType
 
 from ratelimits.callers import credentials
-from ratelimits.callers.addresses import client_address, is_proxy
+from ratelimits.callers.addresses import client_address
 from ratelimits.callers.fields import MAX_VALUES, fold, read_field
 from ratelimits.callers.plans import NO_PLAN, UNKNOWN_PLAN, Plan, find_plan
 from ratelimits.callers.tiers import tier_by_groups
 from ratelimits.core.addresses import parse_address
 from ratelimits.core.errors import quote
-from ratelimits.core.orders import Entry
 from ratelimits.core.policies import ANONYMOUS, ANYONE, SIGNED_IN
 from ratelimits.core.rates import MAX_AMOUNT
 from ratelimits.core.subjects import ident
@@ -239,12 +238,6 @@ class Caller:
         except Exception as error:  # The site's code: whatever it raises must give no free ride.
             self._failed(error, "The key %r failed or is not in KEYS, so the request is counted by address.", part)
             return self._by_address()
-
-    def ban(self, policy: LivePolicy, key: str) -> Entry | None:
-        """The ban that goes with this key. A proxy's address has none, or one scanner would ban every visitor."""
-        if self.address and self._by_address() in key.split(",") and is_proxy(self.address, self.http):
-            return None
-        return policy.ban(key)
 
     def cost(self, name: str) -> int:
         try:

@@ -4,7 +4,7 @@ DRF authenticates inside the view, tells nobody, and lets a throttle say only ye
 instance are wrapped while it serves a request.
 """
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from django.http import HttpResponseBase
@@ -17,7 +17,12 @@ from ratelimits.http.state import RequestState, current_request, forget_state, s
 from ratelimits.utils.internals import parsed_bodies, unwrap
 
 # The modules whose authentication classes reject nothing but the `Authorization` header.
-_READ_AUTHORIZATION = ("rest_framework.authentication", "rest_framework_simplejwt.authentication", "knox.auth")
+_READ_AUTHORIZATION = (
+    "rest_framework.authentication",
+    "rest_framework_simplejwt.authentication",
+    "knox.auth",
+    "oauth2_provider.contrib.rest_framework.authentication",
+)
 
 
 def is_view(view: Any) -> bool:
@@ -30,8 +35,12 @@ def install() -> None:
     """Watch every DRF view that runs inside the middleware or a decorator, whatever throttles it lists."""
     from rest_framework.views import APIView  # That module imports this one, through DRF's settings.
 
-    def __init__(view: Any, **kwargs: Any) -> None:
-        super(APIView, view).__init__(**kwargs)  # The one method that every way of dispatching goes through.
+    own = vars(APIView).get("__init__")  # DRF defines none, but another package may have.
+
+    def __init__(view: Any, *args: Any, **kwargs: Any) -> None:
+        """The one method that every way of dispatching goes through."""
+        wrapped = partial(own, view) if own else super(APIView, view).__init__
+        wrapped(*args, **kwargs)
         if current_request.get():
             watch(view)
 
@@ -79,16 +88,18 @@ def _has_unknown_secret(request: Any, error: Exception) -> bool:
     return sent and anonymous and not hasattr(request, "_ratelimits_key")
 
 
-def _rejected_token(request: Any, error: Exception) -> str | None:
+def _rejected_token(request: Any) -> str | None:
     """What a view's authentication has checked."""
     modules = [type(authenticator).authenticate.__module__ for authenticator in request.authenticators]
-    if all(module in _READ_AUTHORIZATION for module in modules) or _is_bad_jwt(error):
+    if all(module in _READ_AUTHORIZATION for module in modules):
         return credentials.known_tokens(request)
     return credentials.all_that_was_sent(request)
 
 
-def _is_bad_jwt(error: Exception) -> bool:
-    return getattr(error, "default_code", None) == "token_not_valid"
+def _refreshed_token(request: Any, error: Exception) -> str | None:
+    """What Simple JWT's refresh view has rejected. Any other view may have checked a password."""
+    is_bad_jwt = getattr(error, "default_code", None) == "token_not_valid"
+    return repr([parsed_bodies(request), request.COOKIES]) if is_bad_jwt else None
 
 
 def _note_wrong_guess(state: RequestState, token: str | None = None) -> None:
@@ -101,31 +112,37 @@ class _Watcher:
     """Stands in for methods of one view instance."""
 
     def __init__(self, view: Any) -> None:
-        self._view, view._ratelimits, self.checked = view, self, False
-        self._handle_exception, view.handle_exception = view.handle_exception, self.handle_exception
+        self._view = view
+        self.checked = False
+        self._handle_exception = view.handle_exception
+        view.handle_exception = self.handle_exception
+        view._ratelimits = self
 
     def handle_exception(self, error: Exception) -> Any:
         request = unwrap(self._view.request)
-        if not (state := state_of(request)).will_close:
+        state = state_of(request)
+        if not state.will_close:
             return self._handle_exception(error)
         if isinstance(error, REFUSALS):
             return flow.answer_raised(state, request, error)
         if isinstance(error, AuthenticationFailed):
-            # Simple JWT's refresh view reads its token from the body. Any other view may have checked a password.
-            _note_wrong_guess(state, repr(parsed_bodies(self._view.request)) if _is_bad_jwt(error) else None)
+            _note_wrong_guess(state, _refreshed_token(self._view.request, error))
         return self._handle_exception(error)
 
     def watch_initial(self) -> None:
-        self._initial, self._view.initial = self._view.initial, self.initial
+        self._initial = self._view.initial
+        self._view.initial = self.initial
 
     def initial(self, request: Any, *args: Any, **kwargs: Any) -> None:
         """DRF authenticates here, and checks permissions and throttles."""
-        view, state = self._view, state_of(request)
+        view = self._view
+        state = state_of(request)
         watching = state.will_close  # False for a request that the site's code has made up.
         if watching:
             flow.enter_api(state, request)
         if state.match.counts_credentials:
-            self._authenticate, view.perform_authentication = view.perform_authentication, self.perform_authentication
+            self._authenticate = view.perform_authentication
+            view.perform_authentication = self.perform_authentication
         try:
             self._initial(request, *args, **kwargs)
         except (AuthenticationFailed, NotAuthenticated, PermissionDenied) as error:
@@ -133,7 +150,7 @@ class _Watcher:
             if isinstance(error, AuthenticationFailed):
                 _note_wrong_guess(state, credentials.all_that_was_sent(request))
             elif _has_unknown_secret(request, error):
-                _note_wrong_guess(state, credentials.known_tokens(request))
+                _note_wrong_guess(state, _rejected_token(request))
             raise
         if watching and (state.refusal or not self.checked):
             require(request, view)
@@ -141,8 +158,8 @@ class _Watcher:
     def perform_authentication(self, request: Any) -> None:
         try:
             self._authenticate(request)
-        except AuthenticationFailed as error:
-            _note_wrong_guess(state_of(request), _rejected_token(request, error))
+        except AuthenticationFailed:
+            _note_wrong_guess(state_of(request), _rejected_token(request))
             raise
         if not hasattr(unwrap(request), "auth"):  # A lazy view has not set it yet.
             return
@@ -156,9 +173,11 @@ class _Watcher:
 
     def throttled(self, request: Any, wait: float | None) -> None:
         """``wait`` is the longest of all the view's throttles. A view's own hook may answer in place of ours."""
-        state, hook = state_of(request), type(self._view).throttled
+        state = state_of(request)
+        hook = type(self._view).throttled
         assert state.decision and state.refusal
-        if wait and (ours := state.decision.retry_after) and wait > ours:
+        ours = state.decision.retry_after
+        if wait and ours and wait > ours:
             state.set_refusal(state.refusal.lasting(round(wait * 1000)))
         if not hook.__module__.startswith("rest_framework."):
             try:
@@ -171,12 +190,15 @@ class _Watcher:
 
     def close_with_view(self, state: RequestState) -> None:
         """For the throttle alone. An exception would get past it, so it cannot hold anything."""
-        self._state, state.will_close = state, True
-        self._finalize, self._view.finalize_response = self._view.finalize_response, self.finalize_response
+        self._state = state
+        state.will_close = True
+        self._finalize = self._view.finalize_response
+        self._view.finalize_response = self.finalize_response
         if state.reservation:
             flow.abandon(state)
 
     def finalize_response(self, *args: Any, **kwargs: Any) -> HttpResponseBase:
-        response = flow.close(self._state, request := unwrap(self._view.request), self._finalize(*args, **kwargs))
+        request = unwrap(self._view.request)
+        response = flow.close(self._state, request, self._finalize(*args, **kwargs))
         forget_state(request)
         return response

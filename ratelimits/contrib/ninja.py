@@ -172,14 +172,14 @@ def _note_secret(callback: Any, request: Any) -> None:
     request.ratelimits_credential = secret or None
     scheme = getattr(callback, "openapi_scheme", "")  # Such as Basic and OAuth, whose secrets are not keys.
     if secret or (scheme and request.META.get("HTTP_AUTHORIZATION", "").strip().lower() not in ("", scheme)):
-        vars(request).setdefault("ratelimits_sent_secrets", []).append(secret)
+        request.ratelimits_sent_secrets = [secret]
 
 
 def _note_verdict(state: RequestState, request: Any) -> None:
     if (auth := getattr(request, "auth", None)) and not isinstance(auth, AnonymousUser):
         credentials.accepted(state)
     elif getattr(request, "ratelimits_sent_secrets", None) and not (state.wrong_guesses or state.refusal):
-        credentials.rejected(state, token=credentials.known_tokens(request))
+        credentials.rejected(state, token=credentials.all_that_was_sent(request))
 
 
 def _on_exception(on_exception: Any) -> Any:

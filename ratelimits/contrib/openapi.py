@@ -10,6 +10,7 @@ from django.utils.translation import gettext, gettext_noop
 
 from ratelimits.conf import has_middleware
 from ratelimits.core.decision import Budget, Decision, Refusal
+from ratelimits.core.orders import Verdict
 from ratelimits.http.headers import REQUEST_ID_HEADER, add_headers, refusal_response
 from ratelimits.responses import Responder
 from ratelimits.rules.cache import get_rules
@@ -40,7 +41,13 @@ def document(
     request = endpoint.pretend_request(method, endpoint.path)
     match = RouteMatch(rules.matcher, request, naming.scopes)
     budgets = [
-        Budget(policy.spec, limit.rate, "", limit.order, 0, 0, 1000, 1000, 0)
+        Budget(
+            policy.spec,
+            limit.rate,
+            "",
+            limit.order,
+            verdict=Verdict(used=limit.rate.capacity, wait=1000, reset_at=1000),
+        )
         for policy in match.policies
         if policy.enforced
         for limit in policy.limits
@@ -49,7 +56,8 @@ def document(
         return
 
     # The responder is asked to answer a made-up request, so a site's own is described as well as ours.
-    responder, spent = match.responder, [replace(budgets[0], refused=1), *budgets[1:]]
+    responder = match.responder
+    spent = [replace(budgets[0], verdict=budgets[0].verdict._replace(refused=True)), *budgets[1:]]
     refusal = Refusal.over_budget(spent[0], spent, "f" * 32)
     decision = Decision(0, spent, refusal)
     refused = refusal_response(responder, request, decision, refusal)

@@ -1,5 +1,6 @@
 """What the limiter answers: the budgets that counted a request and, perhaps, a refusal."""
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,9 +10,11 @@ from typing import Any
 
 from django.utils.translation import get_language, gettext, ngettext
 
-from ratelimits.core.orders import NEVER, Entry, Order
+from ratelimits.core.orders import NEVER, Order, Verdict
 from ratelimits.core.policies import PolicySpec
 from ratelimits.core.rates import Rate
+
+_UNANSWERED = Verdict()
 
 
 def whole_seconds(milliseconds: int) -> int:
@@ -26,27 +29,69 @@ def new_request_id() -> str:
     return f"{random.getrandbits(128):032x}"
 
 
+@dataclass(slots=True)
+class Charge:
+    """What a decision has taken from a budget, as it stands now."""
+
+    cost: int
+    receipt: int  # By which the store finds it. It is 0 if the store holds nothing of it.
+    is_provisional: bool = False
+    is_given_back: bool = False
+    expires: float = math.inf  # If it is provisional, on the monotonic clock: the store's own may differ from ours.
+
+
 @dataclass(slots=True, eq=False)
 class Budget:
-    """One limit for one caller. The fields after ``order`` are the store's verdict."""
+    """One limit for one caller."""
 
     policy: PolicySpec
     rate: Rate
     key: str
-    order: Order
-    refused: int = 0
-    remaining: int = 0
-    wait_ms: int = 0  # Until another request of this cost fits.
-    reset_ms: int = 0  # When all of its charges have expired, in Unix milliseconds.
-    receipt: int = 0
-    store: str = ""  # The description of the store that answered, unless that is the site's main one.
-    origin: Any = field(default=None, repr=False)  # Where it has a warning, whom that would be about.
+    order: Order  # What the decision asks of it.
+    ban_key: str = ""  # If its caller can be banned.
+    origin: Any = field(default=None, repr=False)  # If it can warn, whom that would be about.
+
+    store: Any = field(default=None, repr=False)  # The `FailoverStore` that answered.
+    verdict: Verdict = _UNANSWERED
+    charge: Charge | None = None
+    banned_until: int = 0
     ran_low: bool = False  # It has reached `warn_at`, and nobody has been told yet.
-    ban: Entry | None = field(default=None, repr=False)  # How to ask whether its caller is banned.
 
     @property
     def limit(self) -> int:
         return self.order.capacity
+
+    @property
+    def remaining(self) -> int:
+        left = self.order.capacity - self.verdict.used
+        return left if left > 0 and not self.banned_until else 0
+
+    @property
+    def refused(self) -> bool:
+        return self.verdict.refused
+
+    @property
+    def wait_ms(self) -> int:
+        """Until another request of this cost fits."""
+        return self.verdict.wait
+
+    @property
+    def reset_ms(self) -> int:
+        """When all of its charges have expired, in Unix milliseconds."""
+        return self.verdict.reset_at
+
+    @property
+    def receipt(self) -> int:
+        return self.charge.receipt if self.charge else 0
+
+    @property
+    def is_slot(self) -> bool:
+        return self.rate.period is None
+
+    @property
+    def idents(self) -> str:
+        """Whose it is."""
+        return self.key.partition("{")[2].removesuffix("}")
 
 
 @dataclass(slots=True)
@@ -66,15 +111,15 @@ class Refusal:
     @classmethod
     def over_budget(cls, worst: Budget, budgets: list[Budget], request_id: str) -> "Refusal":
         policy = worst.policy
-        if worst.wait_ms == NEVER:
+        wait = worst.verdict.wait
+        if wait == NEVER:
             message = gettext("This request costs %(cost)d, more than the limit of %(limit)d, so it can never pass.")
             message %= {"cost": worst.order.cost, "limit": worst.limit}
             return cls(429, policy.code, message, None, policy.name, worst, request_id)
         # A budget that admitted this request may have no room for its retry.
-        wait = worst.wait_ms
         for budget in budgets:
-            if budget.wait_ms > wait and not _comes_back(budget):
-                wait = budget.wait_ms
+            if budget.verdict.wait > wait and not _comes_back(budget):
+                wait = budget.verdict.wait
         title, message = _too_many(get_language(), policy.message, whole_seconds(wait))
         return cls(429, policy.code, message, wait, policy.name, worst, request_id, title)
 
@@ -95,24 +140,31 @@ def _too_many(language: str | None, message: str, seconds: int) -> tuple[str, st
 
 
 def _comes_back(budget: Budget) -> bool:
-    return budget.order.unsettled and bool(budget.receipt)
+    """Whether its charge will be given back, because the request is refused."""
+    return budget.order.provisional and bool(budget.receipt)
 
 
 def longest_wait(budgets: list[Budget]) -> Budget | None:
     """Of the budgets that refused."""
     found = None
     for each in budgets:
-        if each.refused and (found is None or each.wait_ms == NEVER or NEVER < found.wait_ms < each.wait_ms):
-            found = each
+        if each.verdict.refused:
+            if each.verdict.wait == NEVER:
+                return each
+            if found is None or each.wait_ms > found.wait_ms:
+                found = each
     return found
 
 
 def fewest_left(budgets: list[Budget]) -> Budget | None:
     """Of equals, the one that resets last: waiting for its reset is enough for both."""
     found = None
+    fewest = 0
     for each in budgets:
-        if found is None or (each.remaining, found.reset_ms) < (found.remaining, each.reset_ms):
+        left = each.remaining
+        if found is None or left < fewest or (left == fewest and each.reset_ms > found.reset_ms):
             found = each
+            fewest = left
     return found
 
 
@@ -137,23 +189,27 @@ class Decision:
 
     @property
     def limit(self) -> int | None:
-        return budget.limit if (budget := self.budget) else None
+        budget = self.budget
+        return budget.limit if budget else None
 
     @property
     def remaining(self) -> int | None:
-        return budget.remaining if (budget := self.budget) else None
+        budget = self.budget
+        return budget.remaining if budget else None
 
     @property
     def retry_after(self) -> int | None:
         """Whole seconds to wait: 0 when allowed, None when waiting will not help."""
         if self.refusal is None:
             return 0
-        return None if self.refusal.wait_ms is None else max(whole_seconds(self.refusal.wait_ms), 1)
+        wait = self.refusal.wait_ms
+        return None if wait is None else whole_seconds(wait) or 1
 
     @property
     def reset_at(self) -> datetime | None:
         """When the budget resets or, for a refusal, when to retry."""
-        return as_datetime(self.reset_ms(budget)) if (budget := self.budget) else None
+        budget = self.budget
+        return as_datetime(self.reset_ms(budget)) if budget else None
 
     def reset_ms(self, budget: Budget) -> int:
         refusal = self.refusal

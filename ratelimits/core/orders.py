@@ -1,64 +1,79 @@
-"""What a store is asked to do to a budget, and what it answers. Times are in milliseconds."""
+"""What a store is asked to do to a budget, and what it answers. Times and lengths of time are in milliseconds."""
 
-import struct
-from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple, Self
 
-from ratelimits.core.rates import DAY_SECONDS, WINDOWS, Rate
+from ratelimits.core.rates import WINDOWS, Rate
 
-# Actions. One call holds only charges and peeks, or only the others.
-CHARGE, PEEK, GIVE_BACK, KEEP, RENEW, CLEAR, SETTLE = range(7)
-# Windows, numbered as in `rates.WINDOWS`.
-ROLLING, SLIDING, FIXED, CALENDAR, BUCKET, AT_ONCE = range(6)
-# In place of a window: the key notes that the budget of the order before has reached the mark in `capacity`.
-# The verdict's receipt is 1 if that is news.
-WARNING = 6
-# In place of a window: a peek at one caller's ban, after that caller's orders under the policy. It does not fit while
-# the ban lasts, and a charge that is refused there starts one.
-BAN = 7
-# What a ban's ledger holds until the ban ends, and until the budgets have room. Below these, it counts offences.
-IN_FORCE, SAME_OFFENCE = 4096, 64
-MAX_BANS = 10
-LENGTHS = struct.Struct(f"<{MAX_BANS}I")
-BANNED = 2  # As a budget's `refused`, where a ban is the reason.
+LEASE = 60_000  # How long a slot is held, and a charge is provisional, unless it is renewed.
+NEVER = -1  # As a wait: the cost is more than the whole budget.
 
-LEASE = 60_000
-NEVER = -1
+
+class Action(IntEnum):
+    CHARGE = 0  # Add the cost if it fits.
+    PEEK = 1  # Say whether it would fit. One that would not refuses its stage's charges, as a charge would.
+    AMEND = 2  # Give a charge another cost, whether or not that fits. A cost of 0 gives it back.
+    RENEW = 3  # Move a slot to the end of a new lease.
+    CLEAR = 4  # Empty the budget.
+
+
+class Window(IntEnum):
+    """In the order of `rates.WINDOWS`."""
+
+    ROLLING = 0
+    SLIDING = 1
+    FIXED = 2
+    CALENDAR = 3
+    BUCKET = 4
+    AT_ONCE = 5
 
 
 class Order(NamedTuple):
-    action: int
-    window: int
-    amount: int
-    capacity: int
+    action: Action
+
+    # The limit.
+    window: Window
+    amount: int  # For each period.
+    capacity: int  # The most that the budget holds: the amount, or a bucket's burst.
     period: int
-    cost: int = 1  # To settle, the difference from what was charged, which may be negative.
-    # Which charge to give back, renew or settle. A peek at slots counts only the charges before it.
-    # A new charge has none, and gives how long it may wait for room. Its verdict's wait is then how long it must.
-    receipt: int = 0
-    policy: int = 0  # The orders of one policy refuse together.
-    stage: int = 0  # A refusal leaves earlier stages charged, and later ones unanswered.
-    shadow: bool = False  # Its refusal binds no other policy.
-    count_refused: bool = False
-    unsettled: bool = False  # The charge may yet be given back.
     anchor: int = 0  # When a calendar window turns over, if not in UTC. `period` is then the time to the next turn.
-    lengths: bytes = b""  # If its policy bans, the seconds for each offence, as `LENGTHS` packs them.
+
+    # The charge, as it is to be.
+    cost: int = 1
+    provisional: bool = False  # It awaits an outcome, so it may yet be given back.
+    max_wait: int = 0  # If it fits within this time, it is made now for that moment.
+
+    # An earlier charge: the one to amend or renew, or the one before which a peek stops counting.
+    receipt: int = 0  # With none, amending makes a new charge.
+    old_cost: int = 0
+    was_provisional: bool = False
+
+    # How it is decided with the other orders of its call.
+    stage: int = 0  # A stage is charged whole or not at all. After a refusal, later stages are left unanswered.
+    policy: int = 0  # The orders of one policy refuse together.
+    shadow: bool = False  # Its refusal binds no other policy.
+    count_refused: bool = False  # It is charged even if its own policy refuses.
 
     @classmethod
-    def of(cls, rate: Rate, action: int = CHARGE) -> Self:
+    def of(cls, rate: Rate) -> Self:
+        """The order that charges 1 under this rate."""
+        window = Window(WINDOWS.index(rate.window))
         period = rate.seconds * 1000 or LEASE
-        return cls(action, WINDOWS.index(rate.window), rate.amount, rate.capacity, period)
-
-    @classmethod
-    def of_ban(cls, seconds: Sequence[int]) -> Self:
-        """Its period is the time without an offence after which earlier ones are forgotten."""
-        lengths = LENGTHS.pack(*seconds, *[seconds[-1]] * (MAX_BANS - len(seconds)))
-        return cls(PEEK, BAN, IN_FORCE, IN_FORCE, max(*seconds, DAY_SECONDS) * 1000, lengths=lengths)
+        return cls(Action.CHARGE, window, rate.amount, rate.capacity, period)
 
 
-# A budget's key, and what to do to it.
+class Verdict(NamedTuple):
+    """The answer to an order, and its budget as the order has left it."""
+
+    refused: bool = False  # The cost did not fit.
+    busy: bool = False  # It did not fit only because of work in progress: slots, or provisional charges.
+    used: int = 0  # It may be more than the capacity, except in a bucket.
+    provisional: int = 0  # How much of `used` is.
+    wait: int = 0  # Until the same cost fits, or NEVER. After an amendment, until anything fits.
+    reset_at: int = 0  # When all of the budget's charges will have expired.
+    receipt: int = 0  # Names the charge by its expiry. It is 0 if there is nothing that could be given back.
+    delay: int = 0  # For an order with `max_wait`: the time until the moment that its charge was made for.
+
+
+# A key in the store, and what to do to it.
 Entry = tuple[str, Order]
-
-# Whether the order did not fit, what is left, the wait before another like it fits (0 for none, or NEVER),
-# when the budget is reset, and the receipt of the charge (0 if there is nothing to give back).
-Verdict = tuple[int, int, int, int, int]

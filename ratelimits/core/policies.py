@@ -8,7 +8,6 @@ from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from ratelimits.core.errors import InvalidValue, quote
-from ratelimits.core.orders import MAX_BANS
 from ratelimits.core.rates import AT_ONCE, DAY_SECONDS, UNLIMITED, Period, Rate, check_together, is_unlimited
 from ratelimits.core.routes import Route
 from ratelimits.core.translation import gettext as _
@@ -44,6 +43,7 @@ MAX_NAME_LENGTH = 100
 MAX_TEXT_LENGTH = 1000
 MAX_ITEMS = 1000
 MAX_PARTS = 5
+MAX_BANS = 10
 MAX_PRIORITY = 1_000_000
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]*")

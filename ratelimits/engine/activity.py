@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from hashlib import blake2b
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.http import HttpRequest
 from django.utils.crypto import salted_hmac
@@ -18,12 +18,14 @@ from ratelimits.conf import get_conf
 from ratelimits.core.decision import Budget, Refusal
 from ratelimits.engine import activity_documents as documents
 from ratelimits.engine.activity_documents import ALLOWED, MINUTE, REFUSED, WOULD_REFUSE, Batch, LowBudget, Refused
-from ratelimits.engine.charges import Charges
 from ratelimits.engine.refusal_log import log_refusal
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores import get_store
 from ratelimits.stores.base import StoreError
 from ratelimits.utils.threads import Job, after_fork
+
+if TYPE_CHECKING:  # That module imports this one.
+    from ratelimits.engine.charges import Charges
 
 FLUSH_EVERY = 2.0
 ID_LENGTH = 16  # Of a record's id: too long for two callers to meet on one, by chance or by design.
@@ -44,7 +46,7 @@ class Recorder:
         self._unsent: list[documents.Edit] = []
         get_monitor.cache_clear()
 
-    def record(self, charges: Charges, now: int) -> dict[str, str]:
+    def record(self, charges: "Charges", now: int) -> dict[str, str]:
         """Note one decision. Returns a request id for each policy that refuses, or would."""
         caller = charges.caller
         minute = now // MINUTE
@@ -54,7 +56,7 @@ class Recorder:
         allowed_by = None
         for budget in charges.budgets:
             name = budget.policy.name
-            if budget.receipt and name != allowed_by and name not in request_ids:
+            if budget.verdict.receipt and name != allowed_by and name not in request_ids:
                 batch.counts[caller.rules.policies[name]][ALLOWED] += 1
                 allowed_by = name
         if allowed_by and not request_ids:
@@ -76,16 +78,15 @@ class Recorder:
             request._ratelimits_counted = minute, answer
         self.batches[minute].requests[answer] += 1
 
-    def _record_refusals(self, charges: Charges, now: int) -> dict[str, str]:
+    def _record_refusals(self, charges: "Charges", now: int) -> dict[str, str]:
         caller = charges.caller
         policies = caller.rules.policies
         answer = WOULD_REFUSE
         request_ids: dict[str, str] = {}
         for budget in charges.budgets:
             name = budget.policy.name
-            if budget.refused and name not in request_ids:
-                idents = budget.key.partition("{")[2].removesuffix("}")
-                request_ids[name] = self._record_refusal(caller, policies[name], idents, 429, now)
+            if budget.verdict.refused and name not in request_ids:
+                request_ids[name] = self._record_refusal(caller, policies[name], budget.idents, 429, now)
                 if not budget.order.shadow:
                     answer = 429
         if refusal := charges.refusal:

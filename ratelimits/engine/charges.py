@@ -1,4 +1,4 @@
-"""What a caller owes: which policies count it, and under which limits. This may run the site's code."""
+"""The budgets that one decision is about. Working them out may run the site's code."""
 
 import time
 from collections.abc import Sequence
@@ -8,13 +8,12 @@ from django.utils.translation import gettext as _
 
 from ratelimits.callers.caller import UNREADABLE, Caller
 from ratelimits.core.decision import Budget, Refusal
-from ratelimits.core.orders import AT_ONCE, CHARGE, Verdict
+from ratelimits.core.orders import Action
+from ratelimits.engine.bans import ban_key, can_be_banned
 from ratelimits.engine.evaluator import Applies, evaluate, site_wide_block
+from ratelimits.engine.low_budgets import Origin
 from ratelimits.rules.overrides import BLOCK, LiveOverride
 from ratelimits.rules.policies import LivePolicy
-from ratelimits.stores.failover import FailoverStore
-
-Held = tuple[FailoverStore, Budget]  # A charge settles in the store that took it.
 
 
 def applicable(caller: Caller, policies: Sequence[LivePolicy], applied: set[str]) -> list[Applies]:
@@ -29,71 +28,70 @@ def applicable(caller: Caller, policies: Sequence[LivePolicy], applied: set[str]
 class Charges:
     """The budgets of one decision, or a refusal that no budget has a say in."""
 
-    __slots__ = ("action", "budgets", "caller", "has_bans", "needs_settling", "parts", "refusal", "refused", "store")
+    __slots__ = ("action", "budgets", "caller", "has_bans", "has_warnings", "needs_reservation", "refusal", "refused")
 
     def __init__(
-        self, caller: Caller, applying: Sequence[Applies], cost: int | None = None, action: int = CHARGE
+        self, caller: Caller, applying: Sequence[Applies], cost: int | None = None, action: Action = Action.CHARGE
     ) -> None:
         """With no ``cost``, each policy's cost function is asked."""
-        self.caller, self.action = caller, action
+        self.caller = caller
+        self.action = action
         self.budgets: list[Budget] = []  # Those of shadow policies too.
-        self.store: FailoverStore | None = None  # The one that answered.
-        self.parts: Sequence[Charges] = ()  # Where two stores share the budgets, the charges of each call.
-        self.refused = 0  # Whether any budget has.
+        self.refusal: Refusal | None = None
+        self.refused = False  # Whether any of the budgets has.
         self.has_bans = False
-        self.needs_settling = False  # Some are slots, or await an outcome.
-        block = site_wide_block(caller) if caller.rules.overrides.blocks else None
-        self.refusal = _blocked(block, None) if block else None
+        self.has_warnings = False
+        self.needs_reservation = False  # Some of the charges are slots, or provisional.
+        if caller.rules.overrides.blocks and (block := site_wide_block(caller)):
+            self.refusal = _blocked(block, None)
         for each in applying:
-            self.refusal = self.refusal or self._add(each, cost)
+            if not self.refusal:
+                self._add(each, cost)
+
+    def _add(self, applies: Applies, cost: int | None) -> None:
+        policy, key, terms = applies
+        spec = policy.spec
+        if not terms.limits:
+            if terms.override and terms.basis == BLOCK and policy.enforced:
+                self.refusal = _blocked(terms.override, policy.name)
+            return
+        if key == UNREADABLE:
+            if policy.enforced:
+                self.refusal = _unreadable(policy)
+            return
+        if cost is None:
+            cost = self.caller.cost(spec.cost) if spec.cost and self.caller.request else 1
+        for limit in terms.limits:
+            order = limit.order
+            if cost != 1 or self.action is not order.action:
+                order = order._replace(action=self.action, cost=cost)
+            budget = Budget(spec, limit.rate, limit.key(key), order)
+            if spec.ban and can_be_banned(self.caller, key):
+                budget.ban_key = ban_key(policy, key)
+                self.has_bans = True
+            if spec.warn_at and policy.enforced and not budget.is_slot and self.action is not Action.PEEK:
+                budget.origin = Origin(self.caller)
+                self.has_warnings = True
+            self.needs_reservation |= limit.needs_reservation
+            self.budgets.append(budget)
 
     def part(self, budgets: list[Budget]) -> "Charges":
+        """The same decision, about only these budgets, none of which has answered yet."""
         part = copy(self)
-        part.budgets, part.refused = budgets, 0
+        part.budgets = budgets
+        part.refused = False
         return part
 
-    @property
-    def held(self) -> list[Held]:
-        return [(part.store, budget) for part in self.parts or [self] if part.store for budget in part.budgets]
+    def make_final(self) -> None:
+        """No outcome will follow, so the charges stay whatever their policies count, and take no slot."""
+        self.budgets = [budget for budget in self.budgets if not budget.is_slot]
+        for budget in self.budgets:
+            budget.order = budget.order._replace(provisional=False)
+        self.needs_reservation = False
 
     @property
     def is_admitted(self) -> bool:
         return not self.refusal and not any(each.refused and not each.order.shadow for each in self.budgets)
-
-    def make_final(self) -> None:
-        """Nothing will settle these charges, so they stay whatever their policies count, and take no slot."""
-        self.budgets = [budget for budget in self.budgets if budget.order.window != AT_ONCE]
-        for budget in self.budgets:
-            budget.order = budget.order._replace(unsettled=False)
-        self.needs_settling = False
-
-    def take(self, verdicts: list[Verdict], store: FailoverStore) -> None:
-        del self.budgets[len(verdicts) :]  # A refusal before authentication leaves the rest unanswered.
-        self.store = store
-        for position, budget in enumerate(self.budgets):
-            budget.refused, budget.remaining, budget.wait_ms, budget.reset_ms, budget.receipt = verdicts[position]
-            self.refused |= budget.refused
-
-    def _add(self, applies: Applies, cost: int | None) -> Refusal | None:
-        policy, key, (basis, limits, override, _tier) = applies
-        caller, spec = self.caller, policy.spec
-        if override and basis == BLOCK and policy.enforced:
-            return _blocked(override, policy.name)
-        if key == UNREADABLE:
-            return _unreadable(policy) if limits and policy.enforced else None
-        if cost is None:
-            cost = caller.cost(spec.cost) if spec.cost and limits and caller.request else 1
-        for limit in limits:
-            order = limit.order
-            if cost != 1 or self.action != CHARGE:
-                order = order._replace(action=self.action, cost=cost)
-            self.budgets.append(Budget(spec, limit.rate, limit.key(key), order))
-            self.needs_settling |= limit.needs_settling
-        if spec.ban and limits:
-            self.has_bans, ban = True, caller.ban(policy, key)
-            for budget in self.budgets[-len(limits) :]:
-                budget.ban = ban
-        return None
 
 
 def _blocked(override: LiveOverride, policy: str | None) -> Refusal:

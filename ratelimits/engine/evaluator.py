@@ -13,20 +13,10 @@ from ratelimits.callers.plans import UNKNOWN_PLAN, Plan
 from ratelimits.core.policies import ANYONE, API_KEY, SIGNED_IN
 from ratelimits.core.rates import AT_ONCE
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER, LiveOverride
-from ratelimits.rules.policies import LiveLimit, LivePolicy
+from ratelimits.rules.policies import ORDINARY, LivePolicy, Terms
 
-ORDINARY = "ordinary"
 _PRECEDENCE = (BLOCK, EXEMPT, RATE, TIER)
 _PART_NEEDED = {SIGNED_IN: "user", API_KEY: "api_key"}  # By a policy's `who`.
-
-
-class Terms(NamedTuple):
-    """What one policy holds one caller to, and why."""
-
-    basis: str  # BLOCK, EXEMPT, RATE, TIER, ORDINARY, or UNKNOWN for the ordinary limits where the tier cannot be told.
-    limits: tuple[LiveLimit, ...] = ()
-    override: LiveOverride | None = None
-    tier: str | None = None
 
 
 class Applies(NamedTuple):
@@ -96,7 +86,7 @@ def terms(policy: LivePolicy, caller: Caller, key: str | None = None) -> Terms:
     """
     override = deciding_override(policy, caller.overrides(policy)) if caller.rules.overrides.any else None
     if not (override or policy.varies):
-        return Terms(ORDINARY, policy.limits)
+        return policy.ordinary_terms
     if override and override.action in (BLOCK, EXEMPT):
         return Terms(override.action, (), override)
     plans = _plans(policy, caller, key) if policy.plans else []
@@ -137,7 +127,7 @@ def _plans(policy: LivePolicy, caller: Caller, key: str | None) -> list[Plan]:
 def _by_tier(policy: LivePolicy, caller: Caller, override: LiveOverride | None, plans: list[Plan]) -> Terms:
     """Precedence: an override, a plan, the ``TIER`` function, the user's groups."""
     if not policy.tiers:
-        return Terms(ORDINARY, policy.limits)
+        return policy.ordinary_terms
     planned = [str(plan.tier) for plan in plans if plan.tier]
     is_unknown = False
     if override:

@@ -1,33 +1,30 @@
 """Charges in, a decision out. Every entry point ends here."""
 
+import time
 from collections.abc import Callable, Coroutine, Sequence
-from functools import partial
-from itertools import filterfalse
-from operator import attrgetter
 from typing import Any
 
 from django.utils.translation import gettext as _
 
-from ratelimits.core.decision import Budget, Decision, Refusal, longest_wait
-from ratelimits.core.orders import CHARGE, CLEAR, SETTLE, Entry
+from ratelimits.core.decision import Charge, Decision, Refusal, longest_wait
+from ratelimits.core.orders import Action, Entry, Order, Verdict
 from ratelimits.core.policies import LOCAL, REFUSE
 from ratelimits.engine.activity import Recorder, recorder
+from ratelimits.engine.bans import apply_bans, peek_at_ban, start_bans
 from ratelimits.engine.charges import Charges
-from ratelimits.engine.durable import DurableCounts, durable_counts
-from ratelimits.engine.extra_keys import own_verdicts, with_extra_keys
-from ratelimits.engine.low_budgets import signal_low, signal_low_after, watch
+from ratelimits.engine.low_budgets import peek_at_note, signal_low, signal_low_after, update_note
 from ratelimits.engine.refusals import RecentRefusals
 from ratelimits.engine.reservations import Reservation
-from ratelimits.engine.two_stores import charge_both, read_both
+from ratelimits.engine.two_stores import TwoStores
 from ratelimits.rules.cache import aget_rules, get_rules
 from ratelimits.rules.loading import RuleSet
-from ratelimits.stores import get_store
+from ratelimits.stores import get_durable_store, get_store
 from ratelimits.stores.base import StoreError
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.utils.aio import run_sync, run_to_the_end
 from ratelimits.utils.clock import now_ms
 
-_ENTRY, _ORDER, _IS_SHADOW = attrgetter("key", "order"), attrgetter("order"), attrgetter("order.shadow")
+_READ_BATCH = 100  # A store that locks must lock all the keys of one call within its timeout.
 
 
 class Limiter:
@@ -35,145 +32,179 @@ class Limiter:
         self,
         rules: RuleSet,
         store: FailoverStore,
-        clock: Callable[[], int] | None = None,
-        recorder: Recorder | None = None,
-        durable: DurableCounts | None = None,
+        durable_store: FailoverStore | None = None,
         *,
-        warns: bool = False,
+        clock: Callable[[], int] = now_ms,
+        recorder: Recorder | None = None,
     ) -> None:
-        """``clock`` gives Unix milliseconds. With none, each store keeps its own time.
-
-        With no ``durable``, the one store counts every policy. Only one that ``warns`` sends `budget_low`.
-        """
-        self.durable, self._warns = durable, warns and any(each.spec.warn_at for each in rules.policies.values())
-        self.rules, self.store, self._clock, self._recorder = rules, store, clock, recorder
+        """With no ``durable_store``, the one store counts every policy. ``clock`` gives Unix milliseconds."""
+        self.rules = rules
+        self.store = store
+        self._clock = clock
+        self._recorder = recorder
         self._has_shadows = not all(policy.enforced for policy in rules.policies.values())
-        self._now = clock or now_ms
-        self._refusals = RecentRefusals(self._now)
-        self.forget_refusals = self._refusals.clear
+        self._refusals = RecentRefusals(clock)
+        durable = {policy.pk for policy in rules.policies.values() if policy.is_durable}
+        self.two_stores = None
+        if durable and durable_store and durable_store is not store:
+            self.two_stores = TwoStores(store, durable_store, durable, self._ask)
 
     def decide(self, charges: Charges, reservation: Reservation | None = None) -> Decision:
-        """Make all of the charges or none. Those that must be settled later go into the reservation."""
-        may_run_low = self._warns and watch(charges)
-        decision = self.conclude(charges, run_sync(self.charge(charges, reservation, aio=False)))
-        return signal_low(decision) if may_run_low else decision
+        """Make all of the charges or none. Slots and provisional charges go into the reservation."""
+        now = run_sync(self.charge(charges, aio=False))
+        decision = self.conclude(charges, now, reservation)
+        return signal_low(decision) if charges.has_warnings else decision
 
     async def adecide(self, charges: Charges, reservation: Reservation | None = None) -> Decision:
-        may_run_low = self._warns and watch(charges)
-        if not (may_run_low or charges.needs_settling):
-            return self.conclude(charges, await self.charge(charges, reservation, aio=True))
+        if not (charges.has_warnings or charges.needs_reservation):
+            return self.conclude(charges, await self.charge(charges, aio=True))
 
         async def decide() -> Decision:
-            return self.conclude(charges, await self.charge(charges, reservation, aio=True))
+            return self.conclude(charges, await self.charge(charges, aio=True), reservation)
 
+        # If the task is cancelled meanwhile, a slot must still reach its reservation and a warning its receivers.
         return await signal_low_after(run_to_the_end(decide()), charges.budgets)
 
-    def charge(self, charges: Charges, reservation: Reservation | None, *, aio: bool) -> Coroutine[Any, Any, int]:
-        """Fill in each budget's verdict. Returns the time of the verdicts."""
-        if charges.needs_settling or (self.durable and not self.durable.is_idle):
-            return self._charge_and_reserve(charges, reservation, aio=aio)
-        return self._charge_in(self.store, charges, aio=aio)
+    def charge(self, charges: Charges, *, aio: bool) -> Coroutine[Any, Any, int]:
+        """Give each budget its verdict, and drop those that get none. Returns the time of the verdicts."""
+        if self.two_stores and any(map(self.two_stores.is_durable, charges.budgets)):
+            return self.two_stores.charge(charges, aio=aio)
+        return self._ask(self.store, charges, aio)
 
-    async def _charge_and_reserve(self, charges: Charges, reservation: Reservation | None, *, aio: bool) -> int:
-        if (durable := self.durable) and await durable.concerns(map(_ORDER, charges.budgets), aio=aio):
-            now = await charge_both(charges, durable, partial(self._charge_in, durable=durable, aio=aio), aio=aio)
-        else:
-            now = await self._charge_in(self.store, charges, aio=aio)
-        if reservation and charges.needs_settling:
-            reservation.add(charges.held)
-        return now
-
-    async def _charge_in(
-        self, store: FailoverStore | None, charges: Charges, *, aio: bool, durable: DurableCounts | None = None
-    ) -> int:
-        """Ask this store or, while it is unavailable, those that stand in for it."""
+    async def _ask(self, first: FailoverStore, charges: Charges, aio: bool, veto: Order | None = None) -> int:
+        """One call to this store or, while it is unavailable, to one that stands in for it."""
+        store: FailoverStore | None = first
         while store and charges.budgets and not charges.refusal:
-            entries = [*map(_ENTRY, charges.budgets)]
-            recalled = self._refusals.recall(entries) if self._refusals.answers else None
-            has_extra_keys = (self._warns or charges.has_bans) and not recalled
-            sent = with_extra_keys(charges.budgets, entries) if has_extra_keys else entries
-            if durable and not recalled:
-                await durable.catch_up(sent, aio=aio)
-            if store is not self.store:
-                for budget in charges.budgets:
-                    budget.store = str(store.store.description)
+            orders = _orders(charges)
+            if veto:
+                orders["veto"] = veto
+            entries = list(orders.items())
+            recalled = self._refusals.recall(entries)
             try:
-                now, verdicts = recalled or await store.run(sent, aio, self._clock() if self._clock else 0)
+                now, answered = recalled or await store.run(entries, aio)
             except StoreError as error:
-                if charges.action == SETTLE and charges.budgets[0].policy.on_outage != LOCAL:
-                    store.owe(entries, error)  # The work has been done, so there is nothing to allow or refuse.
-                    break
-                _follow_on_outage(charges)
+                _follow_on_outage(charges, store, error)
                 store = store.fallback
                 continue
-            if has_extra_keys:
-                verdicts = own_verdicts(charges.budgets, sent, (now, verdicts))
-            charges.take(verdicts, store)
-            if charges.refused and not recalled:
-                self._refusals.remember(entries, now, verdicts, eagerly=durable is not None)
+            verdicts = dict(zip(orders, answered, strict=False))
+            _take_verdicts(charges, verdicts, store, now)
+            if charges.has_warnings:
+                for budget in charges.budgets:
+                    if budget.origin:
+                        added = budget.order.cost if budget.receipt and not budget.order.provisional else 0
+                        await update_note(budget, added, verdicts, now, aio=aio)
+            if charges.has_bans and charges.action is not Action.AMEND:
+                if charges.refused:
+                    await start_bans(charges.budgets, verdicts, now, aio=aio)
+                apply_bans(charges.budgets, verdicts, now)
+                charges.refused = any(budget.refused for budget in charges.budgets)
+            if not recalled and (charges.refused or veto):
+                self._refusals.remember(entries, now, list(verdicts.values()))
             return now
         charges.budgets = []
-        return self._now()
+        return self._clock()
 
-    def conclude(self, charges: Charges, now: int) -> Decision:
+    def conclude(self, charges: Charges, now: int, reservation: Reservation | None = None) -> Decision:
         """Leave out the shadow policies, name the refusal, and tell the activity record."""
-        enforced = [*filterfalse(_IS_SHADOW, charges.budgets)] if self._has_shadows else charges.budgets
+        if reservation and charges.needs_reservation:
+            reservation.add(charges.budgets)
+        enforced = charges.budgets
+        if self._has_shadows:
+            enforced = [budget for budget in enforced if not budget.order.shadow]
         decision = Decision(now, enforced, charges.refusal, charges.budgets)
-        request_ids = self._recorder.record(charges, now) if self._recorder and charges.action == CHARGE else {}
-        if charges.refused and (worst := longest_wait(decision.budgets)):
-            decision.refusal = Refusal.over_budget(worst, decision.budgets, request_ids.get(worst.policy.name, ""))
+        request_ids = self._recorder.record(charges, now) if self._recorder and charges.action is Action.CHARGE else {}
+        if charges.refused and (worst := longest_wait(enforced)):
+            decision.refusal = Refusal.over_budget(worst, enforced, request_ids.get(worst.policy.name, ""))
         return decision
 
-    def read(self, charges: Charges) -> int:
-        """Fill in the verdicts of peeks that cannot refuse, with one call to each store. Returns their time."""
-        return run_sync(self._read(charges, aio=False))
+    async def read(self, charges: Charges, *, aio: bool) -> int:
+        """Give each budget of these peeks its verdict, however many would refuse. Returns the time of the verdicts.
 
-    async def aread(self, charges: Charges) -> int:
-        return await self._read(charges, aio=True)
+        During an outage, those that have no fallback are dropped.
+        """
+        for budget in charges.budgets:
+            budget.order = budget.order._replace(stage=0, shadow=True)  # A shadow's refusal stops nothing.
+        now = self._clock()
+        answered = []
+        for start in range(0, len(charges.budgets), _READ_BATCH):
+            batch = charges.part(charges.budgets[start : start + _READ_BATCH])
+            now = await self.charge(batch, aio=aio)
+            answered += batch.budgets
+        charges.budgets = answered
+        return now
 
-    async def _read(self, charges: Charges, *, aio: bool) -> int:
-        durable = self.durable
-        if durable and await durable.concerns(map(_ORDER, charges.budgets), aio=aio):
-            return await read_both(charges, durable, partial(self._charge_in, aio=aio), aio=aio)
-        return await self._charge_in(self.store, charges, aio=aio)
+    async def clear(self, entries: Sequence[Entry], *, aio: bool) -> bool:
+        """Empty budgets. False if a store is unavailable: then only its fallback is cleared now."""
+        self.forget_refusals()
+        entries = [(key, order._replace(action=Action.CLEAR)) for key, order in entries]
+        # The cache is cleared of durable budgets too, in case it has a count that is yet to be moved.
+        is_cleared = await self.store.clear(entries, aio=aio)
+        if self.two_stores:
+            durable = [(key, order) for key, order in entries if order.policy in self.two_stores.durable_policies]
+            if durable:
+                is_cleared &= await self.two_stores.database.clear(durable, aio=aio)
+        return is_cleared
 
-    def clear(self, entries: Sequence[Entry]) -> bool:
-        """Empty budgets. False if the store is unavailable: then only its fallback is cleared now."""
-        return run_sync(self._clear(entries, aio=False))
-
-    async def aclear(self, entries: Sequence[Entry]) -> bool:
-        return await self._clear(entries, aio=True)
-
-    async def _clear(self, entries: Sequence[Entry], *, aio: bool) -> bool:
+    def forget_refusals(self) -> None:
         self._refusals.clear()
-        entries = [(key, order._replace(action=CLEAR)) for key, order in entries]
-        durable = self.durable
-        if durable and await durable.concerns((order for _, order in entries), aio=aio):
-            return await durable.clear(entries, aio=aio)
-        return await self.store.clear(entries, aio=aio)
 
 
-def _follow_on_outage(charges: Charges) -> None:
-    if refusing := next(filter(_refuses_on_outage, charges.budgets), None):
-        message = _("The service cannot count requests right now. Try again shortly.")
-        charges.refusal = Refusal(503, "store_unavailable", message, 1000, refusing.policy.name)
+def _orders(charges: Charges) -> dict[str, Order]:
+    """By key, the budgets' orders, each followed by the peeks at its ban and at its warning's note."""
+    orders = {}
+    for budget in charges.budgets:
+        orders[budget.key] = budget.order
+        if budget.ban_key and charges.action is not Action.AMEND:
+            orders[budget.ban_key] = peek_at_ban(budget.order)
+        if budget.origin:
+            orders.update([peek_at_note(budget)])
+    return orders
+
+
+def _take_verdicts(charges: Charges, verdicts: dict[str, Verdict], store: FailoverStore, now: int) -> None:
+    answered = []
+    for budget in charges.budgets:
+        verdict = verdicts.get(budget.key)
+        if verdict is None:  # A refusal leaves the later stages unanswered.
+            break
+        order = budget.order
+        # A charge of 0 has no receipt. It is kept too, because settle() may give it a cost later.
+        is_charged = verdict.receipt or (order.cost == 0 and order.action is not Action.PEEK)
+        budget.charge = Charge(order.cost, verdict.receipt, order.provisional) if is_charged else None
+        if budget.charge and order.provisional:
+            budget.charge.expires = time.monotonic() + (verdict.receipt - now) / 1000
+        budget.verdict = verdict
+        budget.store = store
+        charges.refused |= verdict.refused
+        answered.append(budget)
+    charges.budgets = answered
+
+
+def _follow_on_outage(charges: Charges, store: FailoverStore, error: StoreError) -> None:
+    """Keep only the budgets that the fallback is to count."""
+    for budget in charges.budgets:
+        if charges.action is Action.AMEND and budget.policy.on_outage != LOCAL:
+            # The work has been done, so there is nothing to allow or refuse. Its cost waits for the store's return.
+            store.queue([(budget.key, budget.order)], error)
+            budget.charge = Charge(budget.order.cost, 0, budget.order.provisional)
+            budget.store = store
+        elif budget.policy.on_outage == REFUSE and not (budget.order.shadow or charges.refusal):
+            message = _("The service cannot count requests right now. Try again shortly.")
+            charges.refusal = Refusal(503, "store_unavailable", message, 1000, budget.policy.name)
     charges.budgets = [budget for budget in charges.budgets if budget.policy.on_outage == LOCAL]
-
-
-def _refuses_on_outage(budget: Budget) -> bool:
-    return budget.policy.on_outage == REFUSE and not budget.order.shadow
 
 
 _current: Limiter | None = None
 
 
 def get_limiter(rules: RuleSet | None = None) -> Limiter:
-    """The site's own: its current rules, its store and its activity record."""
+    """The site's own: its current rules, its stores and its activity record."""
     global _current
-    limiter, rules, store = _current, rules or get_rules(), get_store()
+    rules = rules or get_rules()
+    store = get_store()
+    limiter = _current
     if limiter is None or limiter.rules is not rules or limiter.store is not store:
-        durable = durable_counts(rules, store, limiter.durable if limiter else None)
-        limiter = _current = Limiter(rules, store, recorder=recorder, durable=durable, warns=True)
+        limiter = _current = Limiter(rules, store, get_durable_store(), recorder=recorder)
     return limiter
 
 

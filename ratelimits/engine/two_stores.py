@@ -1,61 +1,81 @@
 """One decision over the cache and the database: a refusal by either leaves the other uncharged."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from collections.abc import Callable, Coroutine
 from itertools import groupby
+from typing import Any
 
-from ratelimits.core.orders import PEEK
+from ratelimits.core.decision import Budget
+from ratelimits.core.orders import Action, Order, Window
+from ratelimits.engine.amending import give_back
 from ratelimits.engine.charges import Charges
-from ratelimits.engine.durable import DurableCounts
-from ratelimits.engine.reservations import give_back
+from ratelimits.engine.low_budgets import peek_at_note
 from ratelimits.stores.failover import FailoverStore
+from ratelimits.stores.moving import move_found
+from ratelimits.utils.caches import BoundedDict
 
-ChargeIn = Callable[[FailoverStore, Charges], Awaitable[int]]
-
-
-async def charge_both(charges: Charges, durable: DurableCounts, charge_in: ChargeIn, *, aio: bool) -> int:
-    """Charge each stage in the cache and then in the database. Returns the time of the verdicts."""
-    now, parts = 0, list[Charges]()
-    for _, group in groupby(charges.budgets, lambda budget: budget.order.stage):
-        budgets = list(group)
-        cached, lasting = (
-            charges.part([budget for budget in budgets if durable.store_for(budget.order) is store])
-            for store in (durable.cache, durable.database)
-        )
-        now = await charge_in(durable.cache, cached)
-        if not cached.is_admitted:
-            await _keep_own_refusals(lasting, durable.database, charge_in)
-        if lasting.budgets:
-            now = await charge_in(durable.database, lasting)
-        parts += cached, lasting
-        if not (cached.is_admitted and lasting.is_admitted):
-            await give_back([held for held in (*cached.held, *lasting.held) if held[1].receipt], aio=aio)
-            break
-    answered = {budget for part in parts for budget in part.budgets}
-    charges.parts, charges.budgets = parts, [budget for budget in charges.budgets if budget in answered]
-    for part in parts:
-        charges.refused, charges.refusal = charges.refused | part.refused, charges.refusal or part.refusal
-    return now
+Ask = Callable[[FailoverStore, Charges, bool, Order | None], Coroutine[Any, Any, int]]
 
 
-async def read_both(charges: Charges, durable: DurableCounts, charge_in: ChargeIn, *, aio: bool) -> int:
-    """The cache is asked about all the budgets, so the same call tells whether the database has any to take over."""
-    cached = [budget for budget in charges.budgets if durable.store_for(budget.order) is durable.cache]
-    lasting = charges.part([budget for budget in charges.budgets if budget not in cached])
-    if cached:
-        await durable.catch_up([(budget.key, budget.order) for budget in cached], aio=aio)
-    now = await charge_in(durable.cache, charges)
-    if behind := [(budget.key, budget.order) for budget in lasting.budgets if budget.remaining < budget.limit]:
-        await durable.catch_up(behind, aio=aio)
-    await charge_in(durable.database, lasting)
-    charges.budgets = [budget for budget in charges.budgets if budget in cached] + lasting.budgets
-    return now
+class TwoStores:
+    def __init__(self, cache: FailoverStore, database: FailoverStore, durable_policies: set[int], ask: Ask) -> None:
+        self.cache = cache
+        self.database = database
+        self.durable_policies = durable_policies  # Their primary keys.
+        self._ask = ask
+        self._looked_for = BoundedDict[str, None]()  # The keys that the cache has been asked about.
+
+    def is_durable(self, budget: Budget) -> bool:
+        return budget.order.policy in self.durable_policies
+
+    async def charge(self, charges: Charges, *, aio: bool) -> int:
+        """Charge each stage in the cache and then in the database. Returns the time of the verdicts."""
+        now = 0
+        answered: set[Budget] = set()
+        for _, group in groupby(charges.budgets, lambda budget: budget.order.stage):
+            stage = list(group)
+            cached = charges.part([budget for budget in stage if not self.is_durable(budget)])
+            durable = charges.part([budget for budget in stage if self.is_durable(budget)])
+            now = await self._ask(self.cache, cached, aio, None)
+            veto = None
+            if not cached.is_admitted:
+                # The database is asked only about policies whose own refusal would count, or bring a ban.
+                durable.budgets = [each for each in durable.budgets if each.order.count_refused or each.ban_key]
+                veto = _veto(stage[0].order.stage)
+            if durable.budgets:
+                now = await self._ask_database(durable, veto, aio=aio)
+            answered.update(cached.budgets, durable.budgets)
+            charges.refused |= cached.refused or durable.refused
+            charges.refusal = cached.refusal or durable.refusal
+            if not (cached.is_admitted and durable.is_admitted):
+                await give_back(cached.budgets, aio=aio)
+                break
+        charges.budgets = [budget for budget in charges.budgets if budget in answered]
+        return now
+
+    async def _ask_database(self, charges: Charges, veto: Order | None, *, aio: bool) -> int:
+        """A cache that cannot list its keys may have counts from before their policy became durable."""
+        now = await self._ask(self.database, charges, aio, veto)
+        if self.cache.store.can_list_keys:
+            return now
+        keys: list[str] = []
+        for budget in filter(_was_empty, charges.budgets):
+            if budget.store is self.database and budget.key not in self._looked_for:
+                self._looked_for[budget.key] = None
+                keys += filter(None, [budget.key, budget.ban_key, peek_at_note(budget)[0]])
+        if not keys:
+            return now
+        if await self.cache.in_thread(lambda: move_found(keys, self.cache, self.database), aio=aio):
+            await give_back(charges.budgets, aio=aio)
+            charges.refused = False
+            now = await self._ask(self.database, charges, aio, veto)
+        return now
 
 
-async def _keep_own_refusals(charges: Charges, store: FailoverStore, charge_in: ChargeIn) -> None:
-    """Once the cache has refused, the database hears only of policies that refuse too, if refusing charges or bans."""
-    counting = [budget for budget in charges.budgets if budget.order.count_refused or budget.ban]
-    peek = charges.part([replace(budget, order=budget.order._replace(action=PEEK)) for budget in counting])
-    await charge_in(store, peek)
-    refusing = {budget.order.policy for budget in peek.budgets if budget.refused}
-    charges.budgets = [budget for budget in counting if budget.order.policy in refusing]
+def _veto(stage: int) -> Order:
+    """A peek that never fits, so the stage is refused, as it has been in the cache."""
+    return Order(Action.PEEK, Window.FIXED, amount=1, capacity=0, period=1000, stage=stage)
+
+
+def _was_empty(budget: Budget) -> bool:
+    own = budget.charge.cost if budget.charge else 0
+    return not budget.is_slot and budget.verdict.used <= own

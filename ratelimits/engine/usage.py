@@ -9,18 +9,17 @@ from asgiref.sync import sync_to_async
 
 from ratelimits.callers.caller import Caller
 from ratelimits.core.decision import Budget, as_datetime
-from ratelimits.core.ledger import MOST_USED, calendar_end
-from ratelimits.core.orders import BAN, BUCKET, CALENDAR, PEEK
+from ratelimits.core.ledger import calendar_end
+from ratelimits.core.orders import Action, Window
 from ratelimits.core.policies import API_KEY, PLAIN_PARTS
 from ratelimits.core.rates import Rate
 from ratelimits.engine.charges import Charges
-from ratelimits.engine.evaluator import terms
+from ratelimits.engine.evaluator import Applies, evaluate, terms
 from ratelimits.engine.limiter import aget_limiter, get_limiter
 from ratelimits.exceptions import PolicyMissing
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.policies import LivePolicy
-
-_BATCH = 100  # The cache store must lock all the keys of one call within its timeout.
+from ratelimits.utils.aio import run_sync
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,14 +38,16 @@ class Usage:
 def usage(*policies: str, request: Any) -> list[Usage]:
     """The caller's own budgets, used or not, under these policies or else all. It spends nothing."""
     limiter = get_limiter()
-    batches = _batches(limiter.rules, policies, request)
-    return _report([(each, limiter.read(each)) for each in batches])
+    peeks = _peeks(limiter.rules, policies, request)
+    now = run_sync(limiter.read(peeks, aio=False))
+    return _report(peeks.budgets, now)
 
 
 async def ausage(*policies: str, request: Any) -> list[Usage]:
     limiter = await aget_limiter()
-    batches = await sync_to_async(_batches)(limiter.rules, policies, request)
-    return _report([(each, await limiter.aread(each)) for each in batches])
+    peeks = await sync_to_async(_peeks)(limiter.rules, policies, request)
+    now = await limiter.read(peeks, aio=True)
+    return _report(peeks.budgets, now)
 
 
 class _Viewer(Caller):
@@ -57,37 +58,36 @@ class _Viewer(Caller):
             super()._failed(error, message)
 
 
-def _batches(rules: RuleSet, names: Collection[str], request: Any) -> list[Charges]:
+def _peeks(rules: RuleSet, names: Collection[str], request: Any) -> Charges:
     """This may load the user and run the site's functions."""
-    if rules.enabled and (missing := set(names) - rules.policies.keys()):
+    missing = set(names) - rules.policies.keys()
+    if rules.enabled and missing:
         raise PolicyMissing(min(missing))
     caller = _Viewer(rules, request)
     caller.identify()
-    keys = {policy: key for policy in rules.policies.values() if (key := _own_key(policy, caller))}
-    budgets = []
-    for policy in sorted(keys, key=lambda policy: keys[policy]):  # A cluster takes one call for each key.
-        if (not names or policy.name in names) and not _is_replaced(policy, keys, caller):
-            for limit in (limits := terms(policy, caller, keys[policy]).limits):
-                # A shadow that costs nothing refuses nothing, even while its store is unavailable.
-                order = limit.order._replace(action=PEEK, cost=0, stage=0, shadow=True)
-                if order.window != BUCKET:  # A verdict says only what is left, which would hide an overdraft.
-                    order = order._replace(amount=MOST_USED, capacity=MOST_USED)
-                budgets.append(Budget(policy.spec, limit.rate, limit.key(keys[policy]), order))
-            if limits and (ban := caller.ban(policy, keys[policy])):  # Read as a budget, so that `used` stays true.
-                budgets.append(Budget(policy.spec, limits[0].rate, ban[0], ban[1]._replace(stage=0, shadow=True)))
-    charges = Charges(caller, [], action=PEEK)
-    return [charges.part(budgets[start : start + _BATCH]) for start in range(0, len(budgets), _BATCH)]
+    own = [each for policy in rules.policies.values() for each in _own_budgets(policy, caller)]
+    policies = [each.policy for each in own]
+    wanted = [each for each in own if each.terms.limits and (not names or each.policy.name in names)]
+    shown = [each for each in wanted if not _is_replaced(each.policy, policies, caller)]
+    shown.sort(key=lambda each: each.key)  # A cluster takes one call for each key.
+    return Charges(caller, shown, cost=0, action=Action.PEEK)
 
 
-def _own_key(policy: LivePolicy, caller: Caller) -> str | None:
+def _own_budgets(policy: LivePolicy, caller: Caller) -> list[Applies]:
     if not (policy.enforced and policy.is_in_usage):
-        return None
+        return []
+    applying, _ = evaluate(caller, [policy], set())
     # What a user's or a team's API keys have spent belongs on the account page too.
     is_keys_owner = policy.spec.who == API_KEY and caller.user_pk is not None and policy.parts != ("ip",)
-    if not (caller.is_among(policy.spec.who) or is_keys_owner) or not (key := caller.key(policy)):
-        return None
-    pairs = zip(policy.parts, key.split(","), strict=True)
-    return None if any(part not in PLAIN_PARTS and ident.startswith("ip:") for part, ident in pairs) else key
+    if is_keys_owner and (key := caller.key(policy)):
+        applying = [Applies(policy, key, terms(policy, caller, key))]
+    return [each for each in applying if not _has_failed_key(each)]
+
+
+def _has_failed_key(applies: Applies) -> bool:
+    """Whether the address stands in for a key function that has raised."""
+    pairs = zip(applies.policy.parts, applies.key.split(","), strict=True)
+    return any(part not in PLAIN_PARTS and ident.startswith("ip:") for part, ident in pairs)
 
 
 def _is_replaced(policy: LivePolicy, own: Collection[LivePolicy], caller: Caller) -> bool:
@@ -101,20 +101,17 @@ def _is_replaced(policy: LivePolicy, own: Collection[LivePolicy], caller: Caller
     )
 
 
-def _report(answers: list[tuple[Charges, int]]) -> list[Usage]:
-    read = [(budget, now) for charges, now in answers for budget in charges.budgets]
-    bans = {each.policy.name: now + each.wait_ms for each, now in read if each.order.window == BAN and each.refused}
-    found = [_describe(each, now, bans.get(each.policy.name)) for each, now in read if each.order.window != BAN]
+def _report(budgets: list[Budget], now: int) -> list[Usage]:
+    found = [_describe(budget, now) for budget in budgets]
     return sorted(found, key=lambda each: (each.policy, each.rate.seconds))
 
 
-def _describe(budget: Budget, now: int, banned_until: int | None) -> Usage:
-    spec, order, used = budget.policy, budget.order, budget.limit - budget.remaining
-    reset_at = as_datetime(budget.reset_ms) if used and budget.rate.period else None
-    if not used and order.window == CALENDAR:
-        reset_at = as_datetime(calendar_end(order.period, order.anchor, now))
-    limit = budget.rate.capacity
-    remaining = max(limit - used, 0)
-    if banned_until:
-        remaining, reset_at = 0, as_datetime(max(banned_until, budget.reset_ms))
-    return Usage(spec.name, spec.description, budget.rate, limit, used, remaining, reset_at)
+def _describe(budget: Budget, now: int) -> Usage:
+    used = budget.verdict.used
+    reset_at = None
+    if budget.banned_until or (used and not budget.is_slot):
+        reset_at = as_datetime(budget.reset_ms)
+    elif budget.order.window is Window.CALENDAR:
+        reset_at = as_datetime(calendar_end(budget.order.period, budget.order.anchor, now))
+    policy = budget.policy
+    return Usage(policy.name, policy.description, budget.rate, budget.limit, used, budget.remaining, reset_at)

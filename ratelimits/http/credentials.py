@@ -7,11 +7,12 @@ kept when one is wrong, so each further guess needs a charge of its own.
 import re
 from typing import Any
 
+from django.conf import settings
 from django.contrib.auth.signals import user_logged_in, user_login_failed
 from django.dispatch import receiver
 from django.http import HttpRequest
-from rest_framework.permissions import SAFE_METHODS
 
+from ratelimits.callers.readable import names_a_secret
 from ratelimits.core.policies import BAD_CREDENTIALS
 from ratelimits.core.subjects import ident
 from ratelimits.engine.charges import Charges, applicable
@@ -43,7 +44,7 @@ def charge_guess(state: RequestState) -> Reservation | None:
 
 def accepted(state: RequestState) -> None:
     if state.reservation:
-        state.reservation.split_off(BAD_CREDENTIALS).settle(())
+        state.reservation.split_off(BAD_CREDENTIALS).apply_outcome(())
 
 
 def rejected(state: RequestState, guess: Reservation | None = None, *, token: str | None = None) -> None:
@@ -57,23 +58,33 @@ def rejected(state: RequestState, guess: Reservation | None = None, *, token: st
         return
     if token and state.limiter:
         guess.cancel_repeats(ident("token", token, state.limiter.rules.salt))
-    guess.settle([BAD_CREDENTIALS])
+    guess.apply_outcome([BAD_CREDENTIALS])
 
 
 def known_tokens(request: HttpRequest) -> str | None:
-    """The ``Authorization`` header, and the tokens that adapters have noted. None if there is a password."""
-    header = request.META.get("HTTP_AUTHORIZATION", "")
-    if header.strip().lower().startswith("basic"):
-        return None
-    return repr([header, *getattr(request, "ratelimits_sent_secrets", ())])
+    """For where a package that we know has checked the ``Authorization`` header, or an API key that we have noted."""
+    tokens = [request.META.get("HTTP_AUTHORIZATION"), *getattr(request, "ratelimits_sent_secrets", ())]
+    return repr(tokens) if any(tokens) and not _has_password(request) else all_that_was_sent(request)
 
 
 def all_that_was_sent(request: HttpRequest) -> str | None:
     """For where the site's own code reads the token, from any part of the request. None if there may be a password."""
-    if known_tokens(request) is None or request.method not in SAFE_METHODS or request.META.get("CONTENT_LENGTH"):
+    has_body = request.META.get("CONTENT_LENGTH") not in (None, "", "0") or "Transfer-Encoding" in request.headers
+    if has_body or _has_password(request):
         return None
     headers = sorted(header for header in request.headers.items() if not _is_for_tracing(header[0]))
     return repr([request.get_full_path(), headers])
+
+
+def _has_password(request: HttpRequest) -> bool:
+    return request.headers.get("Authorization", "").strip().lower().startswith("basic")
+
+
+def may_have_token(request: HttpRequest) -> bool:
+    """Going by the names of its headers and cookies, and its query. Django's own session is no token."""
+    djangos = ("Cookie", "X-Csrftoken", settings.SESSION_COOKIE_NAME, settings.CSRF_COOKIE_NAME)
+    names = (*request.headers, *request.COOKIES, request.META.get("QUERY_STRING", ""))
+    return any(names_a_secret(name) for name in names if name not in djangos)
 
 
 @receiver(user_login_failed)

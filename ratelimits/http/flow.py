@@ -5,6 +5,7 @@ others are checked once the caller has been authenticated. Async twins have an `
 """
 
 from collections.abc import Awaitable, Callable
+from functools import cache
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -13,8 +14,11 @@ from django.http import HttpRequest, HttpResponseBase
 from rest_framework.exceptions import AuthenticationFailed
 from rest_framework.permissions import SAFE_METHODS
 
+from ratelimits.callers.addresses import client_address
 from ratelimits.callers.caller import Caller
+from ratelimits.core.addresses import Address
 from ratelimits.core.decision import Decision
+from ratelimits.core.ledger import DAY_MS
 from ratelimits.engine.activity import recorder
 from ratelimits.engine.attempts import charges_for_refusal, owed_for_refusal
 from ratelimits.engine.charges import Charges, applicable
@@ -26,6 +30,7 @@ from ratelimits.http.headers import add_headers, refusal_response, take_place
 from ratelimits.http.state import (
     ADDRESS_CHECKED,
     IDENTITY_CHECKED,
+    UNCHECKED,
     RequestState,
     current_request,
     forget_state,
@@ -34,11 +39,15 @@ from ratelimits.http.state import (
 from ratelimits.http.streaming import is_small, release_when_sent
 from ratelimits.http.unresolved import as_drf_request, is_redirected_by_django, resolve_late
 from ratelimits.signals import request_refused
+from ratelimits.utils.caches import BoundedDict
+from ratelimits.utils.clock import now_ms
 from ratelimits.utils.internals import is_plainly_anonymous, unwrap
 from ratelimits.utils.wrappers import api_inside
 
 Names = tuple[str, ...]
-_plain_views: dict[Any, bool] = {}
+# A wrapper around an API view may do work of its own and never call that view. Its check then comes too late to refuse.
+# By view and address, this has until when such a caller is checked before the wrapper runs.
+_refused_too_late = BoundedDict[tuple[Any, Address], int]()
 
 
 def serve(request: HttpRequest, get_response: Callable[[HttpRequest], HttpResponseBase]) -> HttpResponseBase:
@@ -46,7 +55,8 @@ def serve(request: HttpRequest, get_response: Callable[[HttpRequest], HttpRespon
     state = state_of(request)
     if state.will_close:
         return get_response(request)
-    state.will_close, token = True, current_request.set(request)
+    state.will_close = True
+    token = current_request.set(request)
     try:
         return close(state, request, get_response(request))
     except BaseException:
@@ -63,7 +73,8 @@ async def aserve(
     state = state_of(request)
     if state.will_close:
         return await get_response(request)
-    state.will_close, token = True, current_request.set(request)
+    state.will_close = True
+    token = current_request.set(request)
     try:
         return await aclose(state, request, await get_response(request))
     except BaseException:
@@ -75,11 +86,16 @@ async def aserve(
         forget_state(request)
 
 
-def is_plain(view: Any) -> bool:
+def is_plain(view: Any, request: HttpRequest) -> bool:
     """False for a view that an API framework authenticates, whose check is finished by that framework's adapter."""
-    if (plain := _plain_views.get(view)) is None:
-        plain = _plain_views[view] = api_inside(view) is None
-    return plain
+    if not _holds_api(view):
+        return True
+    return bool(_refused_too_late) and _refused_too_late.get((view, client_address(request)), 0) > now_ms()
+
+
+@cache
+def _holds_api(view: Any) -> bool:
+    return api_inside(view) is not None
 
 
 def check(state: RequestState, request: Any, *, authenticated: bool, scopes: Names = (), required: Names = ()) -> bool:
@@ -90,7 +106,10 @@ def check(state: RequestState, request: Any, *, authenticated: bool, scopes: Nam
     """
     limiter = state.limiter = state.limiter or get_limiter()
     for stage in _stages(state, limiter, request, scopes, required, authenticated=authenticated):
-        if not state.refusal and (charges := _charges(state, limiter, request, stage)):
+        if state.refusal:
+            break
+        charges = _charges(state, limiter, request, stage)
+        if charges:
             state.add(limiter.decide(charges, state.reservation))
             if _needs_follow_up(state):
                 _follow_up(state, request)
@@ -117,42 +136,47 @@ def _stages(
     state: RequestState, limiter: Limiter, request: Any, scopes: Names, required: Names, *, authenticated: bool
 ) -> tuple[int, ...]:
     """Match the request to its policies. Returns the stages to go through, each of which is one call to the store."""
-    rules, match, names = limiter.rules, state.match, scopes + required
-    if not state.stage or (names and not match.names.issuperset(names)):
-        match = state.match = rules.matcher.match(unwrap(request), match.given + names, required)
-    state.stage = IDENTITY_CHECKED if authenticated else state.stage or ADDRESS_CHECKED
+    rules = limiter.rules
+    names = scopes + required
+    if state.stage == UNCHECKED or (names and not state.match.names.issuperset(names)):
+        state.match = rules.matcher.match(unwrap(request), state.match.given + names, required)
+    match = state.match
+    if authenticated:
+        state.stage = IDENTITY_CHECKED
+    elif state.stage == UNCHECKED:
+        state.stage = ADDRESS_CHECKED
     if not rules.enabled:
         return ()
-    if not (match.address_policies or match.missing or rules.overrides.blocks):
+    has_address_check = match.address_policies or match.missing or rules.overrides.blocks
+    if not has_address_check:
         return (IDENTITY_CHECKED,) if authenticated and match.policies else ()
     if not authenticated:
         return (ADDRESS_CHECKED,)
     if isinstance(request, HttpRequest) and not is_plainly_anonymous(request):
         return ADDRESS_CHECKED, IDENTITY_CHECKED  # There is a session's user to load in between.
-    return (IDENTITY_CHECKED,)
+    return (IDENTITY_CHECKED,)  # There is nobody to load, so one call takes all of the policies.
 
 
 def _charges(state: RequestState, limiter: Limiter, request: Any, stage: int) -> Charges | None:
     """What is due at this stage. This may load the user and run the site's functions."""
-    match, overrides = state.match, limiter.rules.overrides
+    match = state.match
+    overrides = limiter.rules.overrides
     if match.is_open_to_operators and is_operator(getattr(request, "user", None)):
         return None  # Whatever else is refused, an operator can get in to fix it.
     if match.missing:
         state.set_refusal(missing_policy(match.missing))
         return None
-    if stage == IDENTITY_CHECKED:
-        policies, identify = match.policies, match.needs_identity or overrides.blocks_by_identity
-    else:
-        policies, identify = match.address_policies, False
+    policies = match.policies if stage == IDENTITY_CHECKED else match.address_policies
+    needs_identity = stage == IDENTITY_CHECKED and (match.needs_identity or overrides.blocks_by_identity)
     if state.applied:  # One that did not apply stays open: a later entry point may yet know a token's user.
         policies = tuple(policy for policy in policies if policy.name not in state.applied)
-    if not (policies or overrides.blocks or (identify and match.counts_credentials)):
+    if not (policies or overrides.blocks or (needs_identity and match.counts_credentials)):
         return None
     caller = state.caller = Caller(limiter.rules, request, match)
-    if identify:
+    if needs_identity:
         caller.identify()
-    charges = state.charges = Charges(caller, applicable(caller, policies, state.applied))
-    if charges.needs_settling and not state.reservation:
+    charges = Charges(caller, applicable(caller, policies, state.applied))
+    if charges.needs_reservation and not state.reservation:
         state.reservation = Reservation()
     return charges
 
@@ -164,13 +188,17 @@ def is_operator(user: Any) -> bool:
 
 def _may_block(state: RequestState, limiter: Limiter, request: HttpRequest, stage: int) -> bool:
     """Whether `_charges` must stay off the event loop."""
-    match, overrides = state.match, limiter.rules.overrides
+    match = state.match
     if stage == ADDRESS_CHECKED:
         return match.address_may_block
-    identify = match.needs_identity or overrides.blocks_by_identity
+    if match.may_block:
+        return True
+    overrides = limiter.rules.overrides
+    if not (match.needs_identity or overrides.blocks_by_identity):
+        return False
     # An override may give a calendar rate, for which the caller's plan is asked.
     may_query = overrides.identity_kinds or (overrides.any and limiter.rules.conf.plans)
-    return match.may_block or (identify and bool(may_query or not is_plainly_anonymous(request)))
+    return bool(may_query) or not is_plainly_anonymous(request)
 
 
 def enter_api(state: RequestState, api_request: Any) -> None:
@@ -188,19 +216,19 @@ def _needs_follow_up(state: RequestState) -> bool:
 
 def _follow_up(state: RequestState, request: Any) -> None:
     if state.decision and state.refusal:
-        _count_refusal(state, request)
+        _count_refusal(state)
         signal_refusal(request, state.decision)
     elif state.caller and state.caller.user_pk is not None:
         credentials.accepted(state)
 
 
-def _count_refusal(state: RequestState, request: Any) -> None:
+def _count_refusal(state: RequestState) -> None:
     """Charge the policies that count a request although another has refused it."""
     assert state.limiter and state.caller and state.decision
     caller = state.caller
     policies = state.match.policies
-    if state.stage != IDENTITY_CHECKED and "HTTP_AUTHORIZATION" in request.META:
-        policies = state.match.address_policies  # The credential stays unchecked, so nobody knows who is calling.
+    if state.stage != IDENTITY_CHECKED and credentials.may_have_token(caller.http):
+        policies = state.match.address_policies  # The token stays unchecked, so nobody knows who is calling.
     owed = owed_for_refusal(state.decision, policies)
     if not any(policy.needs_identity for policy in owed):
         policies = state.match.address_policies
@@ -249,10 +277,12 @@ def close(state: RequestState, request: HttpRequest, response: HttpResponseBase)
     if state.refusal and state.refusal is not state.rendered:
         response = take_place(request, response, refuse(state, request))
     if state.reservation:
+        if state.match.ignoring_asset and response.status_code == 404:
+            state.reservation.cancel_policies(state.match.ignoring_asset)
         status = None if state.refusal else response.status_code
         happened = outcomes_of(status, wrong_credentials=bool(state.wrong_guesses))
         if state.reservation.has_slots and not is_small(response):
-            state.reservation.settle(happened, response.status_code)
+            state.reservation.apply_outcome(happened, response.status_code)
             release_when_sent(state.reservation, request, response)
         else:
             state.reservation.close(happened, response.status_code)
@@ -265,27 +295,30 @@ def close(state: RequestState, request: HttpRequest, response: HttpResponseBase)
 
 async def aclose(state: RequestState, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
     """Adding headers needs no thread, and usually that is all there is to do."""
-    decided = state.refusal is state.rendered if state.refusal else state.stage == IDENTITY_CHECKED
-    if decided and not (state.reservation or state.after_view):
+    is_decided = state.refusal is state.rendered if state.refusal else state.stage == IDENTITY_CHECKED
+    if is_decided and not (state.reservation or state.after_view):
         return close(state, request, response)
     return await sync_to_async(close)(state, request, response)
 
 
 def _check_on_the_way_out(state: RequestState, request: HttpRequest, response: HttpResponseBase) -> None:
     """For an unknown path, a CSRF failure, DRF's 401 and 403, and an answer from middleware or a cache."""
-    if not state.stage and request.method == "OPTIONS" and "HTTP_ACCESS_CONTROL_REQUEST_METHOD" in request.META:
-        return  # A CORS preflight that reached no view.
-    if not state.stage and is_redirected_by_django(request, response):
+    reached_view = state.stage != UNCHECKED
+    is_preflight = request.method == "OPTIONS" and "HTTP_ACCESS_CONTROL_REQUEST_METHOD" in request.META
+    if not reached_view and (is_preflight or is_redirected_by_django(request, response)):
         return  # The request that follows it is the one to count.
     if request.resolver_match is None:
         resolve_late(request, response)
-    may_have_acted = state.stage and response.status_code < 400 and request.method not in SAFE_METHODS
+    may_have_acted = reached_view and response.status_code < 400 and request.method not in SAFE_METHODS
     scopes = state.match.likely_names if response.status_code in (401, 403) else ()
-    best_known = (hasattr(request, "auth") and state.api_request) or as_drf_request(request, response)
-    if not check(state, best_known, authenticated=True, scopes=scopes) and may_have_acted:
-        state.set_refusal(None)  # Too late: a 429 would say that nothing was done.
-        if request.resolver_match and not state.api_request:  # Its wrapper does work of its own, so check it sooner.
-            _plain_views[request.resolver_match.func] = True
+    has_authenticated = state.api_request is not None and hasattr(request, "auth")
+    best_known = state.api_request if has_authenticated else as_drf_request(request, response)
+    check(state, best_known, authenticated=True, scopes=scopes)
+    if state.refusal and may_have_acted:
+        if request.resolver_match and not state.api_request:
+            until = now_ms() + (state.refusal.wait_ms or DAY_MS)
+            _refused_too_late[request.resolver_match.func, client_address(request)] = until
+        state.set_refusal(None)  # A 429 would say that nothing was done.
     if not state.wrong_guesses and state.caller and isinstance(state.caller.api_error, AuthenticationFailed):
         # It was sent for a cached page, whose headers would show a right guess.
         credentials.rejected(state, token=credentials.all_that_was_sent(request))
@@ -299,6 +332,7 @@ def abandon(state: RequestState) -> None:
 
 
 def _after_view(state: RequestState, response: HttpResponseBase | None) -> None:
-    callbacks, state.after_view = state.after_view, ()  # A request may be abandoned while it is closing.
+    callbacks = state.after_view
+    state.after_view = ()  # A request may be abandoned while it is closing.
     for callback in callbacks:
         callback(response)

@@ -9,7 +9,6 @@ from django.http import HttpRequest, HttpResponseBase
 
 from ratelimits.callers.caller import Caller
 from ratelimits.core.decision import Budget, Decision, Refusal
-from ratelimits.engine.charges import Charges
 from ratelimits.engine.limiter import Limiter
 from ratelimits.engine.reservations import Reservation
 from ratelimits.rules.matching import NO_MATCH, RouteMatch
@@ -37,7 +36,6 @@ class RequestState:
     limiter: Limiter | None = None
     match: RouteMatch = NO_MATCH
     caller: Caller | None = None
-    charges: Charges | None = None  # The last stage's.
     api_request: Any = None  # As the API framework has it, and as the site's functions expect it from then on.
 
     # What the checks have decided.
@@ -64,15 +62,17 @@ class RequestState:
             self._counted = self._counted or list(self.decision.counted)
             self._counted += decision.counted
             decision = Decision(decision.now_ms, budgets, refusal, self._counted)
-        self.decision, self.refusal = decision, decision.refusal
+        self.decision = decision
+        self.refusal = decision.refusal
 
     def reopen(self) -> None:
         """Give back what was charged after authentication, so that it can be charged to another caller."""
         self.stage = ADDRESS_CHECKED
-        self.applied -= {policy.name for policy in self.match.policies if policy.needs_identity}
-        if self.charges and self.decision:
-            undone = [budget for budget in self.charges.budgets if budget.order.stage]
-            (self.reservation or Reservation()).cancel([held for held in self.charges.held if held[1] in undone])
+        names = {policy.name for policy in self.match.policies if policy.needs_identity}
+        self.applied -= names
+        if self.decision:
+            undone = [budget for budget in self.decision.counted if budget.policy.name in names]
+            (self.reservation or Reservation()).cancel(undone)
             self.decision.budgets = [budget for budget in self.decision.budgets if budget not in undone]
 
     def set_refusal(self, refusal: Refusal | None) -> None:

@@ -209,12 +209,12 @@ class Attempt:
         for row in self._held:
             progress.update(row.account, Progress.release, self._id, row)
         if self._guess:
-            self._guess.settle(())
+            self._guess.apply_outcome(())
 
     def _record_success(self) -> None:
         user_pk = counters.unique_key(getattr(self.user, "pk", None))
         if self._guess:
-            self._guess.settle(())
+            self._guess.apply_outcome(())
         for row in self._held:
             # Signing in to one account says nothing for another that shares its e-mail address.
             is_anothers = row.user_pk not in ("", user_pk)

@@ -1,8 +1,19 @@
-from ratelimits.models.counts import Count
+from ratelimits.models.counts import Count, DurablePolicy
 from ratelimits.models.history import Change
 from ratelimits.models.lockout import LockoutRule, SignInCounter
 from ratelimits.models.overrides import Override
 from ratelimits.models.policies import Limit, Policy, Tier
 from ratelimits.models.revision import Revision
 
-__all__ = ["Change", "Count", "Limit", "LockoutRule", "Override", "Policy", "Revision", "SignInCounter", "Tier"]
+__all__ = [
+    "Change",
+    "Count",
+    "DurablePolicy",
+    "Limit",
+    "LockoutRule",
+    "Override",
+    "Policy",
+    "Revision",
+    "SignInCounter",
+    "Tier",
+]

@@ -1,4 +1,4 @@
-"""The database store's table."""
+"""The database store's table, and which policies' counts it holds."""
 
 from django.db import models
 
@@ -27,3 +27,15 @@ class Count(models.Model):
 
     def __str__(self) -> str:
         return bytes(self.name).decode(errors="replace")
+
+
+class DurablePolicy(models.Model):
+    """Notes that a policy's counts are in the database store. When its ``durable`` says otherwise, they are moved."""
+
+    uid = models.CharField(max_length=32, primary_key=True)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.uid

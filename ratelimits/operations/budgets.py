@@ -8,17 +8,19 @@ from itertools import product
 from django.utils.timesince import timesince
 from django.utils.translation import gettext as _
 
-from ratelimits.callers.caller import UNKNOWN
+from ratelimits.callers.caller import UNKNOWN, Caller
 from ratelimits.core.decision import as_datetime, whole_seconds
-from ratelimits.core.orders import PEEK, Entry
+from ratelimits.core.orders import Action, Entry
 from ratelimits.core.policies import OFF
 from ratelimits.engine.activity_documents import HOUR, KEEP_SECONDS, values_in
-from ratelimits.engine.evaluator import ORDINARY, Terms
+from ratelimits.engine.bans import ban_key, peek_at_ban
+from ratelimits.engine.charges import Charges
+from ratelimits.engine.evaluator import Applies
 from ratelimits.engine.limiter import get_limiter
 from ratelimits.operations.activity import Span, by_uid, kept_refusals, split_key, subjects_of, user_names
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER
-from ratelimits.rules.policies import LiveLimit, LivePolicy
+from ratelimits.rules.policies import ORDINARY, LiveLimit, LivePolicy, Terms
 from ratelimits.stores import all_stores, get_store
 from ratelimits.stores.base import Store, StoreError
 from ratelimits.stores.failover import FailoverStore
@@ -52,7 +54,7 @@ class Gauge:
 
     @property
     def ban(self) -> Entry | None:
-        return self.policy.ban(self.idents)
+        return (ban_key(self.policy, self.idents), peek_at_ban(self.limit.order)) if self.policy.spec.ban else None
 
     @property
     def name(self) -> str:
@@ -94,13 +96,14 @@ def terms_in_words(held: Terms) -> str:
 
 
 class Stores:
-    """The stores that count now. With ``rules``, that of their durable policies is the last."""
+    """The stores that count now. With ``rules``, that of their durable policies is among them."""
 
     def __init__(self, rules: RuleSet | None = None) -> None:
-        durable = get_limiter(rules).durable if rules else None
-        self._durable = durable if durable and run_sync(durable.is_in_use(aio=False)) else None
+        self._limiter = get_limiter(rules) if rules else None
+        configured = [get_store()]
+        if self._limiter and self._limiter.two_stores:
+            configured.append(self._limiter.two_stores.database)
         self.outage = ""  # Why a configured store is not among them.
-        configured = [self._durable.cache, self._durable.database] if self._durable else [get_store()]
         self._stores = [self._first_available(each) for each in configured]
         local = _("These counts are for this machine only. They are kept in: %s.")
         # What an operator must know about their figures.
@@ -109,8 +112,9 @@ class Stores:
 
     def _first_available(self, first: FailoverStore) -> Store:
         for each in all_stores(first):
+            each.probe()  # An outage may have ended since this process last looked.
             try:
-                each.store.probe()
+                each.call(lambda store: store.probe())
                 return each.store
             except StoreError as error:
                 details = {"store": each.store.description.translated(), "error": error}
@@ -133,26 +137,16 @@ class Stores:
         return [split_key(key) for key in sorted(keys)], note
 
     def read(self, gauges: Collection[Gauge]) -> None:
-        for store, is_durable in ((self._stores[0], False), (self._stores[-1], True)):
-            own = [gauge for gauge in gauges if gauge.policy.spec.is_durable == is_durable]
-            for start in range(0, len(own), BATCH):
-                self._read(store, own[start : start + BATCH])
-
-    def _read(self, store: Store, gauges: list[Gauge]) -> None:
-        asked = {gauge.key: gauge.limit.order for gauge in gauges} | dict(gauge.ban for gauge in gauges if gauge.ban)
-        # As shadows in one stage, so that a spent budget leaves none of the others unanswered.
-        entries = [(key, order._replace(action=PEEK, stage=0, shadow=True)) for key, order in asked.items()]
-        if self._durable:
-            run_sync(self._durable.catch_up(entries, aio=False))
-        now, answered = run_sync(store.run(entries, aio=False))
-        verdicts = dict(zip(asked, answered, strict=True))
-        for gauge in gauges:
-            _no, left, wait, reset, _receipt = verdicts[gauge.key]
-            if gauge.ban and (banned_for := verdicts[gauge.ban[0]][2]):
-                left, wait, reset = 0, max(wait, banned_for), max(reset, now + banned_for)
-                gauge.banned_until = as_datetime(now + banned_for)
-            gauge.left, gauge.wait = left, whole_seconds(wait)
-            gauge.resets_at = as_datetime(reset) if gauge.used else None
+        assert self._limiter
+        asked = [Applies(each.policy, each.idents, Terms(ORDINARY, (each.limit,))) for each in gauges]
+        peeks = Charges(Caller(self._limiter.rules), asked, cost=1, action=Action.PEEK)
+        for start in range(0, len(asked), BATCH):
+            run_sync(self._limiter.read(peeks.part(peeks.budgets[start : start + BATCH]), aio=False))
+        for gauge, budget in zip(gauges, peeks.budgets, strict=True):
+            gauge.left = budget.remaining
+            gauge.wait = whole_seconds(budget.wait_ms)
+            gauge.resets_at = as_datetime(budget.reset_ms) if gauge.used else None
+            gauge.banned_until = as_datetime(budget.banned_until) if budget.banned_until else None
 
 
 def bans_in_force(rules: RuleSet, only: LivePolicy | None = None) -> list[Gauge]:

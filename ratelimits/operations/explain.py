@@ -16,7 +16,7 @@ from ratelimits.conf import has_middleware
 from ratelimits.core.addresses import NO_ADDRESS
 from ratelimits.core.decision import Refusal, as_datetime, whole_seconds
 from ratelimits.core.errors import InvalidValue
-from ratelimits.core.orders import BANNED, PEEK
+from ratelimits.core.orders import Action
 from ratelimits.core.policies import ANONYMOUS, OFF, SIGNED_IN
 from ratelimits.core.routes import METHODS, Route
 from ratelimits.engine.charges import Charges
@@ -236,9 +236,9 @@ class Explanation:
         if has_address_stage:
             unidentified = SimulatedCaller(self.rules, self.simulation, self.match)
             early = [each for each in applying if not each.policy.needs_identity]
-            if refusal := limiter.decide(Charges(unidentified, early, action=PEEK)).refusal:
+            if refusal := limiter.decide(Charges(unidentified, early, action=Action.PEEK)).refusal:
                 return refusal
-        return limiter.decide(Charges(caller, applying, action=PEEK)).refusal
+        return limiter.decide(Charges(caller, applying, action=Action.PEEK)).refusal
 
     def _state_assumptions(self, caller: SimulatedCaller, applying: list[Applies]) -> None:
         """Say what else could change the answer: what the site's functions may read, and overrides."""
@@ -303,7 +303,7 @@ def _in_words(refusal: Refusal) -> str:
         if refusal.wait_ms >= 120_000:
             wait += f" ({timesince(as_datetime(0), as_datetime(refusal.wait_ms))})".replace("\xa0", " ")
         words = _("Refused (429) by %(policy)s for another %(wait)s.")
-        if refusal.budget and refusal.budget.refused == BANNED:
+        if refusal.budget and refusal.budget.banned_until:
             words = _("Refused (429) by %(policy)s for another %(wait)s: this caller is banned.")
         return words % (details | {"wait": wait})
     if refusal.status == 403 and refusal.policy:
@@ -338,8 +338,6 @@ def _why_not_covering(policy: LivePolicy, match: RouteMatch, near: Route | None)
         return _("It is off.")
     if name in match.spared:
         return _("Looking at one's usage spends none of it.")
-    if name in match.ignoring_asset:
-        return _("It counts the whole site's 404s, which leaves out the files that browsers fetch for a page.")
     if name in match.matched or name in match.names:
         return _("It excludes %s.") % match.excluded[name]
     if near:

@@ -17,6 +17,7 @@ from django.utils.translation import gettext as _
 from ratelimits import lockout
 from ratelimits.core import rates
 from ratelimits.core.decision import Budget, Decision, Refusal
+from ratelimits.core.orders import Verdict
 from ratelimits.http.headers import add_headers, refusal_response
 from ratelimits.models import LockoutRule
 from ratelimits.operations.coverage import Covered, coverage, covers_site, whom_it_counts
@@ -131,9 +132,11 @@ class _Sample:
         self.request = pretend_request(method, re.sub(r"\{[\w-]+\}|\*\*", "1", path))
         limit = policy.limits[0]
         wait = min(limit.rate.seconds or 1, 30) * 1000
-        self.budget = Budget(policy.spec, limit.rate, "", limit.order, 0, limit.rate.capacity - 1, 0, _NOW + wait, 0)
+        self.budget = Budget(policy.spec, limit.rate, "", limit.order, verdict=Verdict(used=1, reset_at=_NOW + wait))
         self.allowed = self.headers(self.budget)
-        spent = replace(self.budget, refused=1, remaining=0, wait_ms=wait)
+        spent = replace(
+            self.budget, verdict=Verdict(refused=True, used=limit.rate.capacity, wait=wait, reset_at=_NOW + wait)
+        )
         refusal = Refusal.over_budget(spent, [spent], "0123456789abcdef" * 2)
         decision = Decision(_NOW, [spent], refusal)
         self.refusal = refusal_response(responder, self.request, decision, refusal)
@@ -152,7 +155,7 @@ class _Sample:
 
     def meanings(self) -> list[str]:
         tight, meanings = self.budget, []
-        roomy = replace(tight, order=tight.order._replace(capacity=tight.limit + 9), remaining=tight.limit + 8)
+        roomy = replace(tight, order=tight.order._replace(capacity=tight.limit + 9))
         sent = self.headers(roomy, tight, roomy)
         if (sent.get(_LIMIT), sent.get(_REMAINING)) == (str(tight.limit), str(tight.remaining)):
             meanings.append(_("X-RateLimit-Limit: the size of the limit that is closest to running out."))

@@ -17,7 +17,7 @@ from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import ANONYMOUS, OFF, SHADOW
 from ratelimits.core.rates import Rate
 from ratelimits.core.subjects import Subject
-from ratelimits.engine.evaluator import ORDINARY, deciding_override, terms
+from ratelimits.engine.evaluator import deciding_override, terms
 from ratelimits.models import Override, Policy, Tier
 from ratelimits.models.overrides import USER_KEY, find_user, timestamp
 from ratelimits.operations.coverage import NONE, WRONG, coverage
@@ -27,7 +27,7 @@ from ratelimits.operations.policy_effects import Reach, dropped_rates, rates_in_
 from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER, LiveOverride, Overrides, Row, stored_ident
-from ratelimits.rules.policies import LiveLimit, LivePolicy
+from ratelimits.rules.policies import ORDINARY, LiveLimit, LivePolicy
 
 _MOST_NAMED = 10  # In one list.
 

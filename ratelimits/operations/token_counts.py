@@ -1,37 +1,23 @@
 """Version 0.2 gave each sign-in token a budget. ``migrate`` moves those counts to the budget of the token's user."""
 
 import sys
-from typing import Any
-
-from django.db import DatabaseError, connections, router
 
 from ratelimits.callers.credentials import key_ident, row_ident, sign_in_tables
 from ratelimits.models import Policy
 from ratelimits.models.overrides import current_salt
 from ratelimits.operations.activity import split_key
 from ratelimits.stores import get_durable_store, get_store
-from ratelimits.stores.base import Store, StoreError
-from ratelimits.stores.upgrade import move_counts
-from ratelimits.utils.log import logger
+from ratelimits.stores.base import Store
+from ratelimits.stores.moving import move
 from ratelimits.utils.tenants import current_schema
 
 _NOTE_SECONDS = 400 * 86_400
 
 
-def move_token_counts(using: str, **kwargs: Any) -> None:
-    if using != router.db_for_write(Policy):
-        return
-    if Policy._meta.db_table not in connections[using].introspection.table_names():  # Migrated to zero.
-        return
-    policies = Policy.objects.using(using).values_list("uid", "per")
-    uids = [uid for uid, per in policies if "api_key" in str(per)]
-    if not uids:
-        return
-    try:
-        for store in {get_store().store, get_durable_store().store}:
-            _move_in(store, uids)
-    except (StoreError, DatabaseError) as error:
-        logger.warning("The counts of sign-in tokens were not moved to their users. Run migrate again: %s", error)
+def move_token_counts() -> None:
+    uids = [uid for uid, per in Policy.objects.values_list("uid", "per") if "api_key" in str(per)]
+    for store in {get_store().store, get_durable_store().store}:
+        _move_in(store, uids)
 
 
 def _move_in(store: Store, uids: list[str]) -> None:
@@ -46,7 +32,7 @@ def _move_in(store: Store, uids: list[str]) -> None:
     new_idents = _new_idents({ident for key in keys for ident in split_key(key)[1].split(",")})
     for key in keys:
         for ident in new_idents.keys() & split_key(key)[1].split(","):
-            move_counts(store, key, key.replace(ident, new_idents[ident]))
+            move(key, store, store, new_key=key.replace(ident, new_idents[ident]))
     for uid in due:
         store.edit(notes[uid], lambda _: b"yes", _NOTE_SECONDS)
 

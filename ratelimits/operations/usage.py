@@ -17,7 +17,7 @@ from ratelimits.core.policies import NAMED_PARTS, OFF, PLAIN_PARTS, parse_text
 from ratelimits.core.routes import METHODS
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
 from ratelimits.engine.activity_documents import Refused, values_in
-from ratelimits.engine.evaluator import ORDINARY, Terms, evaluate, site_wide_block, terms
+from ratelimits.engine.evaluator import evaluate, site_wide_block, terms
 from ratelimits.engine.limiter import get_limiter
 from ratelimits.lockout.accounts import name_accounts, name_fields
 from ratelimits.lockout.service import failing_counters, is_on, user_accounts
@@ -38,8 +38,9 @@ from ratelimits.operations.identity import (
     without_secret,
 )
 from ratelimits.rules.overrides import BLOCK, TIER
-from ratelimits.rules.policies import LivePolicy
+from ratelimits.rules.policies import ORDINARY, LivePolicy, Terms
 from ratelimits.stores.base import StoreError
+from ratelimits.utils.aio import run_sync
 from ratelimits.utils.urlconf import all_endpoints
 
 _MOST_KEYS, _MOST_RESET, _MOST_IN_HISTORY = 2000, 1_000_000, 20
@@ -304,7 +305,7 @@ def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = 
     entries = [(gauge.key, gauge.limit.order) for gauge in cleared]
     entries += dict.fromkeys(gauge.ban for gauge in cleared if gauge.ban)
     for start in range(0, len(entries), BATCH):
-        if not get_limiter(search.rules).clear(entries[start : start + BATCH]):
+        if not run_sync(get_limiter(search.rules).clear(entries[start : start + BATCH], aio=False)):
             raise StoreError(_("It failed during the reset. Try again."))
 
     _record_reset(search.who, cleared, search.readable(refusals, cleared), user)

@@ -61,8 +61,8 @@ class RouteMatch:
         covering = {*self.matched, *self.names} - self.excluded.keys()
         by_route_alone = covering - self.names
         self.ignoring_asset = _ignoring_asset(matcher, request, by_route_alone, routes)
-        self.spared = _spared(matcher, endpoint, method, by_route_alone - self.ignoring_asset, routes)
-        covering -= self.ignoring_asset | self.spared
+        self.spared = _spared(matcher, endpoint, method, by_route_alone, routes)
+        covering -= self.spared
 
         # A policy that should apply and cannot never means "unlimited". The admin stays open, to fix it.
         needed = {*naming.required, *required} if matcher.loaded else set(self.names)
@@ -111,7 +111,7 @@ class RouteMatch:
 
 
 def _ignoring_asset(matcher: "Matcher", request: HttpRequest, names: set[str], routes: Found) -> set[str]:
-    """A missing image is the page's fault, so a policy for the whole site's 404s covers it only by a narrower route."""
+    """A missing image is the page's fault, so a policy for the whole site's 404s counts it only by a narrower route."""
     if not (matcher.counting_404s and is_asset(request)):
         return set()
     narrower = {name for route, name in routes if route.path != "/**"}

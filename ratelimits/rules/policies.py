@@ -5,17 +5,18 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import lru_cache
+from typing import NamedTuple
 
-from ratelimits.core.addresses import NO_ADDRESS
-from ratelimits.core.orders import Entry, Order
+from ratelimits.core.orders import Order
 from ratelimits.core.policies import ENFORCE, PLAIN_PARTS, SHADOW, PolicySpec, parse_policy
 from ratelimits.core.rates import AT_ONCE, BUCKET, CALENDAR, Rate, billing_period, parse_rates
 from ratelimits.core.routes import Route
 from ratelimits.models.policies import StoredPolicy
+from ratelimits.rules.overrides import LiveOverride
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.log import report
 
-_NO_ADDRESS = f"ip:{NO_ADDRESS.caller}"
+ORDINARY = "ordinary"
 
 
 @dataclass(slots=True, frozen=True)
@@ -23,7 +24,7 @@ class LiveLimit:
     rate: Rate
     prefix: str
     order: Order
-    needs_settling: bool  # Its charge is a slot, or awaits an outcome.
+    needs_reservation: bool  # Its charge is a slot, or provisional.
 
     def key(self, idents: str) -> str:
         """The key of one caller's budget. The braces make the idents a cluster's hash tag."""
@@ -33,9 +34,10 @@ class LiveLimit:
         """This limit as it stands now for a customer whose plan began then."""
         if self.rate.window != CALENDAR:
             return self
-        now, tenth = now_ms(), self.rate.seconds * 100  # A billing period allows for a clock that is this far out.
+        now = now_ms()
+        tenth = self.rate.seconds * 100  # Of the period, in milliseconds. Rounding the time lets the cache answer.
         order = _billed_from(self.order, started, id(started.tzinfo), now - now % tenth)
-        return LiveLimit(self.rate, self.prefix, order, self.needs_settling)
+        return LiveLimit(self.rate, self.prefix, order, self.needs_reservation)
 
 
 @lru_cache(maxsize=10_000)
@@ -43,6 +45,15 @@ def _billed_from(order: Order, started: datetime, zone: int, now: int) -> Order:
     """``zone`` is for the cache, since the same moment in two zones is equal."""
     anchor, period = billing_period(order.period // 1000, started, now)
     return order._replace(anchor=anchor, period=period)
+
+
+class Terms(NamedTuple):
+    """What one policy holds one caller to, and why."""
+
+    basis: str  # BLOCK, EXEMPT, RATE, TIER, ORDINARY, or UNKNOWN for the ordinary limits where the tier cannot be told.
+    limits: tuple[LiveLimit, ...] = ()
+    override: LiveOverride | None = None
+    tier: str | None = None
 
 
 def budget_prefix(uid: str, rate: Rate) -> str:
@@ -55,7 +66,10 @@ class LivePolicy:
         self, pk: int, uid: str, spec: PolicySpec, *, needs_identity: bool = False, plans: Collection[str] = ()
     ) -> None:
         """``plans`` are the names in ``PLANS``."""
-        self.pk, self.uid, self.spec = pk, uid, spec
+        self.pk = pk
+        self.uid = uid
+        self.spec = spec
+        self.is_durable = spec.is_durable
         self.needs_identity = needs_identity  # It is checked after authentication.
         self.name = spec.name
         self.enforced = spec.mode == ENFORCE
@@ -75,35 +89,24 @@ class LivePolicy:
         self.is_in_usage = (
             spec.show_in_headers and bool(spec.per) and not any(part == "route" or ":" in part for part in spec.per)
         )
-        self._ban = self._as_own(Order.of_ban([length.seconds for length in spec.ban])) if spec.ban else None
         self.limits = self._compile(spec.limits)
+        self.ordinary_terms = Terms(ORDINARY, self.limits)
         self.tiers = {tier: self._compile(rates) for tier, rates in spec.tiers.items()}
         self._own: dict[str, tuple[LiveLimit, ...]] = {}
 
-    def ban(self, idents: str) -> Entry | None:
-        """The key of one caller's ban, and the order that asks about it. Callers with no address share one budget."""
-        if not self._ban or _NO_ADDRESS in idents.split(","):
-            return None
-        # A shadow's bans stay apart, so that enforcing it bans nobody for what was allowed.
-        return f"{self.uid}:{'shadow-ban' if self._ban.shadow else 'ban'}{{{idents}}}", self._ban
-
-    def _as_own(self, order: Order) -> Order:
-        return order._replace(policy=self.pk, stage=int(self.needs_identity), shadow=self.spec.mode == SHADOW)
-
     def _compile(self, rates: tuple[Rate, ...]) -> tuple[LiveLimit, ...]:
-        return tuple(
-            LiveLimit(
-                rate,
-                budget_prefix(self.uid, rate),
-                self._as_own(Order.of(rate))._replace(
-                    lengths=self._ban.lengths if self._ban else b"",
-                    count_refused=self.spec.count_refused,
-                    unsettled=self.spec.depends_on_outcome and rate.window != AT_ONCE,
-                ),
-                self.spec.depends_on_outcome or rate.window == AT_ONCE,
+        limits = []
+        for rate in rates:
+            is_slot = rate.window == AT_ONCE
+            order = Order.of(rate)._replace(
+                provisional=self.spec.depends_on_outcome and not is_slot,
+                stage=int(self.needs_identity),
+                policy=self.pk,
+                shadow=self.spec.mode == SHADOW,
+                count_refused=self.spec.count_refused,
             )
-            for rate in rates
-        )
+            limits.append(LiveLimit(rate, budget_prefix(self.uid, rate), order, order.provisional or is_slot))
+        return tuple(limits)
 
     def own_limits(self, rates: str) -> tuple[LiveLimit, ...]:
         """An override's rates, as limits of this policy."""
@@ -118,9 +121,11 @@ def _needing_identity(specs: Mapping[str, PolicySpec]) -> set[str]:
     for name, spec in specs.items():
         for other in spec.replaced_by:
             replaces[other].append(name)
-    found, waiting = set(), [name for name, spec in specs.items() if spec.needs_identity]
+    found = set()
+    waiting = [name for name, spec in specs.items() if spec.needs_identity]
     while waiting:
-        found.add(name := waiting.pop())
+        name = waiting.pop()
+        found.add(name)
         if specs[name].mode == ENFORCE:
             waiting += replaces.pop(name, ())
     return found

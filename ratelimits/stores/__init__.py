@@ -12,7 +12,6 @@ from ratelimits.stores.config import database_store, local_store, own_store, sha
 from ratelimits.stores.database import DatabaseStore
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.stores.sqlite import LocalStore
-from ratelimits.stores.upgrade import UpgradedStore
 from ratelimits.utils import hooks
 from ratelimits.utils.threads import Job, after_fork
 
@@ -42,15 +41,13 @@ def open_store() -> FailoverStore:
     memory = open_memory()
     conf = get_conf()
     local = local_store(conf)
-    if cache := shared_store(conf):
-        return with_failover(cache, with_failover(local, memory))
-    store = own_store(conf, local)
-    return with_failover(store, with_failover(local, memory) if store.shared else memory)
+    store = shared_store(conf) or own_store(conf) or local
+    return with_failover(store, memory if store is local else with_failover(local, memory))
 
 
 def _open_durable() -> FailoverStore:
     main = get_store()
-    if not main.fallback or isinstance(main.store, DatabaseStore | LocalStore | UpgradedStore):
+    if not main.fallback or isinstance(main.store, DatabaseStore | LocalStore):
         return main
     database = database_store(get_conf())
     return with_failover(database, main.fallback) if database else main.fallback
@@ -66,6 +63,12 @@ def all_stores(first: FailoverStore | None = None) -> Iterator[FailoverStore]:
     while store:
         yield store
         store = store.fallback
+
+
+def find_store(description: str) -> FailoverStore:
+    """This process's store of that description, or else the main one."""
+    stores = (*all_stores(), get_durable_store())
+    return next((each for each in stores if each.store.description == description), get_store())
 
 
 def use_store(store: FailoverStore | None) -> None:

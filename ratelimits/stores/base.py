@@ -4,20 +4,21 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 from zlib import crc32
 
 from django.utils.translation import gettext_noop
 
 from ratelimits.core import ledger
-from ratelimits.core.orders import CHARGE, FIXED, Entry, Order, Verdict
+from ratelimits.core.orders import Action, Entry, Order, Verdict, Window
 from ratelimits.core.translation import Translatable
 from ratelimits.utils.aio import run_sync
 
 # In every key, so that releases whose formats differ can share a store during a deploy.
 FORMAT = "rl1:"
 # A charge and not a ping: a full or read-only server answers pings.
-PROBE = Order(CHARGE, FIXED, 10**12, 10**12, 1000)
+PROBE = Order(Action.CHARGE, Window.FIXED, 10**12, 10**12, 1000)
 
 T = TypeVar("T")
 Answer = tuple[int, list[Verdict]]
@@ -38,14 +39,18 @@ class Store(ABC):
     description: Translatable  # For operators. It holds no password.
     reach: str  # Who shares the counts. It is translated where it is shown.
     shared = True  # Whether that is more than this machine.
+    can_list_keys = True
 
     @abstractmethod
     async def run(self, entries: Sequence[Entry], aio: bool, now: int = 0) -> Answer:
         """Carry out the orders atomically, at ``now`` or else on the store's clock. Returns that time too."""
 
     @abstractmethod
-    def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
-        """Atomically call ``change(values, now)``, which returns a result and writes by position."""
+    def update_budgets(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
+        """Atomically call ``change(values, now)``, which returns a result and writes by position.
+
+        The values are as `core.ledger` lays them out, and the keys share a hash tag. It may be called more than once.
+        """
 
     @abstractmethod
     def find(self, text: str, most: int) -> list[str] | None:
@@ -75,16 +80,14 @@ class Unusable(Store):
     def _fail(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise StoreDown(self._reason)
 
-    run = update = find = read = edit = _fail
+    run = update_budgets = find = read = edit = _fail
 
 
-def sealed(value: bytes) -> bytes:
-    return value and value + crc32(value).to_bytes(4)
-
-
-def unsealed(stored: bytes | None) -> bytes | None:
-    """The ledger trusts what it is given, so a value that it did not write reads as empty."""
-    return value if stored and crc32(value := stored[:-4]).to_bytes(4) == stored[-4:] else None
+def _with_checksums(change: Change[T], stored: list[bytes | None], now: int) -> tuple[T, Mapping[int, ledger.Write]]:
+    """The ledger trusts what it is given, so a value that it did not write must read as empty."""
+    values = [each[:-4] if each and crc32(each[:-4]).to_bytes(4) == each[-4:] else None for each in stored]
+    result, writes = change(values, now)
+    return result, {at: (value and value + crc32(value).to_bytes(4), end) for at, (value, end) in writes.items()}
 
 
 class LastSeen(dict[str, T]):
@@ -120,14 +123,19 @@ class LockingStore(Store):
         keys, orders = zip(*entries, strict=True)
 
         def change(values: list[bytes | None], now: int) -> tuple[Answer, Mapping[int, ledger.Write]]:
-            verdicts, writes = self.run_ledger(orders, [*map(unsealed, values)], now)
-            for at, (value, expiry) in writes.items():
-                writes[at] = sealed(value), expiry
+            verdicts, writes = self.run_ledger(orders, values, now)
             return (now, verdicts), writes
 
         if aio:
-            return await self.aupdate(keys, change, now)
-        return self.update(keys, change, now)
+            return await self.aupdate(keys, partial(_with_checksums, change), now)
+        return self.update(keys, partial(_with_checksums, change), now)
+
+    def update_budgets(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
+        return self.update(keys, partial(_with_checksums, change), now)
+
+    @abstractmethod
+    def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
+        """Like `update_budgets`, with the values as they are stored."""
 
     async def aupdate(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
         def in_turn(failures: int) -> T:

@@ -72,6 +72,7 @@ class CacheStore(LockingStore):
     """
 
     reach = gettext_noop("every process that uses that cache")
+    can_list_keys = False
     _prefix = FORMAT
 
     def __init__(self, alias: str, timeout: float) -> None:

@@ -1,7 +1,6 @@
 """Which store the site's settings ask for."""
 
 import os
-from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,13 +16,12 @@ from django.utils.translation import gettext_noop
 
 from ratelimits.conf import Conf
 from ratelimits.core.translation import Translatable
-from ratelimits.stores.base import LockingStore, Store, Unusable
+from ratelimits.stores.base import Store, Unusable
 from ratelimits.stores.cache import CacheStore
 from ratelimits.stores.database import TABLES, DatabaseStore
 from ratelimits.stores.redis.config import redis_store
 from ratelimits.stores.sqlite import LocalStore
 from ratelimits.stores.sqlite_file import temp_path
-from ratelimits.stores.upgrade import UpgradedStore, read_cache, read_file, remove_file
 
 _OPTIONS_THAT_LOCATE = ("service", "options", "assume_role", "read_default_file", "read_default_group")
 
@@ -58,7 +56,7 @@ def _shared_store(conf: Conf, alias: str) -> Store | None:
     return None
 
 
-def _names_database_cache(conf: Conf) -> bool:
+def names_database_cache(conf: Conf) -> bool:
     if not conf.cache or conf.cluster:
         return False
     return issubclass(import_string(settings.CACHES[conf.cache]["BACKEND"]), DatabaseCache)
@@ -73,15 +71,14 @@ def database_store(conf: Conf) -> DatabaseStore | None:
     return DatabaseStore(_database().alias, conf.timeout) if _database().vendor in TABLES else None
 
 
-def own_store(conf: Conf, local: LocalStore) -> LockingStore:
-    """What counts where no shared cache does."""
-    store = local if conf.local_path and not _names_database_cache(conf) else database_store(conf) or local
-    if conf.cache:
-        return UpgradedStore(store, partial(read_cache, conf.cache), lambda: None)
-    old = _temp_path(connections[router.db_for_write(apps.get_model("ratelimits.Revision"))])
-    if conf.local_path or local.path in (None, old) or not os.path.exists(old):
-        return store
-    return UpgradedStore(store, partial(read_file, old), partial(remove_file, old))
+def own_store(conf: Conf) -> DatabaseStore | None:
+    """What counts where no shared cache does, unless that is the local file."""
+    return None if conf.local_path and not names_database_cache(conf) else database_store(conf)
+
+
+def old_local_path() -> Path:
+    """Where version 0.1 kept the local file."""
+    return _temp_path(connections[router.db_for_write(apps.get_model("ratelimits.Revision"))])
 
 
 def local_store(conf: Conf) -> LocalStore:

@@ -1,13 +1,15 @@
 """Not calling a store that has failed, until a probe finds it back."""
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from ratelimits.core.orders import WARNING, Entry
-from ratelimits.stores.base import Answer, Store, StoreDown, StoreError
+from ratelimits.core.orders import Entry
+from ratelimits.stores.base import Answer, Change, Store, StoreDown, StoreError
 from ratelimits.utils.aio import run_sync
 from ratelimits.utils.log import logger
 
@@ -21,10 +23,12 @@ class FailoverStore:
     """A store, whether it is up, and the store that counts while it is not."""
 
     def __init__(self, store: Store, fallback: "FailoverStore | None", on_failure: Callable[[], None]) -> None:
-        self.store, self.fallback = store, fallback
+        self.store = store
+        self.fallback = fallback
+        self._threads = ThreadPoolExecutor(4, "ratelimits-updates")
         self._on_failure = on_failure
         self._outage: dict[str, float] = {}
-        self._owed: deque[Sequence[Entry]] = deque(maxlen=10_000)
+        self._queued: deque[Sequence[Entry]] = deque(maxlen=10_000)
         self.error = ""  # That of the current or the last outage.
         self.recovered_at: float | None = None
 
@@ -32,12 +36,12 @@ class FailoverStore:
     def down_since(self) -> float | None:
         return self._outage.get("since")
 
-    async def run(self, entries: Sequence[Entry], aio: bool, now: int = 0) -> Answer:
+    async def run(self, entries: Sequence[Entry], aio: bool) -> Answer:
         if self._outage:
             raise StoreDown(self.error)
         started = time.perf_counter() if latency_observers else 0
         try:
-            answer = await self.store.run(entries, aio, now)
+            answer = await self.store.run(entries, aio)
         except StoreError as error:
             self._fail(error)
             raise
@@ -54,24 +58,38 @@ class FailoverStore:
             self._fail(error)
             raise
 
-    async def settle(self, entries: Sequence[Entry], aio: bool) -> Answer | None:
-        """Run orders that only this store can carry out. If it is unavailable, they wait for its return."""
+    async def update_budgets(self, keys: Sequence[str], change: Change[T], now: int, *, aio: bool) -> T:
+        return await self.in_thread(lambda: self.call(lambda store: store.update_budgets(keys, change, now)), aio=aio)
+
+    async def in_thread(self, work: Callable[[], T], *, aio: bool) -> T:
+        """Keep work that blocks off the event loop, and out of its default executor, which the site may fill."""
+        return await asyncio.wrap_future(self._threads.submit(work)) if aio else work()
+
+    async def run_or_queue(self, entries: Sequence[Entry], aio: bool) -> Answer | None:
+        """For orders that only this store can carry out. If it is unavailable, they wait for its return."""
         try:
             return await self.run(entries, aio)
         except StoreError as error:
-            self.owe(entries, error)
+            self.queue(entries, error)
         return None
 
-    def owe(self, entries: Sequence[Entry], error: StoreError) -> None:
-        """Keep failed orders for the store's return, unless they may have run. A later call will give any warning."""
+    def queue(self, entries: Sequence[Entry], error: StoreError) -> None:
+        """Keep failed orders for the store's return, unless they may have been carried out."""
         if isinstance(error, StoreDown):
-            self._owed.append([entry for entry in entries if entry[1].window != WARNING])
+            self._queued.append(entries)
 
     async def clear(self, entries: Sequence[Entry], *, aio: bool) -> bool:
         """Run orders to clear. False if the store is unavailable: then only its fallback is cleared now."""
-        if not (answer := await self.settle(entries, aio)) and self.fallback:
+        answer = await self.run_or_queue(entries, aio)
+        if answer is None and self.fallback:
             await self.fallback.clear(entries, aio=aio)
-        return bool(answer)
+        return answer is not None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled decision names its stores, and finds them again in the process that loads it."""
+        from ratelimits.stores import find_store  # That module imports this one.
+
+        return find_store, (str(self.store.description),)
 
     def _fail(self, error: StoreError) -> None:
         since = time.time()
@@ -82,16 +100,17 @@ class FailoverStore:
             self._on_failure()
 
     def probe(self) -> None:
-        if (since := self.down_since) is None:
+        since = self.down_since
+        if since is None:
             return
         with suppress(StoreError):
             self.store.probe()
-            self._pay()
+            self._send_queued()
             self.recovered_at = time.time()
             self._outage.clear()
             logger.warning("The store (%s) is back after %.0f s.", self.store.description, time.time() - since)
-            self._pay()  # What came in just before the outage ended.
+            self._send_queued()  # What came in just before the outage ended.
 
-    def _pay(self) -> None:
-        while self._owed:
-            run_sync(self.store.run(self._owed.popleft(), aio=False))
+    def _send_queued(self) -> None:
+        while self._queued:
+            run_sync(self.store.run(self._queued.popleft(), aio=False))

@@ -19,19 +19,22 @@ _FEWEST_SWEPT = 10_000
 class MemoryStore(LockingStore):
     """For one thread. Expired budgets are dropped whenever the number of keys has doubled."""
 
-    description, reach, shared = Translatable(gettext_noop("memory")), gettext_noop("this process"), False
+    description = Translatable(gettext_noop("memory"))
+    reach = gettext_noop("this process")
+    shared = False
 
     def __init__(self, clock: Callable[[], int]) -> None:
         super().__init__()
-        self._clock, self._sweep_at = clock, _FEWEST_SWEPT
+        self._clock = clock
+        self._sweep_at = _FEWEST_SWEPT
         self._values: dict[str, ledger.Write] = {}
 
     async def run(self, entries: Sequence[Entry], aio: bool, now: int = 0) -> Answer:
         """Nothing else writes here, so the values need no checksum."""
-        now, values, orders, stored = now or self._clock(), self._values, [], []
-        for key, order in entries:
-            orders.append(order)
-            stored.append(values.get(key, _NOTHING)[0])
+        now = now or self._clock()
+        values = self._values
+        orders = [order for _, order in entries]
+        stored = [values.get(key, _NOTHING)[0] for key, _ in entries]
         verdicts, writes = ledger.run(orders, stored, now)
         for position in writes:
             values[entries[position][0]] = writes[position]
@@ -41,10 +44,13 @@ class MemoryStore(LockingStore):
         return now, verdicts
 
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
-        now, found = now or self._clock(), [self._values.get(key, _NOTHING) for key in keys]
+        now = now or self._clock()
+        found = [self._values.get(key, _NOTHING) for key in keys]
         result, writes = change([value if expiry > now else None for value, expiry in found], now)
         self._values.update((keys[position], write) for position, write in writes.items())
         return result
+
+    update_budgets = update
 
     def find(self, text: str, most: int) -> list[str]:
         return [key for key, (_, expiry) in self._values.items() if text in key and expiry > self._clock()][:most]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ratelimits.core import ledger
 from ratelimits.core.ledger import Ledger, Write
-from ratelimits.core.orders import PEEK, ROLLING, Order, Verdict
+from ratelimits.core.orders import Action, Order, Verdict, Window
 
 STEPS_PER_PERIOD = 100
 MOST_ENTRIES = 105  # A few more than a rounded ledger has, so that rounding is seldom needed.
@@ -33,29 +33,29 @@ def _round_up(expiry: int, order: Order) -> int:
 
 
 def _is_too_long(order: Order, value: bytes, now: int) -> bool:
-    if order.window != ROLLING or len(value) < MOST_ENTRIES:
+    if order.window is not Window.ROLLING or len(value) < MOST_ENTRIES:
         return False
-    charges = Ledger(value, order, now)
+    charges = Ledger(value, now)
     entries: int = charges.stop - charges.first
     return entries > MOST_ENTRIES
 
 
 def _shorten(order: Order, value: bytes | None, now: int) -> bytes:
-    exact = Ledger(value, order, now)
-    rounded = Ledger(None, order, now)
-    rounded.unsettled = exact.unsettled
-    rounded.unsettled_until = exact.unsettled_until
+    exact = Ledger(value, now)
+    rounded = Ledger(None, now)
+    rounded.provisional = exact.provisional
+    rounded.provisional_until = exact.provisional_until
     for expiry, amount in reversed(exact.cut(0)):
-        rounded.append(order, _round_up(expiry, order), amount)
+        rounded.append(_round_up(expiry, order), amount)
     return rounded.dump()[0]
 
 
 def _follow_rounding(order: Order, value: bytes | None, now: int) -> Order:
     """A receipt is its charge's expiry. If that has been rounded since, so must the receipt be."""
-    names_live_charge = order.action > PEEK and order.receipt > now
-    if order.window != ROLLING or not names_live_charge:
+    names_live_charge = order.action is Action.AMEND and order.receipt > now
+    if order.window is not Window.ROLLING or not names_live_charge:
         return order
-    expiries = dict(Ledger(value, order, now).cut(order.receipt))
+    expiries = dict(Ledger(value, now).cut(order.receipt))
     rounded = _round_up(order.receipt, order)
     if order.receipt not in expiries and rounded in expiries:
         return order._replace(receipt=rounded)

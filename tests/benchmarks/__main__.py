@@ -11,6 +11,8 @@ NAMES += ("console", "scale", "faults", "replay")
 PACKAGES = ("Django", "djangorestframework", "django-redis", "redis", "django-ratelimit", "django-smart-ratelimit")
 PACKAGES += ("django-axes", "limits", "throttled-py")
 
+if sys.argv[1:2] == ["against"]:
+    sys.exit(subprocess.run([sys.executable, "-m", "tests.benchmarks.against", *sys.argv[2:]]).returncode)
 chosen = sys.argv[1:] or NAMES
 if unknown := set(chosen) - set(NAMES):
     sys.exit(f"There is no benchmark {', '.join(unknown)}. Choose from: {', '.join(NAMES)}.")

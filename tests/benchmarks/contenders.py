@@ -3,12 +3,16 @@
 import asyncio
 import io
 import itertools
+import tempfile
+import time
 from time import perf_counter_ns
 
 import redis
+import tomli_w
 from django.conf import settings
 from django.core.handlers.asgi import ASGIHandler, ASGIRequest
 from django.core.handlers.wsgi import WSGIHandler, WSGIRequest
+from django.core.management import call_command
 from django.http import HttpResponse
 from django.urls import path
 from django_ratelimit.decorators import ratelimit as django_ratelimit
@@ -23,10 +27,17 @@ from rest_framework.views import APIView
 from ratelimits import ratelimit
 from ratelimits.throttling import PolicyThrottle
 from tests.benchmarks.harness import MIDDLEWARE, OURS, Contender
-from tests.helpers import make_policy
 
 _numbers = itertools.count()
 _loop = asyncio.new_event_loop()
+
+
+def import_policy(name, **fields):
+    """Through the command, which every version of the package has."""
+    with tempfile.NamedTemporaryFile(suffix=".toml") as file:
+        tomli_w.dump({"policies": {name: fields}}, file)
+        file.flush()
+        call_command("ratelimits", "import", file.name, stdout=io.StringIO(), stderr=io.StringIO())
 
 
 def plain_view(request, **kwargs):
@@ -90,7 +101,9 @@ def empty_script(server):
 class Traffic:
     """One kind of request, and a contender for each way of limiting it. Every answer's status is checked."""
 
-    def __init__(self, *, asgi=False, callers=1000, status=200, token=None, ids=False):
+    def __init__(self, *, asgi=False, callers=1000, status=200, token=None, ids=False, idle=0):
+        """``idle`` is the seconds between two requests."""
+        self.idle = idle
         self.asgi, self.callers, self.status, self.token, self.ids = asgi, callers, status, token, ids
         self.view = async_view if asgi else plain_view
         self._baselines = {}
@@ -139,6 +152,8 @@ class Traffic:
             }
             if self.token:
                 environ["HTTP_AUTHORIZATION"] = f"Token {self.token[number % len(self.token)]}"
+            if self.idle:
+                time.sleep(self.idle)
             started = perf_counter_ns()
             response = handler(environ, lambda status, headers: statuses.append(status))
             b"".join(response)
@@ -166,7 +181,7 @@ class Traffic:
         place = self._place()
         names = [f"p{next(_numbers)}" for _ in policies]
         for policy, fields in zip(names, policies, strict=True):
-            make_policy(policy, **fields, routes=[] if entry == "decorator" else [f"/{place}/**"])
+            import_policy(policy, **fields, routes=[] if entry == "decorator" else [f"/{place}/**"])
         name, kind, view = name or f"ours, {entry}", "async" if self.asgi else "plain", self.view
         if entry == "decorator":
             for policy in names:

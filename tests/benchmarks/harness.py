@@ -7,7 +7,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from multiprocessing import SimpleQueue, get_context
 from pathlib import Path
@@ -83,9 +83,10 @@ def site_on_redis(*, delay=0, **changes):
         try:
             yield server, folder
         finally:
-            from ratelimits.engine.activity import recorder
+            with suppress(ImportError):  # Version 0.1 has it elsewhere.
+                from ratelimits.engine.activity import recorder
 
-            recorder.clear()
+                recorder.clear()
 
 
 @dataclass(eq=False)

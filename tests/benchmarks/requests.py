@@ -44,6 +44,9 @@ def headline(server, folder):
     ours += [traffic.ours(entry, one()) for entry in ("middleware, DRF view", "middleware, Ninja view")]
     ours.append(traffic.ours("middleware", [], "ours, a request that no policy covers"))
     yield from compare("One limit", traffic.peers(PEER_RATES[:1]), ours, [traffic.floor(server)])
+    quiet = Traffic(idle=0.003)
+    ours = [quiet.ours(entry, one()) for entry in ENTRY_POINTS[:2]]
+    yield from compare("One limit, 3 ms idle between requests", quiet.peers(PEER_RATES[:1]), ours, rounds=ROUNDS // 4)
     ours = [traffic.ours(entry, several(3)) for entry in ENTRY_POINTS]
     yield from compare("Three policies", traffic.peers(PEER_RATES), ours)
     flood = Traffic(callers=1, status=429)

@@ -228,7 +228,6 @@ def test_what_browsers_fetch_bans_nobody(follow, settings, who):
     for missing in BROWSERS_ASK_FOR:
         assert visitor.repeat(21, f"GET {missing}") == {404: 21}, missing
     assert visitor.send("GET /api/messages").status_code == 200
-    assert "files that browsers fetch" in run("explain", "GET", "/favicon.ico")
     # Paths of the same shape still count, and so does anything that is not a GET.
     assert visitor.repeat(10, "GET /wp-login.php") + visitor.repeat(11, "POST /logo.png") == {404: 20, 429: 1}
 

@@ -59,6 +59,7 @@ def test_an_unchecked_token_is_not_charged_to_its_neighbours(client, alice):
     make_policy("global", "100/min", routes="/**", counts="attempts")
     make_policy("address", "1/min", routes="/**", per="ip")
     assert statuses(lambda: client.get("/api", **token(alice)), 3) == [200, 429, 429]
+    assert client.get("/api", headers={"X-Api-Key": "key"}).status_code == 429
     assert (remaining("global", alice), remaining("global")) == (99, 100)
 
 

@@ -177,15 +177,7 @@ def test_a_crowd_is_one_offence_on_every_store(each_store, counts, rf):
     assert (wait_after(5), wait_after()) == (0, 600)
 
 
-def test_a_ban_follows_its_policy_to_the_other_store(count_in, redis_server):
-    count_in(redis_server)
-    banning("1/min")
-    wait_after(2)
-    banning("9/min", durable=True)
-    assert wait_after() > 570
-
-
-def test_a_ban_costs_no_call_and_its_flood_hardly_any(visitor, count_in, redis_server, clock):
+def test_a_banned_callers_flood_takes_hardly_any_call(visitor, count_in, redis_server, clock):
     count_in(redis_server)
     banning("3/min", routes="/**", counts="failures", count_refused=True)
     statuses(lambda: visitor.get("/.env"), 3)

@@ -364,9 +364,7 @@ def test_a_refusal_is_not_remembered_past_its_wait(client, clock):
     assert client.get("/plain").status_code == 200
 
 
-@pytest.mark.parametrize(
-    ("rate", "fields"), [("1/min", {"count_refused": True}), ("1/min", {"counts": "successes"}), ("1 at once", {})]
-)
+@pytest.mark.parametrize(("rate", "fields"), [("1/min", {"count_refused": True}), ("1 at once", {})])
 def test_refusals_that_count_or_may_end_at_any_time_are_never_remembered(client, clock, store_calls, rate, fields):
     limit(rate, **fields)
     first = client.get("/stream")

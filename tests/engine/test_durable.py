@@ -1,31 +1,24 @@
 """Durable policies, on a site that counts its other policies in a real cache."""
 
-import struct
 import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from asgiref.sync import async_to_sync
 from django.core.cache import cache
+from django.core.management.sql import emit_post_migrate_signal
 from django.db import connections
 from django.test import RequestFactory
 
-from ratelimits import RateLimited, acharge, ausage, charge, hold, peek, reset, stores, usage
-from ratelimits.callers.caller import Caller
+from ratelimits import RateLimited, apeek, charge, hold, peek, reset, stores, usage
 from ratelimits.conf import get_conf
-from ratelimits.core.orders import PEEK
-from ratelimits.engine import durable
-from ratelimits.engine.charges import Charges
-from ratelimits.engine.limiter import Limiter
 from ratelimits.models import Change, Policy
 from ratelimits.rules.cache import get_rules
+from ratelimits.signals import budget_low
 from ratelimits.stores import config
-from ratelimits.stores.base import StoreError
+from ratelimits.stores.base import StoreDown
 from ratelimits.utils.aio import run_sync
 from tests.admin.test_stale_forms import Tab
 from tests.helpers import make_policy, statuses
-from tests.servers import wait_until
 from tests.support.commands import export_policies, import_policies, run
 from tests.support.stores import database_alias
 from tests.topologies import Cluster
@@ -75,13 +68,6 @@ def spend(times, name="quota"):
     return [charge(name, key=KEY).remaining for _ in range(times)][-1]
 
 
-def worker():
-    """The charge of another process, which keeps the rules as they are now."""
-    rules, store = get_rules(), stores.get_store()
-    limiter = Limiter(rules, store, durable=durable.DurableCounts(rules, store, None))
-    return lambda: limiter.decide(Charges(Caller(rules), [(rules.policies["quota"], f"ip:{KEY}")])).remaining
-
-
 def watch_database(monkeypatch, error=None):
     calls, store = [], stores.get_durable_store().store
     update = store.update
@@ -89,7 +75,7 @@ def watch_database(monkeypatch, error=None):
     def note(keys, *args):
         calls.extend(key for key in keys if "{" in key)
         if error:
-            raise StoreError(error)
+            raise StoreDown(error)
         return update(keys, *args)
 
     monkeypatch.setattr(store, "update", note)
@@ -130,13 +116,11 @@ def test_usage_makes_one_call_to_each_store(both, monkeypatch):
     assert (len(in_cache), len(in_database)) == (1, 2)
 
 
-@pytest.mark.parametrize("now_durable", [True, False])
-def test_usage_shows_counts_that_are_still_in_the_other_store(both, monkeypatch, now_durable):
-    monkeypatch.setattr(durable.DurableCounts, "_copy_all", lambda self: None)
-    make_policy("quota", "10/month", per="ip", durable=not now_durable)
-    spend(3)
-    make_policy("quota", "10/month", per="ip", durable=now_durable)
-    assert [each.used for each in async_to_sync(ausage)(request=RequestFactory().get("/"))] == [3]
+def test_a_quota_asks_only_the_database(both):
+    make_policy("quota", "10/month", per="ip")
+    both.client.config_resetstat()
+    assert (spend(3), left()) == (7, 7)
+    assert "cmdstat_evalsha" not in both.client.info("commandstats")
 
 
 def test_stages_shadows_and_counted_refusals_keep_their_meaning(both, client):
@@ -206,109 +190,93 @@ def test_an_outage_of_the_cache_leaves_durable_policies_alone(both, client):
     assert statuses(lambda: client.get("/nowhere"), 3) == [404, 404, 429]
 
 
-@on("redis_server sqlite", "redis_server postgres")
+@pytest.fixture
+def change(django_capture_on_commit_callbacks):
+    """`make_policy`, as if it were committed."""
+
+    def change(*limits, **fields):
+        with django_capture_on_commit_callbacks(execute=True):
+            make_policy("quota", *limits, **{"per": "ip"} | fields)
+
+    return change
+
+
+@on("redis_server sqlite", "redis_server postgres", "memcached sqlite", "cluster sqlite")
 @pytest.mark.parametrize("rate", RATES)
-def test_the_released_versions_counts_are_added_once(both, rate):
-    make_policy("quota", rate, per="ip")
-    [limit] = get_rules().policies["quota"].limits
-    script = both.client.register_script((Path(__file__).parents[1] / "stores/ledger_rl1.lua").read_text())
-
-    def released(times):
-        for _ in range(times):
-            reply = script([f"rl1:{limit.key(f'ip:{KEY}')}"], [struct.pack("<dBBddddddB???", 0, *limit.order[:12])])
-            time.sleep(0.001)
-        return struct.unpack("<6q", reply)[2]
-
-    assert released(40) == 60
-    assert async_to_sync(acharge)("quota", key=KEY).remaining == 59
-    assert released(2) == 58  # A worker that still runs it keeps the count that it had.
-    assert [worker()(), worker()(), spend(1)] == [56, 55, 54]
-    both.client.flushall()
-    assert left() == 54
-    make_policy("quota", rate, per="ip", durable=False)
-    assert [spend(1), worker()(), released(1)] == [53, 52, 51]
-
-
-@on("redis_server sqlite", "redis_server postgres", "memcached sqlite")
-@pytest.mark.parametrize("rate", RATES)
-def test_switching_loses_nothing_while_other_workers_lag(both, rate):
-    make_policy("quota", rate, per="ip", durable=False)
-    expected = spend(5)
-    for value in (True, False, True, False):
-        lagging = worker()
-        make_policy("quota", rate, per="ip", durable=value)
-        assert spend(2) == expected - 2
-        lagging()
-        assert worker()() == expected - 4
-        assert (expected := expected - 4) == left()
+def test_switching_moves_each_count_once(both, change, rate):
+    change(rate, durable=False)
+    assert spend(5) == 95
+    for expected, value in (93, True), (91, False), (89, True), (87, False):
+        change(rate, durable=value)
+        assert spend(2) == expected == left()
+    change(rate)
     reset("quota", key=KEY)
-    assert worker()() == 99
-    make_policy("quota", rate, per="ip")
-    assert spend(1) == 98
+    assert spend(1) == 99
 
 
-@on("redis_server sqlite", "redis_server postgres")
-def test_workers_that_copy_in_both_directions_at_once_count_nothing_twice(both):
-    workers = []
-    for value in (True, False):
-        make_policy("quota", "1000/month", per="ip", durable=value)
-        workers += worker(), worker()
-        spend(1)
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda each: [each() for _ in range(50)], workers))
-    assert left() == 798
-    assert workers[0]() == 797
-
-
-def test_adding_or_removing_a_long_limit_keeps_the_other_counts(both, monkeypatch):
-    make_policy("quota", "10/hour", per="ip")
+@on("redis_server sqlite", "memcached sqlite")
+def test_a_ban_and_a_warning_move_with_their_policy(both, change):
+    warned = []
+    budget_low.connect(receiver := lambda **kwargs: warned.append(kwargs["key"]))
+    change("2/hour", ban="1d", warn_at=50)
     spend(2)
-    make_policy("quota", "10/hour", "100/month", per="ip")
+    with pytest.raises(RateLimited):
+        spend(1)
+    change("2/hour", ban="1d", warn_at=50, durable=True)
+    assert async_to_sync(apeek)("quota", key=KEY).retry_after > 80_000
+    change("2/hour", warn_at=50, durable=True)
+    charge("quota", key=KEY, cost=0)
+    budget_low.disconnect(receiver)
+    assert warned == [KEY]
+
+
+def test_adding_or_removing_a_long_limit_keeps_the_other_counts(both, change):
+    change("10/hour")
+    spend(2)
+    change("10/hour", "100/month")
+    cache.clear()
     assert spend(2) == 6
-    make_policy("quota", "10/hour", per="ip")
-    monkeypatch.setattr(durable, "_LAG", 0)
+    cache.clear()
+    change("10/hour")
     assert spend(1) == 5
-    calls = watch_database(monkeypatch)
-    assert (spend(2), calls) == (3, [])
 
 
-def test_the_counts_of_callers_who_have_not_returned_are_copied_too(both):
-    for expected in (8, 6):
-        make_policy("quota", "10/month", per="ip", durable=False)
-        spend(2)
-        make_policy("quota", "10/month", per="ip")
-        charge("quota", key="192.0.2.1")
-        wait_until(lambda: any(both.client.get(key) == b"yes" for key in both.client.keys("*all-copied*")))
-        cache.clear()
-        assert left() == expected
+def test_counts_that_could_not_be_moved_are_moved_by_migrate(both, change, monkeypatch, caplog):
+    change("10/month", durable=False)
+    spend(3)
+    with monkeypatch.context() as patch:
+        watch_database(patch, "It is down")
+        change("10/month")
+    assert "Run migrate" in caplog.text
+    emit_post_migrate_signal(0, False, "default")
+    cache.clear()
+    assert left() == 7
 
 
-def test_a_long_ledger_is_copied_whole_and_once(both):
-    make_policy("quota", "9000/month rolling", per="ip", durable=False)
+def test_a_long_ledger_is_moved_whole(both, change):
+    change("9000/month rolling", durable=False)
     [limit], start = get_rules().policies["quota"].limits, int(time.time() * 1000) - 10**9
-    entry = limit.key(f"ip:{KEY}"), limit.order
     for step in range(5200):
-        run_sync(stores.get_store().run([entry], False, start + step * 100_003))
+        run_sync(stores.get_store().store.run([(limit.key(f"ip:{KEY}"), limit.order)], False, start + step * 100_003))
     for value, expected in ((True, 3799), (False, 3798), (True, 3797)):
-        make_policy("quota", "9000/month rolling", per="ip", durable=value)
+        change("9000/month rolling", durable=value)
         assert spend(1) == expected
-    assert run_sync(stores.get_store().run([(entry[0], limit.order._replace(action=PEEK))], False))[1][0][1] == 3798
 
 
 @on("redis_server sqlite", "redis_server postgres")
-def test_the_commands_see_both_stores(both):
+def test_the_commands_see_both_stores(both, change):
     make_policy("burst", "10/hour", **EVERYWHERE)
     make_policy("quota", "20/month", durable=False, **EVERYWHERE)
     make_policy("reports", "1/hour")
     make_policy("other", "30/month", **EVERYWHERE)
     assert [spend(3, name) for name in ("burst", "quota", "other")] == [7, 17, 27]
-    make_policy("quota", "20/month", **EVERYWHERE)
+    change("20/month", **EVERYWHERE)
     found = run("usage", "ip:127.0.0.0/24")
     assert all(f" {number} " in found for number in (7, 17, 27)), found
     assert "IP address 17 of 20" in run("explain", "GET", "/nowhere", f"ip:{KEY}")
     assert stores.get_durable_store().store.description in run("status").partition("Counts of durable policies")[2]
     assert "Reset 3 budgets" in run("reset", f"ip:{KEY}")
-    assert [left("burst"), left(), left("other"), worker()()] == [10, 20, 30, 19]
+    assert [left("burst"), left(), left("other")] == [10, 20, 30]
 
 
 def test_the_file_has_the_field_only_where_it_was_set():

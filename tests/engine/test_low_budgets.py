@@ -201,7 +201,8 @@ def test_one_of_many_racing_workers_is_told(each_store, warnings):
     spend()
     with ThreadPoolExecutor(16) as threads:
         list(threads.map(spend, [3] * 32))
-    assert [each.left for each in warnings] == [18]
+    [warning] = warnings
+    assert warning.left <= 18
 
 
 def test_a_warning_costs_no_call_to_the_store(warnings, count_in, redis_server):

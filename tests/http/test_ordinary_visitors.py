@@ -1,5 +1,6 @@
 """What must not happen to people who do nothing wrong, and the ways round a limit that sparing them must not open."""
 
+import json
 from base64 import b64encode
 
 import pytest
@@ -7,13 +8,16 @@ from django.test import Client
 from django.urls import path
 from rest_framework.authentication import BaseAuthentication, TokenAuthentication
 from rest_framework.exceptions import AuthenticationFailed
+from rest_framework_simplejwt.authentication import JWTAuthentication
 from rest_framework_simplejwt.views import TokenRefreshView
 
 from ratelimits import peek
 from ratelimits.models import Override
 from tests.helpers import make_policy, statuses
 from tests.support import urls, views
-from tests.support.clients import budget, token, url
+from tests.support.clients import budget, token, url, wrong_token
+from tests.support.commands import command
+from tests.support.logs import line
 
 
 class OwnHeader(BaseAuthentication):
@@ -21,7 +25,23 @@ class OwnHeader(BaseAuthentication):
         raise AuthenticationFailed
 
 
+class KeyAndSecret(BaseAuthentication):
+    def authenticate(self, request):
+        return None
+
+    def authenticate_header(self, request):
+        return "Key"
+
+
+class JwtInCookie(JWTAuthentication):
+    def get_header(self, request):
+        return f"Bearer {request.COOKIES['jwt']}".encode()
+
+
 urlpatterns = [
+    path("key-and-secret", views.Private.as_view(authentication_classes=[KeyAndSecret])),
+    path("jwt-cookie", views.Private.as_view(authentication_classes=[JwtInCookie])),
+    path("users/<str:name>", views.Private.as_view()),
     *urls.urlpatterns,
     path("own-header", views.Private.as_view(authentication_classes=[OwnHeader, TokenAuthentication])),
     path("refresh", TokenRefreshView.as_view()),
@@ -70,6 +90,38 @@ def test_a_constant_token_hides_no_guess_that_the_sites_own_class_reads(client, 
     assert guesses() == 3
     statuses(lambda: client.post("/own-header", {"pin": 1}), 2)
     assert guesses() == 5
+
+
+@pytest.mark.parametrize("path", ["/key-and-secret", "/jwt-cookie"])
+def test_a_secret_in_another_header_or_a_cookie_is_a_guess_too(client, guesses, path):
+    for secret in "aab":
+        headers = {"Cookie": f"jwt={secret}"} if "jwt" in path else {"Authorization": "Key acme", "X-Secret": secret}
+        assert client.get(path, headers=headers).status_code == 401
+    assert guesses() == 2
+
+
+def test_only_the_404_of_a_file_is_spared(client):
+    make_policy("p", "2/min", routes="/**", per="ip", counts="failures", statuses=[401, 404], ban="1d")
+    assert statuses(lambda: client.get("/missing.js"), 5) == [404] * 5
+    assert statuses(lambda: client.get("/users/x.js", **wrong_token()), 3) == [401, 401, 429]
+    assert client.get("/files/a.png").status_code == 429
+
+
+def test_one_forged_header_on_an_intranet_lifts_nobody_elses_ban(clock):
+    make_policy("p", "1/min", routes="/**", per="ip", ban="1d")
+    banned = Client(REMOTE_ADDR="10.6.6.6")
+    statuses(lambda: banned.get("/plain"), 2)
+    clock.tick(60)
+    Client(REMOTE_ADDR="10.5.5.5").get("/plain", headers={"X-Forwarded-For": "1.1.1.1"})
+    assert banned.get("/plain").status_code == 429
+
+
+def test_replay_bans_no_proxy(tmp_path):
+    make_policy("p", "5/min", routes="/**", per="ip", ban="1d")
+    lines = [line(second, "10.0.0.1").rstrip() + ' "8.8.8.8"\n' for second in [0] * 10 + [600] * 3]
+    (log := tmp_path / "access.log").write_text("".join(lines))
+    [caller] = json.loads(command("replay", "--json", log))["policies"]["p"]["callers"]
+    assert (caller["refused"], caller["bans"]) == (5, 0)
 
 
 def test_each_wrong_password_is_a_guess(client, alice, guesses):

@@ -15,7 +15,7 @@ from django.core.cache.backends.memcached import PyMemcacheCache
 from pymemcache import Client
 from pymemcache.serde import compressed_serde
 
-from ratelimits.core.orders import CLEAR
+from ratelimits.core.orders import Action
 from ratelimits.stores import cache as cache_store
 from ratelimits.stores import memcached as memcached_store
 from ratelimits.stores.base import StoreDown, StoreError
@@ -124,7 +124,7 @@ def test_a_machine_whose_clock_is_behind_follows_the_others(backend, monkeypatch
     first = charge(open_store(backend), new_key())
     for module in (cache_store, memcached_store):
         monkeypatch.setattr(module, "now_ms", lambda: now_ms() - 10_000)
-    assert charge(open_store(backend), new_key()).whole_at >= first.whole_at
+    assert charge(open_store(backend), new_key()).reset_at >= first.reset_at
 
 
 def test_a_dead_server_is_never_passed_over_in_silence(memcached, backend):
@@ -370,8 +370,8 @@ def test_a_cleared_budget_leaves_no_key(backend, cache):
     store = open_store(backend)
     for _ in range(2):
         charge(store, "key{a}")
-        charge(store, "key{a}", action=CLEAR)
-        charge(store, "key{a}", action=CLEAR)
+        charge(store, "key{a}", action=Action.CLEAR)
+        charge(store, "key{a}", action=Action.CLEAR)
         assert not cache.get("rl1:key{a}")
 
 

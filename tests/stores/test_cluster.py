@@ -12,7 +12,7 @@ from ratelimits.utils.aio import run_sync
 from tests.helpers import make_policy
 from tests.servers import wait_until
 from tests.support.commands import run
-from tests.support.stores import charge, new_key, open_store, order
+from tests.support.stores import charge, decide, new_key, open_store, order
 from tests.topologies import Cluster, Relay
 
 
@@ -36,7 +36,7 @@ def test_budgets_spread_over_the_nodes_even_with_braces_in_the_prefix(cluster):
 def test_a_decision_over_several_nodes_may_overcount_but_admits_no_more(cluster):
     store, rates = open_store(CLUSTER=cluster.url), ("9/hour", "2/hour", "9/hour")
     entries = [(key_on(cluster, number), order(rate, policy=number)) for number, rate in enumerate(rates)]
-    answers = [[verdict[:2] for verdict in run_sync(store.run(entries, False))[1]] for _ in range(3)]
+    answers = [[seen[:2] for seen in run_sync(decide(store, entries))] for _ in range(3)]
     assert answers == [[(0, 8), (0, 1), (0, 8)], [(0, 7), (0, 0), (0, 7)], [(0, 6), (1, 0)]]
 
 
@@ -54,8 +54,8 @@ def test_a_cache_that_points_at_a_node_counts_in_the_cluster(cluster, backend):
         return open_store({"BACKEND": backend, "LOCATION": cluster.url, "KEY_PREFIX": backend})
 
     entries = [(key_on(cluster, number), order("9/hour", policy=number)) for number in range(3)]
-    assert [verdict[1] for verdict in run_sync(new_store().run(entries, aio=False))[1]] == [8, 8, 8]
-    assert [verdict[1] for verdict in asyncio.run(new_store().run(entries, aio=True))[1]] == [7, 7, 7]
+    assert [seen.left for seen in run_sync(decide(new_store(), entries))] == [8, 8, 8]
+    assert [seen.left for seen in asyncio.run(decide(new_store(), entries, aio=True))] == [7, 7, 7]
     assert new_store().find("budget", 9) == sorted(key for key, _ in entries)
     new_store().edit("name", lambda old: b"text", 60)
     assert new_store().read(["name"]) == [b"text"]

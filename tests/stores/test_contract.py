@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ratelimits.core.orders import CLEAR, GIVE_BACK, KEEP, LEASE, NEVER, PEEK, RENEW, SETTLE, WARNING
+from ratelimits.core.orders import LEASE, NEVER, Action
 from ratelimits.stores.database import DatabaseStore
 from ratelimits.stores.sqlite import LocalStore
 from ratelimits.utils.aio import run_sync
 from tests.servers import Memcached, Redis
-from tests.support.stores import Verdict, charge, database_alias, new_key, open_store, order
+from tests.support.stores import amended, charge, database_alias, decide, new_key, open_store, order
 from tests.topologies import Cluster
 
 START = 4_103_683_200_000  # Friday 15 January 2100, 08:00 UTC: no store's own clock has passed it.
@@ -58,10 +58,9 @@ def run(store):
 
     def run(at, *orders):
         aio = next(turns)
-        work = store.run([(f"{position}{key}", each) for position, each in enumerate(orders)], aio, START + at)
-        now, verdicts = asyncio.run(work) if aio else run_sync(work)
-        assert now == START + at
-        return [Verdict(*verdict) for verdict in verdicts] if len(orders) > 1 else Verdict(*verdicts[0])
+        work = decide(store, [(f"{position}{key}", each) for position, each in enumerate(orders)], aio, START + at)
+        verdicts = asyncio.run(work) if aio else run_sync(work)
+        return verdicts if len(orders) > 1 else verdicts[0]
 
     return run
 
@@ -102,32 +101,33 @@ def test_costs_refunds_peeks_and_clearing(run, rate):
     first = run(0, order(rate, cost=50))
     assert run(0, order(rate, cost=50))[:2] == (1, 10)
     assert run(0, order(rate, cost=61))[:3] == (1, 10, NEVER)
-    assert run(0, order(rate, cost=10, action=PEEK))[:2] == (0, 10)
+    assert run(0, order(rate, cost=10, action=Action.PEEK))[:2] == (0, 10)
     assert run(0, order(rate, cost=10))[:2] == (0, 0)
     assert run(0, order(rate, cost=0))[:2] == (0, 0)
-    assert run(0, order(rate, cost=50, action=GIVE_BACK, receipt=first.receipt)).left == 50
-    assert run(0, order(rate, action=CLEAR)).left == 60
+    assert run(0, amended(order(rate, cost=50), first.receipt, 0)).left == 50
+    assert run(0, order(rate, action=Action.CLEAR)).left == 60
     assert run(0, order(rate)).left == 59
 
 
 @every_store
-def test_settling_warning_and_waiting(run):
-    rate, warning = "60/min bucket", order("48/min", window=WARNING, cost=0)
-    first, warned = run(0, order(rate, cost=10), warning)
-    assert not warned.receipt
-    settling = order(rate, action=SETTLE, cost=80, receipt=first.receipt), warning._replace(action=SETTLE)
-    assert [(each.left, each.wait, each.receipt) for each in run(0, *settling)] == [
-        (0, 31 * SECOND, START + 90 * SECOND),
-        (0, 0, 1),
-    ]
-    waiting, warned = run(SECOND, order(rate, receipt=MINUTE), warning)
-    assert (waiting.refused, waiting.wait, warned.receipt) == (0, 30 * SECOND, 0)
+def test_amending_and_waiting(run):
+    first = order("60/min bucket", cost=10)
+    settled = run(0, amended(first, run(0, first).receipt, 90))
+    assert (settled.left, settled.wait, settled.receipt) == (0, 31 * SECOND, START + 90 * SECOND)
+    waiting = run(SECOND, order("60/min bucket", max_wait=MINUTE))
+    assert (waiting.refused, waiting.receipt) == (False, START + 91 * SECOND)
+
+
+@every_store
+def test_a_peek_that_does_not_fit_refuses_its_stage_and_no_refusal_counts(run):
+    orders = order("5/min", count_refused=True), order("1/min", cost=2, action=Action.PEEK)
+    assert [(each.refused, each.left) for each in run(0, *orders)] == [(False, 5), (True, 1)]
 
 
 def test_a_refund_that_comes_after_its_charge_expired_takes_no_other(run):
     old = run(0, order("2/min"))
     run(MINUTE, order("2/min"))
-    assert run(MINUTE, order("2/min", action=GIVE_BACK, receipt=old.receipt)).left == 1
+    assert run(MINUTE, amended(order("2/min"), old.receipt, 0)).left == 1
 
 
 @every_store
@@ -142,24 +142,24 @@ def test_a_raised_amount_keeps_the_counts(run):
     assert [run(0, order("3/hour sliding")).refused for _ in range(2)] == [0, 1]
 
 
-def test_nobody_waits_a_period_for_an_unsettled_charge(run):
-    pending = order("1/hour", unsettled=True)
+def test_nobody_waits_a_period_for_a_provisional_charge(run):
+    pending = order("1/hour", provisional=True)
     receipt = run(0, pending).receipt
     assert run(0, pending)[:3] == (1, 0, SECOND)
-    run(0, pending._replace(action=KEEP, receipt=receipt))
+    run(0, amended(pending, receipt, 1))
     assert run(0, pending)[:3] == (1, 0, HOUR)
 
 
 @pytest.mark.parametrize("rate", ["1/hour", "1/hour bucket"])
-def test_keeping_none_of_a_charge_renews_its_lease(run, rate):
-    pending = order(rate, unsettled=True)
-    run(LEASE // 2, pending._replace(action=KEEP, cost=0, receipt=run(0, pending).receipt))
+def test_a_provisional_amendment_renews_its_lease(run, rate):
+    pending = order(rate, provisional=True)
+    run(LEASE // 2, amended(pending, run(0, pending).receipt, 1, provisional=True))
     assert run(LEASE, pending)[:3] == (1, 0, SECOND)
 
 
-def test_a_charge_that_nobody_settles_stays(run):
-    run(0, order("1/hour", unsettled=True))
-    assert run(LEASE, order("1/hour", unsettled=True))[:3] == (1, 0, HOUR - LEASE)
+def test_a_charge_that_nobody_amends_stays(run):
+    run(0, order("1/hour", provisional=True))
+    assert run(LEASE, order("1/hour", provisional=True))[:3] == (1, 0, HOUR - LEASE)
 
 
 @every_store
@@ -167,10 +167,10 @@ def test_a_slot_is_released_renewed_or_runs_out(run):
     slot = order("1 at once")
     held = run(0, slot)
     assert run(0, slot)[:3] == (1, 0, SECOND)
-    run(1, slot._replace(action=GIVE_BACK, receipt=held.receipt))
+    run(1, amended(slot, held.receipt, 0))
     held = run(1, slot)
     assert not held.refused
-    run(LEASE // 2, slot._replace(action=RENEW, receipt=held.receipt))
+    run(LEASE // 2, slot._replace(action=Action.RENEW, receipt=held.receipt))
     assert run(LEASE + 1, slot).refused
     assert not run(LEASE // 2 + LEASE, slot).refused
 
@@ -213,7 +213,7 @@ def test_a_long_ledger_stays_exact(run):
 @every_store
 def test_with_no_time_given_the_store_reads_a_clock(store):
     before = time.time()
-    assert before - 1 <= charge(store, new_key(), "1/hour").whole_at / 1000 - 3600 <= time.time() + 1
+    assert before - 1 <= charge(store, new_key(), "1/hour").reset_at / 1000 - 3600 <= time.time() + 1
 
 
 @every_store
@@ -232,7 +232,7 @@ def test_threads_and_tasks_together_pass_exactly_the_amount(store):
 @every_store
 def test_a_budget_is_cleared_and_a_quota_outlasts_months(run):
     assert [run(at * 100 * DAY, order("2/366d")).refused for at in range(3)] == [0, 0, 1]
-    run(200 * DAY, order("2/366d", action=CLEAR))
+    run(200 * DAY, order("2/366d", action=Action.CLEAR))
     assert run(200 * DAY, order("2/366d")).left == 1
 
 

@@ -15,7 +15,7 @@ from django.core.management import call_command
 from django.db import connections, transaction
 from django.db.backends.signals import connection_created
 
-from ratelimits.core.orders import CLEAR, GIVE_BACK, PEEK, SETTLE
+from ratelimits.core.orders import Action
 from ratelimits.models import Count
 from ratelimits.stores import database as database_store
 from ratelimits.stores import database_connection
@@ -27,7 +27,8 @@ from ratelimits.utils.clock import now_ms
 from tests.databases import PgBouncer
 from tests.servers import wait_until
 from tests.support.relays import SilencingRelay
-from tests.support.stores import charge, database_alias, new_key, order
+from tests.support.stores import acharge, charge, database_alias, new_key, order
+from tests.support.stores import decide as decide_all
 
 DAY = 86_400_000
 CONNECTOR = "mysql.connector.django"
@@ -60,8 +61,8 @@ def rows(alias):
 
 def decide(store, *keys, rate="100/hour", now=0, **fields):
     """What is left of each budget, or None after a refusal."""
-    verdicts = run_sync(store.run([(key, order(rate, **fields)) for key in keys], False, now))[1]
-    return None if any(verdict[0] for verdict in verdicts) else [verdict[1] for verdict in verdicts]
+    verdicts = run_sync(decide_all(store, [(key, order(rate, **fields)) for key in keys], now=now))
+    return None if any(verdict.refused for verdict in verdicts) else [verdict.left for verdict in verdicts]
 
 
 def watch(store):
@@ -102,13 +103,13 @@ def test_a_budget_that_two_processes_take_turns_at_costs_two_statements(alias):
 def test_what_a_process_remembers_of_a_row_decides_nothing(alias):
     one, other = DatabaseStore(alias, 20), DatabaseStore(alias, 20)
     assert decide(one, "a", "b", rate="1/hour") == [0, 0]
-    decide(other, "a", "b", action=CLEAR)
+    decide(other, "a", "b", action=Action.CLEAR)
     assert decide(one, "a", "b", rate="1/hour") == [0, 0]
     rows(alias).delete()
     assert decide(one, "a", "b", rate="3/hour") == [2, 2]
     assert decide(other, "b", rate="3/hour", cost=2) == [0]
     assert decide(one, "a", "b", "c", rate="3/hour") is None
-    assert decide(other, "a", "c", rate="3/hour", action=PEEK) == [2, 3]
+    assert decide(other, "a", "c", rate="3/hour", action=Action.PEEK) == [2, 3]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +135,7 @@ def test_32_processes_on_hot_budgets_are_exact_at_any_isolation_level_and_log_no
     for store in stores[1:]:
         store._table.connection.close()
     assert sum(passed) == 200
-    left = decide(stores[0], "team", "own0", rate="200/hour", action=PEEK)
+    left = decide(stores[0], "team", "own0", rate="200/hour", action=Action.PEEK)
     assert left == [200 - sum(passed[1::2]), 200 - passed[0]]
     assert "ERROR" not in server.log()[logged:]
     if connections[alias].vendor == "mysql":
@@ -197,7 +198,7 @@ def test_a_rollback_undoes_no_charge_and_an_open_transaction_holds_up_nobody(ali
 def test_the_databases_clock_counts_and_not_the_machines(alias, monkeypatch):
     real = time.time()
     monkeypatch.setattr(time, "time", lambda: real - 600)
-    assert charge(DatabaseStore(alias, 20), "key").whole_at / 1000 > real + 3590
+    assert charge(DatabaseStore(alias, 20), "key").reset_at / 1000 > real + 3590
 
 
 def test_an_event_loop_neither_blocks_nor_needs_its_default_executor(alias):
@@ -207,11 +208,11 @@ def test_an_event_loop_neither_blocks_nor_needs_its_default_executor(alias):
     async def main(cursor):
         asyncio.get_running_loop().set_default_executor(full := ThreadPoolExecutor(1))
         full.shutdown()
-        call = asyncio.create_task(store.run([("key", order("100/hour"))], True))
+        call = asyncio.create_task(acharge(store, "key"))
         await asyncio.sleep(0.1)
         assert not call.done()
         cursor.execute("COMMIT")
-        return (await call)[1][0][1]
+        return (await call).left
 
     query(alias, "BEGIN")
     query(alias, "SELECT id FROM ratelimits_count FOR UPDATE")
@@ -333,7 +334,7 @@ def test_a_write_whose_answer_is_lost_is_not_repeated_on_top_of_another_processs
     with pytest.raises(StoreError, match="during a write") as caught:
         decide(store, *keys)
     assert not isinstance(caught.value, StoreDown)
-    assert decide(store, *keys, action=PEEK) == [96] * len(keys)
+    assert decide(store, *keys, action=Action.PEEK) == [96] * len(keys)
 
 
 def test_a_write_that_certainly_did_not_take_place_is_made_after_another_processs(alias, relay):
@@ -506,10 +507,10 @@ def test_a_hot_budget_holds_up_no_other_caller_even_on_an_event_loop(alias):
     async def main():
         hot = [asyncio.create_task(store.aupdate(["hot"], lose_until_cold_is_answered)) for _ in range(20)]
         await asyncio.sleep(0)
-        _, [verdict] = await store.run([("cold", order("100/hour"))], True)
+        verdict = await acharge(store, "cold")
         assert not any(call.done() for call in hot)
         cold_is_answered.set()
-        return verdict[1], set(await asyncio.gather(*hot))
+        return verdict.left, set(await asyncio.gather(*hot))
 
     assert asyncio.run(main()) == (99, {"won"})
 
@@ -539,16 +540,17 @@ def test_a_long_exact_ledger_shrinks_and_its_receipts_still_find_their_charges(a
     store.edit("key", lambda _: value, 3 * 86_400)
     assert stored_size(alias) > 3000
 
-    def amend(action, cost, receipt):
-        return charge(store, "key", "100000/day", action=action, cost=cost, receipt=receipt, now=now)
+    def amend(old_cost, cost, receipt):
+        fields = {"action": Action.AMEND, "old_cost": old_cost, "cost": cost, "receipt": receipt}
+        return charge(store, "key", "100000/day", now=now, **fields)
 
-    assert amend(GIVE_BACK, 10, receipts[500]).left == 90_010
+    assert amend(10, 0, receipts[500]).left == 90_010
     assert stored_size(alias) < 600
-    assert amend(GIVE_BACK, 10, receipts[0]).left == 90_020
-    assert amend(SETTLE, -4, receipts[999]).left == 90_024
-    settled = amend(SETTLE, 30, receipts[7])
+    assert amend(10, 0, receipts[0]).left == 90_020
+    assert amend(10, 6, receipts[999]).left == 90_024
+    settled = amend(10, 40, receipts[7])
     assert settled.left == 89_994
-    assert amend(GIVE_BACK, 40, settled.receipt).left == 90_034
+    assert amend(40, 0, settled.receipt).left == 90_034
 
 
 @pytest.mark.django_db

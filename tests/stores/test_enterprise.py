@@ -10,7 +10,7 @@ from redis.crc import key_slot
 from ratelimits.stores import has_outage
 from tests.helpers import make_policy, statuses
 from tests.support.commands import run
-from tests.support.stores import new_key, open_store, order
+from tests.support.stores import decide, new_key, open_store, order
 from tests.topologies import Relay
 
 
@@ -55,7 +55,7 @@ def test_after_one_refusal_calls_are_split_and_each_budget_is_charged_once(proxy
     store = open_store(proxy.cache)
     entries = [(new_key(), order("9/hour", policy=number)) for number in range(3)]
     for left in (8, 7):
-        assert [verdict[1] for verdict in asyncio.run(store.run(entries, aio=True))[1]] == [left] * 3
+        assert [seen.left for seen in asyncio.run(decide(store, entries, aio=True))] == [left] * 3
     assert proxy.refusals == 1
 
 

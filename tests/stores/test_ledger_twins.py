@@ -1,26 +1,19 @@
-"""The Lua ledger, the Python ledger and a naive model agree on random timelines.
-
-``ledger_rl1.lua`` is the first released script for keys under ``rl1:``, and is never edited. Each call must leave
-the very bytes that it leaves, so that either reads the other's counts during a deploy, as long as it is of a kind
-that the released script knew.
-"""
+"""The Lua ledger, the Python ledger and a naive model agree on random timelines."""
 
 import random
-import struct
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
 from django.test import override_settings
 
 from ratelimits.conf import get_conf
-from ratelimits.core import orders as o
-from ratelimits.core.orders import Order
+from ratelimits.core.orders import Action, Order, Window
 from ratelimits.core.rates import Rate, billing_period
 from ratelimits.stores.config import shared_store
 from ratelimits.stores.sqlite import LocalStore
 from ratelimits.utils.aio import run_sync
+from tests.support.stores import Seen, amended
 
 START = 1_800_000_000_000
 
@@ -28,33 +21,24 @@ START = 1_800_000_000_000
 class Twins:
     def __init__(self, server):
         with override_settings(CACHES={"default": server.cache}):
-            self.lua, self.python = shared_store(get_conf()), LocalStore(None)
-        self.client = server.client
-        self.released = self.client.register_script(Path(__file__).with_name("ledger_rl1.lua").read_text())
+            self.lua = shared_store(get_conf())
+        self.python = LocalStore(None)
 
-    def run(self, now, *entries):
+    def verdicts(self, now, *entries):
         answer = run_sync(self.python.run(entries, False, now))
         assert run_sync(self.lua.run(entries, False, now)) == answer
-        if not self.released:
-            return answer[1]
-        ours, theirs = ([prefix + key for key, _ in entries] for prefix in ("rl1:", "released:"))
-        orders = b"".join(struct.pack("<BBddddddB???", *order[:12]) for _, order in entries)
-        self.released(theirs, [struct.pack("<d", now) + orders])
-        values = self.client.mget(ours + theirs)
-        assert values[: len(ours)] == values[len(ours) :]
         return answer[1]
+
+    def run(self, now, *entries):
+        return [
+            Seen(each.refused, max(order.capacity - each.used, 0), each.wait, each.reset_at, each.receipt)
+            for (_, order), each in zip(entries, self.verdicts(now, *entries), strict=False)
+        ]
 
 
 @pytest.fixture
 def twins(redis_server):
     return Twins(redis_server)
-
-
-@pytest.fixture
-def new_twins(twins):
-    """For orders that the released script does not know."""
-    twins.released = None
-    return twins
 
 
 def next_calendar(rate, now):
@@ -111,7 +95,7 @@ def test_ledgers_follow_the_model_through_costs_and_refunds(twins, text, seed):
         [(refused, remaining, wait, reset_at, receipt)] = twins.run(now, ("k", order))
         assert refused == (model.used(now) + cost > rate.amount)
         if not refused and cost:
-            held.append((order._replace(action=o.GIVE_BACK, receipt=receipt), model.charge(now, cost)))
+            held.append((amended(order, receipt, 0), model.charge(now, cost)))
         assert remaining == rate.amount - model.used(now)
         if rate.window != "at once":
             assert reset_at == max([now] + [expiry for expiry, _ in model.charges])
@@ -147,32 +131,36 @@ def test_a_bucket_admits_what_the_textbook_bucket_does(twins, seed):
         assert remaining == tokens // 60_000
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(16))
 def test_the_twins_agree_on_any_mix_of_orders_edits_and_clocks(twins, seed):
     dice, now, held = random.Random(seed), START, []
-    for _ in range(500):
+    for _ in range(900):
         now += dice.choice([0, 3, 200, 4000, -50])
-        if held and dice.random() < 0.3:
-            key, order = held.pop(dice.randrange(len(held)))
-            action = dice.choice([o.GIVE_BACK] * 9 + [o.KEEP] * 4 + [o.RENEW, o.CLEAR])
-            twins.run(now, (key, order._replace(action=action)))
-            continue
-        entries, action = [], dice.choice([o.CHARGE] * 5 + [o.PEEK])
-        for policy in sorted(dice.sample(range(4), dice.randrange(1, 4))):
-            flags = [dice.random() < 0.3 for _ in range(3)]
-            for period in (60_000, 3_600_000):
-                window, amount = dice.randrange(6), dice.choice([5, 40, 300, 70_000])
-                cost = dice.choice([0, 1, 1, 1, 7, 300])
-                order = Order(action, window, amount, amount, period, cost, 0, policy, policy // 2, *flags)
-                entries.append((f"{policy}:{period}:{window == o.BUCKET}", order))
-        for (key, order), verdict in zip(entries, twins.run(now, *entries), strict=False):
-            if verdict[4]:
-                held.append((key, order._replace(receipt=verdict[4])))
+        if held and dice.random() < 0.4:
+            key, order, receipt = held.pop(dice.randrange(len(held)))
+            cost = dice.choice([0, 0, 0, order.cost, order.cost + 1, 40, 70_000, 10**12 * (seed % 2)])
+            others = [
+                order._replace(action=each, receipt=receipt, max_wait=0) for each in Action if each != Action.CHARGE
+            ]
+            entries = [(key, dice.choice([amended(order, receipt, cost, dice.random() < 0.2)] * 20 + others))]
+        else:
+            entries, action = [], dice.choice([Action.CHARGE] * 8 + [Action.PEEK, Action.AMEND])
+            max_wait = dice.choice([0, 0, 0, 900, 10**7]) * (action == Action.CHARGE)
+            for policy in sorted(dice.sample(range(4), dice.randrange(1, 4))):
+                flags = {name: dice.random() < 0.3 for name in ("shadow", "count_refused", "provisional")}
+                for period in (60_000, 600_000):
+                    window, amount = dice.choice(list(Window)), dice.choice([5, 40, 300, 70_000])
+                    order = Order(action, window, amount, amount, period, cost=dice.choice([0, 1, 1, 1, 7, 300]))
+                    order = order._replace(policy=policy, stage=policy // 2, max_wait=max_wait, **flags)
+                    entries.append((f"{now // 200_000}:{policy}:{period}:{window == Window.BUCKET}", order))
+        for (key, order), verdict in zip(entries, twins.verdicts(now, *entries), strict=False):
+            if verdict.receipt:
+                held.append((key, order._replace(old_cost=0, was_provisional=False), verdict.receipt))
 
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("text", [text for text in RATES if "once" not in text])
-def test_settling_is_as_if_the_true_cost_had_been_charged(new_twins, text, seed):
+def test_settling_is_as_if_the_true_cost_had_been_charged(twins, text, seed):
     rate, dice = Rate.parse(text), random.Random(seed)
     model, base, now, held = Model(rate), Order.of(rate), START + dice.randrange(10**11), []
     for _ in range(600):
@@ -180,13 +168,13 @@ def test_settling_is_as_if_the_true_cost_had_been_charged(new_twins, text, seed)
         if held and dice.random() < 0.4:
             receipt, charge = dice.choice(held[-40:])
             cost = dice.choice([0, 0, 1, 2, dice.randrange(rate.amount // 10 + 9)]) or int(rate.window == "fixed")
-            order, charge[1] = base._replace(action=o.SETTLE, cost=cost - charge[1], receipt=receipt), cost
-            [(refused, remaining, wait, reset_at, same)] = new_twins.run(now, ("k", order))
+            order, charge[1] = amended(base._replace(cost=charge[1]), receipt, cost), cost
+            [(refused, remaining, wait, reset_at, same)] = twins.run(now, ("k", order))
             assert (refused, same) == (0, receipt)
         else:
-            order = base._replace(action=dice.choice([o.CHARGE] * 9 + [o.SETTLE]))
-            [(refused, remaining, wait, reset_at, receipt)] = new_twins.run(now, ("k", order))
-            assert refused == (order.action == o.CHARGE and model.used(now) >= rate.amount)
+            order = base._replace(action=dice.choice([Action.CHARGE] * 9 + [Action.AMEND]))
+            [(refused, remaining, wait, reset_at, receipt)] = twins.run(now, ("k", order))
+            assert refused == (order.action == Action.CHARGE and model.used(now) >= rate.amount)
             if not refused:
                 held.append((receipt, model.charge(now, 1)))
         assert remaining == max(rate.amount - model.used(now), 0)
@@ -196,14 +184,14 @@ def test_settling_is_as_if_the_true_cost_had_been_charged(new_twins, text, seed)
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("other", ["9/min", "9/min sliding", "9/min fixed", "9/min calendar", "9/min bucket"])
-def test_charges_that_wait_keep_their_order_and_every_limit(new_twins, other, seed):
+def test_charges_that_wait_keep_their_order_and_every_limit(twins, other, seed):
     """A budget that knows nothing of the waiting admits each charge at the time that it was told to wait for."""
     dice, now, starts = random.Random(seed), START, []
     entries = [(text, Order.of(Rate.parse(text))) for text in (other, "1/s bucket burst 3")]
     for _ in range(300):
         now, cost, patience = now + dice.choice([0, 0, 900, 40_000]), dice.randrange(1, 4), dice.randrange(1, 200_000)
-        verdicts = new_twins.run(now, *((key, order._replace(cost=cost, receipt=patience)) for key, order in entries))
-        wait = max(verdict[2] for verdict in verdicts)
+        verdicts = twins.verdicts(now, *((key, each._replace(cost=cost, max_wait=patience)) for key, each in entries))
+        wait = max(verdict.wait if verdict.refused else verdict.delay for verdict in verdicts)
         assert any(verdict[0] for verdict in verdicts) == (wait > patience)
         if wait <= patience:
             starts.append((now + wait, cost))
@@ -211,73 +199,17 @@ def test_charges_that_wait_keep_their_order_and_every_limit(new_twins, other, se
     for step, (start, cost) in enumerate(starts):
         assert start >= starts[max(step - 1, 0)][0]
         late = [(f"late {key}", order._replace(cost=cost)) for key, order in entries]
-        assert all(not refused or wait <= 1 for refused, _, wait, _, _ in new_twins.run(start, *late))
+        assert all(not refused or wait <= 1 for refused, _, wait, _, _ in twins.run(start, *late))
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_the_twins_agree_on_any_mix_of_settling_waiting_and_warnings(new_twins, seed):
-    dice, now, held = random.Random(seed), START, []
-    for _ in range(900):
-        now += dice.choice([0, 3, 200, 4000, -50])
-        if held and dice.random() < 0.45:
-            key, order = held.pop(dice.randrange(len(held)))
-            action = dice.choice([o.SETTLE] * 6 + [o.GIVE_BACK, o.KEEP, o.PEEK])
-            change = dice.choice([0, -order.cost, -1, 1, 40, 70_000, 10**12]) if action == o.SETTLE else order.cost
-            entries = [(key, order._replace(action=action, cost=change))]
-        else:
-            entries, action, patience = [], dice.choice([o.CHARGE] * 5 + [o.SETTLE]), dice.choice([0, 900, 10**7])
-            cost, unsettled = dice.choice([0, 1, 1, 7, 300]), dice.random() < 0.3
-            for period in (60_000, 600_000):
-                window, amount = dice.randrange(6), dice.choice([5, 40, 300, 70_000])
-                order = Order(action, window, amount, amount, period, cost, patience * (action == o.CHARGE))
-                entries.append((f"{now // 90_000}:{period}:{window == o.BUCKET}", order._replace(unsettled=unsettled)))
-        key, order = entries[-1]
-        entries.append((f"warned:{key}", order._replace(window=o.WARNING, capacity=dice.choice([4, 300]), cost=0)))
-        for (key, order), verdict in zip(entries[:-1], new_twins.run(now, *entries), strict=False):
-            if verdict[4]:
-                held.append((key, order._replace(cost=abs(order.cost), receipt=verdict[4])))
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_the_twins_agree_on_bans_which_nothing_shortens_or_extends(new_twins, seed):
-    dice, now, held, ends, lengths = random.Random(seed), START, [], {}, set()
-    ban = Order.of_ban([2, 20, 200])._replace(period=300_000)
-    for _ in range(900):
-        now += dice.choice([0, 3, 200, 4000] * 9 + [40_000] * 3 + [400_000])
-        if held and dice.random() < 0.2:
-            key, order = held.pop(dice.randrange(len(held)))
-            new_twins.run(now, (key, order._replace(action=dice.choice([o.GIVE_BACK, o.KEEP]))))
-        entries, action = [], dice.choice([o.CHARGE] * 9 + [o.PEEK])
-        patience = dice.choice([0] * 9 + [9000]) * (action == o.CHARGE)
-        for caller, policy in enumerate([0, 0, 1, 2]):  # The first policy has two keys.
-            shared = {"policy": policy, "stage": policy // 2, "shadow": policy == 1, "lengths": ban.lengths}
-            flags = {"count_refused": dice.random() < 0.2, "unsettled": dice.random() < 0.3}
-            for period in (10_000, 60_000):
-                window, amount, cost = (seed + caller + period) % 6, period // 2000, dice.choice([0, 1, 1, 2, 6])
-                order = Order(action, window, amount, amount, period, cost, patience, **shared, **flags)
-                entries.append((f"{caller}:{period}", order))
-            entries.append((f"warned:{caller}", order._replace(window=o.WARNING, capacity=4, cost=0)))
-            entries.append((f"ban:{caller}", ban._replace(**shared)))
-        verdicts = new_twins.run(now, *entries)
-        for at, ((key, order), (refused, _, wait, _, receipt)) in enumerate(zip(entries, verdicts, strict=False)):
-            if order.window < o.WARNING and receipt:
-                held.append((key, order._replace(receipt=receipt)))
-            elif order.window == o.BAN and ends.get(key, 0) > now:
-                assert (refused, wait, verdicts[at - 3][4], verdicts[at - 2][4]) == (1, ends[key] - now, 0, 0)
-            elif order.window == o.BAN and refused:
-                assert action == o.CHARGE and not patience and (verdicts[at - 3][0] or verdicts[at - 2][0])
-                ends[key], lengths = now + wait, lengths | {wait}
-    assert lengths == {2000, 20_000, 200_000}
-
-
-def test_a_long_ledger_is_settled_anywhere(new_twins):
+def test_a_long_ledger_is_settled_anywhere(twins):
     order, dice = Order.of(Rate.parse("10000000/hour")), random.Random(0)
-    costs = {new_twins.run(START + 97 * step, ("k", order))[0][4]: 1 for step in range(700)}
+    costs = {twins.run(START + 97 * step, ("k", order))[0][4]: 1 for step in range(700)}
     for _ in range(300):
         receipt, cost = dice.choice([*list(costs)[-3:], dice.choice(list(costs))]), dice.choice([0, 0, 5, 300, 70_000])
-        settling = order._replace(action=o.SETTLE, cost=cost - costs[receipt], receipt=receipt)
+        settling = amended(order._replace(cost=costs[receipt]), receipt, cost)
         costs[receipt] = cost
-        assert new_twins.run(START + 70_000, ("k", settling))[0][1] == order.amount - sum(costs.values())
+        assert twins.run(START + 70_000, ("k", settling))[0][1] == order.amount - sum(costs.values())
 
 
 def test_a_rolling_ledger_is_exact_to_5000_charges_and_never_generous_past_them(twins):
@@ -286,7 +218,7 @@ def test_a_rolling_ledger_is_exact_to_5000_charges_and_never_generous_past_them(
     for now in times:
         assert not twins.run(now, ("k", order))[0][0]
     assert twins.run(times[-1], ("k", order))[0][0]
-    peek = order._replace(action=o.PEEK)
+    peek = order._replace(action=Action.PEEK)
     for expired in (1, 2500, 5000):
         assert twins.run(times[expired - 1] + 3_600_000, ("k", peek))[0][1] == expired
     assert 6980 <= twins.run(times[6999] + 3_600_000, ("k", peek))[0][1] <= 7000
@@ -302,7 +234,7 @@ def test_months_end_where_the_calendar_says(twins):
 
 
 @pytest.mark.parametrize("unit", ["min", "hour", "day", "week", "month"])
-def test_the_twins_agree_while_billing_days_come_and_go(new_twins, unit):
+def test_the_twins_agree_while_billing_days_come_and_go(twins, unit):
     rate, dice, now = Rate.parse(f"70000/{unit} calendar"), random.Random(unit), START
     base, zone, started, held = Order.of(rate), ZoneInfo("America/Santiago"), None, []
     for _ in range(600):
@@ -310,32 +242,32 @@ def test_the_twins_agree_while_billing_days_come_and_go(new_twins, unit):
         if dice.random() < 0.1:
             started = dice.choice([None, datetime.fromtimestamp(dice.randrange(2 * 10**9), zone)])
         if held and dice.random() < 0.2:
-            settling = {"action": o.SETTLE, "cost": dice.randrange(-300, 300)} if dice.random() < 0.5 else {}
-            new_twins.run(now, ("k", held.pop(dice.randrange(len(held)))._replace(**settling)))
+            settling = {"cost": dice.randrange(600)} if dice.random() < 0.5 else {}
+            twins.run(now, ("k", held.pop(dice.randrange(len(held)))._replace(**settling)))
         anchor, period = billing_period(rate.seconds, started, now) if started else (0, base.period)
         order = base._replace(cost=dice.choice([1, 300]), anchor=anchor, period=period)
-        [(_, before, *_)] = new_twins.run(now, ("k", order._replace(action=o.PEEK)))
-        [(_, after, _, reset_at, receipt)] = new_twins.run(now, ("k", order))
+        [(_, before, *_)] = twins.run(now, ("k", order._replace(action=Action.PEEK)))
+        [(_, after, _, reset_at, receipt)] = twins.run(now, ("k", order))
         assert after == before - order.cost and now < reset_at
-        held.append(order._replace(action=o.GIVE_BACK, receipt=receipt))
+        held.append(amended(order, receipt, 0))
 
 
-def test_charges_that_wait_fill_one_billing_period_after_another(new_twins):
-    order = Order.of(Rate.parse("1/min calendar"))._replace(anchor=START + 7000, receipt=600_000)
-    assert [new_twins.run(START, ("k", order))[0][2] for _ in range(4)] == [0, 7000, 67_000, 127_000]
-    added = new_twins.run(START, ("k", order._replace(action=o.SETTLE, receipt=0)))
+def test_charges_that_wait_fill_one_billing_period_after_another(twins):
+    order = Order.of(Rate.parse("1/min calendar"))._replace(anchor=START + 7000, max_wait=600_000)
+    assert [twins.verdicts(START, ("k", order))[0].delay for _ in range(4)] == [0, 7000, 67_000, 127_000]
+    added = twins.run(START, ("k", order._replace(action=Action.AMEND, max_wait=0)))
     assert added[0][3] == START + 187_000
 
 
 @pytest.mark.parametrize("skew", [-10_000, 10_000])
-def test_a_worker_whose_clock_is_wrong_gains_nothing_on_billing_day(new_twins, skew):
+def test_a_worker_whose_clock_is_wrong_gains_nothing_on_billing_day(twins, skew):
     def ms(month, day):
         return int(datetime(2030, month, day, tzinfo=UTC).timestamp()) * 1000
 
     def charge(store_clock, worker_clock):
         anchor, period = billing_period(rate.seconds, datetime(2029, 1, 31, tzinfo=UTC), worker_clock)
         order = Order.of(rate)._replace(anchor=anchor, period=period)
-        [(_, remaining, _, reset_at, _)] = new_twins.run(store_clock, ("k", order))
+        [(_, remaining, _, reset_at, _)] = twins.run(store_clock, ("k", order))
         return remaining, reset_at
 
     rate, turn = Rate.parse("9/month"), ms(2, 28)

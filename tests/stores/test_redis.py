@@ -11,14 +11,14 @@ import redis
 import valkey
 
 from ratelimits.conf import get_conf
-from ratelimits.core.orders import CLEAR
+from ratelimits.core.orders import Action
 from ratelimits.stores.base import StoreError
 from ratelimits.stores.config import shared_store
 from ratelimits.stores.redis import connections
 from ratelimits.stores.redis.connections import MAX_CONNECTIONS
 from tests.servers import Redis, free_port, program
 from tests.sites import ROOT
-from tests.support.stores import charge, new_key, open_store, order
+from tests.support.stores import acharge, charge, new_key, open_store, order
 from tests.topologies import Cluster, Relay, sentinel_cache
 
 DJANGO_REDIS, DJANGO = "django_redis.cache.RedisCache", "django.core.cache.backends.redis.RedisCache"
@@ -31,7 +31,7 @@ def counts(store):
     key = new_key()
     store.probe()
     store.edit(key, lambda old: b"text", 60)
-    lefts = [charge(store, key).left, asyncio.run(store.run([(key, order("100/hour"))], True))[1][0][1]]
+    lefts = [charge(store, key).left, asyncio.run(acharge(store, key)).left]
     return (lefts, store.read([key]), store.find(key[:-1], 9)[0]) == ([99, 98], [b"text"], key)
 
 
@@ -155,7 +155,7 @@ async def long_ledger(store, key):
     """Long enough to be written in place, and then emptied."""
     for second in range(1, 100):
         await store.run([(key, order("1000/hour"))], True, 1_800_000_000_000 + second * 1000)
-    await store.run([(key, order("1000/hour", action=CLEAR))], True)
+    await store.run([(key, order("1000/hour", action=Action.CLEAR))], True)
 
 
 def test_sites_with_different_prefixes_never_meet(redis_server):

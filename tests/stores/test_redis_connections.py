@@ -12,13 +12,14 @@ import pytest
 from ratelimits.stores.base import StoreError
 from ratelimits.stores.redis import connections
 from tests.sites import ROOT
-from tests.support.stores import charge, open_store, order
+from tests.support import stores
+from tests.support.stores import charge, open_store
 from tests.topologies import Relay
 
 
 async def acharge(store, key, rate="100/hour"):
     """What is left."""
-    return (await store.run([(key, order(rate))], aio=True))[1][0][1]
+    return (await stores.acharge(store, key, rate)).left
 
 
 @pytest.fixture
@@ -140,6 +141,7 @@ WITHOUT_UNIX = """
 import asyncio, select, sys, django
 del select.poll
 django.setup()
+from tests.support import stores
 from tests.support.stores import charge, open_store, order
 
 class Loop(asyncio.SelectorEventLoop):
@@ -148,7 +150,7 @@ class Loop(asyncio.SelectorEventLoop):
 
 store = open_store({"BACKEND": "django_redis.cache.RedisCache", "LOCATION": sys.argv[1]})
 _, [verdict] = Loop().run_until_complete(store.run([("key{a}", order("100/hour"))], aio=True))
-print(verdict[1], charge(store, "key{a}").left)
+print(100 - verdict.used, charge(store, "key{a}").left)
 """
 
 

@@ -53,8 +53,8 @@ def after_each_store_call(monkeypatch, call):
 
     from ratelimits.stores.failover import FailoverStore
 
-    async def run(store, entries, aio, now=0, run=FailoverStore.run):
-        answer = await run(store, entries, aio, now)
+    async def run(store, entries, aio, run=FailoverStore.run):
+        answer = await run(store, entries, aio)
         if aio:
             call()
             await asyncio.sleep(0)

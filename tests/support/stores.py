@@ -8,18 +8,20 @@ from django.db import connections
 from django.test import override_settings
 
 from ratelimits.conf import get_conf
-from ratelimits.core.orders import Order
+from ratelimits.core.orders import Action, Order
 from ratelimits.core.rates import parse_rates
 from ratelimits.models import Count
 from ratelimits.stores.config import shared_store
 from ratelimits.utils.aio import run_sync
 
 
-class Verdict(NamedTuple):
+class Seen(NamedTuple):
+    """What most tests want of a verdict."""
+
     refused: int
     left: int
     wait: int
-    whole_at: int
+    reset_at: int
     receipt: int
 
 
@@ -53,4 +55,24 @@ def new_key():
 
 
 def charge(store, key, rate="100/hour", now=0, **fields):
-    return Verdict(*run_sync(store.run([(key, order(rate, **fields))], False, now))[1][0])
+    [seen] = run_sync(decide(store, [(key, order(rate, **fields))], now=now))
+    return seen
+
+
+async def acharge(store, key, rate="100/hour"):
+    [seen] = await decide(store, [(key, order(rate))], aio=True)
+    return seen
+
+
+async def decide(store, entries, aio=False, now=0):
+    _, verdicts = await store.run(entries, aio, now)
+    return [
+        Seen(each.refused, max(order.capacity - each.used, 0), each.wait, each.reset_at, each.receipt)
+        for (_, order), each in zip(entries, verdicts, strict=False)
+    ]
+
+
+def amended(order, receipt, cost, provisional=False):
+    """The order that gives this order's charge another cost."""
+    earlier = {"receipt": receipt, "old_cost": order.cost, "was_provisional": order.provisional}
+    return order._replace(action=Action.AMEND, cost=cost, provisional=provisional, max_wait=0, **earlier)

@@ -8,7 +8,7 @@ from ratelimits.callers.caller import Caller
 from ratelimits.conf import get_conf
 from ratelimits.core.addresses import Address
 from ratelimits.core.decision import Budget, Decision
-from ratelimits.core.orders import AT_ONCE, BANNED, CHARGE, PEEK
+from ratelimits.core.orders import Action
 from ratelimits.core.policies import ANONYMOUS, ANYONE, BAD_CREDENTIALS, ENFORCE, OFF, PLAIN_PARTS, parse_policy
 from ratelimits.core.rates import Rate
 from ratelimits.core.translation import gettext as _
@@ -39,7 +39,7 @@ def rules_to_replay(policy_file: str | None) -> RuleSet:
     stored = {}
     for number, spec in enumerate(spec for spec in specs if spec.mode != OFF):
         pk = live.policies[spec.name].pk if spec.name in live.policies else 2**63 + number  # Overrides go by this.
-        stored[spec.name] = StoredPolicy(pk, str(number), spec.to_fields() | {"mode": ENFORCE})
+        stored[spec.name] = StoredPolicy(pk, str(number), spec.to_fields() | {"mode": ENFORCE, "warn_at": None})
     return with_policies(live, stored, live.tier_rows)
 
 
@@ -91,8 +91,9 @@ class Tally:
         record = self.refused.get(caller) or self.refused.setdefault(caller, Refused(page.match.route, now))
         record.count, record.last_ms = record.count + 1, now
         self.peaks.pop(caller, None)
-        if budget.ban and budget.refused == BANNED and self.banned_until.get(budget.ban[0], 0) <= now:
-            record.bans, self.banned_until[budget.ban[0]] = record.bans + 1, now + budget.wait_ms
+        if budget.banned_until > self.banned_until.get(budget.ban_key, 0):
+            record.bans += 1
+            self.banned_until[budget.ban_key] = budget.banned_until
 
     def reach(self, caller: str, share: float, rate: Rate, now: int) -> None:
         if caller not in self.refused and (caller not in self.peaks or share > self.peaks[caller][0]):
@@ -119,25 +120,29 @@ class Player:
         caller.match, caller.address = page.match, address
         caller.idents = dict.fromkeys(self._unlogged, caller.ident("ip"))
         charges = Charges(caller, applicable(caller, page.match.policies, set()), cost=1)
-        if charges.needs_settling:  # The outcome is known, so a quicker peek replaces a charge that would come back.
-            charges.needs_settling, happened = False, outcomes_of(status, wrong_credentials=status == 401)
+        if charges.needs_reservation:  # The outcome is known, so a quicker peek replaces a charge that would come back.
+            charges.needs_reservation, happened = False, outcomes_of(status, wrong_credentials=status == 401)
             for budget in charges.budgets:
-                if budget.order.unsettled and not is_counted(budget.policy, happened, status):
-                    budget.order = budget.order._replace(action=PEEK)
+                is_missing_asset = status == 404 and budget.policy.name in page.match.ignoring_asset
+                if budget.order.provisional and (is_missing_asset or not is_counted(budget.policy, happened, status)):
+                    budget.order = budget.order._replace(action=Action.PEEK)
                 else:
-                    charges.needs_settling |= budget.order.unsettled or budget.order.window == AT_ONCE
+                    charges.needs_reservation |= budget.order.provisional or budget.is_slot
         return charges
 
     def play(self, traffic: Traffic) -> None:
-        limiter = Limiter(self.rules, with_failover(MemoryStore(lambda: self.now)), lambda: self.now)
+        limiter = Limiter(self.rules, with_failover(MemoryStore(lambda: self.now)), clock=lambda: self.now)
         # A decision that admits and is final changes only their verdicts.
         reusable: BoundedDict[Hashable, Charges] = BoundedDict()
         for self.now, address, page, status in traffic:
-            key = address.text, page.owes, status
+            key = address.text, page.owes, status, bool(page.match.ignoring_asset)
             charges = reusable.get(key)
             if charges is None:
                 charges = reusable[key] = self._charges(address, page, status)
-            reservation = Reservation() if charges.needs_settling else None
+            if address.text in traffic.proxies:  # As on the live site, a proxy's address is never banned.
+                for budget in charges.budgets:
+                    budget.ban_key = ""
+            reservation = Reservation() if charges.needs_reservation else None
             decision = limiter.decide(charges, reservation)
             refusal, last = decision.refusal, None
             if charges.refused:
@@ -181,9 +186,9 @@ def _count_refusal(limiter: Limiter, charges: Charges, decision: Decision, page:
 
 def _charge_refused_peeks(limiter: Limiter, charges: Charges) -> None:
     """Only a charge starts a ban, or counts although it is refused. These are sure to be refused too."""
-    refusing = {each.order.policy for each in charges.budgets if each.refused and each.refused != BANNED}
-    peeks = [each for each in charges.budgets if each.order.action == PEEK and each.order.policy in refusing]
+    refusing = {each.order.policy for each in charges.budgets if each.refused and not each.banned_until}
+    peeks = [each for each in charges.budgets if each.order.action is Action.PEEK and each.order.policy in refusing]
     for budget in peeks:
-        budget.order = budget.order._replace(action=CHARGE)
+        budget.order = budget.order._replace(action=Action.CHARGE)
     if peeks:
         limiter.decide(charges.part(peeks))

@@ -40,6 +40,7 @@ class Traffic:
     def __init__(self, logs: Logs, rules: RuleSet) -> None:
         self.logs, self.rules = logs, rules
         self.left_out = self.from_proxies = 0
+        self.proxies: set[str] = set()  # The counted addresses that have forwarded for others.
         self._pages: BoundedDict[tuple[str, str], Page] = BoundedDict()
         self._address = lru_cache(BoundedDict.most)(self._find_address)
         files = (urlsplit(url or "").path for url in (settings.STATIC_URL, settings.MEDIA_URL))
@@ -65,11 +66,14 @@ class Traffic:
     def _find_address(self, peer: str, forwarded: str) -> tuple[Address, bool]:
         """The caller, and whether it looks like a proxy that the settings do not see through."""
         proxies = self.rules.conf.proxies
-        address, hops, _unread = proxies.walk(peer, forwarded)
+        address, hops, unread = proxies.walk(peer, forwarded)
         is_host_name = peer and address is NO_ADDRESS and not hops
         if is_host_name:
             return Address(peer, -1, peer), False
-        return address, proxies.trusts(address) and not proxies.trusts_all
+        may_be_proxy = proxies.trusts(address) and not proxies.trusts_all
+        if may_be_proxy and unread:
+            self.proxies.add(address.text)
+        return address, may_be_proxy
 
     def _page_like(self, method: str, path: str) -> Page:
         """Resolving is slow, so paths share a page if they differ only in ids that no URL or route spells out."""

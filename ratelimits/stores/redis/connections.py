@@ -87,7 +87,7 @@ class Connection:
             self.redis = None
 
     async def call(self, command: Command, aio: bool) -> Any:
-        self.redis.send_packed_command((hiredis.pack_command(command),), check_health=False)
+        self._socket.sendall(hiredis.pack_command(command))
         sent_at = time.monotonic()
         is_busy = sent_at - self._used_at < _BUSY_SECONDS
         self._used_at = sent_at

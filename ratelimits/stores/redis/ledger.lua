@@ -1,431 +1,404 @@
 -- The twin of core/ledger.py, which explains the arithmetic under the same names: change both together.
--- KEYS are budgets. ARGV[1] packs the time (0 for the server's clock) and then one order for each key.
+-- KEYS are budgets. ARGV has an order for each, and then the time, which is 0 for the server's clock.
 -- The reply packs the time and then the verdicts.
 --
--- Redis allocates each function, table and shared variable anew for every call, which is much of a call's cost.
--- So `Ledger` and `Bucket` are built only when an order needs them, and `in_full` only for more than a plain charge.
--- A constant is declared where it is used, and a table gets all its fields at once.
+-- Redis makes each function and table anew for every call, and that is much of a call's cost. So a step that is needed
+-- in one place is written there, and a table gets all of its fields at once.
 
-local now = struct.unpack('<d', ARGV[1])
+local CHARGE, PEEK, AMEND, RENEW, CLEAR = 0, 1, 2, 3, 4
+local SLIDING, FIXED, CALENDAR, BUCKET, AT_ONCE = 1, 2, 3, 4, 5
+local DAY_MS = 86400000
+local LEASE = 60000
+local NEVER = -1
+local SHORT_WAIT = 1000
+local EXACT_CHARGES = 5000
+local ROUNDING_STEPS = 2500
+local MOST_USED = 2 ^ 47
+local LONGEST_DEBT = 732 * DAY_MS
+local OVERDRAWN = -1
+
+-- store.py has the same layouts. Those of stored values never change.
+local ORDER = '<BBdddddBdddBBdBB'
+local VERDICT = '<BBi8i8i8i8i8i8'
+local BUCKET_VALUE, BUCKET_SIZE = '<ddddd', 40
+local HEAD, HEAD_SIZE = '<dddddHHHBB', 48
+local FIRST_READ = 256 -- A longer ledger is read by the page and written in place, so that its length costs nothing.
+local PAGE_ENTRIES = 32
+
+local now = tonumber(ARGV[#ARGV])
 if now == 0 then
   local clock = redis.call('TIME')
   now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 end
 
--- Days are counted in 400-year eras of years that begin on 1 March, so a leap day comes last.
-local function calendar_end(period, anchor)
-  if anchor then return now - (now - anchor) % period + period end
-  local DAY = 86400000
-  if period <= 7 * DAY then return now - (now + 3 * DAY) % period + period end
-  local floor, today = math.floor, math.floor(now / DAY)
-  local day = (today + 719468) % 146097
-  local year = floor((day - floor(day / 1460) + floor(day / 36524) - floor(day / 146096)) / 365)
-  day = day - (365 * year + floor(year / 4) - floor(year / 100))
-  local leap = (year + 1) % 4 == 0 and ((year + 1) % 100 ~= 0 or year == 399)
-  local next_month = floor((153 * (floor((5 * day + 2) / 153) + 1) + 2) / 5)
-  return (today - day + math.min(next_month, leap and 366 or 365)) * DAY
+-- A ledger's entries ------------------------------------------------------------------------------------------------
+
+local function layout(gap_width, amount_width)
+  return string.char(62, 73, 48 + gap_width, 73, 48 + amount_width) -- Such as '>I2I1'.
 end
 
--- A ledger's entries are in `tape`, from `base` on. A long one has no `tape`: it is read by the page and
--- written in place, so that its length costs nothing.
-local function Ledger(in_full)
-  local HEAD, HEAD_SIZE = '<dddddHHHBB', 48
-
-  local function entry(book, index)
-    local size, bytes, at = book.gap_width + book.amount_width, book.tape
-    if bytes then
-      at = book.base + index * size
-    else
-      at = index % 32 * size
-      local from = HEAD_SIZE + index * size - at
-      if book.page_from ~= from then
-        book.page_from, book.page = from, redis.call('GETRANGE', book.key, from, from + 32 * size - 1)
-      end
-      bytes = book.page
+-- Returns the gap and the amount. A short ledger's entries are all in `entries`, after `skip` bytes.
+local function entry(ledger, index)
+  local size = ledger.gap_width + ledger.amount_width
+  local bytes, position = ledger.entries, ledger.skip + index * size
+  if not bytes then
+    position = index % PAGE_ENTRIES * size
+    local page_start = HEAD_SIZE + index * size - position
+    if ledger.page_start ~= page_start then
+      ledger.page_start = page_start
+      ledger.page = redis.call('GETRANGE', ledger.key, page_start, page_start + PAGE_ENTRIES * size - 1)
     end
-    local layout = string.char(62, 73, 48 + book.gap_width, 73, 48 + book.amount_width) -- Such as '>I2I1'.
-    local gap, amount = struct.unpack(layout, bytes, at + 1)
-    return gap, amount
+    bytes = ledger.page
+  end
+  local gap, amount = struct.unpack(layout(ledger.gap_width, ledger.amount_width), bytes, position + 1)
+  return gap, amount
+end
+
+local function put(ledger, index, gap, amount)
+  local gap_width, amount_width = ledger.gap_width, ledger.amount_width
+  while gap >= 256 ^ gap_width do gap_width = gap_width + 1 end
+  while amount >= 256 ^ amount_width do amount_width = amount_width + 1 end
+  local size = gap_width + amount_width
+  local is_wider = size > ledger.gap_width + ledger.amount_width
+  local packed = struct.pack(layout(gap_width, amount_width), gap, amount)
+  if not ledger.entries and not is_wider and index < ledger.room then
+    ledger.page_start = nil
+    return redis.call('SETRANGE', ledger.key, HEAD_SIZE + index * size, packed)
   end
 
-  local function put(book, index, gap, amount)
-    local gap_width, amount_width, first, stop = book.gap_width, book.amount_width, book.first, book.stop
-    local old_size = gap_width + amount_width
-    while gap >= 256 ^ gap_width do gap_width = gap_width + 1 end
-    while amount >= 256 ^ amount_width do amount_width = amount_width + 1 end
-    local size, layout = gap_width + amount_width, string.char(62, 73, 48 + gap_width, 73, 48 + amount_width)
-    local packed, tape, base = struct.pack(layout, gap, amount), book.tape, book.base
-    if not tape and size == old_size and index < book.room then
-      book.page_from = nil
-      return redis.call('SETRANGE', book.key, HEAD_SIZE + index * size, packed)
+  -- Repack: drop expired entries, widen the fields if need be, and make room.
+  local first, stop = ledger.first, ledger.stop
+  local bytes, skip = ledger.entries, ledger.skip
+  if is_wider then
+    local live = {}
+    for i = first, stop - 1 do live[#live + 1] = struct.pack(layout(gap_width, amount_width), entry(ledger, i)) end
+    bytes, skip = table.concat(live), -first * size
+  end
+  bytes = bytes or redis.call('GET', ledger.key)
+  local count = math.max(stop, index + 1) - first
+  local before = string.sub(bytes, skip + first * size + 1, skip + index * size)
+  local after = index + 1 < stop and string.sub(bytes, skip + (index + 1) * size + 1, skip + stop * size) or ''
+  local spare = count >= PAGE_ENTRIES and string.rep('\0', (4 + math.floor(count / 64)) * size) or ''
+  ledger.entries, ledger.skip = before .. packed .. after .. spare, 0
+  ledger.first, ledger.stop, ledger.room = 0, stop - first, #ledger.entries / size
+  ledger.gap_width, ledger.amount_width = gap_width, amount_width
+end
+
+local function drop_oldest(ledger)
+  local _, amount = entry(ledger, ledger.first)
+  ledger.used = ledger.used - amount
+  ledger.first = ledger.first + 1
+  ledger.oldest = ledger.oldest + entry(ledger, ledger.first)
+end
+
+local function cut(ledger, expiry)
+  local later = {}
+  while ledger.used > 0 and ledger.newest >= expiry do
+    local gap, amount = entry(ledger, ledger.stop - 1)
+    later[#later + 1] = { expiry = ledger.newest, amount = amount }
+    ledger.stop = ledger.stop - 1
+    ledger.newest = ledger.newest - gap
+    ledger.used = ledger.used - amount
+  end
+  return later
+end
+
+local function append(ledger, expiry, cost)
+  if ledger.used == 0 then ledger.oldest, ledger.newest = expiry, expiry end
+  if ledger.used > 0 and expiry <= ledger.newest then
+    local gap, amount = entry(ledger, ledger.stop - 1)
+    put(ledger, ledger.stop - 1, gap, amount + cost)
+  else
+    put(ledger, ledger.stop, expiry - ledger.newest, cost)
+    ledger.stop = ledger.stop + 1
+    ledger.newest = expiry
+  end
+  ledger.used = ledger.used + cost
+  return ledger.newest
+end
+
+local function rounded(ledger, expiry, order)
+  if ledger.stop - ledger.first < EXACT_CHARGES then return expiry end
+  return expiry + -expiry % math.ceil(order.period / ROUNDING_STEPS)
+end
+
+-- A bucket's level --------------------------------------------------------------------------------------------------
+
+local function set_level(bucket, level, order, empty_by)
+  bucket.level = math.max(level, 0)
+  bucket.used = math.min(math.ceil(bucket.level / order.period), order.capacity)
+  bucket.newest = math.min(bucket.at + math.ceil(bucket.level / order.amount), empty_by)
+end
+
+local function overfill(bucket, extra, order)
+  extra = math.min(extra, (bucket.at + LONGEST_DEBT - bucket.newest) * order.amount)
+  local span = math.ceil(extra / order.amount)
+  set_level(bucket, bucket.level + extra, order, bucket.newest + span)
+  bucket.is_overdrawn = bucket.level > bucket.full_level
+  return span
+end
+
+-- Either kind -------------------------------------------------------------------------------------------------------
+
+local function add(ledger, order, cost, at)
+  local window, period = order.window, order.period
+  if window == BUCKET then
+    if at > ledger.at then
+      local idle = math.max((at - ledger.at - 1) * order.amount - ledger.level, 0)
+      overfill(ledger, idle + cost * period, order)
+    elseif ledger.level < ledger.full_level then
+      set_level(ledger, math.min(ledger.level + cost * period, ledger.full_level), order, ledger.at + LONGEST_DEBT)
     end
-    -- Repack: drop expired entries, widen the fields if need be, and make room.
-    if size > old_size then
-      local entries = {}
-      for i = first, stop - 1 do entries[#entries + 1] = struct.pack(layout, entry(book, i)) end
-      tape, base = table.concat(entries), -first * size
-    end
-    tape = tape or redis.call('GET', book.key)
-    local count = math.max(stop, index + 1) - first
-    tape = string.sub(tape, base + first * size + 1, base + index * size) .. packed
-      .. (index + 1 < stop and string.sub(tape, base + index * size + size + 1, base + stop * size) or '')
-      .. (count >= 32 and string.rep('\0', (4 + math.floor(count / 64)) * size) or '')
-    book.tape, book.base, book.first, book.stop, book.room = tape, 0, 0, stop - first, #tape / size
-    book.gap_width, book.amount_width = gap_width, amount_width
+    return ledger.newest
   end
 
-  local function open(order, data)
-    local SHORT = 256 -- As much of a value as is read at first.
-    local used, oldest, newest, unsettled, unsettled_until, first, stop, room, gap_width, amount_width, size
-    if #data > HEAD_SIZE then
-      used, oldest, newest, unsettled, unsettled_until, first, stop, room, gap_width, amount_width =
-        struct.unpack(HEAD, data)
-      size = HEAD_SIZE + room * (gap_width + amount_width)
-    end
-    local is_ours = size and #data == (size < SHORT and size or SHORT) and first < stop and stop <= room
-      and gap_width <= 6 and amount_width <= 6 and gap_width * amount_width > 0
-    if not (is_ours and newest > now) then
-      used, oldest, newest, unsettled, unsettled_until = 0, now, now, 0, unsettled_until or 0
-      first, stop, room, gap_width, amount_width, data, size = 0, 0, 0, 1, 1, '', 0
-    end
-    local book = {
-      key = order.key, used = used, oldest = oldest, newest = newest, stored_newest = newest,
-      unsettled = unsettled, unsettled_until = unsettled_until, tape = size <= SHORT and data, base = HEAD_SIZE,
-      first = first, stop = stop, room = room, gap_width = gap_width, amount_width = amount_width,
-    }
-    while book.used > 0 and book.oldest <= now do
-      book.used, book.first = book.used - select(2, entry(book, book.first)), book.first + 1
-      book.oldest = book.oldest + entry(book, book.first)
-    end
-    return book
+  local expiry
+  if window == SLIDING then
+    expiry = math.ceil(math.floor(at * 6 / period) * period / 6) + period
+  elseif window == FIXED and ledger.used > 0 and ledger.newest > at then
+    expiry = ledger.newest
+  elseif window ~= CALENDAR then
+    expiry = rounded(ledger, at + period, order)
+  elseif order.anchor ~= 0 then
+    expiry = at - (at - order.anchor) % period + period
+  elseif period <= 7 * DAY_MS then
+    expiry = at - (at + 3 * DAY_MS) % period + period
+  else
+    -- The next month. Days are counted in 400-year eras of years that begin on 1 March, so a leap day comes last.
+    local floor = math.floor
+    local today = floor(at / DAY_MS)
+    local day_of_era = (today + 719468) % 146097
+    local leap_days = floor(day_of_era / 1460) - floor(day_of_era / 36524) + floor(day_of_era / 146096)
+    local year = floor((day_of_era - leap_days) / 365)
+    local day = day_of_era - (365 * year + floor(year / 4) - floor(year / 100))
+    local is_leap = (year + 1) % 4 == 0 and ((year + 1) % 100 ~= 0 or year == 399)
+    local next_month = floor((153 * (floor((5 * day + 2) / 153) + 1) + 2) / 5)
+    expiry = (today - day + math.min(next_month, is_leap and 366 or 365)) * DAY_MS
   end
-
-  -- A key outlives its last charge by a second, so its expiry needs moving only once a second.
-  local function dump(book, key, life)
-    local head = struct.pack(HEAD, book.used, book.oldest, book.newest, book.unsettled, book.unsettled_until,
-      book.first, book.stop, book.room, book.gap_width, book.amount_width)
-    if book.base == 0 then return redis.call('SET', key, head .. book.tape, 'PX', life) end -- It was repacked.
-    redis.call('SETRANGE', key, '0', head)
-    if math.floor(book.newest / 1000) ~= math.floor(book.stored_newest / 1000) then redis.call('PEXPIRE', key, life) end
+  if order.anchor ~= 0 and expiry < ledger.newest and (ledger.newest - expiry) % period ~= 0 then
+    cost = cost + ledger.used
+    cut(ledger, 0)
   end
+  return append(ledger, expiry, cost)
+end
 
-  local function fits_at(book, order)
-    local allowed = order.capacity - order.cost
-    if book.used - allowed <= allowed then
-      local index, expiry, left = book.first, book.oldest, book.used - select(2, entry(book, book.first))
-      while left > allowed do
-        local gap, amount = entry(book, index + 1)
-        index, expiry, left = index + 1, expiry + gap, left - amount
-      end
-      return expiry
-    end
-    local index, expiry, gap, kept = book.stop - 1, book.newest, entry(book, book.stop - 1)
-    while kept <= allowed do
-      local earlier_gap, amount = entry(book, index - 1)
-      index, expiry, gap, kept = index - 1, expiry - gap, earlier_gap, kept + amount
+local function fits_at(ledger, order, cost)
+  local allowed = order.capacity - cost
+  if order.window == BUCKET then
+    local excess = ledger.level - allowed * order.period
+    return math.min(ledger.at + math.max(math.ceil(excess / order.amount), 1), ledger.newest)
+  end
+  if ledger.used - allowed <= allowed then
+    local index, expiry = ledger.first, ledger.oldest
+    local left = ledger.used - select(2, entry(ledger, index))
+    while left > allowed do
+      index = index + 1
+      local gap, amount = entry(ledger, index)
+      expiry = expiry + gap
+      left = left - amount
     end
     return expiry
   end
-
-  -- With `exact`, it only rounds that expiry.
-  local function new_expiry(book, order, exact)
-    local SLIDING, FIXED, CALENDAR, EXACT_CHARGES, GROUPS = 1, 2, 3, 5000, 2500
-    local window, period, expiry = not exact and order.window, order.period, exact or now + order.period
-    if window == SLIDING then return math.ceil(math.floor(now * 6 / period) * period / 6) + period end
-    if window == CALENDAR then return calendar_end(period, order.anchor) end
-    if window == FIXED and book.used > 0 and book.newest > now then return book.newest end
-    if book.stop - book.first < EXACT_CHARGES then return expiry end
-    return expiry + -expiry % math.ceil(period / GROUPS)
+  local index, expiry = ledger.stop - 1, ledger.newest
+  local gap, kept = entry(ledger, index)
+  while kept <= allowed do
+    index = index - 1
+    expiry = expiry - gap
+    local earlier_gap, amount = entry(ledger, index)
+    gap = earlier_gap
+    kept = kept + amount
   end
-
-  -- With `expiry` and `cost`, it is Python's `append`.
-  local function add(book, order, expiry, cost)
-    expiry, cost = expiry or new_expiry(book, order), cost or order.cost
-    if order.anchor and book.used > 0 and expiry < book.newest and (book.newest - expiry) % order.period ~= 0 then
-      cost, book.used, book.first = cost + book.used, 0, book.stop
-    end
-    if book.used > 0 and expiry <= book.newest then
-      local gap, amount = entry(book, book.stop - 1)
-      put(book, book.stop - 1, gap, amount + cost)
-    else
-      if book.used == 0 then book.oldest, book.newest = expiry, expiry end
-      put(book, book.stop, expiry - book.newest, cost)
-      book.stop, book.newest = book.stop + 1, expiry
-    end
-    book.used = book.used + cost
-    return book.newest
-  end
-
-  if not in_full then return { open = open, dump = dump, fits_at = fits_at, add = add } end
-
-  local function cut(book, expiry)
-    local later = {}
-    while book.used > 0 and book.newest >= expiry do
-      local gap, amount = entry(book, book.stop - 1)
-      later[#later + 1] = { book.newest, amount }
-      book.stop, book.newest, book.used = book.stop - 1, book.newest - gap, book.used - amount
-    end
-    return later
-  end
-
-  local function amend(book, order, change)
-    local MOST_USED, receipt, index, expiry = 2 ^ 47, order.receipt, book.stop - 1, book.newest
-    change = math.min(change, math.max(MOST_USED - book.used, 0))
-    while index > book.first and expiry > receipt and receipt > 0 do
-      index, expiry = index - 1, expiry - entry(book, index)
-    end
-    if book.used == 0 or expiry ~= receipt then
-      if change <= 0 or (0 < receipt and receipt <= now) then return receipt end
-      if receipt == 0 then return add(book, order, nil, change) end
-      receipt = new_expiry(book, order, receipt)
-      local later = cut(book, receipt)
-      add(book, order, receipt, change)
-      for i = #later, 1, -1 do add(book, order, later[i][1], later[i][2]) end
-      return receipt
-    end
-    local gap, amount = entry(book, index)
-    put(book, index, gap, math.max(amount + change, 0))
-    book.used = book.used + math.max(change, -amount)
-    while book.stop > book.first and select(2, entry(book, book.stop - 1)) == 0 do
-      book.stop, book.newest = book.stop - 1, book.newest - entry(book, book.stop - 1)
-    end
-    while book.used > 0 and select(2, entry(book, book.first)) == 0 do
-      book.first = book.first + 1
-      book.oldest = book.oldest + entry(book, book.first)
-    end
-    return receipt
-  end
-
-  local function warn(note, order, book, write)
-    local used = book.used - book.unsettled
-    local is_warned = note.used > 0 and 2 * math.min(book.before, used) >= order.capacity
-    local is_low = used >= order.capacity
-    order.receipt = is_low and book.newest or is_warned and note.newest or now
-    if order.receipt ~= note.newest then
-      note = open(order, '')
-      amend(note, order, 1)
-      write(note, order)
-    end
-    return struct.pack('<i8i8i8i8i8', 0, 0, 0, now, is_low and not is_warned and 1 or 0)
-  end
-
-  return { open = open, dump = dump, fits_at = fits_at, add = add, amend = amend, cut = cut, warn = warn }
+  return expiry
 end
 
-local function Bucket(in_full)
-  local function fill(book, order, level, empty_by)
-    book.level = math.max(level, 0)
-    book.used = math.min(math.ceil(book.level / order.period), order.capacity)
-    book.newest = math.min(book.at + math.ceil(book.level / order.amount), empty_by)
-  end
+-- The stages, one after another -------------------------------------------------------------------------------------
 
-  local function open(order, data)
-    local DAY, OVERDRAWN, brim = 86400000, -1, order.capacity * order.period
-    local level, at, empty_at, unsettled, unsettled_until = 0, now, now, 0, 0
-    if #data == 40 then level, at, empty_at, unsettled, unsettled_until = struct.unpack('<ddddd', data) end
-    if unsettled_until ~= OVERDRAWN then empty_at = math.min(empty_at, at + math.ceil(brim / order.amount)) end
-    if not (empty_at > now and at < now + DAY) then level, at, empty_at = 0, now, now end
-    local book = {
-      at = math.max(at, now), level = 0, used = 0, newest = 0,
-      unsettled = unsettled, unsettled_until = unsettled_until,
+local reply = struct.pack('<i8', now)
+local position = 1
+local is_admitted = true
+
+while is_admitted and position <= #KEYS do
+  -- 1. Read the stage's orders, and open their keys. A key that holds what is not ours reads as empty.
+  local stage, stage_number = {}, nil
+  while position <= #KEYS do
+    local action, window, amount, capacity, period, anchor, cost, provisional, max_wait,
+      receipt, old_cost, was_provisional, number, policy, shadow, count_refused = struct.unpack(ORDER, ARGV[position])
+    if stage_number and number ~= stage_number then break end
+    local order = {
+      action = action, window = window, amount = amount, capacity = capacity, period = period, anchor = anchor,
+      cost = cost, provisional = provisional == 1, max_wait = max_wait,
+      receipt = receipt, old_cost = old_cost, was_provisional = was_provisional == 1,
+      policy = policy, shadow = shadow == 1, count_refused = count_refused == 1, ledger = false,
     }
-    fill(book, order, level - (book.at - at) * order.amount, empty_at)
-    if unsettled_until == OVERDRAWN and book.level <= brim then book.unsettled_until = 0 end
-    return book
-  end
+    local key = KEYS[position]
+    local stored = action == CLEAR and '' or redis.pcall('GETRANGE', key, '0', '255') -- An error has length 0.
+    local ledger
 
-  local function dump(book, key, life)
-    local value = struct.pack('<ddddd', book.level, book.at, book.newest, book.unsettled, book.unsettled_until)
-    redis.call('SET', key, value, 'PX', life)
-  end
-
-  local function fits_at(book, order)
-    local excess = book.level - (order.capacity - order.cost) * order.period
-    return math.min(book.at + math.max(math.ceil(excess / order.amount), 1), book.newest)
-  end
-
-  local overfill
-
-  local function add(book, order)
-    local brim = order.capacity * order.period
-    if now > book.at then
-      overfill(book, order, math.max((now - book.at - 1) * order.amount - book.level, 0) + order.cost * order.period)
-    elseif book.level < brim then
-      fill(book, order, math.min(book.level + order.cost * order.period, brim), math.huge)
+    if window == BUCKET then
+      local level, at, empty_at, in_progress, lease_end = 0, now, now, 0, 0
+      if #stored == BUCKET_SIZE then
+        level, at, empty_at, in_progress, lease_end = struct.unpack(BUCKET_VALUE, stored)
+      end
+      local full_level = capacity * period
+      if lease_end ~= OVERDRAWN then empty_at = math.min(empty_at, at + math.ceil(full_level / amount)) end
+      if not (empty_at > now and at < now + DAY_MS) then level, at, empty_at = 0, now, now end
+      ledger = {
+        key = key, used = 0, newest = 0, provisional = in_progress, provisional_until = math.max(lease_end, 0),
+        at = math.max(at, now), level = 0, full_level = full_level, is_overdrawn = false,
+      }
+      set_level(ledger, level - (ledger.at - at) * amount, order, empty_at)
+      ledger.is_overdrawn = lease_end == OVERDRAWN and ledger.level > full_level
+    else
+      local used, oldest, newest, in_progress, lease_end, first, stop, room, gap_width, amount_width, size
+      if #stored > HEAD_SIZE then
+        used, oldest, newest, in_progress, lease_end, first, stop, room, gap_width, amount_width =
+          struct.unpack(HEAD, stored)
+        size = HEAD_SIZE + room * (gap_width + amount_width)
+      end
+      local is_ours = size and #stored == math.min(size, FIRST_READ) and first < stop and stop <= room
+        and gap_width <= 6 and amount_width <= 6 and gap_width * amount_width > 0
+      if not (is_ours and newest > now) then
+        used, oldest, newest, in_progress, lease_end = 0, now, now, 0, 0
+        first, stop, room, gap_width, amount_width, stored, size = 0, 0, 0, 1, 1, '', 0
+      end
+      ledger = {
+        key = key, used = used, oldest = oldest, newest = newest, stored_newest = newest,
+        provisional = in_progress, provisional_until = lease_end,
+        entries = size <= FIRST_READ and stored, skip = HEAD_SIZE,
+        first = first, stop = stop, room = room, gap_width = gap_width, amount_width = amount_width,
+      }
+      while ledger.used > 0 and ledger.oldest <= now do drop_oldest(ledger) end
+      if receipt > 0 and action == PEEK then cut(ledger, receipt) end
     end
-    return book.newest
+
+    ledger.provisional = now < ledger.provisional_until and math.min(ledger.provisional, ledger.used) or 0
+    order.ledger = ledger
+    stage[#stage + 1] = order
+    stage_number = number
+    position = position + 1
   end
 
-  if not in_full then return { open = open, dump = dump, fits_at = fits_at, add = add } end
-
-  function overfill(book, order, extra)
-    local LONGEST_DEBT, OVERDRAWN = 732 * 86400000, -1
-    extra = math.min(extra, (book.at + LONGEST_DEBT - book.newest) * order.amount)
-    local span = math.ceil(extra / order.amount)
-    fill(book, order, book.level + extra, book.newest + span)
-    if book.level > order.capacity * order.period then book.unsettled_until = OVERDRAWN end
-    return span
-  end
-
-  local function amend(book, order, change)
-    if change > 0 then
-      local drained_at = math.max(order.receipt > 0 and order.receipt or book.newest, book.at)
-      return drained_at + overfill(book, order, change * order.period)
-    end
-    local taken = math.min(-change * order.period, math.max(order.receipt - book.at, 0) * order.amount)
-    fill(book, order, book.level - taken, book.newest)
-    return order.receipt - math.floor(taken / order.amount)
-  end
-
-  return { open = open, dump = dump, fits_at = fits_at, add = add, amend = amend }
-end
-
-local ledger, bucket
-
--- Returns an order, with the `book` that its key holds and the `class` of that book.
--- A key of another type, or a string that is not ours, reads as empty and is overwritten.
-local function open(index)
-  local ORDER, ORDER_SIZE, CLEAR, BUCKET, AT_ONCE = '<BBddddddBBBBd', 102, 5, 4, 5
-  local action, window, amount, capacity, period, cost, receipt, policy, _, shadow, count_refused, unsettled, anchor =
-    struct.unpack(ORDER, ARGV[1], 9 + (index - 1) * ORDER_SIZE)
-  local PEEK, WARNING, class = 1, 6, ledger
-  if window == BUCKET then class = bucket end
-  local in_full = action > PEEK or receipt > 0 or window == WARNING
-  if not class or (in_full and not class.amend) then
-    if window == BUCKET then bucket = Bucket(in_full) else ledger = Ledger(in_full) end
-  end
-  local order = {
-    key = KEYS[index], action = action, window = window, amount = amount, capacity = capacity, period = period,
-    cost = cost, receipt = receipt, policy = policy, at_once = window == AT_ONCE,
-    shadow = shadow == 1, count_refused = count_refused == 1, unsettled = unsettled == 1,
-    class = window == BUCKET and bucket or ledger,
-  }
-  if anchor ~= 0 then order.anchor = anchor end -- A seventeenth field would make every order's table grow.
-  local data = action == CLEAR and '' or redis.pcall('GETRANGE', order.key, '0', '255') -- An error has length 0.
-  local book = order.class.open(order, data)
-  if receipt > 0 and action == PEEK and window ~= BUCKET then ledger.cut(book, receipt) end
-  book.unsettled = now < book.unsettled_until and math.min(book.unsettled, book.used) or 0
-  order.book, book.before = book, book.used - book.unsettled
-  return order
-end
-
-local function write(book, order)
-  if book.used == 0 then return redis.call('DEL', order.key) end
-  order.class.dump(book, order.key, string.format('%d', book.newest - now + 1000))
-end
-
-local function verdict(book, order, refused, receipt, start)
-  local NEVER, SHORT_WAIT = -1, 1000
-  local used, allowed, wait = book.used, order.capacity - order.cost, 0
-  if start then
-    wait = start - now
-  elseif allowed < 0 then
-    wait = NEVER
-  elseif order.cost > 0 and used > allowed then
-    wait = order.at_once and SHORT_WAIT or order.class.fits_at(book, order) - now
-    if used - book.unsettled <= allowed then wait = math.min(wait, SHORT_WAIT) end
-  end
-  local reset_at = used == 0 and now or order.at_once and now + SHORT_WAIT or book.newest
-  local left = used < order.capacity and order.capacity - used or 0
-  return struct.pack('<i8i8i8i8i8', refused and 1 or 0, left, wait, reset_at, receipt)
-end
-
--- Returns the stage's verdicts, and whether it was admitted. `last` is the index of its last key.
-local function decide(stage, last)
-  local CHARGE, WARNING, LEASE, MOST_USED = 0, 6, 60000, 2 ^ 47
-  local verdicts, admitted, can_fit = '', true, nil -- `can_fit` has an answer for each policy that refuses.
-  local start = stage[1].receipt > 0 and stage[1].action == CHARGE and now
-  if start then -- Python's `_start`.
-    for _, order in ipairs(stage) do
-      local SHORT_WAIT, book, allowed = 1000, order.book, order.capacity - order.cost
-      if start and order.cost > 0 and book.used > allowed then
-        local fits_at = allowed >= 0 and not order.at_once and order.class.fits_at(book, order)
-        start = fits_at and fits_at <= now + order.receipt and (book.before > allowed or fits_at <= now + SHORT_WAIT)
-          and math.max(start, fits_at)
+  -- 2. Find what does not fit, and whether it can wait until it does.
+  local start = stage[1].max_wait > 0 and now
+  local refusals = nil -- By each policy that refuses, whether that refusal may be counted.
+  for i = 1, #stage do
+    local order, ledger = stage[i], stage[i].ledger
+    local must_fit = order.cost > 0 and (order.action == CHARGE or order.action == PEEK)
+    if must_fit and ledger.used + order.cost > order.capacity then
+      local can_fit = order.cost <= order.capacity
+      order.refused = true
+      local finished = order.window == AT_ONCE and 0 or ledger.used - ledger.provisional
+      order.busy = finished + order.cost <= order.capacity
+      is_admitted = is_admitted and order.shadow
+      refusals = refusals or {}
+      refusals[order.policy] = refusals[order.policy] ~= false and order.action == CHARGE and can_fit
+      if start then
+        local longest = order.busy and math.min(order.max_wait, SHORT_WAIT) or order.max_wait
+        local fits = can_fit and order.window ~= AT_ONCE and fits_at(ledger, order, order.cost)
+        start = fits and fits <= now + longest and math.max(start, fits)
       end
     end
   end
+  if start then is_admitted, refusals = true, nil end
+
   for i = 1, #stage do
-    local order = stage[i]
-    order.refused = order.cost > 0 and order.book.used + order.cost > order.capacity and not start
-    if order.refused then
-      local BAN = 7
-      admitted, can_fit = admitted and order.shadow, can_fit or {}
-      can_fit[order.policy] = can_fit[order.policy] ~= false and order.cost <= order.capacity and order.window ~= BAN
+    -- 3. Carry out each order.
+    local order, ledger = stage[i], stage[i].ledger
+    local action, window, cost = order.action, order.window, order.cost
+    local is_changed, receipt = true, 0
+
+    if action == CHARGE or action == PEEK then
+      is_changed = action == CHARGE and cost > 0
+      if refusals and refusals[order.policy] ~= nil then
+        is_changed = is_changed and order.count_refused and refusals[order.policy]
+          and window ~= AT_ONCE and ledger.used < MOST_USED
+        if is_changed then add(ledger, order, cost, now) end
+      else
+        is_changed = is_changed and is_admitted
+        if is_changed and order.provisional then
+          ledger.provisional, ledger.provisional_until = ledger.provisional + cost, now + LEASE
+        end
+        if is_changed then receipt = add(ledger, order, cost, window ~= AT_ONCE and start or now) end
+      end
+    elseif action == AMEND or action == RENEW then
+      local change = action == RENEW and -cost or cost - order.old_cost
+      if order.was_provisional then ledger.provisional = ledger.provisional - order.old_cost end
+      if order.provisional then
+        ledger.provisional, ledger.provisional_until = ledger.provisional + cost, now + LEASE
+      end
+      ledger.provisional = math.max(ledger.provisional, 0)
+      receipt = order.receipt
+      if window ~= BUCKET then change = math.min(change, math.max(MOST_USED - ledger.used, 0)) end
+
+      if window == BUCKET and change > 0 then
+        local drained_at = math.max(receipt > 0 and receipt or ledger.newest, ledger.at)
+        receipt = drained_at + overfill(ledger, change * order.period, order)
+      elseif window == BUCKET and change < 0 then
+        local taken = math.min(-change * order.period, math.max(receipt - ledger.at, 0) * order.amount)
+        set_level(ledger, ledger.level - taken, order, ledger.newest)
+        receipt = receipt - math.floor(taken / order.amount)
+      elseif change > 0 and receipt == 0 then
+        receipt = add(ledger, order, change, now)
+      elseif change ~= 0 and receipt > now then
+        local index, expiry = ledger.stop - 1, ledger.newest
+        while index > ledger.first and expiry > receipt do
+          expiry = expiry - entry(ledger, index)
+          index = index - 1
+        end
+        if ledger.used > 0 and expiry == receipt then
+          local gap, amount = entry(ledger, index)
+          change = math.max(change, -amount)
+          put(ledger, index, gap, amount + change)
+          ledger.used = ledger.used + change
+          while ledger.used > 0 and select(2, entry(ledger, ledger.stop - 1)) == 0 do cut(ledger, ledger.newest) end
+          while ledger.used > 0 and select(2, entry(ledger, ledger.first)) == 0 do drop_oldest(ledger) end
+        elseif change > 0 then
+          receipt = rounded(ledger, receipt, order)
+          local later = cut(ledger, receipt)
+          append(ledger, receipt, change)
+          for j = #later, 1, -1 do append(ledger, later[j].expiry, later[j].amount) end
+        end
+      end
+      if action == RENEW then receipt = add(ledger, order, cost, now) end
     end
-  end
-  for i = 1, #stage do
-    local order, book, charged, receipt = stage[i], stage[i].book, admitted, 0
-    local own_refusal = can_fit and can_fit[order.policy] ~= nil
-    if own_refusal then
-      local AT_ONCE, BAN, IN_FORCE, SAME_OFFENCE, MAX_BANS, ORDER_SIZE, LENGTHS_AT = 5, 7, 4096, 64, 10, 102, 71
-      if order.window == BAN and book.used < SAME_OFFENCE then -- Python's `_new_ban`.
-        local is_offence, room_at = false, now
-        for at = i - 1, 1, -1 do
-          local other = stage[at]
-          if other.policy ~= order.policy or other.window == BAN then break end
-          local allowed = other.capacity - other.cost
-          if other.window < AT_ONCE and other.cost > 0 and allowed >= 0 and other.book.used > allowed then
-            room_at = math.max(room_at, other.class.fits_at(other.book, other))
-            is_offence = is_offence or (other.action == CHARGE and other.receipt == 0 and other.book.before > allowed)
+
+    -- 4. Write it. A key outlives its last charge by a second, so its expiry needs moving only once a second.
+    if is_changed and ledger.used == 0 then
+      redis.call('DEL', ledger.key)
+    elseif is_changed then
+      local life = string.format('%d', ledger.newest - now + 1000)
+      if window == BUCKET then
+        local lease_end = ledger.is_overdrawn and OVERDRAWN or ledger.provisional_until
+        local value = struct.pack(BUCKET_VALUE, ledger.level, ledger.at, ledger.newest, ledger.provisional, lease_end)
+        redis.call('SET', ledger.key, value, 'PX', life)
+      else
+        local head = struct.pack(HEAD, ledger.used, ledger.oldest, ledger.newest, ledger.provisional,
+          ledger.provisional_until, ledger.first, ledger.stop, ledger.room, ledger.gap_width, ledger.amount_width)
+        local is_repacked = ledger.skip == 0
+        if is_repacked then
+          redis.call('SET', ledger.key, head .. ledger.entries, 'PX', life)
+        else
+          redis.call('SETRANGE', ledger.key, '0', head)
+          if math.floor(ledger.newest / 1000) ~= math.floor(ledger.stored_newest / 1000) then
+            redis.call('PEXPIRE', ledger.key, life)
           end
         end
-        if is_offence then
-          local offences = math.min(book.used + 1, MAX_BANS)
-          local lengths_at = LENGTHS_AT + (last - #stage + i - 1) * ORDER_SIZE
-          book, order.refused = ledger.open(order, ''), order.cost > 0
-          ledger.add(book, order, now + struct.unpack('<I4', ARGV[1], lengths_at + 4 * (offences - 1)) * 1000, IN_FORCE)
-          ledger.add(book, order, room_at, SAME_OFFENCE)
-          ledger.add(book, order, book.newest + order.period, offences)
-          write(book, order)
-        end
       end
-      charged = order.count_refused and can_fit[order.policy] and not order.at_once and book.used < MOST_USED
     end
-    if charged and order.cost > 0 and order.action == CHARGE then
-      if order.unsettled and not own_refusal then
-        book.unsettled, book.unsettled_until = book.unsettled + order.cost, now + LEASE
-      end
-      local present = now
-      if start and not order.at_once then now = start end -- Where Python passes `add` the time.
-      receipt, now = order.class.add(book, order), present
-      write(book, order)
-    end
-    verdicts = verdicts .. (order.window == WARNING and ledger.warn(book, order, stage[i - 1].book, write)
-      or verdict(book, order, order.refused, own_refusal and 0 or receipt, start))
-  end
-  return verdicts, admitted
-end
 
--- Run.
-local PEEK, ORDER_SIZE, FIRST_STAGE_AT = 1, 102, 59
-local WARNING, reply, stage, previous = 6, struct.pack('<i8', now), nil, nil
-for index = 1, #KEYS do
-  local order = open(index)
-  if order.action > PEEK and order.window == WARNING then
-    reply = reply .. ledger.warn(order.book, order, previous, write)
-  elseif order.action > PEEK then -- Python's `_settle`.
-    local GIVE_BACK, RENEW, SETTLE, LEASE, book = 2, 4, 6, 60000, order.book
-    if order.action == GIVE_BACK or order.action == RENEW then order.class.amend(book, order, -order.cost) end
-    local LENGTHS_AT = 71
-    if order.unsettled and not (order.receipt <= now and order.action ~= SETTLE
-      and struct.unpack('<I4', ARGV[1], LENGTHS_AT + (index - 1) * ORDER_SIZE) > 0) then
-      local change = order.action == SETTLE and order.cost or -order.cost
-      book.unsettled = math.max(book.unsettled + change, 0)
-      if change >= 0 and book.unsettled > 0 then book.unsettled_until = now + LEASE end
+    -- 5. Give its verdict.
+    local used, wait = ledger.used, 0
+    if action ~= CHARGE and action ~= PEEK then cost = 1 end
+    if cost > order.capacity then
+      wait = NEVER
+    elseif cost > 0 and used + cost > order.capacity then
+      wait = window == AT_ONCE and SHORT_WAIT or fits_at(ledger, order, cost) - now
+      if used - ledger.provisional + cost <= order.capacity then wait = math.min(wait, SHORT_WAIT) end
     end
-    local receipt = order.action == RENEW and order.class.add(book, order) or 0
-    if order.action == SETTLE then receipt, order.cost = order.class.amend(book, order, order.cost), 1 end
-    write(book, order)
-    reply, previous = reply .. verdict(book, order, false, receipt), book
-  else
-    if stage then stage[#stage + 1] = order else stage = { order } end
-    local orders, next_stage_at = ARGV[1], FIRST_STAGE_AT + index * ORDER_SIZE
-    if next_stage_at > #orders or orders:byte(next_stage_at) ~= orders:byte(next_stage_at - ORDER_SIZE) then
-      local verdicts, admitted = decide(stage, index)
-      reply, stage = reply .. verdicts, nil
-      if not admitted then break end
-    end
+    local reset_at = used == 0 and now or window == AT_ONCE and now + SHORT_WAIT or ledger.newest
+    local refused = order.refused and not start
+    reply = reply .. struct.pack(VERDICT, refused and 1 or 0, refused and order.busy and 1 or 0, used,
+      math.min(ledger.provisional, used), wait, reset_at, receipt, start and start - now or 0)
   end
 end
 return reply

@@ -16,7 +16,7 @@ from redis.exceptions import NoScriptError
 from ratelimits.core.ledger import Bucket, Ledger
 from ratelimits.core.orders import Entry, Order, Verdict
 from ratelimits.core.translation import Translatable
-from ratelimits.stores.base import FORMAT, PROBE, Answer, Change, Store, StoreDown, StoreError, sealed, unsealed
+from ratelimits.stores.base import FORMAT, PROBE, Answer, Change, Store, StoreDown, StoreError
 from ratelimits.stores.redis.cluster import Cluster
 from ratelimits.stores.redis.connections import Command, CrossSlot, NotRun, Pool
 from ratelimits.utils.aio import run_sync
@@ -25,48 +25,52 @@ from ratelimits.utils.clock import now_ms
 
 _LEDGER = files("ratelimits.stores.redis").joinpath("ledger.lua").read_text(encoding="utf-8")
 _LEDGER_SHA = sha1(_LEDGER.encode(), usedforsecurity=False).hexdigest()
+# ARGV has for each key the hash of what it should hold, its new value and that value's life.
 _SWAP = """
+    local held, is_unchanged = {}, true
     for i, key in ipairs(KEYS) do
-        local old = redis.pcall('GET', key)
-        if redis.sha1hex(type(old) == 'string' and old or '') ~= ARGV[3 * i - 2] then return 0 end
+        local value = redis.pcall('GET', key)
+        held[i] = type(value) == 'string' and value or ''
+        is_unchanged = is_unchanged and redis.sha1hex(held[i]) == ARGV[3 * i - 2]
     end
-    for i, key in ipairs(KEYS) do redis.call('SET', key, ARGV[3 * i - 1], 'PX', ARGV[3 * i]) end
-    return 1
-"""
-# Returns 1 if the key held the value with the expected hash, and now has the new one.
-# Otherwise it returns what the key holds.
-_REPLACE = """
-    local old = redis.pcall('GET', KEYS[1])
-    if type(old) ~= 'string' then old = '' end
-    if redis.sha1hex(old) ~= ARGV[1] then return old end
-    if old ~= ARGV[2] then redis.call('SET', KEYS[1], ARGV[2], 'EX', ARGV[3]) end
-    return 1
+    if not is_unchanged then return held end
+    for i, key in ipairs(KEYS) do
+        if held[i] ~= ARGV[3 * i - 1] then redis.call('SET', key, ARGV[3 * i - 1], 'PX', ARGV[3 * i]) end
+    end
+    return {}
 """
 _SMALL_DOCUMENT = 512
-_TIME_IN, _ORDER = struct.Struct("<d"), struct.Struct("<BBddddddB???d40s")
-_TIME_OUT, _VERDICT = struct.Struct("<q"), struct.Struct("<5q")
-_LUA_LEDGER, _LUA_BUCKET = struct.Struct("<5dHHHBB"), struct.Struct("<5d")
+# The layouts that ledger.lua has too.
+_ORDER = struct.Struct("<BBddddd?ddd?Bd??")
+_TIME = struct.Struct("<q")
+_VERDICT = struct.Struct("<??6q")
+_LUA_LEDGER = struct.Struct("<5dHHHBB")
+_LUA_BUCKET = struct.Struct("<5d")
 T = TypeVar("T")
 
 
 def _from_lua(value: bytes | None) -> bytes | None:
     """A budget as the Python ledger lays it out. A value that ledger.lua did not write reads as empty."""
+    if not value:
+        return None
     with suppress(struct.error, ValueError, OverflowError):
-        if value and len(value) == _LUA_BUCKET.size:
+        if len(value) == _LUA_BUCKET.size:
             level, *numbers = _LUA_BUCKET.unpack(value)
-            return sealed(Bucket.HEAD.pack(level, *map(int, numbers)))
-        *numbers, room, gap_width, amount_width = _LUA_LEDGER.unpack_from(value or b"")
-        if value and len(tape := value[_LUA_LEDGER.size :]) == room * (gap_width + amount_width):
-            return sealed(Ledger.HEAD.pack(*map(int, numbers), gap_width, amount_width) + tape)
+            return Bucket.HEAD.pack(level, *map(int, numbers))
+        *numbers, room, gap_width, amount_width = _LUA_LEDGER.unpack_from(value)
+        entries = value[_LUA_LEDGER.size :]
+        if len(entries) == room * (gap_width + amount_width):
+            return Ledger.HEAD.pack(*map(int, numbers), gap_width, amount_width) + entries
     return None
 
 
-def _to_lua(stored: bytes) -> bytes:
-    if len(value := unsealed(stored) or b"") <= Bucket.HEAD.size:
+def _to_lua(value: bytes) -> bytes:
+    if len(value) <= Bucket.HEAD.size:
         return value and _LUA_BUCKET.pack(*Bucket.HEAD.unpack(value))
     *numbers, gap_width, amount_width = Ledger.HEAD.unpack_from(value)
-    tape = value[Ledger.HEAD.size :]
-    return _LUA_LEDGER.pack(*numbers, len(tape) // (gap_width + amount_width), gap_width, amount_width) + tape
+    entries = value[Ledger.HEAD.size :]
+    room = len(entries) // (gap_width + amount_width)
+    return _LUA_LEDGER.pack(*numbers, room, gap_width, amount_width) + entries
 
 
 @lru_cache(maxsize=1024)
@@ -90,7 +94,8 @@ class RedisStore(Store):
         self._server: Pool | Cluster = pool
         self._knows_mode = cluster is None
         self._last_written = BoundedDict[str, bytes]()
-        self.prefix, self.description = prefix + FORMAT, description
+        self.prefix = prefix + FORMAT
+        self.description = description
 
     def use_cluster(self) -> None:
         if cluster := self._cluster:
@@ -120,14 +125,27 @@ class RedisStore(Store):
     async def run(self, entries: Sequence[Entry], aio: bool, now: int = 0) -> Answer:
         if not self._knows_mode:
             await self._learn_mode(aio)
-        if not self._is_sharded:
-            try:
-                return await self._run_script(entries, aio, now)
-            except CrossSlot:
+        if self._is_sharded and len(set(map(_stage_and_hash_tag, entries))) > 1:
+            return await self._run_by_hash_tag(entries, aio, now)
+        keys = []
+        orders = []
+        for name, order in entries:
+            keys.append(self.prefix + name)
+            orders.append(_packed(order))
+        try:
+            reply = await self._server.call(("EVALSHA", _LEDGER_SHA, len(keys), *keys, *orders, now), aio)
+        except NotRun as error:
+            if isinstance(error, CrossSlot) and not self._is_sharded:
                 # Redis Enterprise's own clustering passes for one server until a script has keys in two hash slots.
                 self._note_sharding()
-                await self._learn_mode(aio)
-        return await self._run_by_hash_tag(entries, aio, now)
+                self._knows_mode = False
+                return await self.run(entries, aio, now)
+            if not isinstance(error.__cause__, NoScriptError):  # That follows a restart or a failover.
+                self._knows_mode = False  # A cluster may have taken the server's place.
+                raise
+            reply = await self._server.call(("EVAL", _LEDGER, len(keys), *keys, *orders, now), aio)
+        [now] = _TIME.unpack_from(reply)
+        return now, list(map(Verdict._make, _VERDICT.iter_unpack(reply[_TIME.size :])))
 
     async def _run_by_hash_tag(self, entries: Sequence[Entry], aio: bool, now: int) -> Answer:
         """A sharded server runs a script on the keys of one hash tag only. Stop at the first refusal."""
@@ -135,29 +153,15 @@ class RedisStore(Store):
         for _, group in groupby(entries, _stage_and_hash_tag):
             part = list(group)
             try:
-                moment, answered = await self._run_script(part, aio, now)
+                moment, answered = await self.run(part, aio, now)
             except StoreDown as error:
                 if verdicts:  # The earlier parts have run, and must not be sent again.
                     raise StoreError(str(error)) from error
                 raise
             verdicts += answered
-            if any(verdict[0] and not order.shadow for (_, order), verdict in zip(part, answered, strict=True)):
+            if any(verdict.refused and not order.shadow for (_, order), verdict in zip(part, answered, strict=True)):
                 break
         return moment, verdicts
-
-    async def _run_script(self, entries: Sequence[Entry], aio: bool, now: int) -> Answer:
-        keys, orders = [], _TIME_IN.pack(now)
-        for name, order in entries:
-            keys.append(self.prefix + name)
-            orders += _packed(order)
-        try:
-            reply = await self._server.call(("EVALSHA", _LEDGER_SHA, len(keys), *keys, orders), aio)
-        except NotRun as error:
-            if not isinstance(error.__cause__, NoScriptError):  # That follows a restart or a failover.
-                self._knows_mode = False  # A cluster may have taken the server's place.
-                raise
-            reply = await self._server.call(("EVAL", _LEDGER, len(keys), *keys, orders), aio)
-        return _TIME_OUT.unpack_from(reply)[0], list(_VERDICT.iter_unpack(reply[_TIME_OUT.size :]))
 
     def probe(self) -> None:
         """Try every primary, or an outage of one would seem to end each second."""
@@ -200,31 +204,33 @@ class RedisStore(Store):
             new = change(old)
             if new == old and not is_guess:
                 return
-            expected = sha1(old or b"", usedforsecurity=False).hexdigest()
-            command = ("EVAL", _REPLACE, 1, self._document(name), expected, new, seconds)
-            reply = run_sync(self._server.call(command, aio=False))
-            if reply == 1:
+            held = self._swap({self._document(name): (old, new, seconds * 1000)})
+            if not held:
                 break
-            old = reply or None
+            old = held[0] or None
             is_guess = False
         if len(new) <= _SMALL_DOCUMENT:
             self._last_written[name] = new
 
-    def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
-        """For budgets that share a hash tag."""
+    def update_budgets(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
+        run_sync(self._learn_mode(aio=False))
         keys = [self.prefix + key for key in keys]
         while True:
-            old, moment = run_sync(self._server.call(("MGET", *keys), aio=False)), now or now_ms()
+            old = run_sync(self._server.call(("MGET", *keys), aio=False))
+            moment = now or now_ms()
             result, writes = change([*map(_from_lua, old)], moment)
             swaps = {
                 keys[at]: (old[at], _to_lua(new), max(end - moment, 0) + 1000) for at, (new, end) in writes.items()
             }
-            if not swaps or self._swap(swaps):
+            if not (swaps and self._swap(swaps)):
                 return result
 
-    def _swap(self, swaps: dict[str, tuple[bytes | None, bytes, int]]) -> bool:
-        """Give each key its new value for so many milliseconds, if all of them still hold their old ones."""
+    def _swap(self, swaps: dict[str, tuple[bytes | None, bytes, int]]) -> list[bytes]:
+        """Give each key its new value for so many milliseconds, if all of them still hold their old ones.
+
+        Otherwise it changes nothing, and returns what they hold.
+        """
         command: Command = ("EVAL", _SWAP, len(swaps), *swaps)
         for old, new, life in swaps.values():
             command += (sha1(old or b"", usedforsecurity=False).hexdigest(), new, life)
-        return bool(run_sync(self._server.call(command, aio=False)))
+        return list(run_sync(self._server.call(command, aio=False)))

@@ -30,7 +30,7 @@ from ratelimits.models import Change, Override
 from ratelimits.testing import load_policies
 from ratelimits.views import my_usage
 from tests.helpers import make_policy, statuses
-from tests.support.clients import Caller, budget, left, token, url
+from tests.support.clients import Caller, budget, left, token, url, wrong_token
 from tests.support.commands import command, import_policies, run
 from tests.support.keys_site.models import OwnToken, PartnerKey
 from tests.support.manual import block
@@ -109,9 +109,9 @@ def test_a_key_sees_its_own_usage(client, model):
 def test_the_starter_file_limits_wrong_keys_on_a_view_with_no_authenticators(client, settings):
     settings.ROOT_URLCONF = urlconf(path("orders", api(permission_classes=[HasAPIKey], authentication_classes=[])))
     import_policies(command("init"))
-    right, wrong = ({"Authorization": f"Api-Key {each}"} for each in (issue().secret, "a.b"))
+    right = {"Authorization": f"Api-Key {issue().secret}"}
     assert statuses(lambda: client.get("/orders", headers=right), 31) == [200] * 31
-    assert statuses(lambda: client.get("/orders", headers=wrong), 31) == [403] * 30 + [429]
+    assert statuses(lambda: client.get("/orders", **wrong_token("Api-Key")), 31) == [403] * 30 + [429]
 
 
 def issue(model=APIKey, **fields):
