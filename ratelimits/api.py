@@ -243,20 +243,14 @@ class _Call:
 
     def _caller(self, rules: RuleSet, policy: LivePolicy) -> Caller:
         request = self.request
-        per = policy.spec.per
         caller = Caller(rules, request, request and rules.matcher.match(unwrap(request)))
         caller.current_request = current_request.get()
         if request is not None:
             caller.identify()
         for name, value in self.url_arguments.items():
             caller.supply(f"url:{name}", value)
-        if per and (self.key is not None or request is None):
-            values = self.key if isinstance(self.key, tuple) else (self.key,)
-            if len(values) != len(per) or None in values:
-                advice = "give request=, or key= with a value for each"
-                raise ValueError(f"The policy {policy.name!r} counts per {', '.join(per)}: {advice}.")
-            for part, value in zip(per, values, strict=True):
-                caller.supply(part, value)
+        if self.key is not None or request is None:
+            caller.supply_key(policy.name, policy.spec.per, self.key)
         return caller
 
     def _charges(self, rules: RuleSet) -> Charges:

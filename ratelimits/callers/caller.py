@@ -1,5 +1,6 @@
 """The caller of one request, and the idents that pick its budgets: one for each part of a policy's ``per``."""
 
+from collections.abc import Iterable, Sequence
 from ipaddress import IPv4Address, IPv6Address
 from itertools import product
 from math import prod
@@ -19,6 +20,7 @@ from ratelimits.core.errors import quote
 from ratelimits.core.policies import ANONYMOUS, ANYONE, SIGNED_IN
 from ratelimits.core.rates import MAX_AMOUNT
 from ratelimits.core.subjects import ident
+from ratelimits.rules.cache import get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.matching import RouteMatch
 from ratelimits.rules.overrides import LiveOverride
@@ -126,6 +128,15 @@ class Caller:
             self.idents[part] = self._by_value(part, fold(text) or text)
         else:
             self.idents[part] = self._by_value(part, text)
+
+    def supply_key(self, policy_name: str, per: Sequence[str], key: object) -> None:
+        """Take what code gave as ``key=``: a value for each of the parts, in a tuple if there are several."""
+        values = key if isinstance(key, tuple) else (key,)
+        if per and (len(values) != len(per) or None in values):
+            advice = "give request=, or key= with a value for each"
+            raise ValueError(f"The policy {policy_name!r} counts per {', '.join(per)}: {advice}.")
+        for part, value in zip(per, values, strict=False):
+            self.supply(part, value)
 
     def is_among(self, who: str) -> bool:
         """Whether a policy's ``who`` includes this caller. A key that code gives is always included."""
@@ -290,3 +301,13 @@ class Caller:
         if self.user_pk is None or not self.rules.group_tiers:
             return None, ""
         return tier_by_groups(self.user_pk, self.user_key, self.rules.group_tiers)
+
+
+def idents_for(policy_name: str, key: object, recorded_per: Iterable[str]) -> str:
+    """The idents in the budget of this ``key=``. For a policy that is gone, its records say what it was counted per."""
+    rules = get_rules()
+    policy = rules.policies.get(policy_name)
+    per = policy.spec.per if policy else [part for text in recorded_per for part in text.split(",") if part]
+    caller = Caller(rules)
+    caller.supply_key(policy_name, per, key)
+    return ",".join(caller.idents[part] or "" for part in sorted(per)) or EVERYONE

@@ -106,6 +106,11 @@ class PolicySpec:
         return any(rate.seconds > 7 * DAY_SECONDS for rate in self._rates)
 
     @property
+    def marks(self) -> tuple[int, ...]:
+        """The percentages of ``warn_at``, the lowest first."""
+        return (self.warn_at,) if self.warn_at else ()
+
+    @property
     def has_slots(self) -> bool:
         return any(rate.window == AT_ONCE for rate in self._rates)
 

@@ -4,6 +4,7 @@ from ratelimits.models.lockout import LockoutRule, SignInCounter
 from ratelimits.models.overrides import Override
 from ratelimits.models.policies import Limit, Policy, Tier
 from ratelimits.models.revision import Revision
+from ratelimits.models.usage import UsageRecord
 
 __all__ = [
     "Change",
@@ -16,4 +17,5 @@ __all__ = [
     "Revision",
     "SignInCounter",
     "Tier",
+    "UsageRecord",
 ]
