@@ -13,7 +13,7 @@ from django.utils.translation import gettext_noop
 
 from ratelimits.core.translation import Translatable
 from ratelimits.stores import short_ledger
-from ratelimits.stores.base import Change, LastSeen, LockingStore, StoreDown, StoreError
+from ratelimits.stores.base import Change, LastSeen, LockingStore, StoreError
 from ratelimits.stores.database_queue import Call, CallQueue
 from ratelimits.stores.database_table import ABSENT, SWEEP_ROWS, MySQLTable, PostgresTable, Row, Table
 from ratelimits.utils.clock import next_minute
@@ -25,7 +25,7 @@ TABLES = {"postgresql": PostgresTable, "mysql": MySQLTable}
 SWEEP_EVERY = 60.0
 _SWEEP_DELAY = 1.0  # So that a short command does not exit in the middle of a sweep.
 _LONGEST_SCAN = 10.0
-_MYSQL_DEADLOCK = 1213  # After this error, the statement has changed nothing.
+_MYSQL_DEADLOCK = 1213
 
 
 class _LostRace(Exception):
@@ -40,7 +40,7 @@ class DatabaseStore(LockingStore):
     So a crowd on one budget costs the database no more than one caller does.
 
     A decision is worked out from the rows as this process last saw them, and written on condition that they are
-    still so.
+    still so. A failure is a `StoreDown` unless a write was sent and the server did not reject it.
     """
 
     reach = gettext_noop("all machines")
@@ -79,12 +79,10 @@ class DatabaseStore(LockingStore):
 
     def _take_turn(self, calls: list[Call]) -> None:
         """Answer each of the calls, or put it back in the queue."""
-        table = None
         lost: list[Call] = []
         hot_keys: set[str] = set()
         try:
-            table = self._connected()
-            for call, result in zip(calls, self._carry_out(calls, table), strict=True):
+            for call, result in zip(calls, self._carry_out(calls), strict=True):
                 call.future.set_result(result)
         except _LostRace as race:
             hot_keys = race.keys
@@ -92,13 +90,15 @@ class DatabaseStore(LockingStore):
                 if time.monotonic() - call.made_at < self._patience:
                     lost.append(call)
                 else:
-                    call.future.set_exception(StoreError("Other processes kept writing the same budget."))
+                    call.fail("Other processes kept writing the same budget.")
         except Exception as error:  # Each driver has its own.
-            failure = self._describe(error)
-            _fail(calls, StoreError if table else StoreDown, failure)
-            _fail(self._queue.take_all(), StoreDown, failure)  # Otherwise each would wait for its own timeout.
+            # Those in the queue fail too. Otherwise each would wait for its own timeout.
+            for call in calls + self._queue.take_all():
+                call.fail(self._describe(error))
         except BaseException:
-            _fail(calls, StoreError, "The thread that carried the call was interrupted.")
+            _note_write(calls)
+            for call in calls:
+                call.fail("The thread that carried the call was interrupted.")
             raise
         finally:
             self._queue.end_turn(lost, hot_keys)
@@ -116,21 +116,27 @@ class DatabaseStore(LockingStore):
             self._table.connection.wait_until_open()
         return self._table
 
-    def _exchange(self, old: dict[str, Row], new: dict[str, Row], *, reread: bool = True) -> dict[str, Row]:
+    def _exchange(
+        self, calls: list[Call], old: dict[str, Row], new: dict[str, Row], *, reread: bool = True
+    ) -> dict[str, Row]:
         """`Table.exchange`, tried again on a new connection if one that used to work has broken."""
         table = self._connected()
         try:
             rows = table.exchange(old, new, reread=reread)
         except Exception as error:
+            is_rejected = table.is_writing and table.connection.is_rejection(error)
+            is_in_doubt = table.is_writing and not is_rejected
+            if is_in_doubt:
+                _note_write(calls)  # Even if a read does not find it, it may still be on its way.
             table.connection.close()
-            if table.connection.silence() >= self._timeout:
+            if table.connection.silence() >= table.connection.statement_timeout:
                 raise TimeoutError from error
-            if table is not self._proven:
+            would_fail_again = is_rejected and error.args[0] != _MYSQL_DEADLOCK
+            if would_fail_again or table is not self._proven:
                 raise
             # A write that took place after all is not repeated, since the rows are no longer the old ones.
-            rows = self._exchange(old, new)
-            is_unknown = new and all(rows[key].version not in (old[key].version, new[key].version) for key in new)
-            if is_unknown and error.args[:1] != (_MYSQL_DEADLOCK,):
+            rows = self._exchange(calls, old, new)
+            if is_in_doubt and all(rows[key].version not in (old[key].version, new[key].version) for key in new):
                 raise StoreError("The connection broke during a write, which may have taken place.") from error
             return rows
         except BaseException:
@@ -139,8 +145,9 @@ class DatabaseStore(LockingStore):
         self._proven = table
         return rows
 
-    def _carry_out(self, calls: list[Call], table: Table) -> list[Any]:
+    def _carry_out(self, calls: list[Call]) -> list[Any]:
         """Each call's result. It raises `_LostRace` rather than keep the connection for a further try."""
+        table = self._connected()
         seen = {key: self._seen.get(key, ABSENT) for call in calls for key in call.keys}
         rows = seen
         hot_keys = self._queue.hot_keys(calls[0])
@@ -148,16 +155,17 @@ class DatabaseStore(LockingStore):
         # A doubtful connection starts with a read too, because a read can always be repeated.
         is_fresh = is_likely_stale or table.connection.may_be_broken()
         if is_fresh:
-            rows = self._exchange(rows, {})
+            rows = self._exchange(calls, rows, {})
             self._contested -= {key for key in rows if rows[key] == seen[key]}
         while True:
             results, writes = self._decide(calls, rows, table.connection.now())
             if is_fresh and not writes:
                 break
             expected = rows
-            rows = self._exchange(expected, writes, reread=not hot_keys)
+            rows = self._exchange(calls, expected, writes, reread=not hot_keys)
             was_written = any(rows[key].version == row.version for key, row in writes.items())
             if was_written:
+                _note_write(calls)
                 break
             if writes:
                 changed = hot_keys | {key for key in rows if rows[key].value != expected[key].value}
@@ -217,7 +225,7 @@ class DatabaseStore(LockingStore):
             raise StoreError(str(error) or repr(error)) from error
 
 
-def _fail(calls: list[Call], kind: type[StoreError], reason: str) -> None:
+def _note_write(calls: list[Call]) -> None:
+    """From now on, a failure of these calls must not say that they were not carried out."""
     for call in calls:
-        if not call.future.done():
-            call.future.set_exception(kind(reason))
+        call.may_have_run = True

@@ -22,6 +22,8 @@ TRUSTED_SECONDS = 10  # A connection that is idle for longer may have been dropp
 _OPENING_SECONDS = 1.0  # With TLS and a password, opening takes a dozen round trips.
 _TICKS_PER_TIMEOUT = 5
 _MOST_PREPARED_VALUES = 5
+# No privilege, no table, a lock's timeout, a deadlock, a read-only server, and MariaDB's statement timeout.
+_MYSQL_REJECTIONS = (1142, 1146, 1205, 1213, 1290, 1969)
 # The site's options that would put the connection in a pool, or make the driver prepare statements by itself.
 _UNWANTED_OPTIONS = {
     "pool",
@@ -46,6 +48,8 @@ class Connection(ABC):
 
     def __init__(self, alias: str, timeout: float) -> None:
         self._timeout = timeout
+        # The server gives up before we do, because only its error proves that nothing was written.
+        self.statement_timeout = 0.8 * timeout
         self._backend = cast(Any, connections.create_connection(alias))
         self._driver = self._backend.Database.__name__
         settings = self._backend.settings_dict
@@ -68,6 +72,13 @@ class Connection(ABC):
     @abstractmethod
     def _set_up(self) -> None:
         """Choose the isolation level and the server's timeouts."""
+
+    @abstractmethod
+    def is_rejection(self, error: Any) -> bool:
+        """Whether this is the server's word that the statement has changed nothing."""
+
+    def wait_for_server(self) -> None:  # noqa: B027
+        """Make sure that the next statement will not wait in a pooler's queue."""
 
     def _open(self) -> None:
         """The steps of the backend's ``connect()``, except that the connection comes straight from the driver.
@@ -211,8 +222,13 @@ class MySQLConnection(Connection):
         seconds = int(self._timeout) + 1
         self.execute(
             "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
-            f"SET innodb_lock_wait_timeout = {seconds}, lock_wait_timeout = {seconds}",
+            f"SET innodb_lock_wait_timeout = {seconds}, lock_wait_timeout = {seconds}"
+            # Only MariaDB reads this part. MySQL has no such timeout for writes.
+            f" /*M! , max_statement_time = {self.statement_timeout:f} */",
         )
+
+    def is_rejection(self, error: Any) -> bool:
+        return bool(error.args) and error.args[0] in _MYSQL_REJECTIONS
 
 
 class PostgresConnection(Connection):
@@ -229,7 +245,7 @@ class PostgresConnection(Connection):
     def _set_up(self) -> None:
         settings = [
             "synchronous_commit = off",  # A crash of the server may lose the last 0.6 s of counts.
-            f"statement_timeout = {int(self._timeout * 1000) + 1000}",
+            f"statement_timeout = {math.ceil(self.statement_timeout * 1000)}",
         ]
         self._local_settings: list[str] = []
         self._prepared: dict[str, str] = {}
@@ -244,8 +260,19 @@ class PostgresConnection(Connection):
             settings.append("enable_seqscan = off")  # A plan prepared for an empty table must do for a full one.
             self.execute(*(f"SET {setting}" for setting in settings))
 
+    def is_rejection(self, error: Any) -> bool:
+        """An error that ends the session is FATAL, and may come after the commit."""
+        return hasattr(error, "diag") and error.diag.severity_nonlocalized == "ERROR"
+
+    def wait_for_server(self) -> None:
+        """A write that timed out in a pooler's queue could still run, so an empty transaction queues in its place."""
+        if self._local_settings:
+            self._send("BEGIN")
+
     def execute(self, *statements: str) -> Any:
-        self._send("; ".join([*self._local_settings, *statements]))
+        # A pooler takes its server back only after the whole message, so the empty transaction can end first.
+        ending = ["COMMIT"] if self._backend.connection.info.transaction_status else []
+        self._send("; ".join([*ending, *self._local_settings, *statements]))
         while self._driver == "psycopg" and self._cursor.nextset():
             pass  # psycopg 2 starts at the last statement's result, and psycopg 3 at the first.
         return self._cursor

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from ratelimits.stores.base import Change, StoreError
+from ratelimits.stores.base import Change, StoreDown, StoreError
 
 _MOST_CALLS = 64
 _HOT_SECONDS = 1.0
@@ -19,8 +19,14 @@ class Call:
         self.change = change
         self.now = now
         self.made_at = time.monotonic()
+        self.may_have_run = False
         self.future = Future[Any]()
         self.future.set_running_or_notify_cancel()  # It may share a statement, so it cannot be cancelled.
+
+    def fail(self, reason: str) -> None:
+        kind = StoreError if self.may_have_run else StoreDown
+        if not self.future.done():
+            self.future.set_exception(kind(reason))
 
 
 class CallQueue:
@@ -56,7 +62,7 @@ class CallQueue:
                 give_up_at = call.made_at + self._longest_wait
                 if now >= give_up_at and call in self.calls:
                     self.calls.remove(call)
-                    call.future.set_exception(StoreError("The connection stayed busy."))
+                    call.fail("The connection stayed busy.")
                 else:
                     self._changed.wait(self._longest_wait if self._is_busy else self._ready_at(call) - now)
             return []

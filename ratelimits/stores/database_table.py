@@ -1,4 +1,4 @@
-"""The database store's statements. None leaves a lock or a transaction open."""
+"""The database store's statements. None leaves a lock behind."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -50,6 +50,7 @@ class Table:
         if tenants := django_tenants():
             self._name = f'"{tenants.get_public_schema_name()}".{self._name}'
         self.connection = self.CONNECTION(alias, timeout)
+        self.is_writing = False  # It stays true after a write that raises.
 
     def exchange(self, old: Mapping[str, Row], new: Mapping[str, Row], *, reread: bool) -> dict[str, Row]:
         """Write all of ``new`` if the table holds all of ``old``, and otherwise none. Returns what it then holds.
@@ -57,8 +58,13 @@ class Table:
         Without ``reread``, a write that does not take place returns ``old``, which saves a statement.
         """
         self.connection.sync_clock()
-        if new and self._write(old, new).rowcount:
-            return {**old, **new}
+        if new:
+            self.connection.wait_for_server()
+            self.is_writing = True
+            cursor = self._write(old, new)
+            self.is_writing = False
+            if cursor.rowcount:
+                return {**old, **new}
         return self._read(old) if reread else dict(old)
 
     def _read(self, keys: Iterable[str]) -> dict[str, Row]:

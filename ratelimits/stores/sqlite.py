@@ -13,7 +13,7 @@ from weakref import WeakSet
 from django.utils.translation import gettext_noop
 
 from ratelimits.core.translation import Translatable
-from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreError
+from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreDown
 from ratelimits.stores.sqlite_file import inode, parts, prepare
 from ratelimits.utils.clock import next_minute, now_ms
 from ratelimits.utils.log import logger
@@ -119,7 +119,7 @@ class LocalStore(LockingStore):
                 if getattr(error, "sqlite_errorname", "").startswith(_DAMAGED):
                     self._discard()
                 self._close()
-                raise StoreError(str(error)) from error
+                raise StoreDown(str(error)) from error  # A transaction that fails is rolled back.
 
     def update(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
         def work(cursor: sqlite3.Cursor) -> T:

@@ -337,6 +337,91 @@ def test_a_write_whose_answer_is_lost_is_not_repeated_on_top_of_another_processs
     assert decide(store, *keys, action=Action.PEEK) == [96] * len(keys)
 
 
+def in_use(alias, keys):
+    """A store with a short timeout, which has charged these keys once."""
+    store = DatabaseStore(alias, 0.5)
+    wait_until(lambda: recovers(store))
+    decide(store, *keys)
+    return store
+
+
+def assert_charged_once(store, keys):
+    wait_until(lambda: recovers(store))
+    assert decide(store, *keys, action=Action.PEEK) == [99] * len(keys)
+
+
+@pytest.fixture
+def route(request, server, alias):
+    """The store's alias leads through PgBouncer, with one server connection, if the parameter is "pooled"."""
+    if request.param == "pooled":
+        pooler = PgBouncer(server, pool_size=1).start()
+        request.addfinalizer(pooler.__exit__)
+        connections[alias].ensure_connection()  # The test's own connection stays direct.
+        connections.settings[alias]["PORT"] = pooler.port
+
+
+every_route = pytest.mark.parametrize(
+    ("server", "route"), [("postgres", "direct"), ("postgres", "pooled"), ("mariadb", "direct")], indirect=True
+)
+
+
+@every_route
+@pytest.mark.parametrize("keys", ["a", "ab"])
+def test_a_write_to_a_locked_table_is_certainly_not_carried_out(alias, route, keys):
+    store = in_use(alias, keys)
+    is_postgres = connections[alias].vendor == "postgresql"
+    # The second is the lock that mariadb-dump takes.
+    query(alias, "BEGIN; LOCK TABLE ratelimits_count" if is_postgres else "LOCK TABLES ratelimits_count READ LOCAL")
+    for _ in range(2):
+        with pytest.raises(StoreDown, match="No answer within"):
+            decide(store, *keys)
+    query(alias, "COMMIT" if is_postgres else "UNLOCK TABLES")
+    assert_charged_once(store, keys)
+
+
+@pytest.mark.parametrize(("server", "route"), [("postgres", "pooled")], indirect=True)
+def test_a_write_to_a_starved_pooler_is_certainly_not_carried_out(alias, route):
+    store = in_use(alias, "a")
+    connections[alias].close()
+    query(alias, "BEGIN")
+    with pytest.raises(StoreDown, match="No answer within"):
+        decide(store, "a")
+    query(alias, "COMMIT")
+    assert_charged_once(store, "a")
+
+
+@every_route
+def test_a_write_to_a_stopped_server_is_certainly_not_carried_out(server, alias, route):
+    store = in_use(alias, "a")
+    connections[alias].close()
+    is_postgres = connections[alias].vendor == "postgresql"
+    server.process.send_signal(signal.SIGINT if is_postgres else signal.SIGTERM)  # A clean shutdown.
+    server.process.wait()
+    try:
+        with pytest.raises(StoreDown):
+            decide(store, "a")
+    finally:
+        server.start()
+    connections.settings[alias]["PORT"] = server.port  # PgBouncer waits 15 seconds before it connects again.
+    assert decide(DatabaseStore(alias, 20), "a", action=Action.PEEK) == [99]
+
+
+def test_a_write_that_gets_no_answer_may_have_been_carried_out(alias, relay):
+    store = in_use(alias, "a")
+    relay.silence()
+    with pytest.raises(StoreError, match="No answer within") as caught:
+        decide(store, "a")
+    assert not isinstance(caught.value, StoreDown)
+
+
+def test_a_write_whose_answer_is_lost_stays_in_doubt_if_no_connection_can_be_opened(alias, relay):
+    store, _ = charged_twice(alias, "a")
+    relay.break_at("answer", lambda: relay.break_at("answer"))
+    with pytest.raises(StoreError) as caught:
+        decide(store, "a")
+    assert not isinstance(caught.value, StoreDown)
+
+
 def test_a_write_that_certainly_did_not_take_place_is_made_after_another_processs(alias, relay):
     store, rival = charged_twice(alias, "ab")
     relay.break_at("request", lambda: decide(rival, "a"))
@@ -402,13 +487,13 @@ def test_a_table_that_is_dropped_under_an_open_connection_is_reported(alias):
     store = DatabaseStore(alias, 20)
     assert [charge(store, "key").left for _ in range(2)] == [99, 98]
     query(alias, "DROP TABLE ratelimits_count")
-    with pytest.raises(StoreError, match=r"ratelimits_count.*Run `migrate`"):
+    with pytest.raises(StoreDown, match=r"ratelimits_count.*Run `migrate`"):
         charge(store, "key")
 
 
 def test_a_site_that_has_not_migrated_is_told(server, django_db_blocker):
     with database_alias(server.create(), django_db_blocker, migrated=False) as alias:
-        with pytest.raises(StoreError, match=r"ratelimits_count.*Run `migrate`"):
+        with pytest.raises(StoreDown, match=r"ratelimits_count.*Run `migrate`"):
             charge(store := DatabaseStore(alias, 20), "key")
         with connections[alias].schema_editor() as editor:
             editor.create_model(Count)

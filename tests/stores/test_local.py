@@ -16,7 +16,7 @@ from django.db.utils import ConnectionHandler
 
 from ratelimits.conf import Conf
 from ratelimits.stores import config
-from ratelimits.stores.base import StoreError
+from ratelimits.stores.base import StoreDown, StoreError
 from ratelimits.stores.sqlite import LocalStore
 from ratelimits.stores.sqlite_file import temp_path
 from ratelimits.utils.aio import run_sync
@@ -186,10 +186,22 @@ def test_it_needs_no_call_that_windows_lacks(temp, monkeypatch, store_for):
 def test_a_read_only_file_is_an_error_until_it_is_fixed(tmp_path):
     (path := tmp_path / "counts").touch(0o400)
     store = LocalStore(path)
-    with pytest.raises(StoreError, match="read-only"):
+    with pytest.raises(StoreDown, match="read-only"):
         charge(store, "key")
     path.chmod(0o600)
     assert charge(store, "key").left == 99
+
+
+def test_a_call_that_finds_the_file_busy_was_not_carried_out(tmp_path, monkeypatch):
+    monkeypatch.setattr("ratelimits.stores.sqlite._BUSY_SECONDS", 0.05)
+    store = LocalStore(tmp_path / "counts")
+    charge(store, "key")
+    other = sqlite3.connect(store.path)
+    other.execute("BEGIN IMMEDIATE")
+    with pytest.raises(StoreDown, match="locked"):
+        charge(store, "key")
+    other.close()
+    assert charge(store, "key").left == 98
 
 
 def test_a_corrupt_file_is_replaced(tmp_path):
