@@ -132,6 +132,7 @@ class PolicyForm(ConfirmedForm, forms.ModelForm):  # type: ignore[type-arg]
     )
     cost = forms.ChoiceField(**described(Policy, "cost"))
     statuses = CommasField(**described(Policy, "statuses"))
+    warn_at = CommasField(**described(Policy, "warn_at"))
     ban = CommasField(**described(Policy, "ban"))
 
     class Meta:

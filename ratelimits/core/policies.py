@@ -91,7 +91,7 @@ class PolicySpec:
     show_in_headers: bool = True
     on_outage: str = LOCAL
     durable: bool | None = None  # None leaves it to the limits.
-    warn_at: int | None = None  # A percentage.
+    warn_at: int | tuple[int, ...] | None = None  # A percentage, or several in rising order.
     ban: tuple[Period, ...] = ()
 
     @property
@@ -108,7 +108,7 @@ class PolicySpec:
     @property
     def marks(self) -> tuple[int, ...]:
         """The percentages of ``warn_at``, the lowest first."""
-        return (self.warn_at,) if self.warn_at else ()
+        return (self.warn_at,) if isinstance(self.warn_at, int) else self.warn_at or ()
 
     @property
     def has_slots(self) -> bool:
@@ -140,6 +140,8 @@ class PolicySpec:
         for name in ("routes", "exclude", "replaced_by", "per", "limits"):
             values[name] = [str(item) for item in values[name]]
         values["statuses"] = list(self.statuses)
+        if len(self.marks) > 1:
+            values["warn_at"] = list(self.marks)
         values["ban"] = [length.as_length() for length in self.ban]
         values["tiers"] = {
             tier: [str(rate) for rate in rates] or [UNLIMITED] for tier, rates in sorted(self.tiers.items())
@@ -195,10 +197,15 @@ def _flag(value: object) -> bool:
     return value
 
 
-def _percentage(value: object) -> int | None:
-    if value is None or (type(value) is int and 1 <= value <= 100):
-        return value
-    raise InvalidValue(_("This must be a whole number from 1 to 100, without quotes or a percent sign."))
+def _percentages(value: object) -> int | tuple[int, ...] | None:
+    """One percentage stays a plain number."""
+    if value is None:
+        return None
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(re.fullmatch("100|[1-9][0-9]?", str(item)) for item in items):
+        raise InvalidValue(_("Give a whole number from 1 to 100, or a list of them, with no percent sign."))
+    marks = tuple(sorted({int(str(item)) for item in items}))
+    return marks[0] if len(marks) == 1 else marks or None
 
 
 def _choice(choices: tuple[str, ...]) -> Callable[[object], str]:
@@ -262,7 +269,7 @@ _SINGLE: dict[str, Callable[[object], object]] = {
     "show_in_headers": _flag,
     "on_outage": _choice(ON_OUTAGE),
     "durable": lambda value: None if value is None else _flag(value),
-    "warn_at": _percentage,
+    "warn_at": _percentages,
     "statuses": _statuses,
     "ban": _ban,
 }

@@ -42,7 +42,7 @@ class Origin:
 
 
 def _mark(budget: Budget) -> int:
-    return -(-budget.limit * (budget.policy.warn_at or 0) // 100)
+    return -(-budget.limit * budget.policy.marks[0] // 100)
 
 
 def peek_at_note(budget: Budget) -> Entry:

@@ -239,13 +239,13 @@ class Policy(ValidatedModel):
         choices=[(None, _("If a limit is longer than a week")), (True, _("Yes")), (False, _("No"))],
         help_text=_("Slower, but clearing or losing the cache then does not reset the counts."),
     )
-    warn_at = models.SmallIntegerField(
+    warn_at = models.JSONField(
         _("warn at"),
         null=True,
         blank=True,
         help_text=_(
-            "A percentage, such as 80. A caller who has used this much of a limit is listed under Activity, "
-            "and the site's code gets the budget_low signal."
+            "A percentage, such as 80, or several, such as 50, 80, 100. When a caller has used this much of a limit, "
+            "the site's code gets the budget_low signal."
         ),
     )
     ban = models.JSONField(
