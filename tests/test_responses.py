@@ -6,7 +6,9 @@ import re
 import pytest
 from asgiref.sync import async_to_sync
 from django.http import HttpResponse
+from django.utils import timezone
 
+from ratelimits import RateLimited, charge, hold
 from ratelimits.responses import Responder
 from tests.helpers import make_policy, statuses
 from tests.support.clients import MIDDLEWARE, T0, left
@@ -53,6 +55,49 @@ def test_the_default_headers_and_body(client, clock):
         "policy": "p",
         "timestamp": "2030-01-01T12:00:10.250Z",
     }
+
+
+FEBRUARY = "You can try again at Feb. 1, 2030, midnight (UTC)."
+
+
+@pytest.mark.parametrize(
+    ("rates", "fields", "spent", "message"),
+    [
+        (["5000/month"], {}, 5000, f"Your quota is used up. {FEBRUARY}"),
+        (["5000/month"], {}, 3500, f"This request costs 4,000, and you have only 1,500 left. {FEBRUARY}"),
+        (["5000/month"], {"message": "100% used."}, 3500, "100% used."),
+        (["5000/min", "90000/month"], {}, 3500, "Too many requests. Try again in 60 seconds."),
+        (["5000/hour"], {}, 5000, "Too many requests. You can try again at Jan. 1, 2030, 1 p.m. (UTC)."),
+        (
+            ["5000/min"],
+            {"ban": "90s"},
+            5000,
+            "You are temporarily banned for going over a limit. Try again in 90 seconds.",
+        ),
+    ],
+)
+def test_the_message_says_why_and_until_when(clock, rates, fields, spent, message):
+    make_policy("p", *rates, per="user", **fields)
+    charge("p", key=1, cost=spent)
+    with timezone.override("UTC"), pytest.raises(RateLimited) as caught:
+        charge("p", key=1, cost=4000)
+    assert caught.value.refusal.message == message
+
+
+def test_the_message_says_that_requests_are_in_progress():
+    make_policy("p", "1 at once", per="user")
+    with hold("p", key=1), pytest.raises(RateLimited, match=r"in progress fill the limit\. Try again in 1 second"):
+        hold("p", key=1).__enter__()
+
+
+def test_a_long_wait_is_rounded_up_and_given_in_the_current_time_zone(client, clock):
+    make_policy("p", "1/hour", routes="/**")
+    clock.tick(1)
+    client.get("/plain")
+    for zone, said in {"Europe/Berlin": "2:01 p.m. (CET)", "Asia/Tokyo": "10:01 p.m. (JST)"}.items():
+        with timezone.override(zone):
+            assert client.get("/plain").json()["detail"].endswith(f"Jan. 1, 2030, {said}.")
+            assert client.get("/plain", headers=BROWSER).text.count(said) == 1
 
 
 def test_the_headers_describe_the_budget_with_the_fewest_left(client):

@@ -178,7 +178,7 @@ class _Watcher:
         assert state.decision and state.refusal
         ours = state.decision.retry_after
         if wait and ours and wait > ours:
-            state.set_refusal(state.refusal.lasting(round(wait * 1000)))
+            state.set_refusal(state.refusal.lasting(round(wait * 1000), state.decision.now_ms))
         if not hook.__module__.startswith("rest_framework."):
             try:
                 hook(self._view, request, wait)

@@ -58,7 +58,7 @@ def document(
     # The responder is asked to answer a made-up request, so a site's own is described as well as ours.
     responder = match.responder
     spent = [replace(budgets[0], verdict=budgets[0].verdict._replace(refused=True)), *budgets[1:]]
-    refusal = Refusal.over_budget(spent[0], spent, "f" * 32)
+    refusal = Refusal.over_budget(spent[0], spent, "f" * 32, 0)
     decision = Decision(0, spent, refusal)
     refused = refusal_response(responder, request, decision, refusal)
     add_headers(responder, request, decision, refused)

@@ -4,17 +4,20 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from functools import lru_cache
 from typing import Any
 
-from django.utils.translation import get_language, gettext, ngettext
+from django.utils.formats import date_format
+from django.utils.timezone import get_current_timezone
+from django.utils.translation import get_language, gettext, gettext_noop, ngettext
 
 from ratelimits.core.orders import NEVER, Order, Verdict
 from ratelimits.core.policies import PolicySpec
 from ratelimits.core.rates import Rate
 
 _UNANSWERED = Verdict()
+_LONG_SECONDS = 120  # A longer wait is given as a date and time.
 
 
 def whole_seconds(milliseconds: int) -> int:
@@ -109,7 +112,7 @@ class Refusal:
     user_pk: str = field(default="", repr=False)
 
     @classmethod
-    def over_budget(cls, worst: Budget, budgets: list[Budget], request_id: str) -> "Refusal":
+    def over_budget(cls, worst: Budget, budgets: list[Budget], request_id: str, now_ms: int) -> "Refusal":
         policy = worst.policy
         wait = worst.verdict.wait
         if wait == NEVER:
@@ -120,23 +123,70 @@ class Refusal:
         for budget in budgets:
             if budget.verdict.wait > wait and not _comes_back(budget):
                 wait = budget.verdict.wait
-        title, message = _too_many(get_language(), policy.message, whole_seconds(wait))
+        title, message = _explain(worst, wait, now_ms)
         return cls(429, policy.code, message, wait, policy.name, worst, request_id, title)
 
-    def lasting(self, wait_ms: int) -> "Refusal":
+    def lasting(self, wait_ms: int, now_ms: int) -> "Refusal":
         """The same refusal by a budget, with another wait."""
         assert self.budget
-        _, message = _too_many(get_language(), self.budget.policy.message, whole_seconds(wait_ms))
+        _, message = _explain(self.budget, wait_ms, now_ms)
         return replace(self, message=message, wait_ms=wait_ms)
 
 
+def _cause(budget: Budget, is_long_wait: bool) -> str:
+    """Why it refused, untranslated, or nothing if there were simply too many requests."""
+    if budget.banned_until:
+        return gettext_noop("You are temporarily banned for going over a limit.")
+    is_quota = budget.rate.seconds > _LONG_SECONDS and budget.policy.is_durable
+    if not (is_quota or is_long_wait or budget.is_slot):
+        return ""
+    if budget.verdict.busy:
+        return gettext_noop("Requests that are still in progress fill the limit.")
+    if 0 < budget.remaining < budget.order.cost:
+        return gettext_noop("This request costs %(cost)s, and you have only %(left)s left.")
+    return gettext_noop("Your quota is used up.") if is_quota else ""
+
+
+def _explain(budget: Budget, wait_ms: int, now_ms: int) -> tuple[str, str]:
+    """A 429's title and message."""
+    own = budget.policy.message
+    seconds = whole_seconds(wait_ms)
+    is_long_wait = seconds > _LONG_SECONDS
+    cause = "" if own else _cause(budget, is_long_wait)
+    if is_long_wait and not own:
+        minute = math.ceil((now_ms + wait_ms) / 60_000)
+        title, message = _try_again_at(get_language(), cause, minute, get_current_timezone())
+    else:
+        title, message = _try_again_in(get_language(), own, cause, seconds)
+    has_figures = "%" in cause
+    if has_figures:
+        message %= {"cost": f"{budget.order.cost:,}", "left": f"{budget.remaining:,}"}
+    return title, message
+
+
+# Translating anew would double the cost of refusing a flood, so these two are cached by language.
 @lru_cache(maxsize=1024)
-def _too_many(language: str | None, message: str, seconds: int) -> tuple[str, str]:
-    """A 429's title and message. Translating them anew would double the cost of refusing a flood."""
-    usual = ngettext(
-        "Too many requests. Try again in %d second.", "Too many requests. Try again in %d seconds.", seconds
-    )
-    return gettext("Too Many Requests"), gettext(message) if message else usual % seconds
+def _try_again_in(language: str | None, own: str, cause: str, seconds: int) -> tuple[str, str]:
+    if own:
+        message = gettext(own)
+    elif cause:
+        advice = ngettext("Try again in %d second.", "Try again in %d seconds.", seconds) % seconds
+        message = f"{gettext(cause)} {advice}"
+    else:
+        message = ngettext(
+            "Too many requests. Try again in %d second.", "Too many requests. Try again in %d seconds.", seconds
+        )
+        message %= seconds
+    return gettext("Too Many Requests"), message
+
+
+@lru_cache(maxsize=1024)
+def _try_again_at(language: str | None, cause: str, minute: int, zone: tzinfo) -> tuple[str, str]:
+    moment = datetime.fromtimestamp(minute * 60, zone)
+    advice = gettext("You can try again at %(when)s (%(zone)s).")
+    advice %= {"when": date_format(moment, "DATETIME_FORMAT"), "zone": moment.tzname()}
+    reason = gettext(cause) if cause else gettext("Too many requests.")
+    return gettext("Too Many Requests"), f"{reason} {advice}"
 
 
 def _comes_back(budget: Budget) -> bool:

@@ -114,7 +114,7 @@ class Limiter:
         decision = Decision(now, enforced, charges.refusal, charges.budgets)
         request_ids = self._recorder.record(charges, now) if self._recorder and charges.action is Action.CHARGE else {}
         if charges.refused and (worst := longest_wait(enforced)):
-            decision.refusal = Refusal.over_budget(worst, enforced, request_ids.get(worst.policy.name, ""))
+            decision.refusal = Refusal.over_budget(worst, enforced, request_ids.get(worst.policy.name, ""), now)
         return decision
 
     async def read(self, charges: Charges, *, aio: bool) -> int:

@@ -58,7 +58,7 @@ class RequestState:
             budgets = list({budget.key: budget for budget in (*self.decision.budgets, *decision.budgets)}.values())
             refusal = decision.refusal or self.refusal
             if refusal and refusal.budget:  # The retry has to pass all of the budgets.
-                refusal = Refusal.over_budget(refusal.budget, budgets, refusal.request_id)
+                refusal = Refusal.over_budget(refusal.budget, budgets, refusal.request_id, decision.now_ms)
             self._counted = self._counted or list(self.decision.counted)
             self._counted += decision.counted
             decision = Decision(decision.now_ms, budgets, refusal, self._counted)

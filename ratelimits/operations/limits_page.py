@@ -137,7 +137,7 @@ class _Sample:
         spent = replace(
             self.budget, verdict=Verdict(refused=True, used=limit.rate.capacity, wait=wait, reset_at=_NOW + wait)
         )
-        refusal = Refusal.over_budget(spent, [spent], "0123456789abcdef" * 2)
+        refusal = Refusal.over_budget(spent, [spent], "0123456789abcdef" * 2, _NOW)
         decision = Decision(_NOW, [spent], refusal)
         self.refusal = refusal_response(responder, self.request, decision, refusal)
         add_headers(responder, self.request, decision, self.refusal)
