@@ -20,6 +20,7 @@ from ratelimits.core.addresses import UNIX, Proxies
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import NAMED_PARTS, PLAIN_PARTS, parse_name
 from ratelimits.core.routes import Route
+from ratelimits.core.subjects import Subject
 
 MAX_PROXIES = 20
 PRIVATE_NETWORKS = (
@@ -41,6 +42,7 @@ class Conf:
     trusted_proxy_count: int | None = None  # None if NUM_PROXIES does not give it either.
     trusted_proxies: tuple[str, ...] = PRIVATE_NETWORKS
     keys: Mapping[str, Callable[[Any], str | int | None]] = field(default_factory=dict)
+    readable_keys: frozenset[str] = frozenset()
     costs: Mapping[str, Callable[[Any], int]] = field(default_factory=dict)
     tier: Callable[[Any], str | None] | None = None
     plans: Mapping[str, Callable[[str], object]] = field(default_factory=dict)
@@ -50,6 +52,10 @@ class Conf:
     @cached_property
     def proxies(self) -> Proxies:
         return Proxies(self.trusted_proxy_count or 0, self.trusted_proxies)
+
+    def hides(self, subject: Subject) -> bool:
+        """Whether a key's value is kept only as a fingerprint, wherever it comes from."""
+        return subject.may_be_secret and subject.kind not in self.readable_keys
 
 
 def _require(holds: bool, wanted: str) -> None:
@@ -132,6 +138,12 @@ def _keys(value: Any) -> Any:
     return keys
 
 
+def _names(value: Any) -> Any:
+    is_list = isinstance(value, list | tuple | set | frozenset)
+    _require(is_list and all(isinstance(item, str) for item in value), "a list of names from KEYS")
+    return frozenset(value)
+
+
 def _responders(value: Any) -> Any:
     _require(
         isinstance(value, Mapping) and all(isinstance(route, str) for route in value),
@@ -149,6 +161,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "TRUSTED_PROXY_COUNT": _proxy_count,
     "TRUSTED_PROXIES": _proxies,
     "KEYS": _keys,
+    "READABLE_KEYS": _names,
     "COSTS": _functions,
     "TIER": _function,
     "PLANS": _functions,
@@ -181,6 +194,8 @@ def read_settings() -> tuple[Conf, list[str]]:
                 f"RATELIMITS['PLANS'] is not valid. {quote(name)} must be 'user' or a name from KEYS. "
                 f"Use one of: {', '.join(known)}."
             )
+        for name in sorted(set(values.get("readable_keys", ())).difference(values.get("keys", ()))):
+            problems.append(f"RATELIMITS['READABLE_KEYS'] is not valid. {quote(name)} must be a name from KEYS.")
     drf_count = getattr(settings, "REST_FRAMEWORK", {}).get("NUM_PROXIES")
     if "TRUSTED_PROXY_COUNT" not in given and drf_count is not None:
         try:

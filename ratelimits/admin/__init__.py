@@ -4,7 +4,7 @@ from typing import Any
 
 from django.contrib import admin
 
-from ratelimits.admin.console.index import Activity, PageAdmin, Usage
+from ratelimits.admin.console.index import Activity, PageAdmin, Quotas, Usage
 from ratelimits.admin.history import ChangeAdmin
 from ratelimits.admin.lockout import LockoutRuleAdmin, SignInCounterAdmin
 from ratelimits.admin.overrides import OverrideAdmin
@@ -22,6 +22,7 @@ _ADMINS: dict[Any, Any] = {
     LockoutRule: LockoutRuleAdmin,
     SignInCounter: SignInCounterAdmin,
     Activity: PageAdmin,
+    Quotas: PageAdmin,
     Usage: PageAdmin,
 }
 

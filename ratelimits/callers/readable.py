@@ -32,10 +32,12 @@ def readable_values(caller: Caller) -> Iterator[tuple[str, str]]:
 
 def _is_readable(caller: Caller, part: str, value: str) -> bool:
     """Whether the value of a KEYS function or of a URL's argument is a name, such as a team's, and no credential."""
-    if part.startswith(FIELD_PARTS) or names_a_secret(part) or Subject(part, value).may_be_secret:
-        return False
     # An operator must be able to type it, and a value that starts with "#" would be taken for a fingerprint.
     if not value.isprintable() or value != value.strip() or value[:1] in "#":
+        return False
+    if part in caller.rules.conf.readable_keys:
+        return True
+    if part.startswith(FIELD_PARTS) or names_a_secret(part) or Subject(part, value).may_be_secret:
         return False
     request = caller.http or caller.current_request
     if request is None:

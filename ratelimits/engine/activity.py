@@ -17,7 +17,7 @@ from ratelimits.callers.readable import readable_values
 from ratelimits.conf import get_conf
 from ratelimits.core.decision import Budget, Refusal
 from ratelimits.engine import activity_documents as documents
-from ratelimits.engine.activity_documents import ALLOWED, MINUTE, REFUSED, WOULD_REFUSE, Batch, LowBudget, Refused
+from ratelimits.engine.activity_documents import ALLOWED, MINUTE, REFUSED, WOULD_REFUSE, Batch, Refused
 from ratelimits.engine.refusal_log import log_refusal
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores import get_store
@@ -29,7 +29,7 @@ if TYPE_CHECKING:  # That module imports this one.
 
 FLUSH_EVERY = 2.0
 ID_LENGTH = 16  # Of a record's id: too long for two callers to meet on one, by chance or by design.
-_MOST_RECORDS = 1000  # Of refusals, and of low budgets, in one batch.
+_MOST_RECORDS = 1000  # Of refusals in one batch.
 _MOST_UNSENT = 500
 
 # Each is given every batch's counts once, on the flushing thread. Optional integrations add to this.
@@ -86,7 +86,8 @@ class Recorder:
         for budget in charges.budgets:
             name = budget.policy.name
             if budget.verdict.refused and name not in request_ids:
-                request_ids[name] = self._record_refusal(caller, policies[name], budget.idents, 429, now)
+                cost = budget.order.cost
+                request_ids[name] = self._record_refusal(caller, policies[name], budget.idents, 429, now, cost)
                 if not budget.order.shadow:
                     answer = 429
         if refusal := charges.refusal:
@@ -96,7 +97,9 @@ class Recorder:
         self._count_request(caller.http or caller.current_request, now // MINUTE, answer)
         return request_ids
 
-    def _record_refusal(self, caller: Caller, policy: LivePolicy | None, idents: str, status: int, now: int) -> str:
+    def _record_refusal(
+        self, caller: Caller, policy: LivePolicy | None, idents: str, status: int, now: int, cost: int = 1
+    ) -> str:
         """Returns the request id. Those of one record all start with its id, so a flood needs only that record."""
         uid = policy.uid if policy else documents.SITE_BLOCK
         shadow = policy is not None and not policy.enforced
@@ -122,6 +125,7 @@ class Recorder:
                 record.values = {found: value for found, value in readable_values(caller) if found in idents}
                 batch.refused[key] = record
             log_refusal(record, policy.name if policy else "", record_id + ending)
+        record.cost = cost
         return record.id + ending
 
     def record_other(self, request: HttpRequest, route: str, refusal: Refusal, now: int) -> None:
@@ -147,13 +151,7 @@ class Recorder:
             self.job.ask()
 
     def record_low(self, budget: Budget, readable: dict[str, str], now: int) -> None:
-        low = self.batches[now // MINUTE].low
-        if len(low) < _MOST_RECORDS:
-            values = {fingerprint: value for fingerprint, value in readable.items() if fingerprint in budget.key}
-            low[budget.key] = LowBudget(
-                budget.key, values, str(budget.rate), budget.limit, budget.remaining, now, budget.reset_ms
-            )
-        self.job.ask()
+        """Does nothing."""
 
     def flush(self) -> bool:
         """Send what has been counted, and return whether all of it went. The rest is kept for the store's return."""

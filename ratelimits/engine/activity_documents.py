@@ -1,12 +1,11 @@
 """The JSON documents in which the store keeps all workers' activity, and how a worker adds to them.
 
-There is one for each minute and each hour, one of recent refusals and one of low budgets. Any key may be absent.
+There is one for each minute and each hour, and one of recent refusals. Any key may be absent.
 
 - ``counts``: ``{uid: [allowed, refused, would refuse]}``
 - ``requests``: ``{answer: count}``, where the answer is `ALLOWED`, `WOULD_REFUSE` or a refusal's status
 - ``missed``: ``{uid: {key part: count}}``, for the requests that a policy could not count
 - ``callers``: a row of `Refused` each
-- ``budgets``: a row of `LowBudget` each
 """
 
 import json
@@ -17,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from hashlib import blake2b
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from ratelimits.conf import get_conf
 from ratelimits.rules.policies import LivePolicy
@@ -27,8 +26,6 @@ MINUTE = 60_000
 HOUR = 3_600_000
 KEEP_SECONDS = {MINUTE: 2 * 3600, HOUR: 8 * 86_400}
 RECENT = "activity:recent"
-LOW = "activity:low"
-_KEEP_LOW_SECONDS = 32 * 86_400
 MOST_CALLERS = 200  # How many rows one document keeps.
 
 # These stand in for a policy's uid, for the refusals that no policy makes.
@@ -58,22 +55,11 @@ class Refused:
     count: int
     last_ms: int
     values: dict[str, str] = field(default_factory=dict)  # What the fingerprints stand for, where that is no secret.
+    cost: int = 1  # Of the latest request.
 
 
 # An hour's document sums the records that agree in these, and names the last caller.
 SAME_ANSWER = attrgetter("policy", "idents", "shadow", "status")
-
-
-class LowBudget(NamedTuple):
-    """A budget as it stood when it reached its policy's ``warn_at``."""
-
-    key: str
-    values: dict[str, str]  # As in `Refused`.
-    rate: str
-    capacity: int
-    left: int
-    at_ms: int
-    reset_ms: int
 
 
 def document_name(span: int, number: int) -> str:
@@ -111,11 +97,6 @@ def records_in(document: Document) -> list[Refused]:
     return records
 
 
-def low_budgets_in(document: Document) -> list[LowBudget]:
-    """The latest first."""
-    return [LowBudget(*row) for row in document.get("budgets", ())]
-
-
 def summed(records: list[Refused], key: Callable[[Refused], object]) -> list[Refused]:
     """Of those with the same key the latest, with the count and the values of all."""
     latest: dict[object, Refused] = {}
@@ -151,7 +132,6 @@ class Batch:
         self.requests: defaultdict[int, int] = defaultdict(int)  # By answer.
         self.missed: defaultdict[tuple[str, str], int] = defaultdict(int)  # By a policy's uid and a key part.
         self.refused: dict[object, Refused] = {}
-        self.low: dict[str, LowBudget] = {}
 
     def edits(self, minute: int) -> Iterator[Edit]:
         hour = minute * MINUTE // HOUR
@@ -160,8 +140,6 @@ class Batch:
         yield edit(document_name(HOUR, hour), KEEP_SECONDS[HOUR], self._add_counts, add_most_refused)
         if self.refused:
             yield edit(RECENT, KEEP_SECONDS[HOUR], partial(self._add_refused, attrgetter("id"), "last_ms"))
-        if self.low:
-            yield edit(LOW, _KEEP_LOW_SECONDS, self._add_low)
 
     def _add_counts(self, document: Document) -> None:
         requests = document["requests"] = requests_in(document)
@@ -181,7 +159,3 @@ class Batch:
             records = summed([*records_in(document), *self.refused.values()], key)
             records.sort(key=attrgetter(rank_by, "last_ms"), reverse=True)
             document["callers"] = [list(vars(each).values()) for each in records[:MOST_CALLERS]]
-
-    def _add_low(self, document: Document) -> None:
-        budgets = {each.key: each for each in low_budgets_in(document)} | self.low
-        document["budgets"] = sorted(budgets.values(), key=attrgetter("at_ms"), reverse=True)[:MOST_CALLERS]

@@ -1,5 +1,7 @@
 """The subcommands that look up or help one caller. Each one's docstring is its help."""
 
+import csv
+from datetime import date
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
@@ -12,6 +14,7 @@ from ratelimits.lockout.pruning import prune
 from ratelimits.management.output import (
     MOST_BUDGETS,
     MOST_REFUSALS,
+    as_text_cell,
     local_time,
     policy_label,
     refusals_table,
@@ -20,17 +23,24 @@ from ratelimits.management.output import (
     table,
 )
 from ratelimits.models.overrides import find_user
-from ratelimits.operations.identity import subject_in
+from ratelimits.operations.identity import current_rules, subject_in
 from ratelimits.operations.override_effects import override_effects
 from ratelimits.operations.overrides import in_words, new_override, remove_overrides, replaced_overrides, set_override
+from ratelimits.operations.quotas import QuotaUsage
 from ratelimits.operations.unlocking import unlock_counters, unlock_user
 from ratelimits.operations.usage import Usage, reset
+
+_CUSTOMERS_AT_ONCE = 500
 
 
 def add_subcommands(add: Any) -> None:
     any_subject = "a user name, an e-mail address, an IP address or range, a request ID, or a key such as team:acme"
     parser = add("usage", show_usage)
-    parser.add_argument("subject", help=f"{any_subject}; or a text that holds one, such as a whole response")
+    whom = parser.add_mutually_exclusive_group()
+    whom.add_argument("subject", nargs="?", help=f"{any_subject}; or a text that holds one, such as a whole response")
+    whom.add_argument("--policy", metavar="NAME", help="the quota to list with --csv")
+    parser.add_argument("--csv", action="store_true", help="list every customer's usage, the largest first")
+    parser.add_argument("--on", metavar="DATE", type=date.fromisoformat, help="with --csv: a day in the period")
     parser.add_argument("--all", action="store_true", help="do not shorten the lists")
 
     parser = add("reset", reset_budgets)
@@ -53,12 +63,31 @@ def add_subcommands(add: Any) -> None:
     add("prune", prune_counters)
 
 
-def show_usage(command: BaseCommand, subject: str, **options: Any) -> None:
-    """Show what holds a caller back: locks, overrides and budgets. It spends nothing."""
+def _write_customers(command: BaseCommand, usage: QuotaUsage) -> None:
+    totals = list(usage.totals)
+    writer = csv.writer(command.stdout, lineterminator="\n")
+    writer.writerow(["customer", "used", "limit", "plan", "starts", "ends"])
+    for start in range(0, len(totals), _CUSTOMERS_AT_ONCE):
+        for each in usage.customers(totals[start : start + _CUSTOMERS_AT_ONCE]):
+            name = as_text_cell(" ".join(each.subjects))
+            plan = as_text_cell(each.plan)
+            writer.writerow([name, each.used, each.limit, plan, each.record.starts, each.record.ends])
+
+
+def show_usage(command: BaseCommand, subject: str | None, **options: Any) -> None:
+    """Show what holds a caller back, or how much each customer has used of a quota. It spends nothing."""
+    if subject is None and options["csv"]:
+        _write_customers(command, QuotaUsage(current_rules(), options["policy"], options["on"]))
+        return
+    if subject is None or options["csv"] or options["on"]:
+        raise CommandError(_("Give either a subject, or --policy NAME --csv [--on DATE]."))
     usage = Usage(subject_in(subject))
     say(command, _("Caller: %(caller)s", caller=" ".join(usage.subjects)), _("Tier: %(tier)s", tier=usage.tier))
     say(command, *usage.obstacles)
-    if not (usage.obstacles or usage.stores.outage):
+    if usage.is_stranger:
+        say(command, _("Nothing is known of %(caller)s: no use, refusal or override.", caller=usage.subjects[0]))
+        say(command, *(_("Did you mean %(caller)s?", caller=each) for each in usage.similar))
+    elif not (usage.obstacles or usage.stores.outage):
         say(command, _("No lock, block or reached limit was found."))
     sign_ins = (
         (kind, each.failures, local_time(each.locked_until) if each.locked_until else _("not locked"))
@@ -76,10 +105,11 @@ def show_usage(command: BaseCommand, subject: str, **options: Any) -> None:
             gauge.next_request,
             local_time(gauge.resets_at),
             _("%(name)s (shared)", name=gauge.name) if gauge.shared else gauge.name,
+            gauge.amount_used,
         )
         for gauge in usage.gauges[:most]
     )
-    head = _("Policy"), _("Limit"), _("Remaining"), _("Next request"), _("Fully reset at"), _("Counted for")
+    head = _("Policy"), _("Limit"), _("Remaining"), _("Next request"), _("Fully reset at"), _("Counted for"), _("Used")
     table(command, _("Budgets"), head, budgets)
     say_more(command, usage.gauges, most)
     refusals_table(command, _("Recent refusals"), usage.refusals, most and MOST_REFUSALS)

@@ -74,7 +74,7 @@ def show_activity(command: BaseCommand, last: str, policy: str | None, **options
     table(command, str(found.span.label), head, rows)
     say(command, *(_("Policy %(name)s", name=each.name) + f": {words}" for each, words in found.uncounted.items()))
     most = None if options["all"] else MOST_REFUSALS
-    bans, near = bans_in_force(rules, only), found.near_a_limit()
+    bans = bans_in_force(rules, only)
     banned = ((each.name, each.policy.name, each.why, local_time(each.banned_until)) for each in bans[:most])
     table(command, _("Bans in force"), (_("Caller"), _("Policy"), _("State"), _("Banned until")), banned)
     say_more(command, bans, most)
@@ -83,14 +83,6 @@ def show_activity(command: BaseCommand, last: str, policy: str | None, **options
         say(command, "  " + _("Counted since %(time)s.", time=local_time(found.most_refused_since)))
     if found.unlisted:
         say(command, "  " + _("Refusals of callers who were too many to keep: %(count)d.", count=found.unlisted))
-    warned = (
-        (" ".join(subjects) or _("everyone"), warning.name, budget.rate, local_time(at), budget.left)
-        for budget, warning, subjects, at in near[:most]
-    )
-    table(
-        command, _("Near a limit"), (_("Counted for"), _("Policy"), _("Limit"), _("Warned at"), _("Left then")), warned
-    )
-    say_more(command, near, most)
     refusals_table(command, _("Recent refusals"), found.recent, most)
     say(command, "", *Stores().notes)
 

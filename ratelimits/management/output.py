@@ -1,5 +1,6 @@
 """The subcommands' files, and text for a terminal, which nothing that a caller sent can steer."""
 
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -18,6 +19,8 @@ from ratelimits.rules.cache import get_rules
 from ratelimits.rules.policies import LivePolicy
 
 MOST_REFUSALS, MOST_BUDGETS = 25, 200  # Rows, without --all.
+# Where a spreadsheet would start a formula. In some countries it splits cells at semicolons.
+_FORMULA = re.compile(r"(^|;)(?= *[-=+@])")
 
 
 def open_file(stack: ExitStack, path: str) -> Any:
@@ -38,6 +41,11 @@ def table(command: BaseCommand, title: str, head: Sequence[str], rows: Iterable[
         cells.insert(0, [each.upper() for each in head])
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         say(command, "", title, *(f"  {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in cells))
+
+
+def as_text_cell(text: str) -> str:
+    """For a CSV file. An apostrophe makes a spreadsheet take what follows it as text."""
+    return _FORMULA.sub(r"\1'", printable(text))
 
 
 def local_time(moment: datetime | None) -> str:

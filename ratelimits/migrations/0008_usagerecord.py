@@ -32,7 +32,7 @@ class Migration(migrations.Migration):
                 "indexes": [
                     models.Index(fields=["idents"], name="ratelimits_usage_idents"),
                     models.Index(fields=["policy_uid", "ends"], name="ratelimits_usage_policy"),
-                    models.Index(fields=["policy"], name="ratelimits_usage_name"),
+                    models.Index(fields=["policy", "ends"], name="ratelimits_usage_name"),
                 ],
             },
         ),

@@ -142,13 +142,18 @@ def stored_subject(
         from ratelimits.callers.credentials import find_key, key_ident  # That package imports the models.
 
         return Subject(kind, key_ident(find_key(subject.value) or subject.value, salt()))
-    return Subject(kind, Subject(kind, value).ident(salt()) if subject.may_be_secret else value)
+    return Subject(
+        kind, Subject(kind, value).ident(salt()) if get_conf().hides(Subject(kind, subject.value)) else value
+    )
 
 
 def former_subjects(text: str) -> list[str]:
-    """What version 0.2 stored for the sign-in token that an operator typed, if it is one."""
+    """What else may be stored for a subject: its form before READABLE_KEYS named it, or 0.2's for a sign-in token."""
     from ratelimits.callers.credentials import find_key, row_ident
 
+    kind, _colon, value = text.strip().partition(":")
+    if kind in get_conf().readable_keys:
+        return [f"{kind}:{Subject(kind, _in_tenant(value)).ident(current_salt())}"]
     token = find_key(text.strip().removeprefix("api_key:"))
     return [f"api_key:{row_ident(token, current_salt())}"] if token else []
 

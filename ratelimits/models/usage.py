@@ -51,7 +51,7 @@ class UsageRecord(models.Model):
         indexes = [
             models.Index(fields=["idents"], name="ratelimits_usage_idents"),
             models.Index(fields=["policy_uid", "ends"], name="ratelimits_usage_policy"),
-            models.Index(fields=["policy"], name="ratelimits_usage_name"),
+            models.Index(fields=["policy", "ends"], name="ratelimits_usage_name"),
         ]
 
     def __str__(self) -> str:

@@ -18,17 +18,14 @@ from ratelimits.engine.activity_documents import (
     ALLOWED,
     HOUR,
     LOCKOUT,
-    LOW,
     MINUTE,
     MISSING_POLICY,
     RECENT,
     SAME_ANSWER,
     SITE_BLOCK,
     WOULD_REFUSE,
-    LowBudget,
     Refused,
     document_name,
-    low_budgets_in,
     parse_document,
     records_in,
     requests_in,
@@ -143,9 +140,8 @@ class Activity:
         hours = [document_name(HOUR, number) for number in range(self._since // HOUR, last // HOUR + 1)]
         steps = [document_name(span.step, number) for number in numbers]
         names = [*dict.fromkeys(hours + steps)]
-        documents = read_documents([RECENT, LOW, *names])
+        documents = read_documents([RECENT, *names])
         self.recent = [each for each in self._records(next(documents)) if each.last_ms >= self._since]
-        self._low = low_budgets_in(next(documents))
         self._counts: list[dict[str, list[int]]] = []  # For each minute or hour, by uid.
         self._requests: list[dict[str, int]] = []  # For each minute or hour, by answer.
         self._missed: defaultdict[str, Counter[str]] = defaultdict(Counter)  # By uid and key part.
@@ -200,17 +196,6 @@ class Activity:
             for uid, policy in self._live.items()
             if uid in self._missed and policy.spec.mode != OFF and not any(uid in step for step in self._counts)
         }
-
-    def near_a_limit(self) -> list[tuple[LowBudget, LivePolicy, list[str], datetime]]:
-        """The budgets that reached their ``warn_at`` in the span, or before it and have not expired since."""
-        now = now_ms()
-        low = [(each, *split_key(each.key)) for each in self._low if each.at_ms >= self._since or each.reset_ms > now]
-        users = user_names(idents for _budget, _uid, idents in low)
-        return [
-            (budget, policy, subjects_of(policy, idents, users | budget.values), as_datetime(budget.at_ms))
-            for budget, uid, idents in low
-            if (policy := self._live.get(uid))
-        ]
 
 
 def _uncounted_in_words(missed: Counter[str]) -> str:

@@ -44,6 +44,8 @@ class Gauge:
     subjects: list[str] = field(default_factory=list)  # Whose it is. Empty if everyone shares it.
     shared: bool = False  # With callers other than the one who was looked up.
     left: int = 0
+    amount_used: int = 0  # As the customer is told. It may be over the limit, and a ban does not raise it.
+    refused_cost: int = 1  # Of the request that this budget refused last.
     wait: int = 0  # Seconds until the next request fits.
     resets_at: datetime | None = None
     banned_until: datetime | None = None
@@ -75,8 +77,13 @@ class Gauge:
 
     @property
     def next_request(self) -> str:
-        if not self.wait or not self.policy.enforced:
+        if not self.policy.enforced:
             return _("allowed now")
+        if not self.wait:
+            spec = self.policy.spec
+            # Code chooses the cost under a quota that has no routes.
+            costs_vary = spec.cost or self.refused_cost > 1 or (spec.is_durable and not spec.routes)
+            return _("only if it costs %s or less") % f"{self.left:,}" if costs_vary else _("allowed now")
         if self.terms.basis == UNKNOWN and not self.banned_until:
             return _("depends on the tier")
         wait = _("%d s") % self.wait if self.wait < 120 else timesince(as_datetime(0), as_datetime(self.wait * 1000))
@@ -144,6 +151,7 @@ class Stores:
             run_sync(self._limiter.read(peeks.part(peeks.budgets[start : start + BATCH]), aio=False))
         for gauge, budget in zip(gauges, peeks.budgets, strict=True):
             gauge.left = budget.remaining
+            gauge.amount_used = budget.verdict.used
             gauge.wait = whole_seconds(budget.wait_ms)
             gauge.resets_at = as_datetime(budget.reset_ms) if gauge.used else None
             gauge.banned_until = as_datetime(budget.banned_until) if budget.banned_until else None

@@ -203,7 +203,7 @@ def _add_subject(who: Identity, rules: RuleSet, subject: Subject) -> None:
         if kind == "user":
             who.idents["user_or_ip"] = value
         subject = Subject(kind, value)
-        if kind not in rules.conf.keys or subject.may_be_secret:
+        if kind not in rules.conf.keys or rules.conf.hides(subject):
             subject = Subject(kind, (kind == "api_key" and credentials.public_name(who.key)) or who.idents[kind])
     who.subjects.append(str(subject))
 

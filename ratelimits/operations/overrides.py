@@ -114,7 +114,8 @@ def new_override(
 
 def replaced_overrides(new: Override, user: Any = None) -> list[Override]:
     """The subject's like ones. A rate or tier that outlasts the new one stays, and counts again after it."""
-    alike = list(Override.objects.filter(subject=new.subject, action=new.action, policy=new.policy))
+    subjects = [new.subject, *former_subjects(new.subject)]
+    alike = list(Override.objects.filter(subject__in=subjects, action=new.action, policy=new.policy))
     longer = [old for old in alike if _end(old) > _end(new)]
     if new.action in (RATE, TIER):
         alike, longer = [old for old in alike if old not in longer], []

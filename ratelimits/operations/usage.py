@@ -10,7 +10,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
 from ratelimits.callers.caller import UNKNOWN, Caller
-from ratelimits.callers.plans import UNKNOWN_PLAN
+from ratelimits.callers.plans import NO_PLAN, UNKNOWN_PLAN
 from ratelimits.callers.readable import names_a_secret, readable_values
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import NAMED_PARTS, OFF, PLAIN_PARTS, parse_text
@@ -21,7 +21,7 @@ from ratelimits.engine.evaluator import evaluate, site_wide_block, terms
 from ratelimits.engine.limiter import get_limiter
 from ratelimits.lockout.accounts import name_accounts, name_fields
 from ratelimits.lockout.service import failing_counters, is_on, user_accounts
-from ratelimits.models import Override, Policy
+from ratelimits.models import Override, Policy, UsageRecord
 from ratelimits.models.overrides import USER_KEY, name_subjects, user_subject
 from ratelimits.operations.activity import by_uid, kept_refusals, subjects_of
 from ratelimits.operations.budgets import BATCH, Gauge, Pairs, Stores, name_gauges
@@ -193,6 +193,10 @@ class Usage(_Search):
         self.overrides = list(in_force.select_related("policy", "tier"))
         name_subjects(self.overrides)
         self.obstacles = list(self._obstacles())
+        self.is_stranger = self._is_stranger()
+        self.similar = self._similar_subjects() if self.is_stranger else []
+        if self.is_stranger and (self.similar or not self._has_plan()):
+            self.gauges = []
 
         self.notes += [str(self.unknown)] if self.unknown else []
         unanswered = _("The site's function for %s needs a real request, so what depends on it may be missing here.")
@@ -200,6 +204,27 @@ class Usage(_Search):
         if not who.network:
             note = _("Limits and blocks on an IP address are not shown here. Look up the address or a request ID.")
             self.notes.append(note)
+
+    def _is_stranger(self) -> bool:
+        """Whether the subject is a key's value that has left no trace. Any typo would have a full budget."""
+        who = self.who
+        is_key = bool(who.idents) and who.idents.keys() <= self.rules.conf.keys.keys()
+        has_trace = self.refusals or self.overrides or any(gauge.used for gauge in self.gauges)
+        if not is_key or has_trace or self.stores.outage:
+            return False
+        return not UsageRecord.objects.filter(idents__in=who.own).exists()
+
+    def _has_plan(self) -> bool:
+        idents = self.who.idents
+        return any(self.caller.plan(name, idents[name]) != NO_PLAN for name in idents.keys() & self.rules.conf.plans)
+
+    def _similar_subjects(self) -> list[str]:
+        """Known ones that differ from the subject only in case."""
+        typed = self.subjects[0]
+        records = UsageRecord.objects.filter(customer__iexact=typed).order_by()
+        if recorded := list(records.values_list("customer", flat=True)[:1]):
+            return recorded
+        return [typed.lower()] if typed != typed.lower() and not Usage(typed.lower()).is_stranger else []
 
     def _read_gauges(self) -> list[Gauge]:
         """The emptiest first."""
@@ -210,6 +235,9 @@ class Usage(_Search):
                 shared = self._is_shared(policy, idents)
                 gauges += [Gauge(policy, idents, limit, held, shared=shared) for limit in held.limits]
         self.stores.read(gauges)
+        costs = {(each.policy, each.idents): each.cost for each in reversed(self.refusals) if each.status == 429}
+        for gauge in gauges:
+            gauge.refused_cost = costs.get((gauge.policy.uid, gauge.idents), 1)
         gauges = [gauge for gauge in gauges if gauge.used or self._is_expected(gauge)]
         return sorted(gauges, key=lambda gauge: (gauge.left / gauge.capacity, not gauge.why))
 
@@ -254,10 +282,10 @@ class Usage(_Search):
             yield words % ", ".join(spent)
         for name in dict.fromkeys(gauge.policy.name for gauge in empty if gauge.policy.name not in spent):
             yield _("Has reached an ordinary limit of the policy %s, but may be in a tier that allows more.") % name
-        policy = refusal.policy if refusal and refusal.record.status == 429 and not refusal.record.shadow else None
-        if policy and policy.spec.cost and policy.name not in spent and any(each.policy is policy for each in used):
-            words = _("The policy %s counts requests by size, and refuses one that needs more than is left.")
-            yield words % policy.name
+        for gauge in used:
+            if 0 < gauge.left < gauge.refused_cost:
+                words = _("The policy %(name)s last refused a request that needed %(cost)s, and only %(left)s is left.")
+                yield words % {"name": gauge.policy.name, "cost": f"{gauge.refused_cost:,}", "left": f"{gauge.left:,}"}
 
 
 def subject_for_url(pasted: str) -> str:
@@ -270,7 +298,7 @@ def subject_for_url(pasted: str) -> str:
         return subject
     for part, ident in who.idents.items():
         value = who.values.get(ident, "")
-        is_name = "@" in value or part in ("route", *rules.conf.plans)
+        is_name = "@" in value or part in ("route", *rules.conf.plans, *rules.conf.readable_keys)
         if value and not is_name and (names_a_secret(part) or Subject(part, value).may_be_secret):
             return f"{part}:{ident}"
     return subject

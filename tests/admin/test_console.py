@@ -9,7 +9,7 @@ from tests.helpers import make_policy, statuses
 from tests.support.clients import url
 from tests.support.commands import run
 
-PAGES = ("activity", "usage", "explain", "coverage", "docs", "status")
+PAGES = ("activity", "quotas", "usage", "explain", "coverage", "docs", "status")
 pytestmark = pytest.mark.usefixtures("console_site")
 FILLED = {"q": "alice", "path": "/api/items", "caller": "alice"}
 

@@ -12,7 +12,7 @@ from ratelimits.models import Policy
 from tests.support.urlconfs import urlconf
 
 pytestmark = [pytest.mark.django_db, pytest.mark.urls("tests.support.policy_site")]
-PAGES = {"Activity", "Look up a caller", "Locked accounts"}
+PAGES = {"Activity", "Usage", "Look up a caller", "Locked accounts"}
 
 
 def links(response):
@@ -25,8 +25,8 @@ def links(response):
 @pytest.mark.parametrize(
     ("permission", "shown"),
     [
-        ("view_policy", {"Activity", "Look up a caller"}),
-        ("change_policy", {"Activity", "Look up a caller"}),
+        ("view_policy", {"Activity", "Usage", "Look up a caller"}),
+        ("change_policy", {"Activity", "Usage", "Look up a caller"}),
         ("unlock_signincounter", {"Locked accounts"}),
         ("view_tier", set()),
     ],

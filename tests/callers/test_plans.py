@@ -169,6 +169,7 @@ def test_plans_are_remembered_for_five_seconds_and_for_the_latest_customers(tmp_
 def test_where_only_the_tier_function_could_tell_the_console_says_unknown(configure, alice):
     configure(TIER=f"{views.HERE}.plan")
     tiered()
+    charge("p", key="acme")
     shown = run("usage", "team:acme")
     assert "Tier: unknown: only the site's TIER or key function can tell" in shown
     assert "2/day (tier unknown)" in shown

@@ -20,8 +20,7 @@ from ratelimits.testing import override_policy
 from tests.admin.test_stale_forms import Tab
 from tests.helpers import make_policy, statuses
 from tests.servers import free_port, wait_until
-from tests.support.clients import url
-from tests.support.commands import export_policies, import_policies, run
+from tests.support.commands import export_policies, import_policies
 from tests.support.internals import after_each_store_call
 
 pytestmark = pytest.mark.django_db
@@ -177,22 +176,21 @@ def test_a_task_that_is_cancelled_as_the_store_answers_still_signals(warnings, m
 
 
 @pytest.mark.parametrize(
-    ("per", "key", "shown"),
+    ("per", "key"),
     [
-        (["team"], "acme", "team:acme"),
-        (["user", "team"], ("7", "acme"), "team:acme"),
-        (["ip"], "127.0.0.1", "ip:127.0.0.1"),
-        (["header:X-Team"], None, "header:X-Team:#"),
+        (["team"], "acme"),
+        (["user", "team"], ("7", "acme")),
+        (["ip"], "127.0.0.1"),
+        (["header:X-Team"], None),
     ],
 )
-def test_a_task_that_settles_a_requests_charge_knows_whose_it_is(warnings, site, per, key, shown):
+def test_a_task_that_settles_a_requests_charge_knows_whose_it_is(warnings, site, per, key):
     quota("10/min", per=per)
     request = RequestFactory().get("/", headers={"X-Team": "acme"})
     request.user = User.objects.create(pk=7, username="ann")
     sent = pickle.dumps(charge("quota", request=request))
     settle("quota", decision=pickle.loads(pickle.dumps(pickle.loads(sent))), cost=9)
     assert [(each.request, each.key) for each in warnings] == [(None, key)]
-    assert shown.lower() in run("activity").lower()
     assert (b"acme" in sent) == ("team" in per)
 
 
@@ -226,27 +224,6 @@ def test_a_crossing_during_an_outage_is_signalled_by_the_next_charge(warnings, c
     wait_until(lambda: "is back" in caplog.text)
     spend()
     assert [each.left for each in warnings] == [1]
-
-
-def test_activity_lists_who_is_near_a_limit(admin_client, alice, clock):
-    quota("10/month")
-    make_policy("short", "5/min", per="user", warn_at=100)
-    make_policy("mail", "1/day", per="body:email", warn_at=50)
-    spend(7, "calm")
-    settle("quota", decision=spend(1, "<b>acme"), cost=9)
-    charge("short", key=alice.pk, cost=5)
-    charge("mail", key="ann@example.com")
-    shown = run("activity")
-    assert "url:team:<b>acme quota 10/month calendar 2030-01-01 12:00:00 UTC 1" in shown
-    assert "user:alice short 5/min" in shown
-    assert ("body:email:#" in shown, "ann@" in shown, "calm" in shown) == (True, False, False)
-    assert "alice" not in run("activity", "--policy", "quota")
-    clock.tick(2 * 3600)
-    assert ("acme" in run("activity"), "alice" in run("activity")) == (True, False)
-    assert "alice" in run("activity", "--last", "day")
-    admin_client.force_login(User.objects.get(username="admin"))  # At the clock's time.
-    page = admin_client.get(url("activity")).text
-    assert ("url:team:&lt;b&gt;acme</a>" in page, "1 of 10 left" in page) == (True, True)
 
 
 def test_the_file_and_the_test_helper_have_the_field(warnings):

@@ -224,7 +224,7 @@ def test_a_request_that_was_too_large_for_what_is_left_is_explained(settings, cl
         client.force_login(User.objects.get(username="alice"))
         for _ in range(2):
             answer = client.get("/client/domain-search", {"names": [*range(50)], "extensions": [*"abcd"]})
-        assert "The policy lookups counts requests by size" in run("usage", answer[HEADER])
+        assert "a request that needed 200, and only 100 is left" in run("usage", answer[HEADER])
 
 
 def test_an_override_from_a_teams_refusal_is_for_the_member_who_was_refused(

@@ -16,6 +16,11 @@ class Activity(Policy):
         apps, proxy, verbose_name_plural = _APPS, True, _("Activity")
 
 
+class Quotas(Policy):
+    class Meta:
+        apps, proxy, verbose_name_plural = _APPS, True, _("Usage")
+
+
 class Usage(Policy):
     class Meta:
         apps, proxy, verbose_name_plural = _APPS, True, _("Look up a caller")

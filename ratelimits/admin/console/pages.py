@@ -1,14 +1,15 @@
 """What each page of the console shows."""
 
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
 from inspect import unwrap
 from typing import Any
 
+from django import forms
 from django.core.paginator import Paginator
 from django.http import HttpRequest
 from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy
 
 from ratelimits.admin.console.actions import OverrideForm
 from ratelimits.admin.console.charts import chart, sparklines
@@ -24,6 +25,7 @@ from ratelimits.operations.explain import explain
 from ratelimits.operations.identity import current_rules, find_policy, without_secret
 from ratelimits.operations.limits_page import as_html
 from ratelimits.operations.overrides import in_words, overridable
+from ratelimits.operations.quotas import QuotaUsage
 from ratelimits.operations.status import status
 from ratelimits.operations.usage import Usage, subject_for_url
 from ratelimits.rules.cache import get_rules
@@ -37,7 +39,7 @@ _CALLERS_ON_A_PAGE, _BUDGETS_ON_A_PAGE = 25, 50
 _MOST_SUBJECTS = 10
 
 
-def _page(request: HttpRequest, name: str, rows: Sequence[Any], size: int) -> Any:
+def _page(request: HttpRequest, name: str, rows: Any, size: int) -> Any:
     """Of one of a page's lists. The query's ``list`` says which of them its ``p`` turns."""
     return Paginator(rows, size).get_page(request.GET.get("p") if request.GET.get("list") == name else 1)
 
@@ -71,10 +73,35 @@ def activity_page(request: HttpRequest) -> Context:
         "most_refused": _refusals(request, "most", found.most_refused),
         "recent": _refusals(request, "recent", found.recent),
         "bans": _page(request, "bans", bans_in_force(rules, only), _CALLERS_ON_A_PAGE),
-        "near": _page(request, "near", found.near_a_limit(), _CALLERS_ON_A_PAGE),
         "most_kept": MOST_CALLERS,
         "notes": Stores().notes,
     }
+
+
+class QuotaForm(forms.Form):
+    policy = forms.CharField(label=gettext_lazy("Quota"), widget=forms.Select)
+    q = forms.CharField(label=gettext_lazy("Customer"), required=False, max_length=255)
+    on = forms.DateField(
+        label=gettext_lazy("A day in an earlier period"), required=False, widget=forms.DateInput({"type": "date"})
+    )
+
+
+def quotas_page(request: HttpRequest) -> Context:
+    rules = current_rules()
+    names = [policy.name for policy in rules.policies.values() if policy.is_durable]
+    name = request.GET.get("policy") or min(names, default="")
+    if not name:
+        return {}
+    form = QuotaForm(request.GET.dict() | {"policy": name}, label_suffix="")
+    form.fields["policy"].widget.choices = [(each, each) for each in sorted({*names, name})]
+    if not form.is_valid():
+        return {"form": form}
+    usage = QuotaUsage(rules, name, form.cleaned_data["on"], form.cleaned_data["q"])
+    page = _page(request, "customers", usage.totals, _BUDGETS_ON_A_PAGE)
+    customers = list(usage.customers(page))
+    stores = Stores(rules)
+    stores.read([customer.gauge for customer in customers if customer.gauge])
+    return {"form": form, "page": page, "customers": customers, "notes": filter(None, [stores.outage])}
 
 
 def _without_keys(text: str) -> str:

@@ -21,6 +21,7 @@ from ratelimits.stores.base import StoreError
 
 _PAGES = {
     "activity": (gettext_lazy("Activity"), pages.activity_page),
+    "quotas": (gettext_lazy("Usage"), pages.quotas_page),
     "usage": (gettext_lazy("Look up a caller"), pages.usage_page),
     "explain": (gettext_lazy("Explain a request"), pages.explain_page),
     "coverage": (gettext_lazy("Coverage"), pages.coverage_page),
