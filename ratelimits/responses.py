@@ -124,6 +124,8 @@ class Responder:
         if refusal.wait_ms and refusal.wait_ms >= 60_000:  # The page shows no seconds, so round up.
             moment = as_datetime(decision.now_ms + refusal.wait_ms) + timedelta(seconds=59.999)
             context["retry_at"] = timezone.localtime(moment)
+            if refusal.budget and not refusal.budget.policy.message:
+                context["refusal"] = refusal.lasting(refusal.wait_ms, decision.now_ms, timezone.get_current_timezone())
         try:
             return loader.render_to_string(self.template_name or "", context)
         except TemplateDoesNotExist:  # A site that is all API may have no template engine.

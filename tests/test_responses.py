@@ -79,7 +79,7 @@ FEBRUARY = "You can try again at Feb. 1, 2030, midnight (UTC)."
 def test_the_message_says_why_and_until_when(clock, rates, fields, spent, message):
     make_policy("p", *rates, per="user", **fields)
     charge("p", key=1, cost=spent)
-    with timezone.override("UTC"), pytest.raises(RateLimited) as caught:
+    with pytest.raises(RateLimited) as caught:
         charge("p", key=1, cost=4000)
     assert caught.value.refusal.message == message
 
@@ -90,13 +90,14 @@ def test_the_message_says_that_requests_are_in_progress():
         hold("p", key=1).__enter__()
 
 
-def test_a_long_wait_is_rounded_up_and_given_in_the_current_time_zone(client, clock):
+def test_a_long_wait_is_rounded_up_and_the_page_gives_it_in_the_current_time_zone(client, clock, settings):
+    settings.TIME_ZONE = "Europe/London"
     make_policy("p", "1/hour", routes="/**")
     clock.tick(1)
     client.get("/plain")
     for zone, said in {"Europe/Berlin": "2:01 p.m. (CET)", "Asia/Tokyo": "10:01 p.m. (JST)"}.items():
         with timezone.override(zone):
-            assert client.get("/plain").json()["detail"].endswith(f"Jan. 1, 2030, {said}.")
+            assert client.get("/plain").json()["detail"].endswith("Jan. 1, 2030, 1:01 p.m. (GMT).")
             assert client.get("/plain", headers=BROWSER).text.count(said) == 1
 
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from django.utils.formats import date_format
-from django.utils.timezone import get_current_timezone
+from django.utils.timezone import get_default_timezone
 from django.utils.translation import get_language, gettext, gettext_noop, ngettext
 
 from ratelimits.core.orders import NEVER, Order, Verdict
@@ -126,10 +126,10 @@ class Refusal:
         title, message = _explain(worst, wait, now_ms)
         return cls(429, policy.code, message, wait, policy.name, worst, request_id, title)
 
-    def lasting(self, wait_ms: int, now_ms: int) -> "Refusal":
-        """The same refusal by a budget, with another wait."""
+    def lasting(self, wait_ms: int, now_ms: int, zone: tzinfo | None = None) -> "Refusal":
+        """The same refusal by a budget, with another wait or in another time zone."""
         assert self.budget
-        _, message = _explain(self.budget, wait_ms, now_ms)
+        _, message = _explain(self.budget, wait_ms, now_ms, zone)
         return replace(self, message=message, wait_ms=wait_ms)
 
 
@@ -147,15 +147,15 @@ def _cause(budget: Budget, is_long_wait: bool) -> str:
     return gettext_noop("Your quota is used up.") if is_quota else ""
 
 
-def _explain(budget: Budget, wait_ms: int, now_ms: int) -> tuple[str, str]:
-    """A 429's title and message."""
+def _explain(budget: Budget, wait_ms: int, now_ms: int, zone: tzinfo | None = None) -> tuple[str, str]:
+    """A 429's title and message. The site's time zone is the default, since finding the current one is slow."""
     own = budget.policy.message
     seconds = whole_seconds(wait_ms)
     is_long_wait = seconds > _LONG_SECONDS
     cause = "" if own else _cause(budget, is_long_wait)
     if is_long_wait and not own:
         minute = math.ceil((now_ms + wait_ms) / 60_000)
-        title, message = _try_again_at(get_language(), cause, minute, get_current_timezone())
+        title, message = _try_again_at(get_language(), cause, minute, zone or get_default_timezone())
     else:
         title, message = _try_again_in(get_language(), own, cause, seconds)
     has_figures = "%" in cause

@@ -49,11 +49,13 @@ def spent(db, clock, with_or_without_middleware, client):
     heard.clear()
 
 
-@pytest.mark.parametrize(("query", "wait"), [("", "3600"), ("?spent", "86400")])
-def test_the_longest_wait_is_given(client, query, wait):
+@pytest.mark.parametrize(
+    ("query", "wait", "said"), [("", "3600", "Jan. 1, 2030, 1 p.m."), ("?spent", "86400", "Jan. 2, 2030, noon")]
+)
+def test_the_longest_wait_is_given(client, query, wait, said):
     response = client.get(f"/both{query}")
     assert (response.status_code, response["Retry-After"], response.json()["policy"]) == (429, wait, "p")
-    assert wait in response.json()["detail"]
+    assert said in response.json()["detail"]
 
 
 @pytest.mark.parametrize(("query", "words"), [("", "Too many"), ("?silent", "Too many"), ("?own", "Our own words.")])
