@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ratelimits.decorators import ratelimit
     from ratelimits.engine.usage import ausage, usage
     from ratelimits.exceptions import PolicyMissing, RateLimited
+    from ratelimits.operations.grants import agrant, grant
 
 __all__ = [
     "Decision",
@@ -17,12 +18,14 @@ __all__ = [
     "PolicyMissing",
     "RateLimited",
     "acharge",
+    "agrant",
     "ahold",
     "apeek",
     "areset",
     "asettle",
     "ausage",
     "charge",
+    "grant",
     "hold",
     "peek",
     "ratelimit",
@@ -35,7 +38,9 @@ _HOMES = {
     "Plan": "callers.plans",
     "PolicyMissing": "exceptions",
     "RateLimited": "exceptions",
+    "agrant": "operations.grants",
     "ausage": "engine.usage",
+    "grant": "operations.grants",
     "ratelimit": "decorators",
     "usage": "engine.usage",
 }

@@ -56,6 +56,9 @@ class OverrideForm(ConfirmedForm, forms.ModelForm):  # type: ignore[type-arg]
         if field := self.fields.get("expires_at"):
             zone = gettext("The time zone is %s.") % timezone.get_current_timezone_name()
             field.help_text = f"{zone} {field.help_text}"
+        action: Any = self.fields.get("action")
+        if action:  # A grant is made on the customer's page, which knows their period.
+            action.choices = [(value, label) for value, label in action.choices if value != Override.Action.GRANT]
         if field := self.fields.get("policy"):
             cast("forms.ModelChoiceField[Any]", field).empty_label = gettext("All policies")
         if self.typed and (field := self.fields.get("subject")):  # The form may be shown again.
@@ -104,7 +107,7 @@ class OverrideAdmin(HistoryAdmin):
     list_display = ["who", "effect", "scope", "reason", "expires_at", "in_force"]
     list_filter = ["action", ExpiryFilter]
     list_select_related = ["policy", "tier"]
-    search_fields = ["subject", "reason", "policy__name", "tier__name"]
+    search_fields = ["subject", "reason", "grant_id", "policy__name", "tier__name"]
     search_help_text = _("A user's name or e-mail address, an IP address, a key, a reason, a policy or a tier.")
     change_list_template = "admin/ratelimits/list.html"
 
@@ -114,9 +117,12 @@ class OverrideAdmin(HistoryAdmin):
         for override in rows:
             override.note = gettext("Expired.") if _has_expired(override.expires_at) else why_no_effect(override, rules)
 
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return not (obj and obj.is_grant) and super().has_change_permission(request, obj)
+
     def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
         if obj and not self.has_change_permission(request, obj):  # There is no form to put the user's name in.
-            return ["who", "effect", "scope", "reason", "expires_at"]
+            return ["who", "effect", "scope", "reason", "expires_at", *(["grant_id"] if obj.grant_id else [])]
         return ["subject", "action", "rate", "tier", "policy", "reason", "lasts", "expires_at"]
 
     def get_form(self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:
@@ -145,7 +151,7 @@ class OverrideAdmin(HistoryAdmin):
 
     @admin.display(description=_("action"), ordering="action")
     def effect(self, override: Override) -> str:
-        detail = override.rate or override.tier
+        detail = f"{override.amount:,}" if override.is_grant else override.rate or override.tier
         return f"{override.get_action_display()}: {detail}" if detail else override.get_action_display()
 
     @admin.display(description=_("policy"), ordering="policy__name")

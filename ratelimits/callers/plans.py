@@ -1,10 +1,11 @@
 """Customers' plans, without asking the site's function on every request."""
 
 import time
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 
+from ratelimits.core.rates import parse_rates
 from ratelimits.utils.caches import BoundedDict
 from ratelimits.utils.clock import LONG_AGO, is_within
 from ratelimits.utils.log import report
@@ -14,15 +15,21 @@ REMEMBER_SECONDS = 5
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """A customer's tier, and the moment from which their ``calendar`` windows are counted."""
+    """A customer's tier, the moment from which their ``calendar`` windows are counted, and their own limits."""
 
     tier: str | None = None
     started: datetime | None = None
+    limits: Mapping[str, Sequence[str]] = field(default_factory=dict, hash=False)  # By policy name.
 
     def __post_init__(self) -> None:
         started = self.started
         if started is not None and (not isinstance(started, datetime) or started.utcoffset() is None):
             raise ValueError(f"A plan's `started` must be a datetime with a time zone, not {started!r}.")
+        try:
+            for rates in filter(None, self.limits.values()):
+                parse_rates("; ".join(rates))
+        except (AttributeError, TypeError, ValueError) as error:
+            raise ValueError(f"A plan's `limits` must be like {{'tokens': ['1000/month']}}: {error}") from None
 
 
 NO_PLAN = Plan()

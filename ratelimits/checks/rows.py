@@ -103,7 +103,8 @@ def _findings() -> Findings:
 def _check_overrides() -> Findings:
     kinds = {"ip", "user", "api_key", *read_settings()[0].keys}
     # The expiry is read because one that Django cannot convert keeps every rule from loading.
-    rows = Override.objects.values_list("pk", "subject", "action", "rate", "tier", "expires_at")
+    overrides = Override.objects.exclude(action=Override.Action.GRANT)
+    rows = overrides.values_list("pk", "subject", "action", "rate", "tier", "expires_at")
     strays = set()
     for pk, subject, action, rate, tier, _expiry in rows.iterator(2000):
         try:

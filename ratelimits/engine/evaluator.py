@@ -13,7 +13,7 @@ from ratelimits.callers.plans import UNKNOWN_PLAN, Plan
 from ratelimits.core.policies import ANYONE, API_KEY, SIGNED_IN
 from ratelimits.core.rates import AT_ONCE
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER, LiveOverride
-from ratelimits.rules.policies import ORDINARY, LivePolicy, Terms
+from ratelimits.rules.policies import ORDINARY, PLAN, LivePolicy, Terms
 
 _PRECEDENCE = (BLOCK, EXEMPT, RATE, TIER)
 _PART_NEEDED = {SIGNED_IN: "user", API_KEY: "api_key"}  # By a policy's `who`.
@@ -80,21 +80,26 @@ def site_wide_block(caller: Caller) -> LiveOverride | None:
 
 
 def terms(policy: LivePolicy, caller: Caller, key: str | None = None) -> Terms:
-    """Precedence: a block, an exemption, an own rate, a tier, the ordinary limits.
+    """Precedence: a block, an exemption, an own rate, a plan's own limits, a tier, the ordinary limits. Grants add.
 
-    Plans belong to the budget's ``key``, by default the caller's own, so they are the same for whoever asks.
+    Plans and grants belong to the budget's ``key``, by default the caller's own, so they are the same for whoever asks.
     """
-    override = deciding_override(policy, caller.overrides(policy)) if caller.rules.overrides.any else None
-    if not (override or policy.varies):
+    overrides = caller.rules.overrides
+    if not (overrides.any or policy.varies):
         return policy.ordinary_terms
+    key = key or caller.key(policy) or ""
+    override = deciding_override(policy, caller.overrides(policy)) if overrides.any else None
     if override and override.action in (BLOCK, EXEMPT):
         return Terms(override.action, (), override)
-    plans = _plans(policy, caller, key) if policy.plans else []
+    plans = plans_for(policy, caller, key) if policy.plans else []
     if override and override.action == RATE:
         found = Terms(RATE, policy.own_limits(override.rate), override)
     else:
         found = _by_tier(policy, caller, override, plans)
-    return _from_billing_day(found, plans) if plans else found
+    if plans:
+        found = from_billing_day(_with_own_limits(found, policy, plans), plans)
+    grants = overrides.grants(policy.pk, key)
+    return _with_grants(found, grants) if grants else found
 
 
 def deciding_override(policy: LivePolicy, overrides: Sequence[LiveOverride]) -> LiveOverride | None:
@@ -117,8 +122,8 @@ def _is_same_kind(policy: LivePolicy, rates: str) -> bool:
     return not kinds or any((limit.rate.window == AT_ONCE) in kinds for limit in policy.limits)
 
 
-def _plans(policy: LivePolicy, caller: Caller, key: str | None) -> list[Plan]:
-    idents = (key or caller.key(policy) or "").split(",")
+def plans_for(policy: LivePolicy, caller: Caller, key: str) -> list[Plan]:
+    idents = key.split(",")
     if not idents[0] or len(idents) != len(policy.parts):  # The console may have a key from before `per` was edited.
         return []
     return [caller.plan(name, idents[position]) for name, position in policy.plans.items()]
@@ -143,7 +148,25 @@ def _by_tier(policy: LivePolicy, caller: Caller, override: LiveOverride | None, 
     return Terms(UNKNOWN if is_unknown else ORDINARY, policy.limits)
 
 
-def _from_billing_day(found: Terms, plans: list[Plan]) -> Terms:
+def _with_own_limits(found: Terms, policy: LivePolicy, plans: list[Plan]) -> Terms:
+    """Each of a plan's rates replaces the limit of the same period, unless an override has decided the limits."""
+    for plan in plans:
+        rates = plan.limits.get(policy.name)
+        if rates and not found.override:
+            own = policy.own_limits("; ".join(rates))
+            by_period = {limit.rate.seconds: limit for limit in (*found.limits, *own)}
+            return found._replace(basis=PLAN, limits=tuple(by_period.values()) if own else ())
+    return found
+
+
+def _with_grants(found: Terms, grants: list[LiveOverride]) -> Terms:
+    granted = sum(int(each.rate) for each in grants)
+    longest = found.longest
+    limits = tuple(limit.raised_by(granted) if limit is longest else limit for limit in found.limits)
+    return found._replace(limits=limits, granted=granted)
+
+
+def from_billing_day(found: Terms, plans: list[Plan]) -> Terms:
     for plan in plans:
         if plan.started:
             return found._replace(limits=tuple(limit.counted_from(plan.started) for limit in found.limits))

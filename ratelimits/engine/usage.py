@@ -35,17 +35,20 @@ class Usage:
     reset_at: datetime | None  # None for slots, and where nothing is used and no calendar says.
 
 
-def usage(*policies: str, request: Any) -> list[Usage]:
-    """The caller's own budgets, used or not, under these policies or else all. It spends nothing."""
+def usage(*policies: str, request: Any = None, key: Any = None) -> list[Usage]:
+    """The caller's own budgets, used or not, under these policies or else all. It spends nothing.
+
+    Code that has no request names the policies, and gives the value of their ``per`` as ``key``.
+    """
     limiter = get_limiter()
-    peeks = _peeks(limiter.rules, policies, request)
+    peeks = _peeks(limiter.rules, policies, request, key)
     now = run_sync(limiter.read(peeks, aio=False))
     return _report(peeks.budgets, now)
 
 
-async def ausage(*policies: str, request: Any) -> list[Usage]:
+async def ausage(*policies: str, request: Any = None, key: Any = None) -> list[Usage]:
     limiter = await aget_limiter()
-    peeks = await sync_to_async(_peeks)(limiter.rules, policies, request)
+    peeks = await sync_to_async(_peeks)(limiter.rules, policies, request, key)
     now = await limiter.read(peeks, aio=True)
     return _report(peeks.budgets, now)
 
@@ -58,11 +61,13 @@ class _Viewer(Caller):
             super()._failed(error, message)
 
 
-def _peeks(rules: RuleSet, names: Collection[str], request: Any) -> Charges:
+def _peeks(rules: RuleSet, names: Collection[str], request: Any, key: Any) -> Charges:
     """This may load the user and run the site's functions."""
     missing = set(names) - rules.policies.keys()
     if rules.enabled and missing:
         raise PolicyMissing(min(missing))
+    if request is None or key is not None:
+        return _peeks_by_key(rules, names, key)
     caller = _Viewer(rules, request)
     caller.identify()
     own = [each for policy in rules.policies.values() for each in _own_budgets(policy, caller)]
@@ -71,6 +76,17 @@ def _peeks(rules: RuleSet, names: Collection[str], request: Any) -> Charges:
     shown = [each for each in wanted if not _is_replaced(each.policy, policies, caller)]
     shown.sort(key=lambda each: each.key)  # A cluster takes one call for each key.
     return Charges(caller, shown, cost=0, action=Action.PEEK)
+
+
+def _peeks_by_key(rules: RuleSet, names: Collection[str], key: Any) -> Charges:
+    policies = [policy for policy in rules.policies.values() if policy.name in names]
+    if rules.enabled and len({policy.spec.per for policy in policies}) != 1:
+        raise ValueError("Give request=, or give key= and name one or more policies that have the same `per`.")
+    caller = Caller(rules)
+    for policy in policies:
+        caller.supply_key(policy.name, policy.spec.per, key)
+    applying, _ = evaluate(caller, [policy for policy in policies if policy.enforced], set())
+    return Charges(caller, applying, cost=0, action=Action.PEEK)
 
 
 def _own_budgets(policy: LivePolicy, caller: Caller) -> list[Applies]:

@@ -196,9 +196,7 @@ def _may_block(state: RequestState, limiter: Limiter, request: HttpRequest, stag
     overrides = limiter.rules.overrides
     if not (match.needs_identity or overrides.blocks_by_identity):
         return False
-    # An override may give a calendar rate, for which the caller's plan is asked.
-    may_query = overrides.identity_kinds or (overrides.any and limiter.rules.conf.plans)
-    return bool(may_query) or not is_plainly_anonymous(request)
+    return bool(overrides.identity_kinds) or not is_plainly_anonymous(request)
 
 
 def enter_api(state: RequestState, api_request: Any) -> None:

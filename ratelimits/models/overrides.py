@@ -173,6 +173,7 @@ def _stored_subjects(texts: Iterable[str]) -> dict[str, str]:
 
 
 def _store_subjects(overrides: Collection["Override"]) -> None:
+    overrides = [each for each in overrides if not each.is_grant]  # A grant's subject is only for people to read.
     stored = _stored_subjects(each.subject for each in overrides)
     for each in overrides:
         each.subject = stored[each.subject]
@@ -221,6 +222,7 @@ class Override(ValidatedModel):
         EXEMPT = "exempt", _("Exempt from limits")
         RATE = "rate", _("Set a different rate")
         TIER = "tier", _("Put in a tier")
+        GRANT = "grant", _("Add for one period")
 
     subject = models.CharField(
         _("caller"),
@@ -274,11 +276,16 @@ class Override(ValidatedModel):
     expires_at = models.DateTimeField(
         _("ends at"), null=True, blank=True, help_text=_("If empty, the override lasts until you delete it.")
     )
+    # Only a grant has these. `idents` pick its budget, and `grant_id` is what the site's code gave as `id`.
+    amount = models.PositiveBigIntegerField(_("amount"), default=0, db_default=0, editable=False)
+    idents = models.TextField(default="", db_default="", editable=False)
+    grant_id = models.CharField(_("grant ID"), max_length=200, null=True, editable=False)  # noqa: DJ001
 
     objects: ClassVar[OverrideManager] = OverrideManager()
 
     class Meta:
         ordering = ["-pk"]
+        constraints = [models.UniqueConstraint(fields=["policy", "grant_id"], name="ratelimits_unique_grant")]
         verbose_name = _("override")
         verbose_name_plural = _("overrides")
 
@@ -304,6 +311,10 @@ class Override(ValidatedModel):
         if errors:
             raise ValidationError(errors)
 
+    @property
+    def is_grant(self) -> bool:
+        return self.action == self.Action.GRANT
+
     @cached_property
     def shown_subject(self) -> str:
         return shown_subjects([self.subject])[self.subject]
@@ -318,7 +329,7 @@ class Override(ValidatedModel):
         return f"{self.subject}: {self.action}"
 
     def history_values(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("subject", "action", "rate", "reason")} | {
+        return {name: getattr(self, name) for name in ("subject", "action", "rate", "amount", "grant_id", "reason")} | {
             "expires_at": self.expires_at and self.expires_at.replace(microsecond=0),  # As the admin's form keeps it.
             "tier": self.tier and self.tier.name,
             "policy": self.policy and self.policy.name,
@@ -341,7 +352,7 @@ class Override(ValidatedModel):
 def _store_saved_subject(instance: Override, raw: bool, **kwargs: Any) -> None:
     """A signal, since ``loaddata`` goes around ``save()``. A dumped key that KEYS has lost loads as it is."""
     kinds = {kind.lower() for kind in ("ip", "user", "api_key", *get_conf().keys)}
-    if not raw or Subject.parse(instance.subject).kind.lower() in kinds:
+    if not raw or instance.is_grant or Subject.parse(instance.subject).kind.lower() in kinds:
         _store_subjects([instance])
 
 

@@ -20,7 +20,7 @@ from ratelimits.engine.limiter import get_limiter
 from ratelimits.operations.activity import Span, by_uid, kept_refusals, split_key, subjects_of, user_names
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER
-from ratelimits.rules.policies import ORDINARY, LiveLimit, LivePolicy, Terms
+from ratelimits.rules.policies import ORDINARY, PLAN, LiveLimit, LivePolicy, Terms
 from ratelimits.stores import all_stores, get_store
 from ratelimits.stores.base import Store, StoreError
 from ratelimits.stores.failover import FailoverStore
@@ -92,12 +92,19 @@ class Gauge:
     @property
     def why(self) -> str:
         banned = (_("banned") if self.policy.enforced else _("would be banned")) if self.banned_until else ""
-        return ", ".join(filter(None, [terms_in_words(self.terms), banned]))
+        added = _("includes %s added") % f"{self.terms.granted:,}" if self.terms.granted and self.is_longest else ""
+        return ", ".join(filter(None, [terms_in_words(self.terms), added, banned]))
+
+    @property
+    def is_longest(self) -> bool:
+        return self.limit is self.terms.longest
 
 
 def terms_in_words(held: Terms) -> str:
     if held.basis == TIER:
         return (_("tier %s") if held.limits else _("unlimited in tier %s")) % held.tier
+    if held.basis == PLAN:
+        return _("the plan's own limits")
     words = {BLOCK: _("blocked"), EXEMPT: _("exempt"), RATE: _("own rate"), UNKNOWN: _("tier unknown")}
     return words.get(held.basis, "")
 

@@ -64,6 +64,8 @@ def override_effects(
 
 def why_no_effect(override: Override, rules: RuleSet) -> str:
     """For a saved one that has not expired, or "". It makes no query, so it knows nothing of a user's keys."""
+    if override.is_grant:
+        return ""
     if override.is_for_deleted_user:
         return _("No effect: this user has been deleted.")
     others = _in_its_place(override, override.pk, _in_force(override, rules), rules)

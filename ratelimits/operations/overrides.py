@@ -20,7 +20,7 @@ from ratelimits.models.revision import primary_database
 from ratelimits.operations.history import Difference, record_change, record_changes
 from ratelimits.operations.identity import Identity, current_rules, identify
 from ratelimits.rules.loading import RuleSet
-from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER
+from ratelimits.rules.overrides import BLOCK, EXEMPT, GRANT, RATE, TIER
 
 
 def parse_until(text: str) -> datetime | None:
@@ -74,6 +74,7 @@ def in_words(override: Override) -> str:
     what = {
         BLOCK: _("blocked"),
         EXEMPT: _("exempt"),
+        GRANT: _("%s added") % f"{override.amount:,}",
         RATE: _("own rate %s") % override.rate,
         TIER: _("tier %s") % override.tier,
     }.get(override.action, override.action)
@@ -138,10 +139,10 @@ def set_override(new: Override, replaced: list[Override], user: Any = None) -> s
 
 
 def remove_overrides(subject: str, policy: str = "", user: Any = None) -> list[str]:
-    """Remove the subject's overrides: those for one policy, or else all."""
+    """Remove the subject's overrides: those for one policy, or else all. Grants stay, since they may be paid for."""
     key = parse_text(subject)  # A user who has been deleted has only that left.
     stored, shown = (key, key) if key.startswith(USER_KEY) else _subject(subject)
-    rows = Override.objects.filter(subject__in=[stored, *former_subjects(key)])
+    rows = Override.objects.filter(subject__in=[stored, *former_subjects(key)]).exclude(action=GRANT)
     found = delete_overrides(rows.filter(policy=_named(Policy, policy)) if policy else rows, user)
     if not found:
         raise InvalidValue(_("%s has no such override. `usage` lists those in force, a range's too.") % shown)

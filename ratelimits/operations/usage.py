@@ -189,7 +189,8 @@ class Usage(_Search):
             record.values |= who.values
         self.to_reset = [gauge for gauge in self.gauges if gauge.used and self.resets(gauge)]
         self.tier, self.can_be_locked = tier_in_words(caller), who.user and is_on()
-        in_force = Override.objects.filter(pk__in=[each.pk for each in caller.overrides()])
+        grants = [self.rules.overrides.grants(gauge.policy.pk, gauge.idents) for gauge in self.gauges]
+        in_force = Override.objects.filter(pk__in=[each.pk for each in chain(caller.overrides(), *grants)])
         self.overrides = list(in_force.select_related("policy", "tier"))
         name_subjects(self.overrides)
         self.obstacles = list(self._obstacles())

@@ -15,7 +15,7 @@ from ratelimits.models.overrides import LAST_YEAR, timestamp
 from ratelimits.models.policies import StoredPolicy, stored_policies
 from ratelimits.models.revision import overrides_changed_since, primary_database
 from ratelimits.rules.matching import Matcher
-from ratelimits.rules.overrides import Overrides, Row
+from ratelimits.rules.overrides import GRANT, Overrides, Row
 from ratelimits.rules.policies import LivePolicy, compile_policies
 from ratelimits.utils.tenants import use_schema
 
@@ -153,12 +153,15 @@ def override_rows(
     live = Override.objects.filter(Q(expires_at=None) | Q(expires_at__gt=timezone.now())).order_by("pk")
     if among is not None:
         live = live.filter(pk__in=among)
-    rows = live.values_list("pk", "subject", "action", "policy", "rate", "tier", "expires_at")
+    rows = live.values_list("pk", "subject", "action", "policy", "rate", "tier", "expires_at", "idents", "amount")
     for sign in _each(schemas):
         page = list(rows[:PAGE])
         while page:
             on_page()
-            for pk, subject, action, policy, rate, tier, end in page:
+            for pk, subject, action, policy, rate, tier, end, idents, amount in page:
+                if action == GRANT:
+                    subject = idents
+                    rate = str(amount)
                 yield sign * pk, subject, action, policy and sign * policy, rate, tier and sign * tier, _seconds(end)
             if len(page) < PAGE:
                 break

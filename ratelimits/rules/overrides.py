@@ -16,14 +16,17 @@ from ratelimits.utils.log import report
 
 BLOCK = "block"
 EXEMPT = "exempt"
+GRANT = "grant"
 RATE = "rate"
 TIER = "tier"
 
 # The primary key, subject, action, policy, rate, tier and expiry.
+# A grant has its budget's idents in place of the subject, and its amount in place of the rate.
 Row = tuple[int, str, str, int | None, str, int | None, float | None]
 # A `LiveOverride` as a plain tuple. The garbage collector soon ignores those, so its pauses do not grow with them.
 Fields = tuple[int, str, int | None, str, int | None, float | None]
-Place = str | tuple[int, int]  # Where an override is in the index: under an ident, or a network.
+# Where an override is in the index: under an ident, a network or, for a grant, a policy and a budget's idents.
+Place = str | tuple[int, int] | tuple[int | None, str]
 Sort = tuple[str, int, bool]  # The subject's kind, a network's shift, and whether it blocks the whole site.
 
 _check_rates = lru_cache(maxsize=1000)(parse_rates)
@@ -72,7 +75,7 @@ class Overrides:
         blocked = {kind for kind, _, blocks in sorts if blocks}
         self._shifts = sorted({shift for kind, shift, _ in sorts if kind == "ip"})  # The narrowest ranges first.
         self.any = bool(kinds)
-        self.identity_kinds = sorted(kinds - {"ip"}, key=lambda kind: (kind != "user", kind))  # The user first.
+        self.identity_kinds = sorted(kinds - {"ip", ""}, key=lambda kind: (kind != "user", kind))  # User first.
         # Blocks on the whole site, which concern even requests that no policy covers.
         self.blocks = bool(blocked)
         self.blocks_by_identity = bool(blocked - {"ip"})
@@ -116,12 +119,20 @@ class Overrides:
     def _add(self, row: Row) -> None:
         pk, text, action, policy, rate, tier, until = row
         self._rows[pk] = row
+        place: Place
         try:
             kind, _, value = text.partition(":")
             if action == RATE:
                 _check_rates(rate)
-            shift, prefix = Network.of(value) if kind == "ip" else (0, 0)
-            place = (shift, prefix) if kind == "ip" else stored_ident(Subject(kind, value), self.salt)
+            shift = 0
+            if action == GRANT:
+                kind = ""  # It names no caller.
+                place = policy, text
+            elif kind == "ip":
+                shift, prefix = Network.of(value)
+                place = shift, prefix
+            else:
+                place = stored_ident(Subject(kind, value), self.salt)
         except (ValueError, OSError, OverflowError):
             report("Override %s cannot be read, and is passed over. Save it again in the admin.", pk)
             return
@@ -146,6 +157,12 @@ class Overrides:
                     found += index[place]
                 if shift <= address.ipv6_shift:  # An IPv4 caller behind a translator is in IPv6 ranges too.
                     found += index.get((shift, address.ipv6_number >> shift), ())
-        if not found:
-            return []
-        return [each for each in map(LiveOverride._make, found) if each.until is None or each.until > time.time()]
+        return _in_force(found) if found else []
+
+    def grants(self, policy: int, idents: str) -> list[LiveOverride]:
+        """Those in force for one budget, whoever spends it."""
+        return _in_force(self._index.get((policy, idents), ()))
+
+
+def _in_force(found: Iterable[Fields]) -> list[LiveOverride]:
+    return [each for each in map(LiveOverride._make, found) if each.until is None or each.until > time.time()]

@@ -9,14 +9,16 @@ from typing import NamedTuple
 
 from ratelimits.core.orders import Order
 from ratelimits.core.policies import ENFORCE, PLAIN_PARTS, SHADOW, PolicySpec, parse_policy
-from ratelimits.core.rates import AT_ONCE, BUCKET, CALENDAR, Rate, billing_period, parse_rates
+from ratelimits.core.rates import AT_ONCE, BUCKET, CALENDAR, MAX_AMOUNT, MAX_PERIOD, Rate, billing_period, parse_rates
 from ratelimits.core.routes import Route
 from ratelimits.models.policies import StoredPolicy
 from ratelimits.rules.overrides import LiveOverride
+from ratelimits.utils.caches import BoundedDict
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.log import report
 
 ORDINARY = "ordinary"
+PLAN = "plan"
 
 
 @dataclass(slots=True, frozen=True)
@@ -29,6 +31,16 @@ class LiveLimit:
     def key(self, idents: str) -> str:
         """The key of one caller's budget. The braces make the idents a cluster's hash tag."""
         return f"{self.prefix}{{{idents}}}"
+
+    def raised_by(self, extra: int) -> "LiveLimit":
+        """This limit with room for so much more. A bucket holds more, but refills no faster."""
+        rate = self.rate
+        capacity = min(rate.capacity + extra, MAX_AMOUNT)
+        if rate.window == BUCKET:
+            rate = replace(rate, burst=min(capacity, rate.amount * MAX_PERIOD // rate.seconds))
+        else:
+            rate = replace(rate, amount=capacity)
+        return replace(self, rate=rate, order=self.order._replace(amount=rate.amount, capacity=rate.capacity))
 
     def counted_from(self, started: datetime) -> "LiveLimit":
         """This limit as it stands now for a customer whose plan began then."""
@@ -50,10 +62,18 @@ def _billed_from(order: Order, started: datetime, zone: int, now: int) -> Order:
 class Terms(NamedTuple):
     """What one policy holds one caller to, and why."""
 
-    basis: str  # BLOCK, EXEMPT, RATE, TIER, ORDINARY, or UNKNOWN for the ordinary limits where the tier cannot be told.
+    # BLOCK, EXEMPT, RATE, PLAN, TIER, ORDINARY, or UNKNOWN for the ordinary limits where the tier cannot be told.
+    basis: str
     limits: tuple[LiveLimit, ...] = ()
     override: LiveOverride | None = None
     tier: str | None = None
+    granted: int = 0  # How much of the longest limit comes from grants.
+
+    @property
+    def longest(self) -> LiveLimit | None:
+        """The limit that grants raise. Slots have no period, so it is never they."""
+        with_period = (limit for limit in self.limits if limit.rate.seconds)
+        return max(with_period, key=lambda limit: limit.rate.seconds, default=None)
 
 
 def budget_prefix(uid: str, rate: Rate) -> str:
@@ -79,7 +99,7 @@ class LivePolicy:
         kinds = ["user" if part == "user_or_ip" else part for part in self.parts]
         self.plans = {name: kinds.index(name) for name in plans if name in kinds}
         # Whether callers with no override may have different limits or billing days.
-        self.varies = bool(spec.tiers or (self.plans and any(rate.window == CALENDAR for rate in spec.limits)))
+        self.varies = bool(spec.tiers or self.plans)
         # Whether working out its charges may run the site's code, query the database or parse a body.
         self.may_block = bool(spec.cost or self.varies) or any(
             part == "api_key" or part.startswith("body:") or (part not in PLAIN_PARTS and ":" not in part)
@@ -92,7 +112,7 @@ class LivePolicy:
         self.limits = self._compile(spec.limits)
         self.ordinary_terms = Terms(ORDINARY, self.limits)
         self.tiers = {tier: self._compile(rates) for tier, rates in spec.tiers.items()}
-        self._own: dict[str, tuple[LiveLimit, ...]] = {}
+        self._own: BoundedDict[str, tuple[LiveLimit, ...]] = BoundedDict()
 
     def _compile(self, rates: tuple[Rate, ...]) -> tuple[LiveLimit, ...]:
         limits = []
@@ -109,10 +129,11 @@ class LivePolicy:
         return tuple(limits)
 
     def own_limits(self, rates: str) -> tuple[LiveLimit, ...]:
-        """An override's rates, as limits of this policy."""
-        if rates not in self._own:
-            self._own[rates] = self._compile(parse_rates(rates))
-        return self._own[rates]
+        """An override's or a plan's rates, as limits of this policy."""
+        limits = self._own.get(rates)
+        if limits is None:
+            limits = self._own[rates] = self._compile(parse_rates(rates))
+        return limits
 
 
 def _needing_identity(specs: Mapping[str, PolicySpec]) -> set[str]:

@@ -130,12 +130,6 @@ def test_started_needs_a_time_zone(started):
         Plan(started=started)
 
 
-def test_a_policy_that_no_plan_could_change_does_not_ask(client):
-    make_policy("p", "2/day", routes=["/api"], per="team")
-    assert budget(client.get("/api", headers=ACME)) == (2, 1)
-    assert billing.asked == []
-
-
 @pytest.mark.live
 def test_plans_are_remembered_for_five_seconds_and_for_the_latest_customers(tmp_path):
     """In a process of its own, because under test a change is seen at once."""

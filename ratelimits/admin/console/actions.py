@@ -1,5 +1,6 @@
 """What the buttons of a caller's page do. Each returns what was done, and then any warnings."""
 
+from contextlib import suppress
 from typing import Any
 
 from django import forms
@@ -14,10 +15,11 @@ from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import parse_text
 from ratelimits.models import Override, Policy, Tier
 from ratelimits.models.overrides import find_user
+from ratelimits.operations.grants import add_grant
 from ratelimits.operations.override_effects import override_effects
 from ratelimits.operations.overrides import delete_overrides, in_words, new_override, replaced_overrides, set_override
 from ratelimits.operations.unlocking import unlock_user
-from ratelimits.operations.usage import reset
+from ratelimits.operations.usage import Usage, reset
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER
 
 
@@ -77,6 +79,20 @@ def add_override(request: HttpRequest) -> list[str] | OverrideForm:
     """A form that has errors, or effects to confirm, is returned to be shown again."""
     form = OverrideForm(request, request.POST.get("action", ""), request.POST)
     return [set_override(form.override, form.replaced, request.user)] if form.is_valid() else form
+
+
+def grant_more(request: HttpRequest) -> list[str]:
+    posted = request.POST
+    usage = Usage(posted.get("q", ""))
+    gauge = next((each for each in usage.gauges if each.key == posted.get("budget")), None)
+    if gauge is None:
+        raise InvalidValue(_("Nothing was added. This caller no longer has that budget."))
+    amount: Any = posted.get("amount", "")
+    with suppress(ValueError):  # `add_grant` says what is wrong with it.
+        amount = int(amount)
+    caller = usage.caller.holding(gauge.policy, gauge.idents)
+    added = add_grant(gauge.policy, caller, gauge.idents, amount, posted.get("id"), posted.get("reason", ""))
+    return [f"{gauge.name}: {in_words(added)}." if added else _("This had already been added.")]
 
 
 def remove_override(request: HttpRequest) -> list[str]:

@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import suppress
 from inspect import unwrap
 from typing import Any
+from uuid import uuid4
 
 from django import forms
 from django.core.paginator import Paginator
@@ -152,6 +153,7 @@ def usage_page(request: HttpRequest) -> Context:
         "reach": _reach(subject),
         "overrides": [(each, in_words(each)) for each in usage.overrides],
         "subject": subject,
+        "grant_id": uuid4(),  # So that a form that is sent twice adds once.
         # A rate is seldom meant for all policies, and a block is seldom meant for one.
         "override_forms": [OverrideForm(request, RATE, policy=refusing, **both), OverrideForm(request, BLOCK, **both)],
     }

@@ -32,6 +32,7 @@ _POSTED = ("usage", "explain")  # So that a pasted secret gets into no URL, and 
 _ACTIONS = {
     "reset": ("reset_budget", actions.reset_budgets),
     "set_override": ("add_override", actions.add_override),
+    "grant": ("add_override", actions.grant_more),
     "remove_override": ("delete_override", actions.remove_override),
     "unlock": ("unlock_signincounter", actions.unlock_account),
 }
