@@ -9,7 +9,7 @@ from asgiref.sync import sync_to_async
 from django.core.handlers.asgi import ASGIRequest
 
 from ratelimits.callers.caller import Caller
-from ratelimits.core.decision import Budget, Decision
+from ratelimits.core.decision import Budget, Charge, Decision
 from ratelimits.core.orders import Action, Entry
 from ratelimits.core.policies import FAILURES, OFF, SUCCESSES
 from ratelimits.core.rates import MAX_AMOUNT, MAX_PERIOD
@@ -17,9 +17,9 @@ from ratelimits.engine.bans import ban_key, peek_at_ban
 from ratelimits.engine.charges import Charges, applicable
 from ratelimits.engine.evaluator import terms
 from ratelimits.engine.limiter import Limiter, aget_limiter, get_limiter
-from ratelimits.engine.low_budgets import signal_low, signal_low_after
+from ratelimits.engine.reporting import report, report_after
 from ratelimits.engine.reservations import Reservation
-from ratelimits.engine.settling import add_cost, replace_cost
+from ratelimits.engine.settling import settle_budgets
 from ratelimits.engine.waiting import Waiter
 from ratelimits.exceptions import REFUSALS, PolicyMissing, RateLimited
 from ratelimits.http.flow import signal_refusal
@@ -31,22 +31,35 @@ from ratelimits.utils.internals import unwrap
 
 
 def charge(
-    policy: str, *, key: Any = None, request: Any = None, cost: int | None = None, wait: float | None = None
+    policy: str,
+    *,
+    key: Any = None,
+    request: Any = None,
+    cost: int | None = None,
+    estimate: int | None = None,
+    wait: float | None = None,
 ) -> Decision:
     """Spend from a budget, or raise `RateLimited`.
 
     ``key`` is the value of the policy's ``per``, or a tuple for several parts; ``request`` works them out, and
     may be a Channels consumer's ``scope``.
     The cost is 1 unless it is given, or the policy has a cost function and there is a request.
+    An ``estimate`` is a cost that is provisional until it is settled.
     With ``wait``, it waits up to so many seconds for room, and raises at once if that cannot be enough.
     """
-    return _Call(policy, key, request, cost, wait=wait).decide()
+    return _Call(policy, key, request, cost, estimate=estimate, wait=wait).decide()
 
 
 async def acharge(
-    policy: str, *, key: Any = None, request: Any = None, cost: int | None = None, wait: float | None = None
+    policy: str,
+    *,
+    key: Any = None,
+    request: Any = None,
+    cost: int | None = None,
+    estimate: int | None = None,
+    wait: float | None = None,
 ) -> Decision:
-    return await _Call(policy, key, request, cost, wait=wait).adecide()
+    return await _Call(policy, key, request, cost, estimate=estimate, wait=wait).adecide()
 
 
 def peek(policy: str, *, key: Any = None, request: Any = None, cost: int | None = None) -> Decision:
@@ -60,12 +73,18 @@ async def apeek(policy: str, *, key: Any = None, request: Any = None, cost: int 
 
 @contextmanager
 def hold(
-    policy: str, *, key: Any = None, request: Any = None, cost: int | None = None, wait: float | None = None
+    policy: str,
+    *,
+    key: Any = None,
+    request: Any = None,
+    cost: int | None = None,
+    estimate: int | None = None,
+    wait: float | None = None,
 ) -> Iterator[Decision]:
     """Charge the policy and keep its slots until the block ends. An exception is a failure; none, a success."""
     reservation = Reservation()
     try:
-        yield _Call(policy, key, request, cost, reservation=reservation, wait=wait).decide()
+        yield _Call(policy, key, request, cost, estimate=estimate, reservation=reservation, wait=wait).decide()
     except BaseException as error:
         reservation.close([] if isinstance(error, REFUSALS) else [FAILURES])
         raise
@@ -74,11 +93,17 @@ def hold(
 
 @asynccontextmanager
 async def ahold(
-    policy: str, *, key: Any = None, request: Any = None, cost: int | None = None, wait: float | None = None
+    policy: str,
+    *,
+    key: Any = None,
+    request: Any = None,
+    cost: int | None = None,
+    estimate: int | None = None,
+    wait: float | None = None,
 ) -> AsyncIterator[Decision]:
     reservation = Reservation()
     try:
-        yield await _Call(policy, key, request, cost, reservation=reservation, wait=wait).adecide()
+        yield await _Call(policy, key, request, cost, estimate=estimate, reservation=reservation, wait=wait).adecide()
     except BaseException as error:
         await reservation.aclose([] if isinstance(error, REFUSALS) else [FAILURES])
         raise
@@ -86,29 +111,28 @@ async def ahold(
 
 
 def settle(
-    policy: str, *, cost: int, key: Any = None, request: Any = None, decision: Decision | None = None
+    policy: str, *, cost: int, key: Any = None, request: Any = None, decision: Decision | None = None, id: object = None
 ) -> Decision:
     """Make the true cost of some work count, whether or not it fits. It never raises `RateLimited`.
 
     The cost replaces the charge that made the ``decision``, or all that the ``request`` was charged under the policy.
-    With only a ``key``, it is added.
+    With only a ``key``, it is added, or replaces the cost that was last given with the same ``id``.
     """
     call = _Call(policy, key, request, cost, Action.AMEND)
     limiter = get_limiter()
-    charges = call.to_settle(limiter.rules, decision)
-    return signal_low(run_sync(call.settle(limiter, charges, aio=False)))
+    budgets = call.to_settle(limiter.rules, decision, id)
+    return report(run_sync(call.settle(limiter, budgets, aio=False)))
 
 
 async def asettle(
-    policy: str, *, cost: int, key: Any = None, request: Any = None, decision: Decision | None = None
+    policy: str, *, cost: int, key: Any = None, request: Any = None, decision: Decision | None = None, id: object = None
 ) -> Decision:
     call = _Call(policy, key, request, cost, Action.AMEND)
     limiter = await aget_limiter()
     # Finding the earlier charges needs no thread. Working out new ones may.
-    charges: Charges | list[Budget] = call.earlier(decision) if key is None else []
-    charges = charges or await sync_to_async(call.to_settle)(limiter.rules, decision)
-    budgets = charges.budgets if isinstance(charges, Charges) else charges
-    return await signal_low_after(run_to_the_end(call.settle(limiter, charges, aio=True)), budgets)
+    budgets = call.earlier(decision) if key is None and id is None else []
+    budgets = budgets or await sync_to_async(call.to_settle)(limiter.rules, decision, id)
+    return await report_after(run_to_the_end(call.settle(limiter, budgets, aio=True)), budgets)
 
 
 def reset(policy: str, *, key: Any = None, request: Any = None) -> None:
@@ -146,7 +170,13 @@ class _Call:
         action: Action = Action.CHARGE,
         reservation: Reservation | None = None,
         wait: float | None = None,
+        estimate: int | None = None,
     ) -> None:
+        self.is_estimate = estimate is not None
+        if self.is_estimate:
+            if cost is not None:
+                raise ValueError("Give cost= or estimate=, but not both.")
+            cost = estimate
         is_missing = action is Action.AMEND and (cost is None or isinstance(cost, bool))
         if is_missing or (cost is not None and (not isinstance(cost, int) or cost < 0)):
             raise ValueError(f"A cost is a whole number of 0 or more, not {cost!r}.")
@@ -169,7 +199,7 @@ class _Call:
         limiter = get_limiter()
         charges = self._charges(limiter.rules)
         if self.wait:
-            decision = signal_low(run_sync(Waiter(limiter, charges, self.wait, aio=False).wait(self.reservation)))
+            decision = report(run_sync(Waiter(limiter, charges, self.wait, aio=False).wait(self.reservation)))
         else:
             decision = limiter.decide(charges, self.reservation)
         return self._result(charges, decision)
@@ -185,7 +215,7 @@ class _Call:
             charges = self._charges(limiter.rules)
         if self.wait:
             waiter = Waiter(limiter, charges, self.wait, aio=True)
-            decision = await signal_low_after(waiter.wait(self.reservation), charges.budgets)
+            decision = await report_after(waiter.wait(self.reservation), charges.budgets)
         else:
             decision = await limiter.adecide(charges, self.reservation)
         if decision.refusal:  # Its signal's receivers may too.
@@ -199,24 +229,29 @@ class _Call:
         counted = decision.counted if decision else [] if self.request is None else counted_for(self.request)
         return [budget for budget in dict.fromkeys(counted) if budget.policy.name == self.name]
 
-    def to_settle(self, rules: RuleSet, decision: Decision | None) -> Charges | list[Budget]:
-        """The earlier charges that the cost replaces or, if there are none, new ones."""
+    def to_settle(self, rules: RuleSet, decision: Decision | None, id: object) -> list[Budget]:
+        """The budgets whose earlier charges the cost replaces or, if there are none, those that it is added to."""
         earlier = self.earlier(decision)
-        if decision and self.key is not None:
-            raise ValueError("Give decision= to replace a charge, or key= to add a cost, but not both.")
+        if decision and not (self.key is None and id is None):
+            raise ValueError("Give decision= to replace a charge, or key= or id= to add a cost, but not both.")
         if decision and not earlier and self._policy(rules) and decision.counted:
             raise ValueError(f"This decision was not made by the policy {self.name!r}.")
-        if decision or (earlier and self.key is None):
+        if id == "":
+            raise ValueError("An id cannot be empty.")
+        if decision or (earlier and self.key is None and id is None):
             return earlier
-        charges = self._charges(rules)
-        keys = {budget.key for budget in charges.budgets}
-        return [budget for budget in earlier if budget.key in keys] or charges
+        budgets = self._charges(rules).budgets
+        if id is not None:
+            for budget in budgets:
+                budget.charge = Charge(0, 0, id=f"id:{id}")
+            return budgets
+        keys = {budget.key for budget in budgets}
+        return [budget for budget in earlier if budget.key in keys] or budgets
 
-    async def settle(self, limiter: Limiter, charges: Charges | list[Budget], *, aio: bool) -> Decision:
-        if not isinstance(charges, Charges):  # The request's budgets are among these, and change in place.
-            return await replace_cost(limiter, charges, self.cost or 0, aio=aio)
-        decision = await add_cost(limiter, charges, aio=aio)
-        if self.request is not None:
+    async def settle(self, limiter: Limiter, budgets: list[Budget], *, aio: bool) -> Decision:
+        is_new = not any(budget.store for budget in budgets)  # Otherwise they are the request's, and change in place.
+        decision = await settle_budgets(limiter, budgets, self.cost or 0, aio=aio)
+        if is_new and self.request is not None:
             state_of(self.request).add(decision)
         return decision
 
@@ -262,10 +297,18 @@ class _Call:
         if self.wait and (charges.refusal or not policy.enforced):
             self.wait = 0
         for budget in charges.budgets:
+            charges.allow_settling(budget)
+            if self.is_estimate:
+                charges.make_estimate(budget)
             if budget.origin:
                 budget.origin.key = self.key
         if charges.needs_reservation and self.action is not Action.PEEK and not self.reservation:
-            charges.make_final()
+            state = state_of(self.request) if self.request is not None else None
+            if (
+                state and state.will_close and not self.is_estimate
+            ):  # A cost function's estimate ends with the response.
+                self.reservation = state.reservation = state.reservation or Reservation()
+            charges.expect_no_outcome(keep_estimates=self.is_estimate or bool(self.reservation))
             if self.action is Action.CHARGE and not (charges.budgets or charges.refusal):
                 raise ValueError(f"The policy {self.name!r} has only slots. Use hold(), which gives them back.")
         return charges

@@ -132,7 +132,7 @@ def _is_api(view: Any, args: tuple[Any, ...], request: HttpRequest) -> bool:
     if drf.is_view(instance := _instance(view, args)):
         drf.watch(instance)  # It was made before this decorator ran.
         return True
-    return state_of(request).stage == ADDRESS_CHECKED or drf.is_view(view)
+    return state_of(request).checked == ADDRESS_CHECKED or drf.is_view(view)
 
 
 @cache

@@ -189,12 +189,12 @@ class _Watcher:
         raise _refusal(state)
 
     def close_with_view(self, state: RequestState) -> None:
-        """For the throttle alone. An exception would get past it, so it cannot hold anything."""
+        """For the throttle alone. An exception would get past it, so it cannot hold a slot."""
         self._state = state
         state.will_close = True
         self._finalize = self._view.finalize_response
         self._view.finalize_response = self.finalize_response
-        if state.reservation:
+        if state.reservation and not state.reservation.has_estimates:
             flow.abandon(state)
 
     def finalize_response(self, *args: Any, **kwargs: Any) -> HttpResponseBase:

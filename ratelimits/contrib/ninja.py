@@ -129,7 +129,7 @@ def _arun_checks(run_checks: Any) -> Any:
     async def wrapper(operation: Operation, request: HttpRequest) -> Any:
         if not (state := state_of(request)).will_close:
             return await run_checks(operation, request)
-        if state.stage == IDENTITY_CHECKED:
+        if state.checked == IDENTITY_CHECKED:
             await sync_to_async(flow.enter_api)(state, request)
         state.api_request = request
         error = await run_checks(_noting_secrets(operation, request), request)

@@ -14,7 +14,7 @@ from django.db import connections, transaction
 
 from ratelimits import stores
 from ratelimits.callers import plans, tiers
-from ratelimits.engine import activity
+from ratelimits.engine import activity, outages, records
 from ratelimits.lockout import progress, saving
 from ratelimits.models.revision import primary_database
 from ratelimits.rules import cache as rules_cache
@@ -57,6 +57,8 @@ def clear_counts() -> None:
     stores.use_store(None)
     activity.recorder.clear()
     saving.discard()
+    records.discard()
+    outages.clear()
     progress.last_saves.clear()
     plans.forget()
     log.clear_quotas()
@@ -93,6 +95,7 @@ def _isolate() -> None:
     plans.REMEMBER_SECONDS = 0
     activity.recorder.job.stop()  # Whoever reads the activity flushes it first.
     saving.job.stop()  # A test's rows must go with its transaction.
+    records.job.stop()
     hooks.in_transaction = _in_transaction
     setting_changed.disconnect(stores.settings_changed)
 

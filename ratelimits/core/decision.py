@@ -2,8 +2,9 @@
 
 import math
 import random
+import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from datetime import UTC, datetime, tzinfo
 from functools import lru_cache
 from typing import Any
@@ -14,7 +15,7 @@ from django.utils.translation import get_language, gettext, gettext_noop, ngette
 
 from ratelimits.core.orders import NEVER, Order, Verdict
 from ratelimits.core.policies import PolicySpec
-from ratelimits.core.rates import Rate
+from ratelimits.core.rates import CALENDAR, FIXED, Rate
 
 _UNANSWERED = Verdict()
 _LONG_SECONDS = 120  # A longer wait is given as a date and time.
@@ -39,11 +40,21 @@ class Charge:
     cost: int
     receipt: int  # By which the store finds it. It is 0 if the store holds nothing of it.
     is_provisional: bool = False
+    expires_ms: int = 0  # On this machine's clock, which may differ from the store's.
     is_given_back: bool = False
-    expires: float = math.inf  # If it is provisional, on the monotonic clock: the store's own may differ from ours.
+    expired_cost: int = 0  # What it has cost besides, in periods that have ended.
+    id: str = ""  # If other processes may settle it too, the name by which they all know it.
+
+    def take_receipt(self, receipt: int, clock_difference: int) -> None:
+        self.receipt = receipt
+        self.expires_ms = receipt + clock_difference
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.id = self.id or secrets.token_hex(8)  # The original and each copy are one charge.
+        return Charge, astuple(self)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Budget:
     """One limit for one caller."""
 
@@ -51,14 +62,35 @@ class Budget:
     rate: Rate
     key: str
     order: Order  # What the decision asks of it.
-    ban_key: str = ""  # If its caller can be banned.
-    origin: Any = field(default=None, repr=False)  # If it can warn, whom that would be about.
-
-    store: Any = field(default=None, repr=False)  # The `FailoverStore` that answered.
     verdict: Verdict = _UNANSWERED
-    charge: Charge | None = None
-    banned_until: int = 0
-    ran_low: bool = False  # It has reached `warn_at`, and nobody has been told yet.
+
+    # Few budgets need more. These are set where they do.
+    ban_key = ""  # If its caller can be banned.
+    is_quota = False  # It is a rate of a durable policy.
+    watches_resets = False  # Its charge may be settled, so the call that makes it notes `resets`.
+    awaits_outcome = False  # Its charge is provisional until the request's outcome is known,
+    is_estimate = False  # or until it is settled or the work ends.
+    origin: Any = field(default=None, init=False, repr=False)  # If it can warn, the `Origin` of its charge.
+    recording: Any = field(default=None, init=False, repr=False)  # If it has usage records, their `Recording`.
+
+    # What has become of it.
+    store: Any = field(default=None, init=False, repr=False)  # The `FailoverStore` that holds its charge.
+    charge: Charge | None = field(default=None, init=False)
+    banned_until = 0
+    resets: int | None = field(default=None, init=False)  # How often it had been reset when it was charged, if known.
+    marks_reached: tuple[int, ...] = field(default=(), init=False)  # Those of `warn_at` that nobody has been told of.
+    unwritten: tuple[Any, ...] = field(default=(), init=False, repr=False)  # Figures to put in its records at once.
+
+    def snapshot(self, charge: Charge | None = None) -> "Budget":
+        """A copy for a background job. It keeps no request alive."""
+        snapshot = Budget(self.policy, self.rate, self.key, self.order)
+        vars(snapshot).update(vars(self), origin=None, charge=charge, unwritten=())
+        return snapshot
+
+    @property
+    def has_periods(self) -> bool:
+        """Whether all of its charges expire together."""
+        return self.rate.window in (CALENDAR, FIXED)
 
     @property
     def limit(self) -> int:
@@ -191,7 +223,7 @@ def _try_again_at(language: str | None, cause: str, minute: int, zone: tzinfo) -
 
 def _comes_back(budget: Budget) -> bool:
     """Whether its charge will be given back, because the request is refused."""
-    return budget.order.provisional and bool(budget.receipt)
+    return budget.awaits_outcome and bool(budget.receipt)
 
 
 def longest_wait(budgets: list[Budget]) -> Budget | None:

@@ -170,13 +170,14 @@ class Ledger:
         return self.append(expiry, cost)
 
     def amend(self, order: Order, change: int, now: int) -> int:
-        """Change the amount of the charge with the order's receipt, unless it has expired. Returns its receipt."""
+        """Change the amount of the charge with the order's receipt. Returns its receipt.
+
+        If there is no such charge any more, a refund does nothing and an addition is a new charge.
+        """
         change = min(change, max(MOST_USED - self.used, 0))
         receipt = order.receipt
-        if not receipt:
-            return self.add(order, change, now) if change > 0 else 0
         if receipt <= now or not change:
-            return receipt
+            return self.add(order, change, now) if change > 0 else receipt
         index = self.stop - 1
         expiry = self.newest
         while index > self.first and expiry > receipt:
@@ -193,6 +194,8 @@ class Ledger:
                 self.cut(self.newest)
             while self.used and self._entry(self.first)[1] == 0:
                 self._drop_oldest()
+        elif change > 0 and self.used and order.window is Window.FIXED:  # There is one window at a time.
+            receipt = self.append(self.newest, change)
         elif change > 0:  # Its entry went when it came to nothing, so it is put back in its place.
             receipt = self._rounded(receipt, order)
             later = self.cut(receipt)
@@ -313,8 +316,8 @@ def _open(order: Order, stored: bytes | None, now: int) -> Ledger | Bucket:
     if order.action is Action.CLEAR:
         stored = None
     ledger = Bucket(stored, order, now) if order.window is Window.BUCKET else Ledger(stored, now)
-    if order.receipt and order.action is Action.PEEK and isinstance(ledger, Ledger):
-        ledger.cut(order.receipt)
+    if order.ahead_of and order.action is Action.PEEK and isinstance(ledger, Ledger):
+        ledger.cut(order.ahead_of)
     # A charge that nobody amended within a lease was made by a worker that died, and stays.
     ledger.provisional = min(ledger.provisional, ledger.used) if now < ledger.provisional_until else 0
     return ledger
@@ -330,13 +333,13 @@ def _run_stage(stage: Stage, now: int, verdicts: list[Verdict], writes: dict[int
         refused = bool(own_refusals) and _is_too_much(order, ledger)
         busy = refused and _is_busy(order, ledger, order.cost)
         receipt = 0
-        if order.action not in _MUST_FIT:
-            receipt = _amend(order, ledger, now)
-            writes[len(verdicts)] = ledger.dump()
-        elif own_refusals:
+        if own_refusals:
             if _counts_refusal(order, ledger, own_refusals):
                 ledger.add(order, order.cost, now)
                 writes[len(verdicts)] = ledger.dump()
+        elif order.action not in _MUST_FIT:
+            receipt = _amend(order, ledger, now)
+            writes[len(verdicts)] = ledger.dump()
         elif is_admitted and order.cost and order.action is Action.CHARGE:
             if order.provisional:
                 ledger.provisional += order.cost
@@ -391,7 +394,7 @@ def _counts_refusal(order: Order, ledger: Ledger | Bucket, own_refusals: Sequenc
 
 
 def _amend(order: Order, ledger: Ledger | Bucket, now: int) -> int:
-    """Carry out an order that cannot be refused. Returns the receipt of its charge."""
+    """Carry out an order whose cost need not fit. Returns the receipt of its charge."""
     if order.action is Action.CLEAR:
         return 0
     if order.was_provisional:

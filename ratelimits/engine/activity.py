@@ -15,7 +15,7 @@ from ratelimits.callers.addresses import client_address, get_monitor
 from ratelimits.callers.caller import Caller
 from ratelimits.callers.readable import readable_values
 from ratelimits.conf import get_conf
-from ratelimits.core.decision import Budget, Refusal
+from ratelimits.core.decision import Refusal
 from ratelimits.engine import activity_documents as documents
 from ratelimits.engine.activity_documents import ALLOWED, MINUTE, REFUSED, WOULD_REFUSE, Batch, Refused
 from ratelimits.engine.refusal_log import log_refusal
@@ -149,9 +149,6 @@ class Recorder:
             batch.refused[record_id] = record
         if not self.job.due:
             self.job.ask()
-
-    def record_low(self, budget: Budget, readable: dict[str, str], now: int) -> None:
-        """Does nothing."""
 
     def flush(self) -> bool:
         """Send what has been counted, and return whether all of it went. The rest is kept for the store's return."""

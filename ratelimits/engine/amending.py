@@ -1,35 +1,58 @@
 """Changing charges after they were made. Each change goes to the store that took the charge."""
 
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 
 from ratelimits.core.decision import Budget
-from ratelimits.core.orders import Action, Order
-from ratelimits.engine.low_budgets import peek_at_note, update_note
+from ratelimits.core.orders import Action, Order, Window
+from ratelimits.core.policies import LOCAL
+from ratelimits.engine import outages, records
+from ratelimits.engine.record_rows import Correction
+from ratelimits.engine.reporting import follow, peeks_beside
+from ratelimits.engine.resets import peek_at_resets
+from ratelimits.stores.base import StoreDown, StoreError
 from ratelimits.stores.failover import FailoverStore
+from ratelimits.utils.aio import run_sync
+from ratelimits.utils.clock import now_ms
 
 Amendment = tuple[Budget, Order]
+_BATCH = 25
 
 
 def amend(budget: Budget, cost: int, *, provisional: bool) -> Amendment:
-    """Note what the budget's charge now is. Returns the order that tells the store, for `send`."""
+    """Note what the budget's charge now is. Returns the order that tells the store, for `send`.
+
+    A refund goes to its charge. What a charge's period never counted before it ended is a new charge, made now.
+    """
     charge = budget.charge
     assert charge
-    # Once a charge has expired, the store may have forgotten that it was provisional. Saying so again would make
-    # another's charge pass for final, which could get its caller banned.
-    was_provisional = charge.is_provisional and not (budget.ban_key and time.monotonic() >= charge.expires)
     order = budget.order._replace(
         action=Action.AMEND,
-        cost=cost,
+        cost=max(cost - charge.expired_cost, 0),
         provisional=provisional,
         max_wait=0,
         receipt=charge.receipt,
         old_cost=charge.cost,
-        was_provisional=was_provisional,
+        was_provisional=charge.is_provisional,
     )
-    charge.cost = cost
+    charge.cost = order.cost
     charge.is_provisional = provisional
+    if not charge.receipt or now_ms() < charge.expires_ms:
+        return budget, order
+    if order.window is not Window.BUCKET:  # It has no periods.
+        is_uncounted = order.was_provisional and budget.recording and budget.has_periods
+        counted = 0 if is_uncounted else order.old_cost
+        kept = min(order.cost, counted)
+        records.correct(budget, order.receipt, Correction(order.old_cost, order.was_provisional, kept))
+        charge.expired_cost += kept
+        charge.cost -= kept
+        order = order._replace(old_cost=counted)
+    if budget.has_periods or budget.ban_key:
+        # The store may have forgotten that it was provisional. Saying so again would make another's charge pass for
+        # final, which could get its caller banned.
+        order = order._replace(was_provisional=False)
     return budget, order
 
 
@@ -50,34 +73,67 @@ async def give_back(budgets: Iterable[Budget], *, aio: bool) -> None:
 
 
 async def send(amendments: list[Amendment], *, aio: bool) -> None:
-    """One call for each store, unless a budget comes twice. If a store is unavailable, its call waits for it."""
+    """One call for each store, unless a budget comes twice."""
     calls: defaultdict[tuple[FailoverStore, int], list[Amendment]] = defaultdict(list)
     times_seen: Counter[str] = Counter()
     for budget, order in amendments:
         times_seen[budget.key] += 1
         calls[budget.store, times_seen[budget.key]].append((budget, order))
     for (store, _), call in calls.items():
-        await _send_to(store, call, aio=aio)
+        try:
+            await _send_to(store, call, aio=aio)
+        except StoreError as error:
+            for budget, order in call:
+                await _follow_outage(budget, order, error, aio=aio)
 
 
 async def _send_to(store: FailoverStore, amendments: list[Amendment], *, aio: bool) -> None:
-    entries = []
-    for budget, order in amendments:
-        entries.append((budget.key, order))
-        if budget.origin and order.cost:
-            entries.append(peek_at_note(budget))
-    answer = await store.run_or_queue(entries, aio)
-    if answer is None:
-        return
-    now, answered = answer
-    verdicts = {entry[0]: verdict for entry, verdict in zip(entries, answered, strict=True)}
+    orders = {}
+    for number, (budget, order) in enumerate(amendments):
+        order = order._replace(policy=number)  # So that a reset stops only its own budget's amendment.
+        orders[budget.key] = order
+        orders.update(peeks_beside(budget, order))
+    now, answered = await store.run(list(orders.items()), aio)
+    verdicts = dict(zip(orders, answered, strict=True))
     for budget, order in amendments:
         if budget.is_slot:
             continue  # A response's headers show its slot as taken.
         budget.verdict = verdicts[budget.key]
-        if budget.charge and not budget.charge.is_given_back:
-            budget.charge.receipt = budget.verdict.receipt
-        if budget.origin:
+        if budget.watches_resets and verdicts[peek_at_resets(budget, order)[0]].refused:
             final_cost = 0 if order.provisional else order.cost
-            old_final_cost = 0 if order.was_provisional else order.old_cost
-            await update_note(budget, final_cost - old_final_cost, verdicts, now, aio=aio)
+            records.correct(budget, order.receipt, Correction(order.old_cost, order.was_provisional, final_cost))
+            continue
+        if budget.charge and not budget.charge.is_given_back:
+            budget.charge.take_receipt(budget.verdict.receipt, now_ms() - now)
+        outages.remember(budget, verdicts)
+        await follow(budget, order, verdicts, now, aio=aio)
+
+
+async def _follow_outage(budget: Budget, order: Order, error: StoreError, *, aio: bool) -> None:
+    store = budget.store
+    counts_locally = store.fallback and budget.policy.on_outage == LOCAL
+    if counts_locally and not (budget.is_quota or order.receipt):  # A new cost goes where a new charge would.
+        budget.store = store.fallback
+        await send([(budget, order)], aio=aio)
+        return
+    if counts_locally and budget.is_quota:
+        await outages.prepare_fallback(store, [budget], aio=aio)
+        with suppress(StoreError):
+            now, [budget.verdict] = await store.fallback.run([(budget.key, order)], aio)
+            outages.remember(budget, {budget.key: budget.verdict})
+            if budget.charge and not order.receipt:
+                order = order._replace(receipt=budget.verdict.receipt)
+                budget.charge.take_receipt(order.receipt, now_ms() - now)
+    if isinstance(error, StoreDown):  # An amendment that may have been carried out is not repeated.
+        keep_for_return(budget, order)
+
+
+def keep_for_return(budget: Budget, amendment: Order) -> None:
+    if outages.add_unsent(budget, amendment):
+        budget.store.call_on_return(partial(_send_unsent, budget.store))
+
+
+def _send_unsent(store: FailoverStore) -> None:
+    amendments = outages.take_unsent(store)
+    for start in range(0, len(amendments), _BATCH):
+        run_sync(send(amendments[start : start + _BATCH], aio=False))

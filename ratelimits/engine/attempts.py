@@ -30,6 +30,6 @@ def charges_for_refusal(
     applying = applicable(caller, policies, set()) if owed else []
     for policy in owed:
         charges = Charges(caller, [each for each in applying if each.policy is policy], cost)
-        charges.make_final()
+        charges.expect_no_outcome()
         if charges.budgets:
             yield charges

@@ -12,8 +12,9 @@ from ratelimits.core.orders import Action
 from ratelimits.engine.bans import ban_key, can_be_banned
 from ratelimits.engine.evaluator import Applies, evaluate, site_wide_block
 from ratelimits.engine.low_budgets import Origin
+from ratelimits.engine.records import recording_for
 from ratelimits.rules.overrides import BLOCK, LiveOverride
-from ratelimits.rules.policies import LivePolicy
+from ratelimits.rules.policies import LiveLimit, LivePolicy
 
 
 def applicable(caller: Caller, policies: Sequence[LivePolicy], applied: set[str]) -> list[Applies]:
@@ -28,19 +29,18 @@ def applicable(caller: Caller, policies: Sequence[LivePolicy], applied: set[str]
 class Charges:
     """The budgets of one decision, or a refusal that no budget has a say in."""
 
-    __slots__ = ("action", "budgets", "caller", "has_bans", "has_warnings", "needs_reservation", "refusal", "refused")
+    __slots__ = ("action", "budgets", "caller", "is_plain", "needs_reservation", "refusal", "refused")
 
     def __init__(
         self, caller: Caller, applying: Sequence[Applies], cost: int | None = None, action: Action = Action.CHARGE
     ) -> None:
-        """With no ``cost``, each policy's cost function is asked."""
+        """With no ``cost``, each policy's cost function is asked for an estimate."""
         self.caller = caller
         self.action = action
         self.budgets: list[Budget] = []  # Those of shadow policies too.
         self.refusal: Refusal | None = None
         self.refused = False  # Whether any of the budgets has.
-        self.has_bans = False
-        self.has_warnings = False
+        self.is_plain = True  # Nothing follows from the verdicts: no ban, warning or record, and nothing to settle.
         self.needs_reservation = False  # Some of the charges are slots, or provisional.
         if caller.rules.overrides.blocks and (block := site_wide_block(caller)):
             self.refusal = _blocked(block, None)
@@ -50,7 +50,6 @@ class Charges:
 
     def _add(self, applies: Applies, cost: int | None) -> None:
         policy, key, terms = applies
-        spec = policy.spec
         if not terms.limits:
             if terms.override and terms.basis == BLOCK and policy.enforced:
                 self.refusal = _blocked(terms.override, policy.name)
@@ -59,21 +58,49 @@ class Charges:
             if policy.enforced:
                 self.refusal = _unreadable(policy)
             return
+        is_estimate = cost is None and bool(policy.spec.cost and self.caller.request)
         if cost is None:
-            cost = self.caller.cost(spec.cost) if spec.cost and self.caller.request else 1
+            cost = self.caller.cost(policy.spec.cost) if is_estimate else 1
         for limit in terms.limits:
             order = limit.order
             if cost != 1 or self.action is not order.action:
                 order = order._replace(action=self.action, cost=cost)
-            budget = Budget(spec, limit.rate, limit.key(key), order)
-            if spec.ban and can_be_banned(self.caller, key):
-                budget.ban_key = ban_key(policy, key)
-                self.has_bans = True
-            if spec.warn_at and policy.enforced and not budget.is_slot and self.action is not Action.PEEK:
-                budget.origin = Origin(self.caller)
-                self.has_warnings = True
-            self.needs_reservation |= limit.needs_reservation
+            budget = Budget(policy.spec, limit.rate, limit.key(key), order)
             self.budgets.append(budget)
+            self.needs_reservation |= limit.needs_reservation
+            if not policy.is_plain:
+                self._describe(budget, applies, limit)
+            if is_estimate:
+                self.make_estimate(budget)
+
+    def _describe(self, budget: Budget, applies: Applies, limit: LiveLimit) -> None:
+        """Say on the budget what is to follow from its verdict."""
+        policy = applies.policy
+        self.is_plain = False
+        if policy.spec.ban and can_be_banned(self.caller, applies.key):
+            budget.ban_key = ban_key(policy, applies.key)
+        if budget.is_slot:
+            return
+        budget.is_quota = policy.is_durable
+        if self.action is Action.PEEK:
+            return
+        budget.awaits_outcome = budget.order.provisional
+        budget.watches_resets = policy.is_durable or bool(policy.spec.warn_at)
+        if policy.spec.warn_at and policy.enforced:
+            budget.origin = Origin(self.caller)
+        if policy.is_durable:
+            budget.recording = recording_for(applies, limit, self.caller)
+
+    def allow_settling(self, budget: Budget) -> None:
+        if not (budget.is_slot or self.action is Action.PEEK):
+            budget.watches_resets = True
+            self.is_plain = False
+
+    def make_estimate(self, budget: Budget) -> None:
+        self.allow_settling(budget)
+        if self.action is Action.CHARGE and not budget.is_slot:
+            budget.order = budget.order._replace(provisional=True)
+            budget.is_estimate = self.needs_reservation = True
 
     def part(self, budgets: list[Budget]) -> "Charges":
         """The same decision, about only these budgets, none of which has answered yet."""
@@ -82,12 +109,13 @@ class Charges:
         part.refused = False
         return part
 
-    def make_final(self) -> None:
-        """No outcome will follow, so the charges stay whatever their policies count, and take no slot."""
+    def expect_no_outcome(self, *, keep_estimates: bool = False) -> None:
+        """The charges stay whatever their policies count, and take no slot."""
         self.budgets = [budget for budget in self.budgets if not budget.is_slot]
         for budget in self.budgets:
-            budget.order = budget.order._replace(provisional=False)
-        self.needs_reservation = False
+            budget.awaits_outcome = False
+            budget.is_estimate &= keep_estimates
+            budget.order = budget.order._replace(provisional=budget.is_estimate)
 
     @property
     def is_admitted(self) -> bool:

@@ -1,25 +1,27 @@
 """Charges in, a decision out. Every entry point ends here."""
 
-import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from django.utils.translation import gettext as _
 
-from ratelimits.core.decision import Charge, Decision, Refusal, longest_wait
+from ratelimits.core.decision import Budget, Charge, Decision, Refusal, longest_wait
 from ratelimits.core.orders import Action, Entry, Order, Verdict
 from ratelimits.core.policies import LOCAL, REFUSE
+from ratelimits.engine import outages
 from ratelimits.engine.activity import Recorder, recorder
+from ratelimits.engine.amending import keep_for_return
 from ratelimits.engine.bans import apply_bans, peek_at_ban, start_bans
 from ratelimits.engine.charges import Charges
-from ratelimits.engine.low_budgets import peek_at_note, signal_low, signal_low_after, update_note
 from ratelimits.engine.refusals import RecentRefusals
+from ratelimits.engine.reporting import follow, peeks_beside, report, report_after
 from ratelimits.engine.reservations import Reservation
+from ratelimits.engine.resets import count_reset
 from ratelimits.engine.two_stores import TwoStores
 from ratelimits.rules.cache import aget_rules, get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.stores import get_durable_store, get_store
-from ratelimits.stores.base import StoreError
+from ratelimits.stores.base import StoreDown, StoreError
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.utils.aio import run_sync, run_to_the_end
 from ratelimits.utils.clock import now_ms
@@ -44,26 +46,29 @@ class Limiter:
         self._recorder = recorder
         self._has_shadows = not all(policy.enforced for policy in rules.policies.values())
         self._refusals = RecentRefusals(clock)
-        durable = {policy.pk for policy in rules.policies.values() if policy.is_durable}
+        self.durable_policies = {policy.pk for policy in rules.policies.values() if policy.is_durable}
         self.two_stores = None
-        if durable and durable_store and durable_store is not store:
-            self.two_stores = TwoStores(store, durable_store, durable, self._ask)
+        if self.durable_policies and durable_store and durable_store is not store:
+            self.two_stores = TwoStores(store, durable_store, self.durable_policies, self._ask)
+
+    def store_for(self, budget: Budget) -> FailoverStore:
+        return self.two_stores.database if self.two_stores and self.two_stores.is_durable(budget) else self.store
 
     def decide(self, charges: Charges, reservation: Reservation | None = None) -> Decision:
         """Make all of the charges or none. Slots and provisional charges go into the reservation."""
         now = run_sync(self.charge(charges, aio=False))
         decision = self.conclude(charges, now, reservation)
-        return signal_low(decision) if charges.has_warnings else decision
+        return decision if charges.is_plain else report(decision)
 
     async def adecide(self, charges: Charges, reservation: Reservation | None = None) -> Decision:
-        if not (charges.has_warnings or charges.needs_reservation):
+        if charges.is_plain and not charges.needs_reservation:
             return self.conclude(charges, await self.charge(charges, aio=True))
 
         async def decide() -> Decision:
             return self.conclude(charges, await self.charge(charges, aio=True), reservation)
 
         # If the task is cancelled meanwhile, a slot must still reach its reservation and a warning its receivers.
-        return await signal_low_after(run_to_the_end(decide()), charges.budgets)
+        return await report_after(run_to_the_end(decide()), charges.budgets)
 
     def charge(self, charges: Charges, *, aio: bool) -> Coroutine[Any, Any, int]:
         """Give each budget its verdict, and drop those that get none. Returns the time of the verdicts."""
@@ -71,9 +76,10 @@ class Limiter:
             return self.two_stores.charge(charges, aio=aio)
         return self._ask(self.store, charges, aio)
 
-    async def _ask(self, first: FailoverStore, charges: Charges, aio: bool, veto: Order | None = None) -> int:
+    async def _ask(self, own_store: FailoverStore, charges: Charges, aio: bool, veto: Order | None = None) -> int:
         """One call to this store or, while it is unavailable, to one that stands in for it."""
-        store: FailoverStore | None = first
+        store: FailoverStore | None = own_store
+        failure: StoreError | None = None  # That of the budgets' own store.
         while store and charges.budgets and not charges.refusal:
             orders = _orders(charges)
             if veto:
@@ -83,21 +89,15 @@ class Limiter:
             try:
                 now, answered = recalled or await store.run(entries, aio)
             except StoreError as error:
-                _follow_on_outage(charges, store, error)
+                failure = failure or error
+                _follow_on_outage(charges)
+                await outages.prepare_fallback(store, charges.budgets, aio=aio)
                 store = store.fallback
                 continue
             verdicts = dict(zip(orders, answered, strict=False))
-            _take_verdicts(charges, verdicts, store, now)
-            if charges.has_warnings:
-                for budget in charges.budgets:
-                    if budget.origin:
-                        added = budget.order.cost if budget.receipt and not budget.order.provisional else 0
-                        await update_note(budget, added, verdicts, now, aio=aio)
-            if charges.has_bans and charges.action is not Action.AMEND:
-                if charges.refused:
-                    await start_bans(charges.budgets, verdicts, now, aio=aio)
-                apply_bans(charges.budgets, verdicts, now)
-                charges.refused = any(budget.refused for budget in charges.budgets)
+            _take_verdicts(charges, verdicts, store, self._clock() - now)
+            if not charges.is_plain:
+                await _follow_verdicts(charges, verdicts, now, own_store, failure, aio=aio)
             if not recalled and (charges.refused or veto):
                 self._refusals.remember(entries, now, list(verdicts.values()))
             return now
@@ -136,59 +136,82 @@ class Limiter:
     async def clear(self, entries: Sequence[Entry], *, aio: bool) -> bool:
         """Empty budgets. False if a store is unavailable: then only its fallback is cleared now."""
         self.forget_refusals()
-        entries = [(key, order._replace(action=Action.CLEAR)) for key, order in entries]
-        # The cache is cleared of durable budgets too, in case it has a count that is yet to be moved.
-        is_cleared = await self.store.clear(entries, aio=aio)
-        if self.two_stores:
-            durable = [(key, order) for key, order in entries if order.policy in self.two_stores.durable_policies]
-            if durable:
-                is_cleared &= await self.two_stores.database.clear(durable, aio=aio)
-        return is_cleared
+        outages.forget(entries)
+        calls: dict[FailoverStore, list[Entry]] = {self.store: []}
+        for key, order in entries:
+            is_quota = order.policy in self.durable_policies
+            store = self.two_stores.database if self.two_stores and is_quota else self.store
+            # The cache is cleared of a durable budget too, in case it has a count that is yet to be moved.
+            for each in {self.store, store}:
+                calls.setdefault(each, []).append((key, order._replace(action=Action.CLEAR)))
+            is_budget = order.action is Action.CHARGE  # A ban's order is a peek.
+            if is_budget:
+                calls[store].append(count_reset(key, order, is_quota=is_quota))
+        return False not in [await store.clear(call, aio=aio) for store, call in calls.items()]
 
     def forget_refusals(self) -> None:
         self._refusals.clear()
 
 
 def _orders(charges: Charges) -> dict[str, Order]:
-    """By key, the budgets' orders, each followed by the peeks at its ban and at its warning's note."""
+    """By key, the budgets' orders, each followed by the peeks that go with it."""
     orders = {}
     for budget in charges.budgets:
         orders[budget.key] = budget.order
-        if budget.ban_key and charges.action is not Action.AMEND:
-            orders[budget.ban_key] = peek_at_ban(budget.order)
-        if budget.origin:
-            orders.update([peek_at_note(budget)])
+        if not charges.is_plain:
+            orders.update(peeks_beside(budget, budget.order))
+            if budget.ban_key:
+                orders[budget.ban_key] = peek_at_ban(budget.order)
     return orders
 
 
-def _take_verdicts(charges: Charges, verdicts: dict[str, Verdict], store: FailoverStore, now: int) -> None:
+def _take_verdicts(charges: Charges, verdicts: dict[str, Verdict], store: FailoverStore, clock_difference: int) -> None:
     answered = []
     for budget in charges.budgets:
         verdict = verdicts.get(budget.key)
         if verdict is None:  # A refusal leaves the later stages unanswered.
             break
         order = budget.order
-        # A charge of 0 has no receipt. It is kept too, because settle() may give it a cost later.
-        is_charged = verdict.receipt or (order.cost == 0 and order.action is not Action.PEEK)
-        budget.charge = Charge(order.cost, verdict.receipt, order.provisional) if is_charged else None
-        if budget.charge and order.provisional:
-            budget.charge.expires = time.monotonic() + (verdict.receipt - now) / 1000
         budget.verdict = verdict
         budget.store = store
+        budget.charge = None
+        # A charge of 0 has no receipt. It is kept too, because settle() may give it a cost later.
+        if verdict.receipt or (order.cost == 0 and order.action is Action.CHARGE):
+            budget.charge = Charge(order.cost, verdict.receipt, order.provisional, verdict.receipt + clock_difference)
         charges.refused |= verdict.refused
         answered.append(budget)
     charges.budgets = answered
 
 
-def _follow_on_outage(charges: Charges, store: FailoverStore, error: StoreError) -> None:
+async def _follow_verdicts(
+    charges: Charges,
+    verdicts: dict[str, Verdict],
+    now: int,
+    own_store: FailoverStore,
+    failure: StoreError | None,
+    *,
+    aio: bool,
+) -> None:
+    for budget in charges.budgets:
+        if not (failure and budget.is_quota):
+            await follow(budget, budget.order, verdicts, now, aio=aio)
+    if charges.refused:
+        await start_bans(charges.budgets, verdicts, now, aio=aio)
+    apply_bans(charges.budgets, verdicts, now)
+    for budget in charges.budgets:
+        charges.refused |= budget.refused
+        outages.remember(budget, verdicts)
+        if failure and budget.is_quota:
+            # The fallback has only decided. The charge belongs to the quota's own store, unless that may have it.
+            budget.store = own_store
+            if budget.receipt and isinstance(failure, StoreDown):
+                keep_for_return(budget, budget.order._replace(receipt=budget.receipt))
+
+
+def _follow_on_outage(charges: Charges) -> None:
     """Keep only the budgets that the fallback is to count."""
     for budget in charges.budgets:
-        if charges.action is Action.AMEND and budget.policy.on_outage != LOCAL:
-            # The work has been done, so there is nothing to allow or refuse. Its cost waits for the store's return.
-            store.queue([(budget.key, budget.order)], error)
-            budget.charge = Charge(budget.order.cost, 0, budget.order.provisional)
-            budget.store = store
-        elif budget.policy.on_outage == REFUSE and not (budget.order.shadow or charges.refusal):
+        if budget.policy.on_outage == REFUSE and not (budget.order.shadow or charges.refusal):
             message = _("The service cannot count requests right now. Try again shortly.")
             charges.refusal = Refusal(503, "store_unavailable", message, 1000, budget.policy.name)
     charges.budgets = [budget for budget in charges.budgets if budget.policy.on_outage == LOCAL]

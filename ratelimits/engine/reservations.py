@@ -10,7 +10,7 @@ from ratelimits.core.decision import Budget, Decision
 from ratelimits.core.orders import LEASE, Action, Order, Window
 from ratelimits.core.policies import BAD_CREDENTIALS, FAILURES, SUCCESSES, PolicySpec
 from ratelimits.engine.amending import Amendment, amend, give_back, refunds, send
-from ratelimits.engine.low_budgets import signal_low, signal_low_after
+from ratelimits.engine.reporting import report, report_after
 from ratelimits.stores.base import StoreError
 from ratelimits.utils.aio import run_sync, run_to_the_end
 from ratelimits.utils.clock import now_ms
@@ -20,7 +20,7 @@ UNKNOWN_OUTCOME = (SUCCESSES, FAILURES, BAD_CREDENTIALS)  # It may have been any
 RENEW_AFTER = LEASE / 3000  # Seconds.
 
 _with_slots: set["Reservation"] = set()
-# Those with charges that could bring a ban if they were taken for final. Unlike a WeakSet, it is copied atomically.
+# Those with estimates, or charges that could bring a ban if taken for final. Unlike a WeakSet, it is copied atomically.
 _with_provisional: set[weakref.ref["Reservation"]] = set()
 
 
@@ -55,7 +55,7 @@ class Reservation:
         for budget in budgets:
             if budget.charge and budget.charge.is_provisional:
                 self._provisional.append(budget)
-                if budget.ban_key:
+                if budget.ban_key or budget.is_estimate:
                     _with_provisional.add(weakref.ref(self, _with_provisional.discard))
             elif budget.is_slot and budget.receipt:
                 self._slots.append(budget)
@@ -66,6 +66,10 @@ class Reservation:
     @property
     def has_slots(self) -> bool:
         return self in _with_slots
+
+    @property
+    def has_estimates(self) -> bool:
+        return any(budget.is_estimate for budget in self._provisional)
 
     def awaits_outcome(self, policy_name: str) -> bool:
         return any(budget.policy.name == policy_name for budget in self._provisional)
@@ -93,21 +97,23 @@ class Reservation:
     def apply_outcome(self, happened: Collection[str], status: int | None = None) -> None:
         """Keep the charges of the policies that count what has happened, and give the others back."""
         if amendments := self._by_outcome(happened, status):
-            signal_low(run_sync(_send(amendments, aio=False)))
+            report(run_sync(_send(amendments, aio=False)))
 
     def close(self, happened: Collection[str] = UNKNOWN_OUTCOME, status: int | None = None) -> None:
         """Apply the outcome, and give the slots back. ``status`` is the response's, if there is one."""
         if amendments := self._closing(happened, status):
-            signal_low(run_sync(_send(amendments, aio=False)))
+            report(run_sync(_send(amendments, aio=False)))
 
     async def aclose(self, happened: Collection[str] = UNKNOWN_OUTCOME) -> None:
         if amendments := self._closing(happened, None):
             budgets = [budget for budget, _ in amendments]
-            await signal_low_after(run_to_the_end(_send(amendments, aio=True)), budgets)
+            await report_after(run_to_the_end(_send(amendments, aio=True)), budgets)
 
     def _closing(self, happened: Collection[str], status: int | None) -> list[Amendment]:
         self._is_closed = True
         _with_slots.discard(self)
+        for budget in self._provisional:
+            budget.is_estimate = False  # Nobody has settled it, so it stands.
         return refunds(self._take_slots()) + self._by_outcome(happened, status)
 
     def _by_outcome(self, happened: Collection[str], status: int | None) -> list[Amendment]:
@@ -115,13 +121,17 @@ class Reservation:
         self._provisional = []
         amendments = []
         for budget in budgets:
-            assert budget.charge
-            if not is_counted(budget.policy, happened, status):
+            charge = budget.charge
+            assert charge
+            if budget.awaits_outcome and not is_counted(budget.policy, happened, status):
                 amendments += refunds([budget])
-            elif budget.charge.receipt:
-                amendments.append(amend(budget, budget.charge.cost, provisional=False))
+            elif budget.is_estimate:  # It stays provisional until the response has been sent.
+                self._provisional.append(budget)
+            elif charge.is_provisional and charge.receipt:
+                amendments.append(amend(budget, charge.cost + charge.expired_cost, provisional=False))
             else:
-                budget.charge.is_provisional = False  # It cost nothing, so the store need not be told.
+                charge.is_provisional = False  # It has been settled, or it cost nothing.
+            budget.awaits_outcome = False
         return amendments
 
     def _take_slots(self) -> list[Budget]:
@@ -139,7 +149,7 @@ class Reservation:
         if is_due and not is_abandoned:
             self._renewed_at = time.monotonic()
             slots = self._take_slots()
-            for budget in (*slots, *(each for each in self._provisional if each.ban_key)):
+            for budget in (*slots, *(each for each in self._provisional if each.ban_key or each.is_estimate)):
                 with suppress(StoreError):  # Sent after an outage, it would take a slot that nobody holds any more.
                     _renew(budget)
             self._slots.extend(slots)

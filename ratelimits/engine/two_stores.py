@@ -8,7 +8,7 @@ from ratelimits.core.decision import Budget
 from ratelimits.core.orders import Action, Order, Window
 from ratelimits.engine.amending import give_back
 from ratelimits.engine.charges import Charges
-from ratelimits.engine.low_budgets import peek_at_note
+from ratelimits.engine.reporting import peeks_beside
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.stores.moving import move_found
 from ratelimits.utils.caches import BoundedDict
@@ -36,14 +36,11 @@ class TwoStores:
             cached = charges.part([budget for budget in stage if not self.is_durable(budget)])
             durable = charges.part([budget for budget in stage if self.is_durable(budget)])
             now = await self._ask(self.cache, cached, aio, None)
-            veto = None
-            if not cached.is_admitted:
-                # The database is asked only about policies whose own refusal would count, or bring a ban.
-                durable.budgets = [each for each in durable.budgets if each.order.count_refused or each.ban_key]
-                veto = _veto(stage[0].order.stage)
-            if durable.budgets:
+            # After a refusal the database is still asked, since a spent quota would make the wait longer.
+            veto = None if cached.is_admitted else _veto(stage[0].order.stage)
+            if durable.budgets and not cached.refusal:
                 now = await self._ask_database(durable, veto, aio=aio)
-            answered.update(cached.budgets, durable.budgets)
+            answered.update(cached.budgets, [] if cached.refusal else durable.budgets)
             charges.refused |= cached.refused or durable.refused
             charges.refusal = cached.refusal or durable.refusal
             if not (cached.is_admitted and durable.is_admitted):
@@ -61,7 +58,7 @@ class TwoStores:
         for budget in filter(_was_empty, charges.budgets):
             if budget.store is self.database and budget.key not in self._looked_for:
                 self._looked_for[budget.key] = None
-                keys += filter(None, [budget.key, budget.ban_key, peek_at_note(budget)[0]])
+                keys += filter(None, [budget.key, budget.ban_key, *dict(peeks_beside(budget, budget.order))])
         if not keys:
             return now
         if await self.cache.in_thread(lambda: move_found(keys, self.cache, self.database), aio=aio):

@@ -159,8 +159,11 @@ class Waiter:
 
 
 def _peek(budget: Budget, cost: int, ahead_of: int = 0) -> Budget:
-    order = budget.order._replace(action=Action.PEEK, cost=cost, max_wait=0, receipt=ahead_of)
-    return Budget(budget.policy, budget.rate, budget.key, order, ban_key=budget.ban_key)
+    order = budget.order._replace(action=Action.PEEK, cost=cost, max_wait=0, ahead_of=ahead_of)
+    peek = Budget(budget.policy, budget.rate, budget.key, order)
+    peek.ban_key = budget.ban_key
+    peek.is_quota = budget.is_quota
+    return peek
 
 
 def _until_retry(attempt: Charges) -> float:

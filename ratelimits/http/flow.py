@@ -105,10 +105,10 @@ def check(state: RequestState, request: Any, *, authenticated: bool, scopes: Nam
     ``scopes`` and ``required``, and the latter must exist.
     """
     limiter = state.limiter = state.limiter or get_limiter()
-    for stage in _stages(state, limiter, request, scopes, required, authenticated=authenticated):
+    for which in _checks_due(state, limiter, request, scopes, required, authenticated=authenticated):
         if state.refusal:
             break
-        charges = _charges(state, limiter, request, stage)
+        charges = _charges(state, limiter, request, which)
         if charges:
             state.add(limiter.decide(charges, state.reservation))
             if _needs_follow_up(state):
@@ -118,13 +118,13 @@ def check(state: RequestState, request: Any, *, authenticated: bool, scopes: Nam
 
 async def acheck(state: RequestState, request: HttpRequest, *, authenticated: bool, required: Names = ()) -> bool:
     limiter = state.limiter = state.limiter or await aget_limiter()
-    for stage in _stages(state, limiter, request, (), required, authenticated=authenticated):
+    for which in _checks_due(state, limiter, request, (), required, authenticated=authenticated):
         if state.refusal:
             break
-        if _may_block(state, limiter, request, stage):
-            charges = await sync_to_async(_charges)(state, limiter, request, stage)
+        if _may_block(state, limiter, request, which):
+            charges = await sync_to_async(_charges)(state, limiter, request, which)
         else:
-            charges = _charges(state, limiter, request, stage)
+            charges = _charges(state, limiter, request, which)
         if charges:
             state.add(await limiter.adecide(charges, state.reservation))
             if _needs_follow_up(state):
@@ -132,19 +132,19 @@ async def acheck(state: RequestState, request: HttpRequest, *, authenticated: bo
     return not state.refusal
 
 
-def _stages(
+def _checks_due(
     state: RequestState, limiter: Limiter, request: Any, scopes: Names, required: Names, *, authenticated: bool
 ) -> tuple[int, ...]:
-    """Match the request to its policies. Returns the stages to go through, each of which is one call to the store."""
+    """Match the request to its policies. Returns the checks to make, each of which is one call to the store."""
     rules = limiter.rules
     names = scopes + required
-    if state.stage == UNCHECKED or (names and not state.match.names.issuperset(names)):
+    if state.checked == UNCHECKED or (names and not state.match.names.issuperset(names)):
         state.match = rules.matcher.match(unwrap(request), state.match.given + names, required)
     match = state.match
     if authenticated:
-        state.stage = IDENTITY_CHECKED
-    elif state.stage == UNCHECKED:
-        state.stage = ADDRESS_CHECKED
+        state.checked = IDENTITY_CHECKED
+    elif state.checked == UNCHECKED:
+        state.checked = ADDRESS_CHECKED
     if not rules.enabled:
         return ()
     has_address_check = match.address_policies or match.missing or rules.overrides.blocks
@@ -157,8 +157,8 @@ def _stages(
     return (IDENTITY_CHECKED,)  # There is nobody to load, so one call takes all of the policies.
 
 
-def _charges(state: RequestState, limiter: Limiter, request: Any, stage: int) -> Charges | None:
-    """What is due at this stage. This may load the user and run the site's functions."""
+def _charges(state: RequestState, limiter: Limiter, request: Any, which: int) -> Charges | None:
+    """What is due in this check. This may load the user and run the site's functions."""
     match = state.match
     overrides = limiter.rules.overrides
     if match.is_open_to_operators and is_operator(getattr(request, "user", None)):
@@ -166,8 +166,8 @@ def _charges(state: RequestState, limiter: Limiter, request: Any, stage: int) ->
     if match.missing:
         state.set_refusal(missing_policy(match.missing))
         return None
-    policies = match.policies if stage == IDENTITY_CHECKED else match.address_policies
-    needs_identity = stage == IDENTITY_CHECKED and (match.needs_identity or overrides.blocks_by_identity)
+    policies = match.policies if which == IDENTITY_CHECKED else match.address_policies
+    needs_identity = which == IDENTITY_CHECKED and (match.needs_identity or overrides.blocks_by_identity)
     if state.applied:  # One that did not apply stays open: a later entry point may yet know a token's user.
         policies = tuple(policy for policy in policies if policy.name not in state.applied)
     if not (policies or overrides.blocks or (needs_identity and match.counts_credentials)):
@@ -186,10 +186,10 @@ def is_operator(user: Any) -> bool:
     return getattr(user, "is_staff", False) and bool(user.has_module_perms("ratelimits"))
 
 
-def _may_block(state: RequestState, limiter: Limiter, request: HttpRequest, stage: int) -> bool:
+def _may_block(state: RequestState, limiter: Limiter, request: HttpRequest, which: int) -> bool:
     """Whether `_charges` must stay off the event loop."""
     match = state.match
-    if stage == ADDRESS_CHECKED:
+    if which == ADDRESS_CHECKED:
         return match.address_may_block
     if match.may_block:
         return True
@@ -201,7 +201,7 @@ def _may_block(state: RequestState, limiter: Limiter, request: HttpRequest, stag
 
 def enter_api(state: RequestState, api_request: Any) -> None:
     """An API is about to authenticate. If its view was taken for a plain one, undo what was charged on that belief."""
-    if state.stage == IDENTITY_CHECKED and not (state.api_request or state.refusal):
+    if state.checked == IDENTITY_CHECKED and not (state.api_request or state.refusal):
         state.reopen()
     state.api_request = api_request
 
@@ -225,7 +225,7 @@ def _count_refusal(state: RequestState) -> None:
     assert state.limiter and state.caller and state.decision
     caller = state.caller
     policies = state.match.policies
-    if state.stage != IDENTITY_CHECKED and credentials.may_have_token(caller.http):
+    if state.checked != IDENTITY_CHECKED and credentials.may_have_token(caller.http):
         policies = state.match.address_policies  # The token stays unchecked, so nobody knows who is calling.
     owed = owed_for_refusal(state.decision, policies)
     if not any(policy.needs_identity for policy in owed):
@@ -270,7 +270,7 @@ async def arefuse(state: RequestState, request: HttpRequest) -> HttpResponseBase
 
 def close(state: RequestState, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
     """Charge what the request never reached, answer a refusal, settle, and add the headers."""
-    if state.stage != IDENTITY_CHECKED and not state.refusal:
+    if state.checked != IDENTITY_CHECKED and not state.refusal:
         _check_on_the_way_out(state, request, response)
     if state.refusal and state.refusal is not state.rendered:
         response = take_place(request, response, refuse(state, request))
@@ -279,7 +279,7 @@ def close(state: RequestState, request: HttpRequest, response: HttpResponseBase)
             state.reservation.cancel_policies(state.match.ignoring_asset)
         status = None if state.refusal else response.status_code
         happened = outcomes_of(status, wrong_credentials=bool(state.wrong_guesses))
-        if state.reservation.has_slots and not is_small(response):
+        if (state.reservation.has_slots or state.reservation.has_estimates) and not is_small(response):
             state.reservation.apply_outcome(happened, response.status_code)
             release_when_sent(state.reservation, request, response)
         else:
@@ -293,7 +293,7 @@ def close(state: RequestState, request: HttpRequest, response: HttpResponseBase)
 
 async def aclose(state: RequestState, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
     """Adding headers needs no thread, and usually that is all there is to do."""
-    is_decided = state.refusal is state.rendered if state.refusal else state.stage == IDENTITY_CHECKED
+    is_decided = state.refusal is state.rendered if state.refusal else state.checked == IDENTITY_CHECKED
     if is_decided and not (state.reservation or state.after_view):
         return close(state, request, response)
     return await sync_to_async(close)(state, request, response)
@@ -301,7 +301,7 @@ async def aclose(state: RequestState, request: HttpRequest, response: HttpRespon
 
 def _check_on_the_way_out(state: RequestState, request: HttpRequest, response: HttpResponseBase) -> None:
     """For an unknown path, a CSRF failure, DRF's 401 and 403, and an answer from middleware or a cache."""
-    reached_view = state.stage != UNCHECKED
+    reached_view = state.checked != UNCHECKED
     is_preflight = request.method == "OPTIONS" and "HTTP_ACCESS_CONTROL_REQUEST_METHOD" in request.META
     if not reached_view and (is_preflight or is_redirected_by_django(request, response)):
         return  # The request that follows it is the one to count.

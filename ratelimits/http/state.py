@@ -32,7 +32,7 @@ class RequestState:
     applied: set[str]  # The policies that have counted the request.
 
     # The limiter is the first check's, so that a request sees one version of the rules.
-    stage: int = UNCHECKED
+    checked: int = UNCHECKED
     limiter: Limiter | None = None
     match: RouteMatch = NO_MATCH
     caller: Caller | None = None
@@ -67,7 +67,7 @@ class RequestState:
 
     def reopen(self) -> None:
         """Give back what was charged after authentication, so that it can be charged to another caller."""
-        self.stage = ADDRESS_CHECKED
+        self.checked = ADDRESS_CHECKED
         names = {policy.name for policy in self.match.policies if policy.needs_identity}
         self.applied -= names
         if self.decision:

@@ -16,6 +16,7 @@ class Migration(migrations.Migration):
                 ("per", models.TextField()),
                 ("idents", models.CharField(max_length=700)),
                 ("customer", models.TextField(verbose_name="customer")),
+                ("period", models.IntegerField(default=0)),
                 ("starts", models.DateTimeField(verbose_name="starts")),
                 ("ends", models.DateTimeField(db_index=True, verbose_name="ends")),
                 ("resets", models.IntegerField(default=0)),

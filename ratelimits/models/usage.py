@@ -33,6 +33,7 @@ class UsageRecord(models.Model):
     idents = models.CharField(max_length=700)  # As in the budget's key.
     # Such as "team:acme". A user is named by primary key, and a value that may be a secret by its fingerprint.
     customer = models.TextField(_("customer"))
+    period = models.IntegerField(default=0)  # In seconds. 0 for the daily records of a window that has no periods.
     starts = models.DateTimeField(_("starts"))
     ends = models.DateTimeField(_("ends"), db_index=True)
     resets = models.IntegerField(default=0)  # How often the budget had been reset before this record.

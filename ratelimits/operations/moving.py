@@ -1,6 +1,7 @@
 """When counts move to another store: once, at ``migrate`` or when a change of ``durable`` is committed."""
 
 import sys
+import time
 from typing import Any
 
 from django.db import DatabaseError, connections
@@ -11,6 +12,7 @@ from ratelimits.models import DurablePolicy, Revision
 from ratelimits.models.policies import stored_policies
 from ratelimits.models.revision import primary_database
 from ratelimits.operations.token_counts import move_token_counts
+from ratelimits.rules.cache import OVERDUE
 from ratelimits.stores import get_durable_store, get_store
 from ratelimits.stores.base import Store, StoreError
 from ratelimits.stores.moving import COPIED, move
@@ -18,21 +20,23 @@ from ratelimits.stores.upgrade import carry_over
 from ratelimits.utils.log import logger
 
 _FAILED = "Some counts were not moved to the store that counts them now. Run migrate to move them: %s"
+_UPGRADED = "*"  # In place of a policy's uid: what earlier versions left in the other store has been moved.
 _followed: str | None = None  # The revision of the policies that this process last followed.
 
 
-def after_migrate(using: str, plan: Any = None, **kwargs: Any) -> None:
+def after_migrate(using: str, **kwargs: Any) -> None:
     if (
         using != primary_database()
         or DurablePolicy._meta.db_table not in connections[using].introspection.table_names()
     ):
         return
-    is_upgrade = any(migration.name == "0007_durablepolicy" for migration, _ in plan or ())
     try:
         if get_durable_store() is get_store():
             carry_over(get_conf(), get_store().store)
         else:
-            _follow_durable(is_upgrade=is_upgrade)
+            noted = DurablePolicy.objects.using(using)
+            _follow_durable(is_upgrade=not noted.filter(uid=_UPGRADED).exists())
+            noted.get_or_create(uid=_UPGRADED)
         move_token_counts()
     except (StoreError, DatabaseError, OSError) as error:
         logger.warning(_FAILED, error)
@@ -65,6 +69,9 @@ def _follow_durable(*, is_upgrade: bool) -> None:
             noted.get_or_create(uid=row.uid)
         elif not is_durable and (row.uid in in_database or is_upgrade):
             _move_policy(row.uid, database, cache)
+            if row.uid in in_database and not cache.can_list_keys:
+                time.sleep(OVERDUE + 0.5)  # Until then, a worker with the old rules may fetch a count back.
+                _move_policy(row.uid, database, cache)
             noted.filter(uid=row.uid).delete()
 
 

@@ -28,7 +28,7 @@ def _move_in(store: Store, uids: list[str]) -> None:
     for uid in due:
         found = store.find(f"{uid}:", sys.maxsize) or []
         # A slot is left where it is, for the worker that holds it to release.
-        keys += [key for key in found if key.startswith(uid) and not key.startswith(f"{uid}:0{{")]
+        keys += [key for key in found if key.startswith((uid, "warned:")) and f"{uid}:0{{" not in key]
     new_idents = _new_idents({ident for key in keys for ident in split_key(key)[1].split(",")})
     for key in keys:
         for ident in new_idents.keys() & split_key(key)[1].split(","):

@@ -27,6 +27,7 @@ class LiveLimit:
     prefix: str
     order: Order
     needs_reservation: bool  # Its charge is a slot, or provisional.
+    started: datetime | None = None  # Where its calendar is counted from, if that is a customer's billing day.
 
     def key(self, idents: str) -> str:
         """The key of one caller's budget. The braces make the idents a cluster's hash tag."""
@@ -49,7 +50,7 @@ class LiveLimit:
         now = now_ms()
         tenth = self.rate.seconds * 100  # Of the period, in milliseconds. Rounding the time lets the cache answer.
         order = _billed_from(self.order, started, id(started.tzinfo), now - now % tenth)
-        return LiveLimit(self.rate, self.prefix, order, self.needs_reservation)
+        return LiveLimit(self.rate, self.prefix, order, self.needs_reservation, started)
 
 
 @lru_cache(maxsize=10_000)
@@ -90,6 +91,7 @@ class LivePolicy:
         self.uid = uid
         self.spec = spec
         self.is_durable = spec.is_durable
+        self.is_plain = not (self.is_durable or spec.ban or spec.warn_at or spec.cost or spec.depends_on_outcome)
         self.needs_identity = needs_identity  # It is checked after authentication.
         self.name = spec.name
         self.enforced = spec.mode == ENFORCE

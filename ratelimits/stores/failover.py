@@ -1,6 +1,7 @@
 """Not calling a store that has failed, until a probe finds it back."""
 
 import asyncio
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -28,7 +29,8 @@ class FailoverStore:
         self._threads = ThreadPoolExecutor(4, "ratelimits-updates")
         self._on_failure = on_failure
         self._outage: dict[str, float] = {}
-        self._queued: deque[Sequence[Entry]] = deque(maxlen=10_000)
+        self._waiting: deque[Callable[[], object]] = deque()
+        self._recovering: int | None = None  # The thread that does the waiting work, and alone may use the store.
         self.error = ""  # That of the current or the last outage.
         self.recovered_at: float | None = None
 
@@ -37,7 +39,7 @@ class FailoverStore:
         return self._outage.get("since")
 
     async def run(self, entries: Sequence[Entry], aio: bool) -> Answer:
-        if self._outage:
+        if self._outage and self._recovering != threading.get_ident():
             raise StoreDown(self.error)
         started = time.perf_counter() if latency_observers else 0
         try:
@@ -50,7 +52,7 @@ class FailoverStore:
         return answer
 
     def call(self, work: Callable[[Store], T]) -> T:
-        if self._outage:
+        if self._outage and self._recovering != threading.get_ident():
             raise StoreDown(self.error)
         try:
             return work(self.store)
@@ -65,25 +67,22 @@ class FailoverStore:
         """Keep work that blocks off the event loop, and out of its default executor, which the site may fill."""
         return await asyncio.wrap_future(self._threads.submit(work)) if aio else work()
 
-    async def run_or_queue(self, entries: Sequence[Entry], aio: bool) -> Answer | None:
-        """For orders that only this store can carry out. If it is unavailable, they wait for its return."""
-        try:
-            return await self.run(entries, aio)
-        except StoreError as error:
-            self.queue(entries, error)
-        return None
-
-    def queue(self, entries: Sequence[Entry], error: StoreError) -> None:
-        """Keep failed orders for the store's return, unless they may have been carried out."""
-        if isinstance(error, StoreDown):
-            self._queued.append(entries)
+    def call_on_return(self, work: Callable[[], object]) -> None:
+        """For work that only this store can do. It is done before requests use the store again."""
+        self._waiting.append(work)
+        self._on_failure()  # The outage may have ended just now.
 
     async def clear(self, entries: Sequence[Entry], *, aio: bool) -> bool:
         """Run orders to clear. False if the store is unavailable: then only its fallback is cleared now."""
-        answer = await self.run_or_queue(entries, aio)
-        if answer is None and self.fallback:
-            await self.fallback.clear(entries, aio=aio)
-        return answer is not None
+        try:
+            await self.run(entries, aio)
+        except StoreError as error:
+            if isinstance(error, StoreDown):
+                self.call_on_return(lambda: run_sync(self.clear(entries, aio=False)))
+            if self.fallback:
+                await self.fallback.clear(entries, aio=aio)
+            return False
+        return True
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled decision names its stores, and finds them again in the process that loads it."""
@@ -92,6 +91,7 @@ class FailoverStore:
         return find_store, (str(self.store.description),)
 
     def _fail(self, error: StoreError) -> None:
+        self._recovering = None
         since = time.time()
         if self._outage.setdefault("since", since) is since:  # Atomic, so that only one thread logs.
             self.error = str(error)
@@ -100,17 +100,17 @@ class FailoverStore:
             self._on_failure()
 
     def probe(self) -> None:
+        """End the outage if the store is back, and do the work that has waited for it."""
         since = self.down_since
-        if since is None:
+        if since is None and not self._waiting:
             return
         with suppress(StoreError):
             self.store.probe()
-            self._send_queued()
-            self.recovered_at = time.time()
-            self._outage.clear()
-            logger.warning("The store (%s) is back after %.0f s.", self.store.description, time.time() - since)
-            self._send_queued()  # What came in just before the outage ended.
-
-    def _send_queued(self) -> None:
-        while self._queued:
-            run_sync(self.store.run(self._queued.popleft(), aio=False))
+            self._recovering = threading.get_ident()
+            with suppress(IndexError):
+                while self._recovering:
+                    self._waiting.popleft()()
+            if self._recovering and since and self._outage.pop("since", None):
+                self.recovered_at = time.time()
+                logger.warning("The store (%s) is back after %.0f s.", self.store.description, time.time() - since)
+        self._recovering = None

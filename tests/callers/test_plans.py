@@ -310,9 +310,9 @@ def test_a_cost_is_settled_in_the_billing_period_of_its_charge(clock):
     decision = charge("p", key="acme", cost=2)
     assert settle("p", decision=decision, cost=50).reset_at == datetime(2030, 1, 15, tzinfo=UTC)
     clock.move_to(datetime(2030, 1, 15, tzinfo=UTC))
-    settle("p", decision=decision, cost=60)
+    settle("p", decision=decision, cost=52)  # Only the excess is this month's.
     added = async_to_sync(asettle)("p", key="acme", cost=3)
-    assert (added.remaining, added.reset_at) == (7, datetime(2030, 2, 15, tzinfo=UTC))
+    assert (added.remaining, added.reset_at) == (5, datetime(2030, 2, 15, tzinfo=UTC))
 
 
 def test_a_new_billing_day_keeps_the_count_and_governs_at_once(clock):

@@ -1,7 +1,7 @@
 """The code of "Metered APIs", and the recipes for task queues, do what their pages say."""
 
 import sys
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from types import ModuleType, SimpleNamespace
 
 import django
@@ -9,11 +9,14 @@ import pytest
 from celery import Celery
 from celery.contrib.testing.worker import start_worker
 from celery.signals import task_retry
+from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import User
+from django.db.models import F
 from django.urls import path
 from django.utils import timezone
 
-from ratelimits import charge, peek, settle
+from ratelimits import charge, peek, reset, settle
+from ratelimits.models import UsageRecord
 from ratelimits.signals import budget_low
 from tests.helpers import make_policy
 from tests.servers import wait_until
@@ -35,12 +38,18 @@ def module(monkeypatch):
     return make
 
 
+def generate(prompt):
+    if prompt == "down":
+        raise ConnectionError
+    return ((word.upper(), 1000) for word in prompt.split())
+
+
 @pytest.fixture
 def billing(module, settings, monkeypatch, client, alice):
     """The page's app. Each user is a team, and each word of a prompt is answered with 1,000 tokens."""
     monkeypatch.setattr(User, "team_id", property(lambda user: user.pk), raising=False)
     app = module("billing")
-    module("billing.assistant").generate = lambda prompt: ((word.upper(), 1000) for word in prompt.split())
+    vars(module("billing.assistant")).update(generate=generate, Unavailable=ConnectionError)
     module("billing.models").Team = User
     headings = ["Charging an estimate", "Settling the true cost", "Warning before the limit", "Pacing your own calls"]
     blocks = [each for each in read_blocks("docs/metered.md") if each.heading in headings]
@@ -72,6 +81,41 @@ def test_from_the_estimate_to_the_next_month(billing, client, alice, mailoutbox,
     clock.tick(timedelta(days=31))
     billing.tasks.summarize(alice.pk, "a " * 8)
     assert [mail.body for mail in mailoutbox[1:]] == ["2000 of 10000 are left."]
+
+
+def test_errors_cost_nothing_and_a_user_with_no_team_gets_nothing(billing, client, alice, monkeypatch):
+    assert [client.post("/api/chat", {"prompt": each}).status_code for each in ("", "down")] == [400, 502]
+    with pytest.raises(ConnectionError):
+        billing.tasks.summarize(alice.pk, "down")
+    assert (peek("tokens", key=alice.pk).remaining, UsageRecord.objects.exists()) == (10_000, False)
+    monkeypatch.setattr(User, "team_id", None)
+    assert client.post("/api/chat", {"prompt": "a"}).status_code == 403
+
+
+def test_an_invoice_with_overage(billing, module, alice, clock):
+    invoices = module("invoices", block("docs/metered.md", "python", "def overage_in_cents"))
+    billing.tasks.summarize(alice.pk, "a b c")
+    reset("tokens", key=alice.pk)
+    billing.tasks.summarize(alice.pk, "a b")
+    clock.move_to(february := datetime(2030, 2, 1, tzinfo=UTC))
+    billing.tasks.summarize(alice.pk, "a")
+    assert invoices.overage_in_cents(alice.pk, february) == 90
+
+
+def test_prepaid_credit(billing, module, settings, alice, clock):
+    # A table with a number and a time stands in for the site's accounts.
+    accounts = LogEntry.objects.annotate(credit=F("action_flag"), closed_at=F("action_time"))
+    LogEntry.objects.create(pk=alice.pk, user=alice, action_flag=5000, action_time=timezone.now())
+    sys.modules["billing.models"].Account = SimpleNamespace(objects=accounts)
+    code = block("docs/metered.md", "python", "def close_periods")
+    credit = module("credit", code.replace("credit=F", "action_flag=F").replace("closed_at=until", "action_time=until"))
+    settings.RATELIMITS |= {"PLANS": {"team": "credit.plan"}}
+    billing.tasks.summarize(alice.pk, "a b c")
+    for days in (0, 31, 10):
+        clock.tick(timedelta(days=days))
+        credit.close_periods(accounts.get())
+        assert peek("tokens", key=alice.pk).remaining == 2000
+    assert accounts.get().credit == 2000
 
 
 def test_calls_to_a_partner_reach_its_rate(billing, clock, monkeypatch):

@@ -139,13 +139,13 @@ def test_a_key_adds_a_cost_that_nothing_was_charged_for(settle, clock, window):
 
 @pytest.mark.parametrize("window", WINDOWS[:4])
 @pytest.mark.parametrize("cost", [0, 900])
-def test_the_difference_belongs_to_the_period_of_the_charge(settle, clock, window, cost):
+def test_after_its_period_a_charge_gets_no_refund_and_its_excess_is_charged_now(settle, clock, window, cost):
     tokens(f"1000/min {window}", "5000/day")
     decision = spend(500)
     clock.tick(61)
     spend(100)
     settled = settle("tokens", decision=decision, cost=cost)
-    assert [budget.remaining for budget in settled.budgets] == [900, 4900 - cost]
+    assert [budget.remaining for budget in settled.budgets] == [900 - max(cost - 500, 0), 4900 - cost]
 
 
 def test_a_charge_that_came_to_nothing_keeps_its_place_in_a_rolling_window(settle, clock):

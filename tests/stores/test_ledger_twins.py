@@ -140,7 +140,9 @@ def test_the_twins_agree_on_any_mix_of_orders_edits_and_clocks(twins, seed):
             key, order, receipt = held.pop(dice.randrange(len(held)))
             cost = dice.choice([0, 0, 0, order.cost, order.cost + 1, 40, 70_000, 10**12 * (seed % 2)])
             others = [
-                order._replace(action=each, receipt=receipt, max_wait=0) for each in Action if each != Action.CHARGE
+                order._replace(action=each, receipt=receipt, ahead_of=receipt, max_wait=0)
+                for each in Action
+                if each != Action.CHARGE
             ]
             entries = [(key, dice.choice([amended(order, receipt, cost, dice.random() < 0.2)] * 20 + others))]
         else:
@@ -170,7 +172,10 @@ def test_settling_is_as_if_the_true_cost_had_been_charged(twins, text, seed):
             cost = dice.choice([0, 0, 1, 2, dice.randrange(rate.amount // 10 + 9)]) or int(rate.window == "fixed")
             order, charge[1] = amended(base._replace(cost=charge[1]), receipt, cost), cost
             [(refused, remaining, wait, reset_at, same)] = twins.run(now, ("k", order))
-            assert (refused, same) == (0, receipt)
+            if receipt <= now and order.cost > order.old_cost:  # The excess is a new charge.
+                held.append((same, model.charge(now, order.cost - order.old_cost)))
+            else:
+                assert (refused, same) == (0, receipt)
         else:
             order = base._replace(action=dice.choice([Action.CHARGE] * 9 + [Action.AMEND]))
             [(refused, remaining, wait, reset_at, receipt)] = twins.run(now, ("k", order))

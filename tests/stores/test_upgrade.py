@@ -11,7 +11,6 @@ from django.core.cache import caches
 from django.core.management import call_command
 from django.core.management.sql import emit_post_migrate_signal
 from django.db import connections
-from django.db.migrations import Migration
 from freezegun import freeze_time
 
 from ratelimits import charge, peek, stores
@@ -78,7 +77,7 @@ def migrate():
     local = stores.with_failover(config.local_store(conf), stores.open_memory())
     main = config.shared_store(conf) or config.own_store(conf)
     stores.use_store(stores.with_failover(main, local) if main else local)
-    emit_post_migrate_signal(0, False, "default", plan=[(Migration("0007_durablepolicy", "ratelimits"), False)])
+    emit_post_migrate_signal(0, False, "default")
 
 
 def used(*names):

@@ -133,3 +133,12 @@ def store_document(name, text):
 def as_version_0_2_knew_tokens():
     """In this context a sign-in token is known by its own row, and not by its user."""
     return patch("ratelimits.callers.credentials._sign_in", return_value=None)
+
+
+def use_store_that_can_fail():
+    """Count in memory, with a fallback. Returns a context manager within which the store is unavailable."""
+    from ratelimits import stores
+    from ratelimits.stores.base import StoreDown
+
+    stores.use_store(store := stores.with_failover(stores.open_memory().store, stores.open_memory()))
+    return lambda: patch.object(store.store, "update", side_effect=StoreDown("It is down"))

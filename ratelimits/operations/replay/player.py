@@ -39,7 +39,9 @@ def rules_to_replay(policy_file: str | None) -> RuleSet:
     stored = {}
     for number, spec in enumerate(spec for spec in specs if spec.mode != OFF):
         pk = live.policies[spec.name].pk if spec.name in live.policies else 2**63 + number  # Overrides go by this.
-        stored[spec.name] = StoredPolicy(pk, str(number), spec.to_fields() | {"mode": ENFORCE, "warn_at": None})
+        stored[spec.name] = StoredPolicy(
+            pk, str(number), spec.to_fields() | {"mode": ENFORCE, "warn_at": None, "durable": False}
+        )
     return with_policies(live, stored, live.tier_rows)
 
 

@@ -18,11 +18,12 @@ local LONGEST_DEBT = 732 * DAY_MS
 local OVERDRAWN = -1
 
 -- store.py has the same layouts. Those of stored values never change.
-local ORDER = '<BBdddddBdddBBdBB'
+local ORDER = '<BBdddddBddddBBdBB'
 local VERDICT = '<BBi8i8i8i8i8i8'
 local BUCKET_VALUE, BUCKET_SIZE = '<ddddd', 40
 local HEAD, HEAD_SIZE = '<dddddHHHBB', 48
-local FIRST_READ = 256 -- A longer ledger is read by the page and written in place, so that its length costs nothing.
+-- A ledger that is longer than the first read is read by the page and written in place, so its length costs nothing.
+local FIRST_READ, END_OF_FIRST_READ = 256, '255'
 local PAGE_ENTRIES = 32
 
 local now = tonumber(ARGV[#ARGV])
@@ -79,7 +80,7 @@ local function put(ledger, index, gap, amount)
   local before = string.sub(bytes, skip + first * size + 1, skip + index * size)
   local after = index + 1 < stop and string.sub(bytes, skip + (index + 1) * size + 1, skip + stop * size) or ''
   local spare = count >= PAGE_ENTRIES and string.rep('\0', (4 + math.floor(count / 64)) * size) or ''
-  ledger.entries, ledger.skip = before .. packed .. after .. spare, 0
+  ledger.entries, ledger.skip, ledger.is_repacked = before .. packed .. after .. spare, 0, true
   ledger.first, ledger.stop, ledger.room = 0, stop - first, #ledger.entries / size
   ledger.gap_width, ledger.amount_width = gap_width, amount_width
 end
@@ -221,7 +222,7 @@ while is_admitted and position <= #KEYS do
   -- 1. Read the stage's orders, and open their keys. A key that holds what is not ours reads as empty.
   local stage, stage_number = {}, nil
   while position <= #KEYS do
-    local action, window, amount, capacity, period, anchor, cost, provisional, max_wait,
+    local action, window, amount, capacity, period, anchor, cost, provisional, max_wait, ahead_of,
       receipt, old_cost, was_provisional, number, policy, shadow, count_refused = struct.unpack(ORDER, ARGV[position])
     if stage_number and number ~= stage_number then break end
     local order = {
@@ -231,7 +232,7 @@ while is_admitted and position <= #KEYS do
       policy = policy, shadow = shadow == 1, count_refused = count_refused == 1, ledger = false,
     }
     local key = KEYS[position]
-    local stored = action == CLEAR and '' or redis.pcall('GETRANGE', key, '0', '255') -- An error has length 0.
+    local stored = action == CLEAR and '' or redis.pcall('GETRANGE', key, '0', END_OF_FIRST_READ) -- An error has length 0.
     local ledger
 
     if window == BUCKET then
@@ -264,11 +265,11 @@ while is_admitted and position <= #KEYS do
       ledger = {
         key = key, used = used, oldest = oldest, newest = newest, stored_newest = newest,
         provisional = in_progress, provisional_until = lease_end,
-        entries = size <= FIRST_READ and stored, skip = HEAD_SIZE,
+        entries = size <= FIRST_READ and stored, skip = HEAD_SIZE, is_repacked = false,
         first = first, stop = stop, room = room, gap_width = gap_width, amount_width = amount_width,
       }
       while ledger.used > 0 and ledger.oldest <= now do drop_oldest(ledger) end
-      if receipt > 0 and action == PEEK then cut(ledger, receipt) end
+      if ahead_of > 0 and action == PEEK then cut(ledger, ahead_of) end
     end
 
     ledger.provisional = now < ledger.provisional_until and math.min(ledger.provisional, ledger.used) or 0
@@ -307,19 +308,16 @@ while is_admitted and position <= #KEYS do
     local action, window, cost = order.action, order.window, order.cost
     local is_changed, receipt = true, 0
 
-    if action == CHARGE or action == PEEK then
-      is_changed = action == CHARGE and cost > 0
-      if refusals and refusals[order.policy] ~= nil then
-        is_changed = is_changed and order.count_refused and refusals[order.policy]
-          and window ~= AT_ONCE and ledger.used < MOST_USED
-        if is_changed then add(ledger, order, cost, now) end
-      else
-        is_changed = is_changed and is_admitted
-        if is_changed and order.provisional then
-          ledger.provisional, ledger.provisional_until = ledger.provisional + cost, now + LEASE
-        end
-        if is_changed then receipt = add(ledger, order, cost, window ~= AT_ONCE and start or now) end
+    if refusals and refusals[order.policy] ~= nil then
+      is_changed = action == CHARGE and cost > 0 and order.count_refused and refusals[order.policy]
+        and window ~= AT_ONCE and ledger.used < MOST_USED
+      if is_changed then add(ledger, order, cost, now) end
+    elseif action == CHARGE or action == PEEK then
+      is_changed = action == CHARGE and cost > 0 and is_admitted
+      if is_changed and order.provisional then
+        ledger.provisional, ledger.provisional_until = ledger.provisional + cost, now + LEASE
       end
+      if is_changed then receipt = add(ledger, order, cost, window ~= AT_ONCE and start or now) end
     elseif action == AMEND or action == RENEW then
       local change = action == RENEW and -cost or cost - order.old_cost
       if order.was_provisional then ledger.provisional = ledger.provisional - order.old_cost end
@@ -337,7 +335,7 @@ while is_admitted and position <= #KEYS do
         local taken = math.min(-change * order.period, math.max(receipt - ledger.at, 0) * order.amount)
         set_level(ledger, ledger.level - taken, order, ledger.newest)
         receipt = receipt - math.floor(taken / order.amount)
-      elseif change > 0 and receipt == 0 then
+      elseif change > 0 and receipt <= now then
         receipt = add(ledger, order, change, now)
       elseif change ~= 0 and receipt > now then
         local index, expiry = ledger.stop - 1, ledger.newest
@@ -352,6 +350,8 @@ while is_admitted and position <= #KEYS do
           ledger.used = ledger.used + change
           while ledger.used > 0 and select(2, entry(ledger, ledger.stop - 1)) == 0 do cut(ledger, ledger.newest) end
           while ledger.used > 0 and select(2, entry(ledger, ledger.first)) == 0 do drop_oldest(ledger) end
+        elseif change > 0 and ledger.used > 0 and window == FIXED then
+          receipt = append(ledger, ledger.newest, change)
         elseif change > 0 then
           receipt = rounded(ledger, receipt, order)
           local later = cut(ledger, receipt)
@@ -374,8 +374,7 @@ while is_admitted and position <= #KEYS do
       else
         local head = struct.pack(HEAD, ledger.used, ledger.oldest, ledger.newest, ledger.provisional,
           ledger.provisional_until, ledger.first, ledger.stop, ledger.room, ledger.gap_width, ledger.amount_width)
-        local is_repacked = ledger.skip == 0
-        if is_repacked then
+        if ledger.is_repacked then
           redis.call('SET', ledger.key, head .. ledger.entries, 'PX', life)
         else
           redis.call('SETRANGE', ledger.key, '0', head)

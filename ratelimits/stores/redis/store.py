@@ -41,7 +41,7 @@ _SWAP = """
 """
 _SMALL_DOCUMENT = 512
 # The layouts that ledger.lua has too.
-_ORDER = struct.Struct("<BBddddd?ddd?Bd??")
+_ORDER = struct.Struct("<BBddddd?dddd?Bd??")
 _TIME = struct.Struct("<q")
 _VERDICT = struct.Struct("<??6q")
 _LUA_LEDGER = struct.Struct("<5dHHHBB")

@@ -1,0 +1,70 @@
+"""Several workers on PostgreSQL and Redis hold the record equal to what was served."""
+
+import time
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+import psycopg
+import pytest
+
+from tests.servers import wait_until
+from tests.sites import Site
+from tests.support import metered_site
+
+pytestmark = pytest.mark.live
+
+
+@pytest.mark.parametrize("server", ["gunicorn", "uvicorn"])
+def test_across_a_stall_a_top_up_and_a_billing_day(postgres, redis_server, tmp_path, server):
+    database = postgres.create()
+    site = Site(
+        tmp_path,
+        ROOT_URLCONF=metered_site.__name__,
+        DATABASES={"default": database},
+        CACHES={"default": redis_server.cache},
+        RATELIMITS=metered_site.RATELIMITS | {"TIMEOUT": 1},
+    )
+    site.set_up("""
+        make_policy("rate", "100000/min", routes="/ask", per="team")
+        make_policy("tokens", "100000/day calendar", routes="/ask", per="team", cost="estimate", durable=True)
+    """)
+    options = {"host": database["HOST"], "port": database["PORT"], "user": database["USER"], "dbname": database["NAME"]}
+
+    def recorded(team):
+        with psycopg.connect(**options) as connection:
+            query = "SELECT used FROM ratelimits_usagerecord WHERE customer = %s ORDER BY ends"
+            return [used for (used,) in connection.execute(query, [f"team:{team}"])]
+
+    def wait_for(figures, team):
+        with suppress(AssertionError):
+            wait_until(lambda: recorded(team) == figures, 10)
+        assert recorded(team) == figures
+
+    def served(team, requests):
+        return 3 * web.flood("/ask", requests, clients=8, headers={"X-Team": team})[200]
+
+    billing_day = datetime.now(UTC) + timedelta(seconds=14)
+    (tmp_path / "started").write_text(billing_day.isoformat())
+    with site.gunicorn(workers=3) if server == "gunicorn" else site.uvicorn("--workers", 2) as web:
+        site.python("from ratelimits import charge; charge('tokens', key='spent', cost=100000)")
+        total = served("acme", 100)
+        assert served("spent", 100) == 0
+        with psycopg.connect(**options) as dump:
+            dump.execute("LOCK TABLE ratelimits_count")
+            total += served("acme", 100)
+            assert served("spent", 50) == 0
+        assert total == 600
+        wait_for([total], "acme")
+
+        site.python("from ratelimits import grant; grant('tokens', key='spent', amount=30, id='order')")
+        wait_until(lambda: served("spent", 1))
+        assert 3 + sum(served("spent", 1) for _ in range(20)) == 21  # Then the estimate no longer fits.
+        wait_for([100_021], "spent")
+
+        time.sleep(max((billing_day - datetime.now(UTC)).total_seconds() - 1, 0))
+        while datetime.now(UTC) < billing_day + timedelta(seconds=0.5):
+            total += served("acme", 40)
+        with suppress(AssertionError):
+            wait_until(lambda: sum(recorded("acme")) == total, 5)
+        assert sum(recorded("acme")) == total
+        assert len(recorded("acme")) == 2

@@ -1,0 +1,35 @@
+"""A metered API for real servers. A team's plan starts at the time in a file."""
+
+from datetime import datetime
+from pathlib import Path
+
+from django.http import HttpResponse
+from django.urls import path
+
+from ratelimits import Plan, settle
+
+RATELIMITS = {
+    "KEYS": {"team": f"{__name__}.team"},
+    "COSTS": {"estimate": f"{__name__}.estimate"},
+    "PLANS": {"team": f"{__name__}.plan"},
+}
+
+
+def team(request):
+    return request.headers["X-Team"]
+
+
+def estimate(request):
+    return 10
+
+
+def plan(team):
+    return Plan(started=datetime.fromisoformat(Path("started").read_text()))
+
+
+def ask(request):
+    settle("tokens", request=request, cost=3)
+    return HttpResponse()
+
+
+urlpatterns = [path("ask", ask)]
