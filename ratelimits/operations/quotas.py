@@ -119,7 +119,6 @@ class QuotaUsage:
         held = terms(policy, caller, record.idents)
         customer.plan = held.tier or terms_in_words(held)
         customer.limit = 0 if held.basis == BLOCK else None
-        if held.limits:
-            longest = max(held.limits, key=lambda limit: limit.rate.seconds)
-            customer.gauge = Gauge(policy, record.idents, longest, held)
+        if held.longest:
+            customer.gauge = Gauge(policy, record.idents, held.longest, held)
             customer.limit = customer.gauge.capacity
