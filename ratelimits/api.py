@@ -208,7 +208,7 @@ class _Call:
         limiter = await aget_limiter()
         policy = self._policy(limiter.rules)
         # These may read the database.
-        varies = policy and (policy.varies or (policy.plans and limiter.rules.overrides.any))
+        varies = policy and policy.varies
         if self.request or limiter.rules.matcher.needs_thread or varies or (policy and "api_key" in policy.parts):
             charges = await sync_to_async(self._charges)(limiter.rules)
         else:

@@ -90,7 +90,9 @@ def _has_use(figure: Figure) -> bool:
 
 def _is_later(figure: Figure, row: UsageRecord) -> bool:
     if figure.is_final and abs(figure.as_of - row.as_of_ms) < CLOCK_ERROR_MS:
-        return figure.budget.verdict.used >= row.used + row.provisional  # Use mostly grows.
+        verdict = figure.budget.verdict
+        settled = verdict.used - verdict.provisional_used
+        return (settled, verdict.provisional_used) >= (row.used, row.provisional)  # Settled use mostly grows.
     return figure.as_of >= row.as_of_ms
 
 
