@@ -44,16 +44,21 @@ def amend(budget: Budget, cost: int, *, provisional: bool) -> Amendment:
     if order.window is not Window.BUCKET:  # It has no periods.
         is_uncounted = order.was_provisional and budget.recording and budget.has_periods
         counted = 0 if is_uncounted else order.old_cost
-        kept = min(order.cost, counted)
-        records.correct(budget, order.receipt, Correction(order.old_cost, order.was_provisional, kept))
-        charge.expired_cost += kept
-        charge.cost -= kept
-        order = order._replace(old_cost=counted)
+        _leave_in_ended_period(budget, order, min(order.cost, counted))
+        if budget.has_periods:
+            order = order._replace(cost=charge.cost, old_cost=0)
     if budget.has_periods or budget.ban_key:
         # The store may have forgotten that it was provisional. Saying so again would make another's charge pass for
         # final, which could get its caller banned.
         order = order._replace(was_provisional=False)
     return budget, order
+
+
+def _leave_in_ended_period(budget: Budget, order: Order, cost: int) -> None:
+    records.correct(budget, order.receipt, Correction(order.old_cost, order.was_provisional, cost))
+    if budget.charge:
+        budget.charge.expired_cost += cost
+        budget.charge.cost -= cost
 
 
 def refunds(budgets: Iterable[Budget]) -> list[Amendment]:
@@ -103,6 +108,8 @@ async def _send_to(store: FailoverStore, amendments: list[Amendment], *, aio: bo
             final_cost = 0 if order.provisional else order.cost
             records.correct(budget, order.receipt, Correction(order.old_cost, order.was_provisional, final_cost))
             continue
+        if budget.has_periods and order.old_cost and 0 < order.receipt <= now:  # It ended while the order was sent.
+            _leave_in_ended_period(budget, order, min(order.cost, order.old_cost))
         if budget.charge and not budget.charge.is_given_back:
             budget.charge.take_receipt(budget.verdict.receipt, now_ms() - now)
         outages.remember(budget, verdicts)
