@@ -66,6 +66,20 @@ def test_a_user_in_the_shared_schema_is_one_user(tmp_path, postgres, tenant):
     assert (seen["tier"], seen["budget"]) == (["4", "4"], [200, 200, 429])
 
 
+@pytest.mark.parametrize(("shared", "tenant"), [(True, False), (False, True), (True, True)])
+def test_each_tenant_has_its_own_usage_records_and_grants(tmp_path, postgres, shared, tenant):
+    apps = USERS + ["ratelimits"] * shared, USERS + ["ratelimits"] * tenant
+    assert story(tmp_path, postgres, *apps, tell="quotas") == {
+        firm: {
+            "rows": [["team:red", str(used), str(100 + used)], ["team:#", str(used - 1), "100"]],
+            "policy": [used - 1, used],
+            "key": [used],
+            "limit": 100 + used,
+        }
+        for firm, used in (("acme", 10), ("bolt", 20))
+    }
+
+
 def test_a_route_leaves_out_the_tenants_subfolder(tmp_path, postgres):
     options = {"tell": "in_subfolders", "middleware": "TenantSubfolderMiddleware", "TENANT_SUBFOLDER_PREFIX": "firms"}
     assert story(tmp_path, postgres, [*USERS, "ratelimits"], USERS, **options) == {

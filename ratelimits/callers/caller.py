@@ -27,7 +27,7 @@ from ratelimits.rules.overrides import LiveOverride
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.internals import is_plainly_anonymous, unwrap
 from ratelimits.utils.log import report
-from ratelimits.utils.tenants import current_schema, local_key, tenant_suffix
+from ratelimits.utils.tenants import SEPARATOR, current_schema, local_key, tenant_suffix
 from ratelimits.utils.urlconf import plain_argument
 
 EVERYONE = "all"  # The key under a policy that has no key parts.
@@ -307,7 +307,10 @@ def idents_for(policy_name: str, key: object, recorded_per: Iterable[str]) -> st
     """The idents in the budget of this ``key=``. For a policy that is gone, its records say what it was counted per."""
     rules = get_rules()
     policy = rules.policies.get(policy_name)
-    per = policy.spec.per if policy else [part for text in recorded_per for part in text.split(",") if part]
+    if policy:
+        per = policy.spec.per
+    else:
+        per = tuple(part for text in recorded_per for part in text.partition(SEPARATOR)[0].split(",") if part)
     caller = Caller(rules)
     caller.supply_key(policy_name, per, key)
     return ",".join(caller.idents[part] or "" for part in sorted(per)) or EVERYONE

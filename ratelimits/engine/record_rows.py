@@ -31,6 +31,7 @@ class Recording(NamedTuple):
     """What a budget's record needs to know, apart from its verdicts."""
 
     customer: str
+    per: str
     plan: str
     started: datetime | None
     schema: str
@@ -66,7 +67,7 @@ def _write(pairs: list[tuple[Figure, UsageRecord]]) -> None:
     # A row has to exist to be locked. What is only provisional gets none yet.
     table.bulk_create([row for figure, row in pairs if _has_use(figure)], ignore_conflicts=True)
     own = Q(pk__in=[row.pk for _, row in pairs])
-    running = Q(idents__in=[row.idents for _, row in pairs], ends__gt=_as_stored(now_ms()))
+    running = Q(idents__in=[row.idents for _, row in pairs], ends__gt=as_stored(now_ms()))
     rows = {row.pk: row for row in table.filter(own | running).select_for_update().order_by("pk")}
     changed = {}
     for figure, blank in pairs:
@@ -119,7 +120,7 @@ def _allow_for_new_billing_day(row: UsageRecord, rows: list[UsageRecord]) -> Non
     """The budget still holds what was used under the old billing day, and no use may be in two records."""
     for other in rows:
         is_same_budget = (other.policy_uid, other.idents, other.period) == (row.policy_uid, row.idents, row.period)
-        is_running = other.ends > _as_stored(row.as_of_ms)
+        is_running = other.ends > as_stored(row.as_of_ms)
         if other is row or not (row.period and is_same_budget and other.resets == row.resets and is_running):
             continue
         if other.ends < row.ends:
@@ -139,19 +140,20 @@ def _blank_row(figure: Figure) -> UsageRecord:
         id=int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), signed=True),
         policy=budget.policy.name,
         policy_uid=budget.key.partition(":")[0],
-        per=",".join(budget.policy.per),
+        per=budget.recording.per,
         idents=budget.idents,
         customer=budget.recording.customer,
         period=period,
-        starts=_as_stored(starts),
-        ends=_as_stored(figure.ends),
+        starts=as_stored(starts),
+        ends=as_stored(figure.ends),
         resets=budget.resets or 0,
         limit=budget.limit,
         plan=budget.recording.plan[:100],
     )
 
 
-def _as_stored(milliseconds: int) -> datetime:
+def as_stored(milliseconds: int) -> datetime:
+    """The time as a ``DateTimeField`` holds it, which is naive if ``USE_TZ`` is off."""
     moment = as_datetime(milliseconds)
     return moment if settings.USE_TZ else timezone.make_naive(moment, timezone.get_default_timezone())
 
@@ -165,4 +167,4 @@ def delete_old() -> None:
 def _delete_before(schema: str, day: int) -> None:
     """The cache makes this happen once a day."""
     with use_schema(schema):
-        UsageRecord.objects.filter(ends__lt=_as_stored(day * DAY_MS)).delete()
+        UsageRecord.objects.filter(ends__lt=as_stored(day * DAY_MS)).delete()

@@ -23,12 +23,13 @@ from ratelimits.engine.evaluator import Applies
 from ratelimits.engine.record_rows import CLOCK_ERROR_MS, Correction, Figure, Recording, delete_old, write
 from ratelimits.engine.resets import peek_at_resets
 from ratelimits.models import UsageRecord
+from ratelimits.models.usage import SITE_WIDE
 from ratelimits.rules.policies import LiveLimit
 from ratelimits.stores.base import StoreError
 from ratelimits.utils import hooks
 from ratelimits.utils.aio import run_sync
 from ratelimits.utils.log import report
-from ratelimits.utils.tenants import schema_of
+from ratelimits.utils.tenants import schema_of, tenant_suffix
 from ratelimits.utils.threads import Job, after_fork
 
 _BATCH = 50
@@ -46,8 +47,11 @@ def recording_for(applies: Applies, limit: LiveLimit, caller: Caller) -> Recordi
     values = dict(readable_values(caller))
     pairs = zip(applies.policy.parts, idents, strict=False)
     customer = " ".join(f"{part}:{values.get(ident, ident)}" if ident[0] == "#" else ident for part, ident in pairs)
+    per = ",".join(applies.policy.spec.per)
+    if per not in SITE_WIDE:
+        per += tenant_suffix()
     is_in_request = (caller.http or caller.current_request) is not None
-    return Recording(customer, applies.terms.tier or "", limit.started, schema_of(UsageRecord), is_in_request)
+    return Recording(customer, per, applies.terms.tier or "", limit.started, schema_of(UsageRecord), is_in_request)
 
 
 def note(budget: Budget, now: int, receipt: int) -> None:

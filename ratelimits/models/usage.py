@@ -5,6 +5,10 @@ from typing import Any
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
+from ratelimits.utils.tenants import tenant_suffix
+
+SITE_WIDE = ("", "route")  # With these as `per`, all tenants share a budget.
+
 
 class UsageRecordQuerySet(models.QuerySet["UsageRecord"]):
     def for_policy(self, policy: str) -> "UsageRecordQuerySet":
@@ -12,7 +16,10 @@ class UsageRecordQuerySet(models.QuerySet["UsageRecord"]):
         from ratelimits.models.policies import Policy
 
         uids = list(Policy.objects.filter(name=policy).values_list("uid", flat=True))
-        return self.filter(models.Q(policy_uid__in=uids) | models.Q(policy=policy))
+        records = self.filter(models.Q(policy_uid__in=uids) | models.Q(policy=policy))
+        if suffix := tenant_suffix():
+            return records.filter(models.Q(per__endswith=suffix) | models.Q(per__in=SITE_WIDE))
+        return records
 
     def for_key(self, policy: str, key: Any = None) -> "UsageRecordQuerySet":
         """One customer's records, the newest first. ``key`` is as for `charge`."""
@@ -29,7 +36,7 @@ class UsageRecord(models.Model):
     id = models.BigIntegerField(primary_key=True)  # A hash of the budget's key, `ends` and `resets`.
     policy = models.CharField(_("policy"), max_length=100)  # Its name at the time.
     policy_uid = models.CharField(max_length=10)
-    per = models.TextField()  # The policy's key parts at the time, joined by commas.
+    per = models.TextField()  # The policy's key parts at the time, joined by commas, and then any tenant's suffix.
     idents = models.CharField(max_length=700)  # As in the budget's key.
     # Such as "team:acme". A user is named by primary key, and a value that may be a secret by its fingerprint.
     customer = models.TextField(_("customer"))

@@ -1,17 +1,13 @@
 """Adding to one budget's limit until its period ends."""
 
-from datetime import datetime
 from typing import Any
 
 from asgiref.sync import sync_to_async
-from django.conf import settings
-from django.utils import timezone
 from django.utils.translation import gettext as _
 
 from ratelimits.callers.caller import Caller
 from ratelimits.callers.plans import UNKNOWN_PLAN
 from ratelimits.callers.readable import readable_values
-from ratelimits.core.decision import as_datetime
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.ledger import calendar_end
 from ratelimits.core.orders import Action, Window
@@ -21,6 +17,7 @@ from ratelimits.core.subjects import MAX_SUBJECT_LENGTH
 from ratelimits.engine.charges import Charges
 from ratelimits.engine.evaluator import Applies, from_billing_day, plans_for, terms
 from ratelimits.engine.limiter import get_limiter
+from ratelimits.engine.record_rows import as_stored
 from ratelimits.exceptions import PolicyMissing
 from ratelimits.models import Override
 from ratelimits.models.overrides import USER_KEY
@@ -32,7 +29,7 @@ from ratelimits.rules.overrides import GRANT
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.aio import run_sync
 from ratelimits.utils.clock import now_ms
-from ratelimits.utils.tenants import current_schema, use_schema
+from ratelimits.utils.tenants import current_schema, tenant_suffix, use_schema
 
 
 def grant(policy: str, *, key: Any = None, amount: int, id: object = None, reason: str = "") -> bool:
@@ -59,13 +56,14 @@ def add_grant(
         raise InvalidValue(_("The amount must be a whole number between 1 and %s.") % f"{MAX_AMOUNT:,}")
     new = Override(action=GRANT, policy_id=abs(policy.pk), idents=idents, amount=amount, reason=parse_text(reason, 500))
     if grant_id is not None:
-        new.grant_id = parse_text(str(grant_id), 200)
-        if not new.grant_id:
+        suffix = tenant_suffix()  # Each tenant may have an order 1.
+        text = parse_text(str(grant_id), 200 - len(suffix))
+        if not text:
             raise InvalidValue(_("A grant's id must not be empty."))
+        new.grant_id = text + suffix
     names = {ident: ident.replace("user:", USER_KEY, 1) for ident in idents.split(",")} | dict(readable_values(caller))
     new.subject = " ".join(subjects_of(policy, idents, names))[:MAX_SUBJECT_LENGTH] or "everyone"
-    end = _period_end(policy, caller, idents)
-    new.expires_at = end if settings.USE_TZ else timezone.make_naive(end, timezone.get_default_timezone())
+    new.expires_at = as_stored(_period_end(policy, caller, idents))
 
     # A policy that tenants share has a negative key, and its grants are beside it. Workers that race take turns here.
     with use_schema("" if policy.pk < 0 else current_schema()), one_change():
@@ -76,7 +74,7 @@ def add_grant(
     return new
 
 
-def _period_end(policy: LivePolicy, caller: Caller, idents: str) -> datetime:
+def _period_end(policy: LivePolicy, caller: Caller, idents: str) -> int:
     """A window that has no present period gets a whole one from now."""
     plans = plans_for(policy, caller, idents)
     if any(plan is UNKNOWN_PLAN for plan in plans):
@@ -88,11 +86,11 @@ def _period_end(policy: LivePolicy, caller: Caller, idents: str) -> datetime:
         raise InvalidValue(_("The policy %s has no limit with a period to add to.") % policy.name)
     order = limit.order
     if order.window is Window.CALENDAR:
-        return as_datetime(calendar_end(order.period, order.anchor, now_ms()))
+        return calendar_end(order.period, order.anchor, now_ms())
     if order.window is Window.FIXED:
         peek = Charges(Caller(caller.rules), [Applies(policy, idents, held._replace(limits=(limit,)))], 0, Action.PEEK)
         run_sync(get_limiter().read(peek, aio=False))
         for budget in peek.budgets:
             if budget.verdict.used:
-                return as_datetime(budget.verdict.reset_at)
-    return as_datetime(now_ms() + order.period)
+                return budget.verdict.reset_at
+    return now_ms() + order.period

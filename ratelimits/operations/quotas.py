@@ -9,13 +9,13 @@ from typing import Any
 
 from django.contrib.auth import get_user_model
 from django.db.models import Q, Sum
-from django.utils import timezone
 from django.utils.translation import gettext as _
 
 from ratelimits.callers.caller import Caller
 from ratelimits.callers.plans import UNKNOWN_PLAN
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.engine.evaluator import terms
+from ratelimits.engine.record_rows import as_stored
 from ratelimits.models import UsageRecord
 from ratelimits.operations.activity import subjects_of, user_names
 from ratelimits.operations.budgets import Gauge, terms_in_words
@@ -23,7 +23,7 @@ from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.overrides import BLOCK
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.clock import now_ms
-from ratelimits.utils.tenants import local_key, user_key
+from ratelimits.utils.tenants import local_key, tenant_suffix, user_key
 
 _MOST_USERS = 500  # Of those whose names match a search.
 
@@ -71,9 +71,8 @@ class QuotaUsage:
         records = UsageRecord.objects.for_policy(name)
         if not (self._policy and self._policy.is_durable) and not records.exists():
             raise InvalidValue(_("There is no durable policy %s, and no usage is recorded for it.") % quote(name))
-        zone = timezone.now().tzinfo  # None if USE_TZ is off.
-        self._now = datetime.fromtimestamp(now_ms() / 1000, zone)
-        moment = min(datetime.combine(day, time(12), zone), self._now) if day else self._now
+        self._now = as_stored(now_ms())
+        moment = min(datetime.combine(day, time(12), self._now.tzinfo), self._now) if day else self._now
         self._in_period = Q(starts__lte=moment, ends__gt=moment)
         found = records.filter(self._in_period, self._matching(search))
         periods = found.values_list("idents", "policy_uid", "ends")
@@ -106,8 +105,8 @@ class QuotaUsage:
     def _bring_up_to_date(self, customer: Customer, policy: LivePolicy, users: dict[str, str]) -> None:
         """A record has the limit and plan of its last charge. A top-up or a change of plan may have come since."""
         record = customer.record
-        if sorted(record.per.split(",")) != list(policy.parts):
-            return
+        if sorted(record.per.removesuffix(tenant_suffix()).split(",")) != list(policy.parts or [""]):
+            return  # The policy has changed, or the public schema is looking at a tenant's record.
         caller = _RecordedCaller(self._rules, policy, record)
         names = {ident: value for ident, _part, value in caller.values}
         customer.subjects = subjects_of(policy, record.idents, ChainMap(names, users))

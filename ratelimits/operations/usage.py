@@ -41,6 +41,7 @@ from ratelimits.rules.overrides import BLOCK, TIER
 from ratelimits.rules.policies import ORDINARY, LivePolicy, Terms
 from ratelimits.stores.base import StoreError
 from ratelimits.utils.aio import run_sync
+from ratelimits.utils.tenants import tenant_suffix
 from ratelimits.utils.urlconf import all_endpoints
 
 _MOST_KEYS, _MOST_RESET, _MOST_IN_HISTORY = 2000, 1_000_000, 20
@@ -222,9 +223,9 @@ class Usage(_Search):
     def _similar_subjects(self) -> list[str]:
         """Known ones that differ from the subject only in case."""
         typed = self.subjects[0]
-        records = UsageRecord.objects.filter(customer__iexact=typed).order_by()
+        records = UsageRecord.objects.filter(customer__iexact=typed + tenant_suffix()).order_by()
         if recorded := list(records.values_list("customer", flat=True)[:1]):
-            return recorded
+            return [recorded[0].removesuffix(tenant_suffix())]
         return [typed.lower()] if typed != typed.lower() and not Usage(typed.lower()).is_stranger else []
 
     def _read_gauges(self) -> list[Gauge]:

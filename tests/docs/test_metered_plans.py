@@ -24,7 +24,7 @@ def test_plans_and_usage(db, settings, monkeypatch, client, clock):
     models.Subscription.objects.filter = lambda team: mock.Mock(first=lambda: rows.get(team))
     monkeypatch.setitem(sys.modules, "billing.models", models)
     names = {"team": lambda request: "acme"}
-    for holding in ("PLANS", "def plan", "my_usage", "def tokens_left"):
+    for holding in ("PLANS", "Subscription", "my_usage", "def tokens_left"):
         exec(block(PAGE, "python", holding), names)
     monkeypatch.setitem(sys.modules, "billing.limits", SimpleNamespace(**names))
     settings.RATELIMITS, settings.ROOT_URLCONF = names["RATELIMITS"], urlconf(*names["urlpatterns"])

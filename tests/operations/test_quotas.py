@@ -53,6 +53,26 @@ def test_a_top_up_and_a_plans_own_limit_show_before_the_next_charge():
     assert rows() == [["team:acme", "900", "7500", "pro"]]
 
 
+def test_a_quota_that_everyone_shares_shows_its_top_up(staff):
+    make_policy("all", "100/month", per=[])
+    charge("all", cost=7)
+    grant("all", amount=5)
+    assert rows(policy="all")[0][1:3] == ["7", "105"]
+    assert "everyone 7 105 98 of 105 left" in page(staff, policy="all").lower()
+
+
+def test_a_site_without_time_zones(staff, settings, clock):
+    settings.USE_TZ = False
+    settings.TIME_ZONE = "Pacific/Auckland"
+    charge("tokens", key="acme", cost=900)
+    grant("tokens", key="acme", amount=500)
+    assert "team:acme 900 1,500 600 of 1,500 left" in page(staff)
+    assert "Jan 1, 13:00 \N{EN DASH} Feb 1 2030, 13:00" in page(staff)
+    clock.move_to(datetime(2030, 2, 1, tzinfo=UTC))
+    charge("tokens", key="acme", cost=5)
+    assert [rows()[0][1:3], rows("--on", "2030-01-31")[0][1]] == [["5", "1000"], "900"]
+
+
 def test_use_before_a_reset_is_in_the_same_row(staff):
     charge("tokens", key="acme", cost=400)
     run("reset", "team:acme")

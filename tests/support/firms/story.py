@@ -1,6 +1,7 @@
 """What happens on a site with two firms, each of whose first user is called ann. It prints what it saw, as JSON."""
 
 import json
+import re
 from io import StringIO
 
 from asgiref.sync import async_to_sync
@@ -11,9 +12,9 @@ from django.db import connection
 from django.test import AsyncClient, Client, override_settings
 from django_tenants.utils import schema_context
 
-from ratelimits import peek
+from ratelimits import charge, grant, peek
 from ratelimits.lockout import lock_status
-from ratelimits.models import Override, Tier
+from ratelimits.models import Override, Tier, UsageRecord
 from tests.helpers import make_policy
 from tests.support.firms.models import Domain, Firm
 from tests.support.lockout import basic_header
@@ -76,6 +77,32 @@ def in_subfolders():
         "unknown paths": [client.get(path).status_code for path in unknown],
         "one tenant's path": [client.post(f"/firms/{firm}/token/").get("X-RateLimit-Limit") for firm in FIRMS],
     }
+    print(json.dumps(seen))
+
+
+def quotas():
+    set_up()
+    long_name = "a-name-so-long-that-it-may-be-a-secret"
+    for schema in ["public"] if "ratelimits" in settings.SHARED_APPS else FIRMS:
+        with schema_context(schema):
+            make_policy("tokens", "100/month", per=["team"])
+    for firm, cost in zip(FIRMS, (10, 20), strict=True):
+        with schema_context(firm):
+            charge("tokens", key="red", cost=cost)
+            charge("tokens", key=long_name, cost=cost - 1)
+            grant("tokens", key="red", amount=cost, id="order-1")
+    seen = {}
+    for firm in FIRMS:
+        rows = command(firm, "usage", "--policy", "tokens", "--csv").splitlines()[1:]
+        with schema_context(firm):
+            seen[firm] = {
+                "rows": [re.sub(r"#[\w-]+", "#", row).split(",")[:3] for row in rows],
+                "policy": sorted(record.used for record in UsageRecord.objects.for_policy("tokens")),
+                "key": [record.used for record in UsageRecord.objects.for_key("tokens", "red")],
+                "limit": peek("tokens", key="red").limit,
+            }
+    assert "Did you mean" not in command("acme", "usage", "team:red~bolt")
+    assert "Did you mean team:red?" in command("acme", "usage", "team:RED")
     print(json.dumps(seen))
 
 
