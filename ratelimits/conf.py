@@ -47,6 +47,7 @@ class Conf:
     tier: Callable[[Any], str | None] | None = None
     plans: Mapping[str, Callable[[str], object]] = field(default_factory=dict)
     find_account: Callable[[Any, dict[str, Any]], Any] | None = None
+    sign_in_log_days: int = 30
     responders: Mapping[Route, type[Any]] = field(default_factory=dict)
 
     @cached_property
@@ -97,6 +98,11 @@ def _timeout(value: Any) -> Any:
 
 def _proxy_count(value: Any) -> Any:
     _require(type(value) is int and 0 <= value <= MAX_PROXIES, f"a whole number from 0 to {MAX_PROXIES}")
+    return value
+
+
+def _days(value: Any) -> Any:
+    _require(type(value) is int and 0 <= value <= 3650, "a whole number from 0 to 3650")
     return value
 
 
@@ -166,6 +172,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "TIER": _function,
     "PLANS": _functions,
     "FIND_ACCOUNT": _function,
+    "SIGN_IN_LOG_DAYS": _days,
     "RESPONDERS": _responders,
 }
 _OPTIONAL = ("CACHE", "CLUSTER", "LOCAL_PATH", "TIER", "FIND_ACCOUNT")

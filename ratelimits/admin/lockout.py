@@ -159,7 +159,7 @@ class SignInCounterAdmin(BaseAdmin):
         minutes, seconds = divmod(whole_seconds(counter.locked_until_ms - now_ms()), 60)
         return gettext("%(minutes)d min %(seconds)d s") % {"minutes": minutes, "seconds": seconds}
 
-    @admin.display(description=_("last attempt"), ordering="last_attempt_ms")
+    @admin.display(description=_("last failure"), ordering="last_attempt_ms")
     def last_attempt(self, counter: SignInCounter) -> str:
         return formats.date_format(timezone.localtime(as_datetime(counter.last_attempt_ms)), "DATETIME_FORMAT")
 

@@ -15,7 +15,7 @@ from django.db import connections, transaction
 from ratelimits import stores
 from ratelimits.callers import plans, tiers
 from ratelimits.engine import activity, outages, records
-from ratelimits.lockout import progress, saving
+from ratelimits.lockout import events, progress, saving
 from ratelimits.models.revision import primary_database
 from ratelimits.rules import cache as rules_cache
 from ratelimits.rules.loading import RuleSet, load
@@ -57,6 +57,7 @@ def clear_counts() -> None:
     stores.use_store(None)
     activity.recorder.clear()
     saving.discard()
+    events.discard()
     records.discard()
     outages.clear()
     progress.last_saves.clear()
@@ -96,6 +97,7 @@ def _isolate() -> None:
     activity.recorder.job.stop()  # Whoever reads the activity flushes it first.
     saving.job.stop()  # A test's rows must go with its transaction.
     records.job.stop()
+    events.job.stop()
     hooks.in_transaction = _in_transaction
     setting_changed.disconnect(stores.settings_changed)
 

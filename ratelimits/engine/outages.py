@@ -19,7 +19,8 @@ from ratelimits.utils.threads import Job, after_fork
 _lock = threading.RLock()
 _last_seen = BoundedDict[str, Verdict]()
 # By store, what it has yet to count: for each budget's key, receipt, number of resets and kind of charge, the sum.
-_unsent: defaultdict[FailoverStore, dict[tuple[str, int, int | None, bool], tuple[Budget, int]]] = defaultdict(dict)
+_unsent: defaultdict[FailoverStore, dict[tuple[str, int, int | None, bool], tuple[Budget, int]]]
+_unsent = defaultdict(BoundedDict)
 _copies: defaultdict[FailoverStore, dict[str, Order]] = defaultdict(dict)  # By store, what its fallback has of them.
 
 

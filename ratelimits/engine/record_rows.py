@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
-from hashlib import blake2b
 from itertools import groupby
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from ratelimits.core.orders import Window
 from ratelimits.core.rates import billing_period
 from ratelimits.models import UsageRecord
 from ratelimits.utils.clock import now_ms
+from ratelimits.utils.hashing import row_id
 from ratelimits.utils.tenants import use_schema
 
 CLOCK_ERROR_MS = 50  # Two figures that are nearer in time than this may have come in either order.
@@ -137,7 +137,7 @@ def _blank_row(figure: Figure) -> UsageRecord:
         starts, _ = billing_period(period, budget.recording.started or _FIRST_MONDAY, starts)
     name = f"{budget.key} {figure.ends} {budget.resets or 0}"
     return UsageRecord(
-        id=int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), signed=True),
+        id=row_id(name),
         policy=budget.policy.name,
         policy_uid=budget.key.partition(":")[0],
         per=budget.recording.per,

@@ -2,17 +2,32 @@
 
 from ratelimits.lockout.attempts import AccountLocked
 from ratelimits.lockout.backend import LockoutBackend
-from ratelimits.lockout.service import LockStatus, aguard, alock_status, aunlock, guard, is_on, lock_status, unlock
+from ratelimits.lockout.recent import RecentFailures
+from ratelimits.lockout.service import (
+    LockStatus,
+    aguard,
+    alock_status,
+    arecent_failures,
+    aunlock,
+    guard,
+    is_on,
+    lock_status,
+    recent_failures,
+    unlock,
+)
 
 __all__ = [
     "AccountLocked",
     "LockStatus",
     "LockoutBackend",
+    "RecentFailures",
     "aguard",
     "alock_status",
+    "arecent_failures",
     "aunlock",
     "guard",
     "is_on",
     "lock_status",
+    "recent_failures",
     "unlock",
 ]

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from asgiref.sync import sync_to_async
 from django.contrib.auth import get_user_model
@@ -23,13 +23,15 @@ from django.utils.translation import gettext, ngettext
 
 from ratelimits.callers import client_address
 from ratelimits.core.decision import Decision, Refusal, as_datetime
+from ratelimits.core.orders import Action
 from ratelimits.engine.reservations import Reservation
 from ratelimits.exceptions import RateLimited
 from ratelimits.http import credentials
 from ratelimits.http.state import RequestState, current_request, state_of
-from ratelimits.lockout import counters, progress, pruning, saving
+from ratelimits.lockout import counters, events, progress, pruning, recent, saving
 from ratelimits.lockout.browsers import remember
 from ratelimits.lockout.counters import Row, Target
+from ratelimits.lockout.events import Outcome
 from ratelimits.lockout.progress import Failure, Progress
 from ratelimits.models import SignInCounter
 from ratelimits.signals import account_locked
@@ -179,12 +181,17 @@ class Attempt:
         # These are noted before the row is read, and only the row says which of the two counters is used.
         accounts = (target.account, target.browser_account)
         known_saves = {account: progress.last_saves.get(account, progress.NO_SAVE) for account in accounts}
-        row = self._read_unlocked_row(target)
+        try:
+            row = counters.read(target, self._state.began_ms if self._state else 0)
+        except Error as error:
+            raise unavailable(error) from None
+        if row.locked_until_ms:
+            self._refuse(row, row.locked_until_ms)
         current = progress.update(row.account, Progress.start, self._id, row, known_saves[row.account])
         if current is None:  # Another worker has saved a verdict, perhaps since the row was read.
             return may_reread and self._take_slot(target, may_reread=False)
         if current.locked_until_ms:
-            raise _locked(row, current.locked_until_ms)
+            self._refuse(row, current.locked_until_ms)
         if self._id in current.checking:
             self._held.append(row)
             return True
@@ -192,17 +199,14 @@ class Attempt:
             raise _busy()
         return False
 
-    def _read_unlocked_row(self, target: Target) -> Row:
-        try:
-            row = counters.read(target, self._state.began_ms if self._state else 0)
-        except Error as error:
-            raise unavailable(error) from None
-        if not row.locked_until_ms:
-            return row
-        now = now_ms()
-        if row.last_attempt_ms // 1000 != now // 1000:  # Once a second, so that most of a flood writes nothing.
-            self._save(counters.note_attempt, row, now, self._address)
-        raise _locked(row, row.locked_until_ms)
+    def _refuse(self, row: Row, until_ms: int) -> NoReturn:
+        self._log(Outcome.REFUSED, [row])
+        raise _locked(row, until_ms)
+
+    def _log(self, outcome: str, rows: list[Row]) -> None:
+        """Once for each account, though a code is counted on two counters of one user."""
+        for row in {row.user_pk: row for row in rows}.values():
+            events.add(outcome, Target(row.account, row.user_pk), self._request, self._state)
 
     def _give_up(self) -> None:
         """There is no verdict, so nothing is counted."""
@@ -222,25 +226,29 @@ class Attempt:
             saved_failures = progress.update(row.account, method, self._id, row)
             if saved_failures:
                 self._save(self._save_success, row, saved_failures)
-        trusts_browser = any(row.rule.trust_devices and row.user_pk == user_pk for row in self._held)
-        if trusts_browser and self._state:
+        own_rows = [row for row in self._held if row.user_pk == user_pk]
+        self._log(Outcome.SUCCEEDED, own_rows)
+        if any(row.rule.trust_devices for row in own_rows) and self._state:
             self._state.after_view += (partial(remember, self._request, self.user),)
 
     def _record_failure(self) -> None:
         if self._state:
             credentials.rejected(self._state, self._guess)
         locks = []
-        announced = set()  # A code is counted on two counters of one user, and may lock both.
+        newly_locked = {}  # A code is counted on two counters of one user, and may lock both.
         for row in self._held:
             failure = progress.update(row.account, Progress.fail, self._id, row)
             self._save(self._save_failure, row, failure, now_ms())
-            if failure.began_lock and row.user_pk not in announced:
-                announced.add(row.user_pk)
+            if failure.began_lock and row.user_pk not in newly_locked:
+                newly_locked[row.user_pk] = row
                 self._save(self._announce_lock, row, failure)
             if pruning.is_due(row):
                 self._save(pruning.drop_spent)
             if failure.locked_until_ms:
                 locks.append((row, failure.locked_until_ms))
+        self._log(Outcome.FAILED, self._held)
+        self._log(Outcome.LOCKED, list(newly_locked.values()))
+        recent.count(Action.AMEND, [Target(row.account, row.user_pk) for row in self._held], self._request)
         if locks:
             row, until_ms = max(locks, key=lambda lock: lock[1])
             raise _locked(row, until_ms)

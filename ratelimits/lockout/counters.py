@@ -3,7 +3,6 @@
 The two statements of a failed sign-in are SQL, because the ORM has no upsert that adds to the old row and needs two
 queries for the row and the rule.
 
-Only this module of the lockout knows about django-tenants.
 """
 
 import time
@@ -22,7 +21,7 @@ from ratelimits.utils.clock import now_ms
 _POLL_MS = 20
 _TABLE = SignInCounter._meta.db_table
 _READ = f"""
-    SELECT COALESCE(c.failures, 0), COALESCE(c.locked_until_ms, 0), COALESCE(c.last_attempt_ms, 0),
+    SELECT COALESCE(c.failures, 0), COALESCE(c.locked_until_ms, 0),
         (SELECT COALESCE(MAX(id), 0) FROM {_TABLE}), r.max_failed_attempts, r.minutes, r.trust_devices
     FROM (SELECT 1) one
     LEFT JOIN {LockoutRule._meta.db_table} r ON r.id = 1
@@ -53,7 +52,6 @@ class Row(NamedTuple):
     user_pk: str
     failures: int
     locked_until_ms: int  # 0 unless it is locked.
-    last_attempt_ms: int
     highest_pk: int  # Of the whole table, which therefore has no more rows than this.
     rule: LockoutRule
     schema: str  # The tenant whose table was read. Empty on most sites.
@@ -149,7 +147,7 @@ def read(target: Target, request_began_ms: int) -> Row:
     browser_account = target.browser_account or target.account
     with counters_table() as connection, connection.cursor() as cursor:
         cursor.execute(_READ, [browser_account, target.account])
-        failures, locked_until_ms, last_attempt_ms, highest_pk, *rule_fields = cursor.fetchone()
+        failures, locked_until_ms, highest_pk, *rule_fields = cursor.fetchone()
     if 0 < locked_until_ms <= now_ms():  # The lock has ended, and its failures with it.
         failures = 0
         locked_until_ms = 0
@@ -157,9 +155,7 @@ def read(target: Target, request_began_ms: int) -> Row:
     rule = _default_rule(schema) if None in rule_fields else LockoutRule(1, *rule_fields)
     account = browser_account if rule.trust_devices else target.account
     snapshot_ms = request_began_ms if hooks.in_transaction(connection) else None
-    return Row(
-        account, target.user_pk, failures, locked_until_ms, last_attempt_ms, highest_pk, rule, schema, snapshot_ms
-    )
+    return Row(account, target.user_pk, failures, locked_until_ms, highest_pk, rule, schema, snapshot_ms)
 
 
 def _default_rule(schema: str) -> LockoutRule:
@@ -185,11 +181,14 @@ def remove(accounts: Collection[str]) -> dict[str, SignInCounter]:
     return removed
 
 
+def on_conflict(connection: Any, column: str) -> str:
+    return "ON DUPLICATE KEY UPDATE" if connection.vendor == "mysql" else f"ON CONFLICT ({column}) DO UPDATE SET"
+
+
 def add_failure(row: Row, locked_until_ms: int, now: int, address: str) -> None:
     values = {"account": row.account, "user_pk": row.user_pk, "until": locked_until_ms, "now": now, "address": address}
     with counters_table(after_other_transactions=True) as connection, connection.cursor() as cursor:
-        upsert = "ON DUPLICATE KEY UPDATE" if connection.vendor == "mysql" else "ON CONFLICT (account) DO UPDATE SET"
-        cursor.execute(_ADD_FAILURE.format(upsert), values)
+        cursor.execute(_ADD_FAILURE.format(on_conflict(connection, "account")), values)
 
 
 def subtract_failures(row: Row, failures: int) -> None:
@@ -199,8 +198,3 @@ def subtract_failures(row: Row, failures: int) -> None:
         deleted, _ = counter.filter(failures__lte=failures).delete()
         if not deleted:
             counter.filter(failures__gt=failures).update(failures=F("failures") - failures)
-
-
-def note_attempt(row: Row, now: int, address: str) -> None:
-    with counters_table(after_other_transactions=True):
-        all_counters().filter(account=row.account).update(last_attempt_ms=now, last_address=address)

@@ -174,7 +174,7 @@ class Progress:
 
 
 @lru_cache
-def _name(account: str) -> str:
+def store_name(account: str) -> str:
     return f"sign-in:{salted_hmac('ratelimits.sign-in', account, algorithm='sha256').hexdigest()[:32]}"
 
 
@@ -187,7 +187,7 @@ def _in_store(work: Callable[[Store], T]) -> T:
 
 
 def read(*accounts: str) -> list[Progress]:
-    names = [_name(account) for account in accounts]
+    names = [store_name(account) for account in accounts]
     return [Progress.load(data) for data in _in_store(lambda store: store.read(names))]
 
 
@@ -203,7 +203,7 @@ def update(account: str, method: Callable[..., T], *args: Any) -> T:
         calls.append((progress, method(progress, *args)))
         return json.dumps(vars(progress)).encode()
 
-    _in_store(lambda store: store.edit(_name(account), edit, KEEP_SECONDS))
+    _in_store(lambda store: store.edit(store_name(account), edit, KEEP_SECONDS))
     progress, result = calls[-1]
     last_saves[account] = (progress.saves, progress.saved_ms)
     return result

@@ -7,10 +7,13 @@ from datetime import datetime
 from typing import Any
 
 from asgiref.sync import sync_to_async
+from django.views.decorators.debug import sensitive_variables
 
 from ratelimits.conf import get_conf, is_listed
 from ratelimits.core.decision import as_datetime
-from ratelimits.lockout import allauth, counters, progress, saving
+from ratelimits.core.orders import Action
+from ratelimits.lockout import allauth, counters, events, progress, recent, saving
+from ratelimits.lockout.accounts import Search, site_backends
 from ratelimits.lockout.attempts import Attempt, http_request
 from ratelimits.lockout.browsers import NUMBERS, password_target
 from ratelimits.lockout.counters import Target, user_target
@@ -99,6 +102,7 @@ def clear_counts(user: Any, *, and_codes: bool) -> bool:
         allauth.note_unlock(user, counts)
     if was_locked:
         logger.info("Unlocked %s.", user_target(user.pk).account)
+        events.add(events.Outcome.UNLOCKED, user_target(user.pk), http_request(None))
         account_unlocked.send_robust(SignInCounter, user=user)
     return bool(lock_ends)
 
@@ -118,6 +122,22 @@ def remove_counters(*accounts: str) -> list[int]:
     return lock_ends
 
 
+@sensitive_variables()
+def recent_failures(request: Any = None, *, username: Any = None) -> recent.RecentFailures:
+    """The failed sign-ins of the last hour: to this name's account, from this request's address, and on the site."""
+    if not is_on():
+        return recent.RecentFailures()
+    http = http_request(request)
+    targets = []
+    if username:
+        credentials = {"username": username}
+        search = Search(credentials, site_backends().values())
+        targets = search.targets(request, http, credentials)
+        search.finish()
+    return recent.count(Action.PEEK, targets, http)
+
+
+arecent_failures = sync_to_async(recent_failures)
 alock_status = sync_to_async(lock_status)
 aunlock = sync_to_async(unlock)
 

@@ -16,18 +16,18 @@ from django.contrib.auth.signals import user_logged_in
 from django.core.exceptions import ValidationError
 from django.core.signals import setting_changed
 from django.db import Error, transaction
-from django.db.models.signals import post_save
+from django.db.models.signals import post_delete, post_save
 from django.utils.module_loading import import_string
 from django.views.decorators.debug import sensitive_variables
 
 from ratelimits.exceptions import RateLimited
 from ratelimits.http.state import state_of
-from ratelimits.lockout import allauth
+from ratelimits.lockout import allauth, events
 from ratelimits.lockout.accounts import site_backends
 from ratelimits.lockout.attempts import Attempt, http_request
 from ratelimits.lockout.backend import first_with_sessions
 from ratelimits.lockout.browsers import password_target
-from ratelimits.lockout.counters import site_connection
+from ratelimits.lockout.counters import site_connection, unique_key
 from ratelimits.lockout.service import clear_counts, is_on, is_wired
 from ratelimits.utils import hooks
 from ratelimits.utils.log import report
@@ -39,6 +39,7 @@ def connect() -> None:
     for model in apps.get_models():
         if issubclass(model, get_user_model()):  # A proxy sends signals in its own name.
             post_save.connect(_user_saved, model)
+            post_delete.connect(_user_deleted, model)
     user_logged_in.connect(_signed_in)
     setting_changed.connect(_patch_django)
     _patch_django()
@@ -100,6 +101,10 @@ def _counting_old_password(clean: Callable[[Any], str]) -> Any:
 def _user_saved(instance: Any, created: bool, **kwargs: Any) -> None:
     if is_wired():
         instance._ratelimits_existed = not created  # A new user has no counts.
+
+
+def _user_deleted(instance: Any, **kwargs: Any) -> None:
+    events.delete_for(unique_key(instance.pk))
 
 
 def _unlocking(password_changed: Callable[..., None]) -> Any:

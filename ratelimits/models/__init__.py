@@ -4,6 +4,7 @@ from ratelimits.models.lockout import LockoutRule, SignInCounter
 from ratelimits.models.overrides import Override
 from ratelimits.models.policies import Limit, Policy, Tier
 from ratelimits.models.revision import Revision
+from ratelimits.models.sign_ins import SignInEvent
 from ratelimits.models.usage import UsageRecord
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Policy",
     "Revision",
     "SignInCounter",
+    "SignInEvent",
     "Tier",
     "UsageRecord",
 ]

@@ -43,13 +43,14 @@ def test_the_list_does_not_call_an_open_account_locked(alice, admin_client):
     assert ">Locked accounts<" in admin_client.get("/admin/").text
 
 
-def test_the_list_shows_the_time_left_and_the_last_attempt(alice, admin_client):
+def test_the_list_shows_the_time_left_and_the_last_failure(alice, admin_client):
     with freeze_time("2020-01-01 10:00") as clock:
         fail(Client())
         clock.tick(150)
         sign_in(Client(), REMOTE_ADDR="203.0.113.5")
         page = admin_client.get(LIST).text
-        assert all(text in page for text in ["alice", "12 min 30 s", "203.0.113.5", "Jan. 1, 2020, 10:02"])
+        assert all(text in page for text in ["alice", "12 min 30 s", "127.0.0.1", "Jan. 1, 2020, 10 a.m."])
+        assert "203.0.113.5" not in page
         clock.tick(750)
         assert listed(admin_client) == []
 
