@@ -235,20 +235,21 @@ class Attempt:
         if self._state:
             credentials.rejected(self._state, self._guess)
         locks = []
-        newly_locked = {}  # A code is counted on two counters of one user, and may lock both.
+        new_locks = {}  # A code is counted on two counters of one user, and may lock both.
         for row in self._held:
             failure = progress.update(row.account, Progress.fail, self._id, row)
             self._save(self._save_failure, row, failure, now_ms())
-            if failure.began_lock and row.user_pk not in newly_locked:
-                newly_locked[row.user_pk] = row
-                self._save(self._announce_lock, row, failure)
+            if failure.began_lock:
+                new_locks.setdefault(row.user_pk, (row, failure))
             if pruning.is_due(row):
                 self._save(pruning.drop_spent)
             if failure.locked_until_ms:
                 locks.append((row, failure.locked_until_ms))
         self._log(Outcome.FAILED, self._held)
-        self._log(Outcome.LOCKED, list(newly_locked.values()))
         recent.count(Action.AMEND, [Target(row.account, row.user_pk) for row in self._held], self._request)
+        for row, failure in new_locks.values():
+            self._log(Outcome.LOCKED, [row])
+            self._save(self._announce_lock, row, failure)
         if locks:
             row, until_ms = max(locks, key=lambda lock: lock[1])
             raise _locked(row, until_ms)

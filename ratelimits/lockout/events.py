@@ -103,6 +103,8 @@ def add(outcome: str, target: Target, request: HttpRequest | None, state: Reques
     may_wait = outcome == Outcome.SUCCEEDED or (outcome == Outcome.REFUSED and not job.stopped)
     if is_repeat and may_wait:
         _keep(event)
+    elif outcome == Outcome.UNLOCKED:  # An unlock is a part of the site's transaction.
+        _write(event)
     else:
         saving.save(partial(_write, event), state)
 

@@ -84,6 +84,14 @@ def test_an_event_survives_a_rollback(alice):
     assert story(alice) == [("failed", "", 2)]
 
 
+def test_an_unlock_that_is_rolled_back_is_not_logged(alice):
+    fail(Client())
+    with transaction.atomic():
+        unlock(alice)
+        transaction.set_rollback(True)
+    assert not SignInEvent.objects.filter(outcome="unlocked")
+
+
 def test_a_log_that_cannot_be_written_fails_no_sign_in(alice, caplog):
     def refuse(execute, sql, *args):
         if "signinevent" in sql:
