@@ -15,5 +15,8 @@ RATELIMITS = deployment(DEMO_SITE) | {
     },
     "COSTS": {"estimate": "testproject.monitoring.metering.estimate"},
     "PLANS": {"team": "testproject.monitoring.metering.plan"},
-    "RESPONDERS": {"/**": "ratelimits.responses.LaravelResponder"},
+    "RESPONDERS": {
+        "/ai/**": "ratelimits.responses.Responder",  # It says what is left of the quota, and when there is more.
+        "/**": "ratelimits.responses.LaravelResponder",
+    },
 }

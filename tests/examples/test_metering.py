@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from ratelimits import charge
 from tests.support.clients import Caller, budget, hang_up
 from tests.support.examples import install
 
@@ -48,3 +49,8 @@ def test_a_team_that_runs_out_waits_for_its_billing_day(clock):
 def test_a_question_that_is_not_valid_is_free(question):
     assert Caller("alice").send(ASK, question).status_code == 400
     assert tokens("alice")["used"] == 0
+
+
+def test_a_refusal_says_when_there_is_more():
+    charge("tokens", key="globex", cost=500)
+    assert "Jan. 12, 2030, 10 p.m." in Caller("carol").send(ASK, QUESTION).json()["detail"]
