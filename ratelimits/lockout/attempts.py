@@ -235,7 +235,7 @@ class Attempt:
         if self._state:
             credentials.rejected(self._state, self._guess)
         locks = []
-        new_locks = {}  # A code is counted on two counters of one user, and may lock both.
+        new_locks: dict[str, tuple[Row, Failure]] = {}  # By user: a code is on two counters, and may lock both.
         for row in self._held:
             failure = progress.update(row.account, Progress.fail, self._id, row)
             self._save(self._save_failure, row, failure, now_ms())
