@@ -52,6 +52,11 @@ def warn_of_proxies(request: HttpRequest) -> None:
         messages.warning(request, advice, fail_silently=True)
 
 
+def opens_for_sign_in_log(request: Any, page: str | None = "usage") -> bool:
+    """Look up shows the sign-in log, so that permission opens it too, without the parts about limits."""
+    return page == "usage" and bool(request.user.has_perm("ratelimits.view_signinevent"))
+
+
 def never(self: Any, request: HttpRequest, obj: Any = None) -> bool:
     """A permission that nobody has, not even a superuser."""
     return False

@@ -9,11 +9,13 @@ from django.contrib.auth import get_user_model
 from django.db.models import Q
 from django.http import HttpRequest
 from django.shortcuts import redirect
+from django.urls import NoReverseMatch, reverse
 from django.utils import formats, timezone
+from django.utils.html import format_html
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
-from ratelimits.admin.base import BaseAdmin, never, search_users
+from ratelimits.admin.base import BaseAdmin, never, opens_for_sign_in_log, search_users
 from ratelimits.admin.history import HistoryAdmin
 from ratelimits.core.decision import as_datetime, whole_seconds
 from ratelimits.core.errors import InvalidValue
@@ -21,7 +23,7 @@ from ratelimits.lockout import is_on
 from ratelimits.lockout.accounts import is_possible, name_accounts
 from ratelimits.lockout.counters import all_counters
 from ratelimits.models import LockoutRule, SignInCounter
-from ratelimits.models.overrides import find_user
+from ratelimits.models.overrides import USER_KEY, find_user
 from ratelimits.models.users import by_users
 from ratelimits.operations.identity import current_rules, identify, subject_in
 from ratelimits.operations.unlocking import unlock_counters, unlock_user
@@ -87,7 +89,7 @@ class StateFilter(admin.SimpleListFilter):
 
 
 class SignInCounterAdmin(BaseAdmin):
-    list_display = ("who", "what_failed", "failures", "time_left", "last_attempt", "last_address")
+    list_display = ("who", "what_failed", "failures", "time_left", "last_attempt", "address")
     list_display_links = None
     list_filter = (StateFilter,)
     search_fields = ("last_address",)
@@ -108,9 +110,12 @@ class SignInCounterAdmin(BaseAdmin):
         for each in rows:
             each.user = users.get(each.user_pk)
 
-    def get_changelist_instance(self, request: HttpRequest) -> Any:
+    def get_changelist_instance(self, request: Any) -> Any:
         """The index calls these rows locked accounts, but the list must not count them as such: some are not."""
         changelist = super().get_changelist_instance(request)
+        may_look_up = opens_for_sign_in_log(request) or request.user.has_perm("ratelimits.view_policy")
+        for counter in changelist.result_list:
+            counter.may_look_up = may_look_up
         opts = changelist.opts = copy(self.opts)
         opts.verbose_name = _("account with failed sign-ins")
         opts.verbose_name_plural = _("accounts with failed sign-ins")
@@ -140,10 +145,22 @@ class SignInCounterAdmin(BaseAdmin):
         found = by_users(keys) | Q(last_address=term) | Q(account__in=name_accounts(term))
         return queryset.filter(found), False
 
+    def _link(self, counter: Any, subject: str, text: str) -> str:
+        """To Look up, if the site has that page and the operator may open it."""
+        if counter.may_look_up and text:
+            with suppress(NoReverseMatch):
+                url = reverse("admin:ratelimits_usage", current_app=self.admin_site.name, query={"q": subject})
+                return format_html('<a href="{}">{}</a>', url, text)
+        return text
+
+    @admin.display(description=_("last address"), ordering="last_address")
+    def address(self, counter: Any) -> str:
+        return self._link(counter, f"ip:{counter.last_address}", counter.last_address)
+
     @admin.display(description=_("account"))
     def who(self, counter: Any) -> str:
         if counter.user is not None:
-            return str(counter.user.get_username())
+            return self._link(counter, USER_KEY + counter.user_pk, str(counter.user.get_username()))
         if counter.user_pk and local_key(counter.user_pk) is None:
             return gettext("(a tenant's user, %s)") % str(counter.user_pk)
         return gettext("(deleted account)") if counter.user_pk else gettext("(no such account)")

@@ -27,6 +27,7 @@ from ratelimits.operations.identity import current_rules, subject_in
 from ratelimits.operations.override_effects import override_effects
 from ratelimits.operations.overrides import in_words, new_override, remove_overrides, replaced_overrides, set_override
 from ratelimits.operations.quotas import QuotaUsage
+from ratelimits.operations.sign_in_log import sign_in_log, with_accounts
 from ratelimits.operations.unlocking import unlock_counters, unlock_user
 from ratelimits.operations.usage import Usage, reset
 
@@ -74,6 +75,25 @@ def _write_customers(command: BaseCommand, usage: QuotaUsage) -> None:
             writer.writerow([name, each.used, each.limit, plan, each.record.starts, each.record.ends])
 
 
+def _write_events(command: BaseCommand, title: str, events: list[Any], most: int | None) -> None:
+    rows = (
+        (
+            account or _("(no such account)"),
+            event.address or "-",
+            event.get_outcome_display(),
+            event.count,
+            local_time(event.first_at),
+            local_time(event.last_at),
+            event.route,
+            event.user_agent,
+        )
+        for event, account in with_accounts(events[:most])
+    )
+    head = _("Account"), _("Address"), _("Outcome"), _("Times"), _("First"), _("Last"), _("Endpoint"), _("User agent")
+    table(command, title, head, rows)
+    say_more(command, events, most)
+
+
 def show_usage(command: BaseCommand, subject: str | None, **options: Any) -> None:
     """Show what holds a caller back, or how much each customer has used of a quota. It spends nothing."""
     if subject is None and options["csv"]:
@@ -81,7 +101,8 @@ def show_usage(command: BaseCommand, subject: str | None, **options: Any) -> Non
         return
     if subject is None or options["csv"] or options["on"]:
         raise CommandError(_("Give either a subject, or --policy NAME --csv [--on DATE]."))
-    usage = Usage(subject_in(subject))
+    subject = subject_in(subject)
+    usage = Usage(subject)
     say(command, _("Caller: %(caller)s", caller=" ".join(usage.subjects)), _("Tier: %(tier)s", tier=usage.tier))
     say(command, *usage.obstacles)
     if usage.is_stranger:
@@ -94,6 +115,8 @@ def show_usage(command: BaseCommand, subject: str | None, **options: Any) -> Non
         for kind, each in usage.sign_ins
     )
     table(command, _("Failed sign-ins"), (_("What failed"), _("Times in a row"), _("Locked until")), sign_ins)
+    for title, events in sign_in_log(usage.who, subject).items():
+        _write_events(command, title, list(events), None if options["all"] else MOST_REFUSALS)
     overrides = ((each.shown_subject, in_words(each), each.reason) for each in usage.overrides)
     table(command, _("Overrides"), (_("Applies to"), _("Override"), _("Reason")), overrides)
     most = None if options["all"] else MOST_BUDGETS
@@ -145,7 +168,7 @@ def unlock_account(command: BaseCommand, username: str, **options: Any) -> None:
         raise InvalidValue(_("%(name)s is not a user name.", name=quote(name)))
     bare = name.removeprefix("user:")
     try:
-        cleared = unlock_user(find_user(bare))
+        cleared = unlock_user(find_user(bare), typed=bare)
     except InvalidValue:
         # A backend such as LDAP's may know a name that has no user row yet.
         if not (cleared := unlock_counters(*name_accounts(name), *name_accounts(bare))):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ratelimits import lockout
+from ratelimits.lockout.accounts import name_accounts, name_fields
 from ratelimits.lockout.service import remove_counters
 from ratelimits.models import Change, SignInCounter
 from ratelimits.models.overrides import USER_KEY
@@ -25,10 +26,24 @@ def _record(operator: Any, user: Any, how: str = "") -> None:
         )
 
 
-def unlock_user(user: Any, operator: Any = None) -> bool:
-    """False if there was nothing to clear. ``operator`` is None for a command."""
+def other_spellings(user: Any, typed: str) -> dict[str, str]:
+    """By counter, what the user may be typing in place of their sign-in name. Only a hash of it is stored."""
+    names = [str(getattr(user, field.name) or "") for field in name_fields()]
+    names.append(typed.strip().removeprefix("user:"))
+    spellings: dict[str, str] = {}
+    for name in filter(None, names):
+        # Lower case is last, because it names the counter that all cases share on some sites.
+        for spelling in (name, name.capitalize(), name.upper(), name.lower()):
+            spellings |= dict.fromkeys(name_accounts(spelling), spelling)
+    return spellings
+
+
+def unlock_user(user: Any, operator: Any = None, typed: str = "") -> bool:
+    """With the user's other spellings. False if there was nothing to clear. ``operator`` is None for a command."""
     user.ratelimits_by_operator = True
-    if cleared := lockout.unlock(user):
+    had_misspelt = bool(remove_counters(*other_spellings(user, typed)))
+    cleared = lockout.unlock(user) or had_misspelt
+    if cleared:
         _record(operator, user)
     return cleared
 

@@ -37,6 +37,7 @@ from ratelimits.operations.identity import (
     subject_in,
     without_secret,
 )
+from ratelimits.operations.unlocking import other_spellings
 from ratelimits.rules.overrides import BLOCK, TIER
 from ratelimits.rules.policies import ORDINARY, LivePolicy, Terms
 from ratelimits.stores.base import StoreError
@@ -47,7 +48,7 @@ from ratelimits.utils.urlconf import all_endpoints
 _MOST_KEYS, _MOST_RESET, _MOST_IN_HISTORY = 2000, 1_000_000, 20
 _names_a_user = re.compile("user|login|mail|account|identifier", re.IGNORECASE).search
 # By how a sign-in counter's account begins.
-SIGN_IN_KINDS = {
+SIGN_IN_KINDS: dict[str, Any] = {
     "user": gettext_lazy("Password"),
     "name": gettext_lazy("Password, for an unknown name"),
     "browser": gettext_lazy("Password, in a known browser"),
@@ -182,6 +183,10 @@ class Usage(_Search):
         accounts = user_accounts(who.user) if who.user else name_accounts(text.strip()) if self.unknown else []
         counters = failing_counters(accounts)
         self.sign_ins = [(SIGN_IN_KINDS[name.partition(":")[0]], status) for name, status in counters.items()]
+        self.is_locked = any(status.locked for status in counters.values())
+        spellings = other_spellings(who.user, text) if who.user else {}
+        self.misspelt = {spellings[name]: status for name, status in failing_counters(list(spellings)).items()}
+        self.sign_ins += [(_("Password, for the spelling %s") % name, status) for name, status in self.misspelt.items()]
         if self.unknown and not (self.gauges or self.sign_ins or self.refusals):
             raise self.unknown
 
@@ -266,8 +271,12 @@ class Usage(_Search):
         caller, refusal = self.caller, self.who.refusal
         if refusal and refusal.record.status == 423 and not refusal.record.user_pk:
             yield _("The name that was typed to sign in matches no account. Ask the customer to check it.")
-        if any(status.locked for _kind, status in self.sign_ins):
+        if self.is_locked:
             yield _("Signing in is locked after too many failed attempts.")
+        for spelling, status in self.misspelt.items():
+            if status.locked:
+                words = _("Signing in as %(spelling)s is locked. It never works: the name to sign in with is %(name)s.")
+                yield words % {"spelling": spelling, "name": self.who.user.get_username()}
         enforced = [policy for policy in self.rules.policies.values() if policy.enforced]
         if site_wide_block(caller):
             yield _("Blocked from the whole site.")

@@ -105,7 +105,7 @@ def remove_override(request: HttpRequest) -> list[str]:
 
 def unlock_account(request: HttpRequest) -> list[str]:
     user = find_user(f"pk={parse_text(request.POST.get('user', ''))}")
-    unlock_user(user, request.user)
+    unlock_user(user, request.user, request.POST.get("q", ""))
     done = _("Unlocked, and failed sign-ins cleared.")
     LogEntry.objects.log_actions(request.user.pk or 0, [user], CHANGE, done)
     return [done]

@@ -5,7 +5,7 @@ from django.http import HttpRequest
 from django.urls import URLPattern, path
 from django.utils.translation import gettext_lazy as _
 
-from ratelimits.admin.base import BaseAdmin, never
+from ratelimits.admin.base import BaseAdmin, never, opens_for_sign_in_log
 from ratelimits.models import Policy
 
 _APPS = Apps()  # Outside the site's registry, a model needs no migration and gets no permissions.
@@ -44,4 +44,7 @@ class PageAdmin(BaseAdmin):
 
     def has_view_permission(self, request: HttpRequest, obj: object = None) -> bool:
         site = self.admin_site
-        return site.is_registered(Policy) and site.get_model_admin(Policy).has_view_permission(request)
+        if not site.is_registered(Policy):
+            return False
+        sees_policies = site.get_model_admin(Policy).has_view_permission(request)
+        return sees_policies or opens_for_sign_in_log(request, self.opts.model_name)

@@ -1,6 +1,7 @@
 """What each page of the console shows."""
 
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from inspect import unwrap
 from typing import Any
@@ -27,6 +28,7 @@ from ratelimits.operations.identity import current_rules, find_policy, without_s
 from ratelimits.operations.limits_page import as_html
 from ratelimits.operations.overrides import in_words, overridable
 from ratelimits.operations.quotas import QuotaUsage
+from ratelimits.operations.sign_in_log import MOST_EVENTS, sign_in_log, with_accounts
 from ratelimits.operations.status import status
 from ratelimits.operations.usage import Usage, subject_for_url
 from ratelimits.rules.cache import get_rules
@@ -137,6 +139,14 @@ def _reach(subject: str) -> str:
     return words % {"kind": kind, "value": value}
 
 
+def _sign_in_log(request: Any, usage: Usage, text: str) -> Iterator[tuple[Any, ...]]:
+    if request.user.has_perm("ratelimits.view_signinevent"):
+        for number, (title, events) in enumerate(sign_in_log(usage.who, text).items()):
+            name = f"log{number}"
+            page = _page(request, name, events, _CALLERS_ON_A_PAGE)
+            yield name, title, page, with_accounts(page)
+
+
 def usage_page(request: HttpRequest) -> Context:
     if not (text := request.GET.get("q", "").strip()):
         return {}
@@ -147,6 +157,8 @@ def usage_page(request: HttpRequest) -> Context:
     return {
         "usage": usage,
         "notes": usage.notes,
+        "sign_in_log": list(_sign_in_log(request, usage, text)),
+        "most_events": MOST_EVENTS,
         "budgets": _page(request, "budgets", usage.gauges, _BUDGETS_ON_A_PAGE),
         "refusals": _refusals(request, "recent", usage.refusals),
         "also_reset": sorted({gauge.name for gauge in usage.to_reset if gauge.shared}),

@@ -13,7 +13,7 @@ from django.utils.translation import gettext_lazy
 from django.views.decorators.debug import sensitive_post_parameters
 from django.views.decorators.http import require_POST, require_safe
 
-from ratelimits.admin.base import BaseAdmin, warn_of_proxies
+from ratelimits.admin.base import BaseAdmin, opens_for_sign_in_log, warn_of_proxies
 from ratelimits.admin.console import actions, pages
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH
@@ -57,7 +57,8 @@ class ConsoleMixin(BaseAdmin):
         return [*own, *super().get_urls()]
 
     def _console_page(self, request: HttpRequest, name: str) -> HttpResponse:
-        if not self.has_view_permission(request):
+        only_sign_ins = not self.has_view_permission(request)
+        if only_sign_ins and not opens_for_sign_in_log(request, name):
             raise PermissionDenied
         title, fill = _PAGES[name]
         context = pages.form_values(request)
@@ -69,7 +70,7 @@ class ConsoleMixin(BaseAdmin):
             context["error"] = _reason(error)
         if name != "status":  # It has the advice in its table.
             warn_of_proxies(request)
-        return self._render(request, name, {"title": title, **context})
+        return self._render(request, name, {"title": title, "only_sign_ins": only_sign_ins, **context})
 
     def _console_action(self, request: Any, name: str) -> HttpResponse:
         permission, act = _ACTIONS[name]
