@@ -15,7 +15,7 @@ from django.db import connections, transaction
 from ratelimits import stores
 from ratelimits.callers import plans, tiers
 from ratelimits.engine import activity, outages, records
-from ratelimits.lockout import events, progress, saving
+from ratelimits.lockout import events, progress, recent, saving
 from ratelimits.models.revision import primary_database
 from ratelimits.rules import cache as rules_cache
 from ratelimits.rules.loading import RuleSet, load
@@ -98,6 +98,7 @@ def _isolate() -> None:
     saving.job.stop()  # A test's rows must go with its transaction.
     records.job.stop()
     events.job.stop()
+    recent.job.stop()
     hooks.in_transaction = _in_transaction
     setting_changed.disconnect(stores.settings_changed)
 

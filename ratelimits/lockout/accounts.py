@@ -18,7 +18,7 @@ from django.contrib.auth.backends import BaseBackend, ModelBackend
 from django.contrib.auth.base_user import BaseUserManager
 from django.core.exceptions import MultipleObjectsReturned, ObjectDoesNotExist, ValidationError
 from django.db import Error, connections
-from django.db.models import CharField, Q, TextField, Value
+from django.db.models import CharField, Manager, Q, QuerySet, TextField, Value
 from django.http import HttpRequest
 from django.utils.crypto import salted_hmac
 from django.utils.module_loading import import_string
@@ -143,10 +143,19 @@ class Search:
         return self._loosely(name, by_allauth or [])
 
     def _exactly(self, name: str) -> list[Match]:
+        alias = self._users.db
+        sql = _sql_for_exact_name(self._users.model, alias)
+        if sql and self._has_plain_manager():
+            with connections[alias].cursor() as cursor:
+                cursor.execute(sql, [name])
+                return [(self._users.model._meta.pk.to_python(pk), password) for pk, password in cursor.fetchall()]
         try:
             return self._where(**{self._fields[0]: name})
         except (ValidationError, ValueError):  # The user name is a number or a UUID, and this is not.
             return []
+
+    def _has_plain_manager(self) -> bool:
+        return type(self._users).get_queryset is Manager.get_queryset and type(self._users.all()) is QuerySet
 
     def _loosely(self, name: str, by_allauth: list[Match]) -> list[Match]:
         # The manager is asked whether or not it is needed, so that all names take the same time.
@@ -205,6 +214,22 @@ def _is_like_model_backend(backend: Any) -> bool:
         getattr(type(backend), name, None) in (getattr(ModelBackend, name), getattr(BaseBackend, name))
         for name in ("authenticate", "aauthenticate")
     )
+
+
+@cache
+def _sql_for_exact_name(model: Any, alias: str) -> str | None:
+    """A short cut, since building this query takes a fifth of a sign-in's added time.
+
+    None if the site's own fields, or a parent model, could make the ORM's query differ.
+    """
+    meta = model._meta
+    fields = [meta.pk, *(field for field in meta.fields if field.name == "password"), name_fields()[0]]
+    has_plain_fields = all(type(field).__module__ == CharField.__module__ for field in fields)
+    if not (has_plain_fields and isinstance(fields[-1], CharField)) or meta.parents or len(fields) != 3:
+        return None
+    names = [field.column for field in fields] + [meta.db_table]
+    pk, password, name, table = map(connections[alias].ops.quote_name, names)
+    return f"SELECT {pk}, {password} FROM {table} WHERE {name} = %s"
 
 
 @cache

@@ -23,7 +23,6 @@ from django.utils.translation import gettext, ngettext
 
 from ratelimits.callers import client_address
 from ratelimits.core.decision import Decision, Refusal, as_datetime
-from ratelimits.core.orders import Action
 from ratelimits.engine.reservations import Reservation
 from ratelimits.exceptions import RateLimited
 from ratelimits.http import credentials
@@ -246,7 +245,7 @@ class Attempt:
             if failure.locked_until_ms:
                 locks.append((row, failure.locked_until_ms))
         self._log(Outcome.FAILED, self._held)
-        recent.count(Action.AMEND, [Target(row.account, row.user_pk) for row in self._held], self._request)
+        recent.add([Target(row.account, row.user_pk) for row in self._held], self._request)
         for row, failure in new_locks.values():
             self._log(Outcome.LOCKED, [row])
             self._save(self._announce_lock, row, failure)

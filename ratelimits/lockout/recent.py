@@ -1,8 +1,11 @@
 """How many sign-ins have failed in the last hour.
 
 The store counts these, because the log does not tell invented names apart, and they must get a real name's answer.
+A background job sends them, or every failure on the site would queue for one key.
 """
 
+import atexit
+from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -17,6 +20,11 @@ from ratelimits.lockout.progress import store_name
 from ratelimits.stores import all_stores
 from ratelimits.stores.base import StoreError
 from ratelimits.utils.aio import run_sync
+from ratelimits.utils.threads import Job, after_fork
+
+_BATCH = 25
+_PEEK = Order(Action.PEEK, Window.ROLLING, MOST_USED, MOST_USED, HOUR_MS)
+_unsent: deque[str] = deque(maxlen=100_000)  # The name of a count, for each failure that it is to have.
 
 
 @dataclass(frozen=True)
@@ -26,17 +34,48 @@ class RecentFailures:
     site: int = 0
 
 
-def count(action: Action, targets: list[Target], request: HttpRequest | None) -> RecentFailures:
-    """Peek at the failures, or amend them by one. Of several accounts, that with the most is given."""
+def _names(targets: list[Target], request: HttpRequest | None) -> list[str]:
+    """Those of the site's count, the address's, and each account's."""
+    address = client_address(request).caller if request else ""
     accounts = {f"account {target.user_pk or target.account}" for target in targets}
-    address = f"address {client_address(request).caller}" if request else ""
-    site = f"site {unique_key('')}"
-    names = [name for name in (*sorted(accounts), address, site) if name]
-    order = Order(action, Window.ROLLING, MOST_USED, MOST_USED, HOUR_MS)
-    orders = [(store_name(name), order) for name in names]
+    return [unique_key("site"), f"address {address}", *accounts]
+
+
+def add(targets: list[Target], request: HttpRequest | None) -> None:
+    _unsent.extend(_names(targets, request))
+    if job.stopped:
+        flush()
+    elif not job.due:
+        job.ask()
+
+
+def read(targets: list[Target], request: HttpRequest | None) -> RecentFailures:
+    """Of several accounts, that with the most failures is given."""
+    flush()
+    site, address, *accounts = _run([(name, _PEEK) for name in _names(targets, request)])
+    return RecentFailures(max(accounts, default=0), address if request else 0, site)
+
+
+def flush() -> None:
+    costs: Counter[str] = Counter()
+    with suppress(IndexError):  # Another thread has taken the rest.
+        for _ in range(len(_unsent)):
+            costs[_unsent.popleft()] += 1
+    orders = [(name, _PEEK._replace(action=Action.AMEND, cost=cost)) for name, cost in costs.items()]
+    for start in range(0, len(orders), _BATCH):
+        _run(orders[start : start + _BATCH])
+
+
+def _run(orders: list[tuple[str, Order]]) -> list[int]:
+    """In the first store that answers. Returns what each count holds."""
+    entries = [(store_name(name), order) for name, order in orders]
     for store in all_stores():
         with suppress(StoreError):
-            _, verdicts = run_sync(store.run(orders, False))
-            used = {name: verdict.used for name, verdict in zip(names, verdicts, strict=True)}
-            return RecentFailures(max((used[name] for name in accounts), default=0), used.get(address, 0), used[site])
-    return RecentFailures()
+            _, verdicts = run_sync(store.run(entries, False))
+            return [verdict.used for verdict in verdicts]
+    return [0] * len(orders)
+
+
+job = Job("recent failures", 0.1, flush)
+after_fork(_unsent.clear)
+atexit.register(flush)

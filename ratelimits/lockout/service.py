@@ -11,7 +11,6 @@ from django.views.decorators.debug import sensitive_variables
 
 from ratelimits.conf import get_conf, is_listed
 from ratelimits.core.decision import as_datetime
-from ratelimits.core.orders import Action
 from ratelimits.lockout import allauth, counters, events, progress, recent, saving
 from ratelimits.lockout.accounts import Search, site_backends
 from ratelimits.lockout.attempts import Attempt, http_request
@@ -134,7 +133,7 @@ def recent_failures(request: Any = None, *, username: Any = None) -> recent.Rece
         search = Search(credentials, site_backends().values())
         targets = search.targets(request, http, credentials)
         search.finish()
-    return recent.count(Action.PEEK, targets, http)
+    return recent.read(targets, http)
 
 
 arecent_failures = sync_to_async(recent_failures)
