@@ -35,7 +35,8 @@ def other_spellings(user: Any, typed: str) -> dict[str, str]:
         # Lower case is last, because it names the counter that all cases share on some sites.
         for spelling in (name, name.capitalize(), name.upper(), name.lower()):
             spellings |= dict.fromkeys(name_accounts(spelling), spelling)
-    return spellings
+    # The name itself may have been counted before it had an account, and that count holds nobody back.
+    return {account: spelling for account, spelling in spellings.items() if spelling != user.get_username()}
 
 
 def unlock_user(user: Any, operator: Any = None, typed: str = "") -> bool:

@@ -275,7 +275,7 @@ class Usage(_Search):
             yield _("Signing in is locked after too many failed attempts.")
         for spelling, status in self.misspelt.items():
             if status.locked:
-                words = _("Signing in as %(spelling)s is locked. It never works: the name to sign in with is %(name)s.")
+                words = _("Signing in as %(spelling)s is locked. Ask the customer to sign in as %(name)s.")
                 yield words % {"spelling": spelling, "name": self.who.user.get_username()}
         enforced = [policy for policy in self.rules.policies.values() if policy.enforced]
         if site_wide_block(caller):

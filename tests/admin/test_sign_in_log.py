@@ -97,3 +97,9 @@ def test_a_locked_spelling_is_explained_and_cleared(spelling, typed):
     assert f"Signing in as {spelling} is locked" in command("usage", typed)
     assert "Unlocked" in command("unlock", typed)
     assert "No lock" in command("usage", typed)
+
+
+def test_a_name_that_was_locked_before_it_had_an_account_is_not_called_locked():
+    attempt(OWNER, name="bea", times=5)
+    User.objects.create_user("bea")
+    assert "No lock" in command("usage", "bea")
