@@ -14,6 +14,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from ratelimits.contrib.test_runners import under_test
 from ratelimits.engine.activity import count_observers
 from ratelimits.engine.activity_documents import LOCKOUT, MISSING_POLICY, Counts
+from ratelimits.lockout import events
 from ratelimits.rules.cache import get_rules
 from ratelimits.stores import has_outage
 from ratelimits.stores.failover import latency_observers
@@ -24,6 +25,7 @@ _SITE_WIDE_BLOCK = ""  # Its label, in place of a policy's name.
 _BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
 
 decisions = Counter("ratelimits_decisions", "Decisions, by policy and outcome.", ["policy", "outcome"])
+sign_ins = Counter("ratelimits_sign_ins", "Sign-ins, locks and unlocks, by outcome.", ["outcome"])
 latency = Histogram("ratelimits_store_seconds", "How long the store took to answer a call.", buckets=_BUCKETS)
 # The latest report wins, so a worker that dies during an outage cannot leave this at 1.
 down = Gauge("ratelimits_store_down", "1 while a store cannot be reached.", multiprocess_mode="mostrecent")
@@ -58,6 +60,9 @@ def _after_request(**kwargs: Any) -> None:
         _reporting.ask()
 
 
+for _outcome in events.Outcome.values:  # These series start at 0 too.
+    sign_ins.labels(_outcome)
+events.observers.append(lambda outcome: sign_ins.labels(outcome).inc())
 count_observers.append(_count)
 latency_observers.append(latency.observe)
 request_finished.connect(_after_request)

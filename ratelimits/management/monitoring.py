@@ -12,6 +12,7 @@ from ratelimits.operations.budgets import Stores, bans_in_force
 from ratelimits.operations.coverage import CREDENTIALS
 from ratelimits.operations.explain import explain
 from ratelimits.operations.identity import current_rules, find_policy
+from ratelimits.operations.sign_in_activity import SignInActivity, is_logged
 from ratelimits.operations.status import FAILING, status
 from ratelimits.rules.policies import LivePolicy
 
@@ -84,7 +85,20 @@ def show_activity(command: BaseCommand, last: str, policy: str | None, **options
     if found.unlisted:
         say(command, "  " + _("Refusals of callers who were too many to keep: %(count)d.", count=found.unlisted))
     refusals_table(command, _("Recent refusals"), found.recent, most)
+    if is_logged() and not only:
+        _show_sign_ins(command, SignInActivity(found.span, most))
     say(command, "", *Stores().notes)
+
+
+def _show_sign_ins(command: BaseCommand, found: SignInActivity) -> None:
+    totals = _("Sign-ins: %(allowed)d succeeded, %(refused)d failed") % found.total._asdict()
+    say(command, "", f"{totals} ({found.span.label})")
+    if found.is_partial:
+        say(command, _("There are too many to read, so the lists cover only the newest."))
+    title = _("Possible takeovers: %(count)d", count=found.takeover_count)
+    table(command, title, (_("Account"), _("Address"), _("Failures on others")), found.takeovers)
+    head = _("Address"), _("Failures"), _("Accounts tried"), _("Failures on unknown names")
+    table(command, _("Addresses that fail most"), head, found.addresses)
 
 
 def explain_request(command: BaseCommand, method: str, path: str, subjects: list[str], **options: Any) -> None:

@@ -15,8 +15,9 @@ _HEIGHT = 100
 _LEAST = 2  # So that one refusal shows beside a million allowed requests.
 
 
-def chart(series: Sequence[Tally], kind: str, label: str) -> SafeString:
-    """Stacked bars. The label and the totals are its text alternative."""
+def chart(series: Sequence[Tally], kind: str, label: str, words: str = "") -> SafeString:
+    """Stacked bars. The label and the totals, in these words, are its text alternative."""
+    words = words or _("%(allowed)s allowed, %(refused)s refused, %(would_refuse)s would be refused")
     peak = max(map(sum, series)) or 1
     shapes = dict.fromkeys(Tally._fields, "")
     for position, point in enumerate(series):
@@ -33,7 +34,7 @@ def chart(series: Sequence[Tally], kind: str, label: str) -> SafeString:
         kind,
         len(series),
         _HEIGHT,
-        f"{label}: " + _("%(allowed)s allowed, %(refused)s refused, %(would_refuse)s would be refused") % totals,
+        f"{label}: {words % totals}",
         format_html_join("", '<path class="rl-{}" d="{}"/>', (pair for pair in shapes.items() if pair[1])),
     )
 

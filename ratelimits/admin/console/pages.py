@@ -28,6 +28,7 @@ from ratelimits.operations.identity import current_rules, find_policy, without_s
 from ratelimits.operations.limits_page import as_html
 from ratelimits.operations.overrides import in_words, overridable
 from ratelimits.operations.quotas import QuotaUsage
+from ratelimits.operations.sign_in_activity import SignInActivity, is_logged
 from ratelimits.operations.sign_in_log import MOST_EVENTS, sign_in_log, with_accounts
 from ratelimits.operations.status import status
 from ratelimits.operations.usage import Usage, subject_for_url
@@ -64,7 +65,7 @@ def activity_page(request: HttpRequest) -> Context:
             rows.setdefault(policy, Tally())
     page = _page(request, "policies", list(rows.items()), _POLICIES_ON_A_PAGE)
     lines = {} if only else sparklines(each for each, _tally in page if isinstance(each, LivePolicy))
-    return {
+    context: Context = {
         "activity": found,
         "only": only,
         "spans": SPANS,
@@ -79,6 +80,11 @@ def activity_page(request: HttpRequest) -> Context:
         "most_kept": MOST_CALLERS,
         "notes": Stores().notes,
     }
+    if not only and is_logged() and request.user.has_perm("ratelimits.view_signinevent"):
+        sign_ins = SignInActivity(span, _CALLERS_ON_A_PAGE)
+        words = _("%(allowed)s succeeded, %(refused)s failed")
+        context |= {"sign_ins": sign_ins, "sign_in_chart": chart(sign_ins.series, "chart", _("Sign-ins"), words)}
+    return context
 
 
 class QuotaForm(forms.Form):

@@ -1,0 +1,72 @@
+"""The whole site's sign-ins, from the sign-in log."""
+
+from collections import Counter, defaultdict
+
+from django.db.models import Q, Sum
+
+from ratelimits.conf import get_conf
+from ratelimits.engine.activity_documents import HOUR
+from ratelimits.engine.record_rows import as_stored
+from ratelimits.lockout import is_on
+from ratelimits.models import SignInEvent
+from ratelimits.models.overrides import USER_KEY, shown_subjects
+from ratelimits.operations.activity import SPANS, Span, Tally
+
+MOST_EVENTS = 50_000  # The lists read this many failures and as many successes, the newest first.
+_FAILED = Q(outcome="failed")
+_SUCCEEDED = Q(outcome="succeeded")
+
+
+def is_logged() -> bool:
+    return is_on() and get_conf().sign_in_log_days > 0
+
+
+def _tally(hour: int) -> Tally:
+    """A query for each hour is faster than one that works out the hour of each row."""
+    # These bounds come before that of `current()`, because SQLite searches its index by the first that it finds.
+    events = SignInEvent.objects.filter(last_at__gte=as_stored(hour * HOUR), last_at__lt=as_stored((hour + 1) * HOUR))
+    sums = events.current().aggregate(
+        allowed=Sum("count", filter=_SUCCEEDED, default=0), refused=Sum("count", filter=_FAILED, default=0)
+    )
+    return Tally(**sums)
+
+
+class SignInActivity:
+    """In its tallies, successes are ``allowed`` and failures are ``refused``. Each list has at most ``most`` rows."""
+
+    def __init__(self, span: Span, most: int | None) -> None:
+        self.span = span if span.step == HOUR else SPANS["day"]  # The log has no minutes.
+        self.hours = [(as_stored(hour * HOUR), _tally(hour)) for hour in self.span.numbers()]
+        self.series = [tally for _start, tally in self.hours]
+        self.total = Tally.total(self.series)
+
+        start, _first = self.hours[0]
+        events = SignInEvent.objects.filter(last_at__gte=start).current().exclude(address="")
+        failed = events.filter(_FAILED)
+        failures = failed.values_list("address", "user_pk", "count")[:MOST_EVENTS]
+        self.failures = Counter[str]()  # By address.
+        tried = defaultdict[str, Counter[str]](Counter)  # By address, then by account. An unknown name's is empty.
+        for address, user_pk, count in failures:
+            self.failures[address] += count
+            tried[address][user_pk] += count
+        # Each has the address, its failures, the accounts that it tried, and its failures on unknown names.
+        self.addresses = [
+            (address, count, len(tried[address].keys() - {""}), tried[address][""])
+            for address, count in self.failures.most_common(most)
+        ]
+
+        succeeded = events.filter(_SUCCEEDED, address__in=failed.values("address"))
+        successes = succeeded.values_list("user_pk", "address")[:MOST_EVENTS]
+        self.is_partial = MOST_EVENTS in (len(failures), len(successes))
+        suspects = {}  # By the pair of an account and an address.
+        for user_pk, address in successes:
+            on_others = self.failures[address] - tried[address][user_pk]
+            if on_others:
+                suspects[USER_KEY + user_pk, address] = on_others
+        self.takeover_count = len(suspects)
+        # An office has failures too, but many people sign in from it, so it comes later.
+        signed_in = Counter(address for _user, address in suspects)
+        listed = sorted(suspects, key=lambda pair: signed_in[pair[1]] / suspects[pair])[:most]
+        names = shown_subjects(user for user, _address in listed)
+        # Each has the account, the address that it signed in from, and that address's failures on other accounts.
+        self.takeovers = [(names[user], address, suspects[user, address]) for user, address in listed]

@@ -1,0 +1,68 @@
+"""Sign-ins on the Activity page, in the `activity` command and in Prometheus."""
+
+from datetime import timedelta
+
+import pytest
+from django.contrib.auth.models import Permission
+from django.test import Client
+from prometheus_client import REGISTRY
+
+import ratelimits.contrib.prometheus  # noqa: F401
+from tests.support.commands import run
+from tests.support.lockout import MODEL, fail, sign_in
+
+pytestmark = pytest.mark.usefixtures("lockout_site", "clock")
+PAGE = "/admin/ratelimits/activity/"
+
+
+@pytest.fixture
+def takeover(bob):
+    bob.set_password("right")
+    bob.save()
+    for name, password in [("alice", "wrong"), ("alice", "wrong"), ("nobody", "wrong"), ("bob", "right")]:
+        sign_in(Client(), password, name, REMOTE_ADDR="203.0.113.5")
+    for password in ("wrong", "right"):  # The owner's own slip is no takeover.
+        sign_in(Client(), password, REMOTE_ADDR="198.51.100.7")
+
+
+@pytest.mark.parametrize("use_tz", [True, False])
+def test_the_command_lists_takeovers_and_failing_addresses(request, settings, clock, use_tz):
+    settings.USE_TZ = use_tz
+    settings.TIME_ZONE = "Asia/Kolkata"
+    request.getfixturevalue("takeover")
+    report = run("activity")
+    assert "Sign-ins: 2 succeeded, 4 failed (Last day)" in report
+    assert "user:bob 203.0.113.5 3\n" in report
+    assert "user:alice" not in report
+    assert "203.0.113.5 3 1 1\n198.51.100.7 1 1 0" in report
+    clock.tick(timedelta(days=2))
+    assert "203.0.113.5" not in run("activity")
+    assert "user:bob" in run("activity", "--last", "week")
+
+
+def test_the_page_needs_the_permission_and_lockout(takeover, alice, client, settings):
+    alice.user_permissions.set(Permission.objects.filter(content_type__app_label="ratelimits"))
+    client.force_login(alice, MODEL)
+    page = client.get(PAGE).text
+    assert "?q=user%3Abob" in page
+    assert "?q=ip%3A203.0.113.5" in page
+    assert "Sign-ins: 2 succeeded, 4 failed" in page
+    backends = settings.AUTHENTICATION_BACKENDS
+    settings.AUTHENTICATION_BACKENDS = [MODEL]
+    assert 'id="sign-ins"' not in client.get(PAGE).text
+    settings.AUTHENTICATION_BACKENDS = backends
+    alice.user_permissions.remove(Permission.objects.get(codename="view_signinevent"))
+    response = client.get(PAGE)
+    assert response.status_code == 200
+    assert "203.0.113.5" not in response.text
+
+
+def test_prometheus_counts_each_outcome(client):
+    def read():
+        outcomes = "succeeded", "failed", "locked", "refused", "unlocked"
+        return [REGISTRY.get_sample_value("ratelimits_sign_ins_total", {"outcome": each}) for each in outcomes]
+
+    before = read()
+    sign_in(client, "right")
+    fail(client, 7)
+    assert [now - then for now, then in zip(read(), before, strict=True)] == [1, 5, 1, 2, 0]
