@@ -60,7 +60,7 @@ def _after_request(**kwargs: Any) -> None:
         _reporting.ask()
 
 
-for _outcome in events.Outcome.values:  # These series start at 0 too.
+for _outcome in events.Outcome:  # These series start at 0 too.
     sign_ins.labels(_outcome)
 events.observers.append(lambda outcome: sign_ins.labels(outcome).inc())
 count_observers.append(_count)

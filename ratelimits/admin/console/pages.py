@@ -65,7 +65,7 @@ def activity_page(request: HttpRequest) -> Context:
             rows.setdefault(policy, Tally())
     page = _page(request, "policies", list(rows.items()), _POLICIES_ON_A_PAGE)
     lines = {} if only else sparklines(each for each, _tally in page if isinstance(each, LivePolicy))
-    context: Context = {
+    context = {
         "activity": found,
         "only": only,
         "spans": SPANS,
