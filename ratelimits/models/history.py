@@ -19,6 +19,8 @@ class Change(models.Model):
     action = models.CharField(_("action"), max_length=10, choices=Action.choices)
     kind = models.CharField(_("kind"), max_length=100)
     object_pk = models.CharField(max_length=255)
+    # A policy's, so that an import that puts the policy back finds its counts.
+    uid = models.CharField(max_length=10, default="", db_default="", editable=False)
     name = models.CharField(_("name"), max_length=300)
     values = models.TextField(_("values"), blank=True)
 

@@ -100,7 +100,7 @@ class PolicyManager(NotingManager):
 
 
 class Policy(ValidatedModel):
-    # Budgets are kept under this, so that a renamed policy keeps its counts and a new one starts clean.
+    # Budgets are kept under this, so that a renamed policy keeps its counts. History remembers a deleted one's.
     uid = models.CharField(max_length=10, unique=True, default=new_uid, editable=False)
     name = models.CharField(
         _("name"),
@@ -316,7 +316,7 @@ class Policy(ValidatedModel):
         # A name that is missing or taken is Django's to report.
         name = str(self.name) if self.name and str(self.name) not in rows else saved_name or new_uid()
         names[self.pk] = name
-        stored = {names[row.pk]: _renamed(row.fields, saved_name, name) for row in rows.values()}
+        stored = {names[row.pk]: after_rename(row.fields, saved_name, name) for row in rows.values()}
         given = stored.get(name, {}) | self.file_fields(limits)
         given["capped_by"] = names.get(self.capped_by_id, "") if self.capped_by_id else ""
         if self.new_replaced_by is not None:
@@ -466,7 +466,7 @@ def limit_fields(limits: Iterable[tuple[str | None, str]]) -> dict[str, Any]:
     return {"limits": tiers.pop(None, []), "tiers": dict(tiers)}
 
 
-def _renamed(fields: dict[str, Any], old: str, new: str) -> dict[str, Any]:
+def after_rename(fields: dict[str, Any], old: str, new: str) -> dict[str, Any]:
     """A policy's fields after another policy has been renamed."""
     capped_by, *replaced_by = (new if old and n == old else n for n in (fields["capped_by"], *fields["replaced_by"]))
     return fields | {"capped_by": capped_by, "replaced_by": replaced_by}

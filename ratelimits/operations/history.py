@@ -30,6 +30,7 @@ class Difference(NamedTuple):
     name: str
     before: Values
     after: Values
+    uid: str = ""  # Only a policy has one.
 
     @property
     def action(self) -> str:
@@ -54,7 +55,7 @@ class Difference(NamedTuple):
 
     @classmethod
     def of(cls, row: Model, before: Values, after: Values) -> Self:
-        return cls(type(row), getattr(row, "history_name", None) or str(row), before, after)
+        return cls(type(row), getattr(row, "history_name", None) or str(row), before, after, getattr(row, "uid", ""))
 
     def __str__(self) -> str:
         titles = {"add": _("Add %(row)s"), "change": _("Change %(row)s"), "delete": _("Delete %(row)s")}
@@ -76,6 +77,7 @@ def record_changes(user: Any, differences: Iterable[tuple[Any, Difference]], *, 
             action=each.action,
             kind=str(each.model._meta.model_name),
             object_pk=str(pk),
+            uid=each.uid,
             name=each.name[:300],
             values="\n".join(each.lines),
         )

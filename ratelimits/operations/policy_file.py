@@ -10,17 +10,19 @@ import tomli_w
 from django.core.exceptions import ValidationError
 from django.db import connections
 from django.db.models import Count
+from django.utils.timezone import now
 from django.utils.translation import ngettext
 
 from ratelimits.core.errors import InvalidValue, quote
-from ratelimits.core.policies import PolicySpec, parse_policy, parse_tier
+from ratelimits.core.policies import Fault, PolicySpec, parse_name, parse_policy, parse_tier
 from ratelimits.core.translation import gettext as _
 from ratelimits.lockout import is_on
-from ratelimits.models import Limit, LockoutRule, Override, Policy, Tier
-from ratelimits.models.policies import COLUMNS, stored_policies, stored_tiers
+from ratelimits.models import Change, Limit, LockoutRule, Override, Policy, Tier
+from ratelimits.models.policies import COLUMNS, after_rename, new_uid, stored_policies, stored_tiers
 from ratelimits.models.revision import one_change, primary_database
 from ratelimits.models.validation import check_names, validate_change
 from ratelimits.operations.history import Difference, record_changes
+from ratelimits.operations.overrides import delete_overrides
 from ratelimits.utils.urlconf import named_policies
 
 MAX_FILE_SIZE = 10_000_000
@@ -105,10 +107,23 @@ class Document:
         self.is_blank = not given
         self.faults: list[str] = []
         self.policies = self._named_tables("policies", given.pop("policies", {}))
+        self.old_names: dict[str, str] = {}  # By the new name.
+        for name, fields in self.policies.items():
+            if "renamed_from" in fields:
+                self._read_old_name(name, fields.pop("renamed_from"))
         self.tiers = self._named_tables("tiers", given.pop("tiers", {}))
         self.lockout = given.pop("lockout") if isinstance(given.get("lockout"), dict) else None
         message = _("The file has only [policies.NAME], [tiers.NAME] and [lockout] tables.")
         self.faults += [f"{quote(key)} = {quote(value)}: {message}" for key, value in given.items()]
+
+    def _read_old_name(self, name: str, given: object) -> None:
+        try:
+            old_name = parse_name(given)
+            if old_name in self.old_names.values():
+                raise InvalidValue(_("The file has this name twice."))
+            self.old_names[name] = old_name
+        except InvalidValue as error:
+            self.faults.append(str(Fault(name, "renamed_from", given, str(error))))
 
     def _named_tables(self, section: str, given: object) -> dict[str, dict[str, Any]]:
         if not isinstance(given, Mapping):
@@ -144,11 +159,29 @@ def import_policies(text: str, *, dry_run: bool = False, prune: bool = False, us
     return plan.differences
 
 
+def _last_changes() -> dict[str, Change]:
+    """By each name that a policy has had, the latest change to a policy of that name."""
+    changes = {}
+    for change in Change.objects.using(primary_database()).exclude(uid="").order_by("pk"):
+        renamed = re.match(r'name: "(.+)" -> ', change.values)
+        changes[renamed[1] if renamed else change.name] = change
+    return changes
+
+
 class _Plan:
     def __init__(self, document: Document, *, prune: bool) -> None:
         self.faults = list(document.faults)
         self.differences: list[Difference] = []
-        policies, tiers = {name: row.fields for name, row in stored_policies().items()}, stored_tiers()
+        stored = stored_policies()
+        tiers = stored_tiers()
+        self.uids = {name: row.uid for name, row in stored.items()}
+        new_names = self._recognize(document, prune=prune)
+        policies = {new_names.get(name, name): row.fields for name, row in stored.items()}
+        for old, new in new_names.items():
+            policies = {name: after_rename(fields, old, new) for name, fields in policies.items()}
+            if old not in document.policies and old in named_policies():
+                message = _("A view names this policy in the site's code, so it cannot be renamed.")
+                self.faults.append(str(Fault(old, "name", new, message)))
         pruned = [name for name in policies if prune and name not in document.policies]
         pruned_tiers = [name for name in tiers if prune and name not in document.tiers]
         if document.is_blank and (pruned or pruned_tiers):  # What a failed command leaves in a pipe.
@@ -166,16 +199,44 @@ class _Plan:
         if not faults:
             touched = [name for name in (*document.policies, *pruned) if name in policies]
             before = {name: policy_values(name, policies[name]) for name in touched}
-            self._compare(Policy, before, {name: self.specs[name].to_fields() for name in document.policies}, pruned)
+            after = {name: self.specs[name].to_fields() for name in document.policies}
+            for old, new in new_names.items():
+                before[new] = {"name": old} | before[new]
+                after[new] = {"name": new} | after[new]
+            self._compare(Policy, before, after, pruned)
 
         self.faults += self._still_needed(set(pruned), set(pruned_tiers))
         if document.lockout is not None:
             self._plan_lockout(document.lockout)
 
+    def _recognize(self, document: Document, *, prune: bool) -> dict[str, str]:
+        """Give each name that the site lacks the uid that its counts are under. Returns the new names by the old."""
+        names = {uid: name for name, uid in self.uids.items()}
+        added = [name for name in document.policies if name not in self.uids]
+        new_names = {old: new for new, old in document.old_names.items() if new in added and old in self.uids}
+        for old, new in new_names.items():
+            self.uids[new] = self.uids.pop(old)
+        last_changes = _last_changes()
+        for name in document.policies:
+            if name in self.uids or name not in last_changes:
+                continue
+            change = last_changes[name]
+            holder = names.get(change.uid)
+            if holder:
+                # Only `prune` undoes a rename that was made in the admin: otherwise the name may mean a new policy.
+                is_taken = holder in document.policies or holder in new_names
+                if is_taken or not (prune or change.imported):
+                    continue
+                new_names[holder] = name
+            self.uids[name] = change.uid
+            names[change.uid] = name
+        return new_names
+
     def _compare(self, model: Any, before: Mapping[str, Any], after: Mapping[str, Any], pruned: list[str]) -> None:
         for name in (*after, *pruned):
             if before.get(name) != after.get(name):
-                self.differences.append(Difference(model, name, before.get(name, {}), after.get(name, {})))
+                uid = self.uids.get(name, new_uid()) if model is Policy else ""
+                self.differences.append(Difference(model, name, before.get(name, {}), after.get(name, {}), uid))
 
     def _still_needed(self, policies: Collection[str], tiers: Collection[str]) -> Iterator[str]:
         def refusal(kind: str, name: str, reason: str) -> str:
@@ -188,7 +249,7 @@ class _Plan:
             if name in policies:
                 yield refusal("Policy", name, _("a view names it in the site's code. Change that first"))
         for kind, names in (("Policy", policies), ("Tier", tiers)):
-            overrides = Override.objects.order_by().values_list(f"{kind.lower()}__name")
+            overrides = Override.objects.exclude(expires_at__lte=now()).order_by().values_list(f"{kind.lower()}__name")
             for name, count in overrides.annotate(Count("pk")) if names else ():
                 if name in names:
                     yield refusal(kind, name, _("it has overrides (%(count)s). Delete them first", count=f"{count:,}"))
@@ -235,18 +296,24 @@ def _save(differences: list[Difference], specs: Mapping[str, PolicySpec], user: 
     pks: dict[Any, dict[str, int]] = {Policy: _pks(Policy), Tier: _pks(Tier)}
 
     # Deleting comes first, since a database may take a new name for a pruned one that differs in case.
-    touched = [pks[Policy][name] for name in policies if name in pks[Policy]]
+    uids = {each.name: each.uid for each in differences if each.model is Policy}
+    pks_by_uid = dict(Policy.objects.values_list("uid", "pk"))
+    touched = [pks_by_uid[uid] for uid in uids.values() if uid in pks_by_uid]
     Limit.objects.filter(policy__in=touched).delete()
     Policy.replaced_by.through.objects.filter(from_policy__in=touched).delete()
     Policy.objects.filter(pk__in=touched).update(capped_by=None)
     for model, changes in ((Policy, policies), (Tier, tiers)):
-        model.objects.filter(pk__in=[pks[model][name] for name, after in changes.items() if not after]).delete()
+        pruned = [pks[model][name] for name, after in changes.items() if not after]
+        delete_overrides(Override.objects.filter((f"{model._meta.model_name}__in", pruned)), user)  # All have ended.
+        model.objects.filter(pk__in=pruned).delete()
 
     _upsert(Tier, [Tier(name=name, **after) for name, after in tiers.items() if after], ["groups", "priority"])
-    rows = [Policy(name=name, **{key: after[key] for key in COLUMNS}) for name, after in policies.items() if after]
-    uids = dict(Policy.objects.values_list("name", "uid"))
-    for row in rows:  # MySQL takes a clash on any unique column for the row to update.
-        row.uid = uids.get(row.name, row.uid)
+    rows = []
+    for name, after in policies.items():
+        if "name" in after:
+            Policy.objects.filter(uid=uids[name]).update(name=name)
+        if after:
+            rows.append(Policy(name=name, uid=uids[name], **{key: after[key] for key in COLUMNS}))
     _upsert(Policy, rows, list(COLUMNS))
     for model in pks:
         pks[model] |= _pks(model)
