@@ -305,3 +305,11 @@ def test_two_machines_that_share_a_store_and_then_lose_it(request, postgres, tmp
         sites[0].manage("ratelimits", "unlock", name)
         assert sign_in(b, name, "right") == 200
         assert [sign_in(server, name, "wrong") for server in (a, b, a, b, a, b)] == [400] * 4 + [423] * 2
+
+
+def test_the_log_and_recent_failures_add_up_over_workers(server, name):
+    assert at_once(20, server, name, "right", "/basic/") == {200: 20}
+    assert at_once(30, server, name, "wrong", "/basic/") == {401: 4, 423: 26}
+    expected = {"succeeded": 20, "failed": 5, "locked": 1, "refused": 25}
+    wait_until(lambda: server.get(f"/log/{name}/").json()["log"] == expected)
+    assert {server.get(f"/log/{name}/").json()["recent"] for _ in range(12)} == {5}

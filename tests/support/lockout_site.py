@@ -14,7 +14,7 @@ from django.contrib.auth.hashers import MD5PasswordHasher
 from django.contrib.auth.models import Group
 from django.db import transaction
 from django.db.models import Q
-from django.http import HttpResponse
+from django.http import HttpResponse, JsonResponse
 from django.urls import path
 from rest_framework.authtoken.views import obtain_auth_token
 from rest_framework.decorators import api_view, permission_classes
@@ -23,7 +23,8 @@ from rest_framework.permissions import IsAuthenticated
 from rest_framework.response import Response
 from rest_framework_simplejwt.views import TokenObtainPairView
 
-from ratelimits.lockout import guard
+from ratelimits.lockout import guard, recent_failures
+from ratelimits.models import SignInEvent
 
 
 class RecordingHasher(MD5PasswordHasher):
@@ -118,6 +119,12 @@ def code(request):
     return Response()
 
 
+def log(request, name):
+    events = SignInEvent.objects.for_user(get_user_model().objects.get(username=name))
+    counts = {event.outcome: event.count for event in events}
+    return JsonResponse({"log": counts, "recent": recent_failures(request, username=name).account})
+
+
 def sign_up(request):
     login(request, get_user_model().objects.create_user("new"))
     return HttpResponse()
@@ -135,5 +142,6 @@ urlpatterns = [
     path("lingering/", lingering),
     path("async/", own_async),
     path("code/", code),
+    path("log/<name>/", log),
     path("sign-up/", sign_up),
 ]
