@@ -80,6 +80,11 @@ def test_each_tenant_has_its_own_usage_records_and_grants(tmp_path, postgres, sh
     }
 
 
+def test_a_shared_users_sign_ins_stay_in_their_tenant_and_go_with_the_user(tmp_path, postgres):
+    seen = story(tmp_path, postgres, [*USERS, "ratelimits"], ["ratelimits"], tell="log_of_a_shared_user")
+    assert seen == [[[3], [3]], [[], []]]
+
+
 def test_a_route_leaves_out_the_tenants_subfolder(tmp_path, postgres):
     options = {"tell": "in_subfolders", "middleware": "TenantSubfolderMiddleware", "TENANT_SUBFOLDER_PREFIX": "firms"}
     assert story(tmp_path, postgres, [*USERS, "ratelimits"], USERS, **options) == {

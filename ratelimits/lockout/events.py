@@ -96,7 +96,7 @@ def add(outcome: str, target: Target, request: HttpRequest | None, state: Reques
         shared, _ = _admit((tenant, outcome, hour), Source(source.address), MOST_FOR_UNKNOWN_NAMES)
         if shared.address != source.address:
             source = shared
-    event_id = row_id(f"{tenant} {target.user_pk} {outcome} {hour} {shared}")
+    event_id = row_id(f"{schema} {target.user_pk} {outcome} {hour} {shared}")
     now = timezone.now()
     event = _Event(event_id, schema, tenant, target.user_pk, outcome, source, now, now)
     # A test has no job, and may look at the table at once.
@@ -207,7 +207,11 @@ def delete_for(user_pk: str) -> None:
         for event in list(_repeats.values()):
             if event.user_pk == user_pk:
                 del _repeats[event.id]
-    _change(tenants.current_schema(), SignInEvent.objects.filter(user_pk=user_pk).delete)
+    schemas = {tenants.current_schema()}
+    if tenants.django_tenants() and not tenants.tenant_suffix():  # A shared user may have signed in to any tenant.
+        schemas = {schema for schema in ("", *tenants.all_tenants()) if tenants.has_table(schema, SignInEvent)}
+    for schema in schemas:
+        _change(schema, SignInEvent.objects.filter(user_pk=user_pk).delete)
 
 
 def _flush_and_trim() -> None:

@@ -14,7 +14,7 @@ from django_tenants.utils import schema_context
 
 from ratelimits import charge, grant, peek
 from ratelimits.lockout import lock_status
-from ratelimits.models import Override, Tier, UsageRecord
+from ratelimits.models import Override, SignInEvent, Tier, UsageRecord
 from tests.helpers import make_policy
 from tests.support.firms.models import Domain, Firm
 from tests.support.lockout import basic_header
@@ -104,6 +104,21 @@ def quotas():
     assert "Did you mean" not in command("acme", "usage", "team:red~bolt")
     assert "Did you mean team:red?" in command("acme", "usage", "team:RED")
     print(json.dumps(seen))
+
+
+def log_of_a_shared_user():
+    set_up()
+    for firm in FIRMS * 3:
+        send(firm)
+    ann = User.objects.get()
+    before = [logged(firm) for firm in FIRMS]
+    ann.delete()
+    print(json.dumps([before, [logged(firm) for firm in FIRMS]]))
+
+
+def logged(firm):
+    with schema_context(firm):
+        return [event.count for event in SignInEvent.objects.current()]
 
 
 def main():
