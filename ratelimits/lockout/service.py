@@ -7,13 +7,14 @@ from datetime import datetime
 from typing import Any
 
 from asgiref.sync import sync_to_async
+from django.db import Error
 from django.views.decorators.debug import sensitive_variables
 
 from ratelimits.conf import get_conf, is_listed
 from ratelimits.core.decision import as_datetime
 from ratelimits.lockout import allauth, counters, events, progress, recent, saving
 from ratelimits.lockout.accounts import Search, site_backends
-from ratelimits.lockout.attempts import Attempt, http_request
+from ratelimits.lockout.attempts import Attempt, http_request, unavailable
 from ratelimits.lockout.browsers import NUMBERS, password_target
 from ratelimits.lockout.counters import Target, user_target
 from ratelimits.models import SignInCounter
@@ -131,7 +132,10 @@ def recent_failures(request: Any = None, *, username: Any = None) -> recent.Rece
     if username:
         credentials = {"username": username}
         search = Search(credentials, site_backends().values())
-        targets = search.targets(request, http, credentials)
+        try:
+            targets = search.targets(request, http, credentials)
+        except Error as error:
+            raise unavailable(error) from None
         search.finish()
     return recent.read(targets, http)
 

@@ -8,6 +8,7 @@ from django.contrib.auth import aauthenticate, authenticate
 from django.db import OperationalError, connection, transaction
 from django.test import Client, RequestFactory
 
+from ratelimits import RateLimited
 from ratelimits.lockout import RecentFailures, arecent_failures, guard, recent_failures, unlock
 from ratelimits.models import SignInEvent
 from tests.support.lockout import fail, sign_in
@@ -102,6 +103,15 @@ def test_a_log_that_cannot_be_written_fails_no_sign_in(alice, caplog):
         assert sign_in(Client(), "right").status_code == 200
         assert fail(Client())[-1] == 423
     assert "The sign-in log cannot be written" in caplog.text
+
+
+def test_recent_failures_answer_an_outage_as_a_sign_in_does(alice):
+    def refuse(*args):
+        raise OperationalError
+
+    with connection.execute_wrapper(refuse), pytest.raises(RateLimited) as raised:
+        recent_failures(username="alice")
+    assert raised.value.refusal.code == "SIGN_IN_UNAVAILABLE"
 
 
 def test_a_wrong_code_is_one_failure(alice):
