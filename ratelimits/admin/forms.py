@@ -10,6 +10,8 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ratelimits.conf import read_settings
+from ratelimits.core.errors import InvalidValue
+from ratelimits.core.rates import parse_number
 from ratelimits.models import Limit, Policy
 from ratelimits.models.policies import stored_policies
 from ratelimits.operations.coverage import part_in_words
@@ -86,6 +88,22 @@ class CommasField(forms.CharField):
 
     def to_python(self, value: Any) -> Any:
         return [part.strip() for part in (value or "").split(",") if part.strip()]
+
+
+class AmountField(forms.IntegerField):
+    """Takes 1,000 too. In a number box, browsers drop the comma or read it as a decimal point."""
+
+    def widget_attrs(self, widget: Any) -> dict[str, Any]:
+        widget.input_type = "text"
+        return {"inputmode": "numeric", "size": 12}
+
+    def to_python(self, value: Any) -> Any:
+        try:
+            return parse_number(str(value).strip())
+        except InvalidValue as error:
+            raise forms.ValidationError(str(error)) from error
+        except ValueError:  # It is empty, or Django says what is wrong with it.
+            return super().to_python(value)
 
 
 class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]

@@ -26,6 +26,7 @@ from ratelimits.models.overrides import USER_KEY, shown_subjects, stored_subject
 from ratelimits.models.revision import one_change, primary_database
 from ratelimits.models.users import by_users
 from ratelimits.operations.history import Difference, Values, record_change, record_changes
+from ratelimits.utils.times import time_with_zone
 
 _ROW_KEY = re.compile(r"[0-9]{1,18}")
 _USER = re.compile(rf'{USER_KEY}[^\s":]+')
@@ -198,12 +199,12 @@ class KindFilter(admin.SimpleListFilter):
 class ChangeAdmin(BaseAdmin):
     """Every change, deletions and unlocks too. Nobody can edit it."""
 
-    list_display = ["made_at", "who", "how", "what", "name", "difference"]
+    list_display = ["time", "who", "how", "what", "name", "difference"]
     list_display_links = None
     list_filter = [KindFilter, "action"]
     search_fields = ["name", "values"]
     search_help_text = _("Who made the change, or the policy, tier, user or address that it concerns.")
-    fields = ["made_at", "action", "kind", "name", "values"]
+    fields = ["time", "action", "kind", "name", "values"]
     has_add_permission = has_change_permission = has_delete_permission = never
 
     def prepare_rows(self, rows: list[Any]) -> None:
@@ -222,6 +223,10 @@ class ChangeAdmin(BaseAdmin):
             wanted |= Q(name=key) | Q(name__startswith=f"{key}:")
             wanted |= Q(values__contains=f"{key} ") | Q(values__contains=f"{key}:")
         return found | queryset.filter(wanted), duplicates
+
+    @admin.display(description=_("time"), ordering="made_at")
+    def time(self, change: Change) -> str:
+        return time_with_zone(change.made_at)
 
     @admin.display(description=_("type"), ordering="kind")
     def what(self, change: Change) -> Any:

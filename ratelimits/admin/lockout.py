@@ -10,7 +10,6 @@ from django.db.models import Q
 from django.http import HttpRequest
 from django.shortcuts import redirect
 from django.urls import NoReverseMatch, reverse
-from django.utils import formats, timezone
 from django.utils.html import format_html
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
@@ -31,6 +30,7 @@ from ratelimits.operations.usage import SIGN_IN_KINDS
 from ratelimits.stores.base import StoreError
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.tenants import local_key, tenant_suffix, user_key
+from ratelimits.utils.times import time_with_zone
 
 
 def _warn_if_off(request: HttpRequest) -> None:
@@ -178,7 +178,7 @@ class SignInCounterAdmin(BaseAdmin):
 
     @admin.display(description=_("last failure"), ordering="last_attempt_ms")
     def last_attempt(self, counter: SignInCounter) -> str:
-        return formats.date_format(timezone.localtime(as_datetime(counter.last_attempt_ms)), "DATETIME_FORMAT")
+        return time_with_zone(as_datetime(counter.last_attempt_ms))
 
     @admin.action(description=_("Unlock the selected accounts"), permissions=["unlock"])
     def unlock(self, request: HttpRequest, queryset: Any) -> None:

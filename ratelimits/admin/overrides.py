@@ -3,11 +3,12 @@
 from contextlib import suppress
 from copy import copy
 from datetime import datetime
+from ipaddress import ip_network
 from typing import Any, cast
 
 from django import forms
 from django.contrib import admin
-from django.db.models import Q
+from django.db.models import BLANK_CHOICE_DASH, Q
 from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.decorators import method_decorator
@@ -21,6 +22,7 @@ from ratelimits.admin.forms import ConfirmedForm
 from ratelimits.admin.history import HistoryAdmin
 from ratelimits.core.addresses import parse_address
 from ratelimits.core.errors import InvalidValue
+from ratelimits.core.subjects import Subject
 from ratelimits.models import Override
 from ratelimits.models.overrides import name_subjects, stored_subject, user_subject
 from ratelimits.operations.history import Values
@@ -28,6 +30,7 @@ from ratelimits.operations.identity import without_secret
 from ratelimits.operations.override_effects import override_effects, why_no_effect
 from ratelimits.operations.overrides import parse_until
 from ratelimits.rules.cache import get_rules
+from ratelimits.utils.times import time_with_zone
 
 
 def _has_expired(moment: datetime | None) -> bool:
@@ -58,7 +61,8 @@ class OverrideForm(ConfirmedForm, forms.ModelForm):  # type: ignore[type-arg]
             field.help_text = f"{zone} {field.help_text}"
         action: Any = self.fields.get("action")
         if action:  # A grant is made on the customer's page, which knows their period.
-            action.choices = [(value, label) for value, label in action.choices if value != Override.Action.GRANT]
+            offered = [choice for choice in Override.Action.choices if choice[0] != Override.Action.GRANT]
+            action.choices = BLANK_CHOICE_DASH + offered  # django-unfold has no blank, and so would preselect a block.
         if field := self.fields.get("policy"):
             cast("forms.ModelChoiceField[Any]", field).empty_label = gettext("All policies")
         if self.typed and (field := self.fields.get("subject")):  # The form may be shown again.
@@ -104,7 +108,7 @@ class ExpiryFilter(admin.SimpleListFilter):
 @method_decorator(sensitive_post_parameters("subject"), name="changeform_view")
 class OverrideAdmin(HistoryAdmin):
     form = OverrideForm
-    list_display = ["who", "effect", "scope", "reason", "expires_at", "in_force"]
+    list_display = ["who", "effect", "scope", "reason", "end", "in_force"]
     list_filter = ["action", ExpiryFilter]
     list_select_related = ["policy", "tier"]
     search_fields = ["subject", "reason", "grant_id", "policy__name", "tier__name"]
@@ -122,7 +126,7 @@ class OverrideAdmin(HistoryAdmin):
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
         if obj and not self.has_change_permission(request, obj):  # There is no form to put the user's name in.
-            return ["who", "effect", "scope", "reason", "expires_at", *(["grant_id"] if obj.grant_id else [])]
+            return ["who", "effect", "scope", "reason", "end", *(["grant_id"] if obj.grant_id else [])]
         return ["subject", "action", "rate", "tier", "policy", "reason", "lasts", "expires_at"]
 
     def get_form(self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:
@@ -140,6 +144,9 @@ class OverrideAdmin(HistoryAdmin):
         for exact in (term, f"user:{name}", f"api_key:{term}"):
             with suppress(InvalidValue):
                 subjects.append(str(stored_subject(exact)))
+        with suppress(ValueError):  # The ranges that hold an address, or a narrower range.
+            network = ip_network(Subject.parse(term).value)
+            subjects += [f"ip:{network.supernet(bits)}" for bits in range(network.prefixlen + 1)]
         return found | queryset.filter(subject__in=subjects), duplicates
 
     def read_values(self, rows: Any) -> dict[Any, Values]:
@@ -157,6 +164,10 @@ class OverrideAdmin(HistoryAdmin):
     @admin.display(description=_("policy"), ordering="policy__name")
     def scope(self, override: Override) -> str:
         return str(override.policy or gettext("All policies"))
+
+    @admin.display(description=_("ends at"), ordering="expires_at")
+    def end(self, override: Override) -> str:
+        return time_with_zone(override.expires_at)
 
     @admin.display(description=_("in force"))
     def in_force(self, override: Any) -> str:

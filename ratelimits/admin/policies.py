@@ -15,7 +15,7 @@ from django.utils.translation import gettext_lazy as _
 from ratelimits.admin.base import BaseInline
 from ratelimits.admin.console.charts import sparklines
 from ratelimits.admin.console.views import ConsoleMixin
-from ratelimits.admin.forms import LimitFormSet, PolicyForm, as_texts, confirmation, is_confirmed
+from ratelimits.admin.forms import AmountField, LimitFormSet, PolicyForm, as_texts, confirmation, is_confirmed
 from ratelimits.admin.history import HistoryAdmin
 from ratelimits.admin.summary import summary
 from ratelimits.admin.transfer import TransferMixin
@@ -29,6 +29,7 @@ from ratelimits.operations.history import Difference, Values
 from ratelimits.operations.overrides import delete_overrides
 from ratelimits.operations.policy_effects import change_effects
 from ratelimits.operations.policy_file import policy_values
+from ratelimits.operations.simulation import policies_covering
 from ratelimits.rules.cache import get_rules
 from ratelimits.utils.urlconf import named_policies
 
@@ -60,6 +61,8 @@ class LimitInline(BaseInline):
         if db_field.name == "period":
             kwargs["widget"] = forms.TextInput({"size": 10})
             kwargs["label"] = _("Per (min, hour, day…)")
+        if db_field.name in ("amount", "burst"):
+            kwargs["form_class"] = AmountField
         field: Any = super().formfield_for_dbfield(db_field, request, **kwargs)
         if db_field.name == "tier":  # The cross would seem to remove the row, but deletes the tier.
             field.widget.can_change_related = field.widget.can_delete_related = field.widget.can_view_related = False
@@ -81,7 +84,9 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
     actions = ["enforce", "shadow", "turn_off"]
     list_display = ["name", "state", "allows", "counted", "covers", "activity"]
     search_fields = ["name", "description", "routes", "=mode"]
-    search_help_text = _("A name, a route, words of a description, or a mode such as shadow.")
+    search_help_text = _(
+        "A name, a route, a covered path, words of a description, or a mode such as shadow."
+    )
     autocomplete_fields = ["replaced_by", "capped_by"]
     readonly_fields = ["what_it_does", "notes"]
     change_list_template = "admin/ratelimits/policy_list.html"
@@ -107,6 +112,10 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
         for policy in rows:
             policy.sparkline = lines.get(policy.pk, "")
             policy.named_paths = dict.fromkeys(endpoint.path for endpoint in named.get(policy.name, ()))
+
+    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
+        found, duplicates = super().get_search_results(request, queryset, search_term)
+        return found | queryset.filter(name__in=policies_covering(search_term.strip())), duplicates
 
     def read_values(self, rows: Any) -> dict[Any, Values]:
         stored = stored_policies()

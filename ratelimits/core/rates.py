@@ -52,7 +52,7 @@ _IN_WORDS = {
     "month": ngettext_lazy("%(amount)s per month", "%(amount)s per %(count)d months", "count"),
     "year": ngettext_lazy("%(amount)s per year", "%(amount)s per %(count)d years", "count"),
 }
-_NUMBER = r"-?[0-9][0-9_]{0,20}"
+_NUMBER = r"-?[0-9][0-9_,]{0,20}"
 _PERIOD = re.compile(r"([0-9]{1,12})? ?([a-z]+)?")
 _SLOTS = re.compile(rf"({_NUMBER}) ?at[ -]once")
 _RATE = re.compile(rf"({_NUMBER}) ?(?:/|per) ?([0-9]* ?[a-z]*?)(?: ({'|'.join(WINDOWS[:-1])}))?(?: burst ({_NUMBER}))?")
@@ -129,7 +129,7 @@ class Rate:
     def parse(cls, text: str) -> Self:
         tidy = _tidy(text[:_LONGEST_TEXT])
         if slots := _SLOTS.fullmatch(tidy):
-            return cls(_number(slots[1]), None, AT_ONCE)
+            return cls(parse_number(slots[1]), None, AT_ONCE)
         found = _RATE.fullmatch(tidy)
         if not found or len(text) > _LONGEST_TEXT:
             message = _(
@@ -139,7 +139,8 @@ class Rate:
             raise InvalidValue(message % {"text": quote(text), "windows": ", ".join(WINDOWS[:-1])})
         amount, length, window, burst = found.groups()
         period = Period.parse(length)
-        return cls(_number(amount), period, window or _default_window(period), _number(burst) if burst else None)
+        window = window or _default_window(period)
+        return cls(parse_number(amount), period, window, parse_number(burst) if burst else None)
 
     @property
     def seconds(self) -> int:
@@ -195,8 +196,12 @@ def billing_period(seconds: int, started: datetime, now: int) -> tuple[int, int]
     return begin, end - begin
 
 
-def _number(text: str) -> int:
-    return int(text.replace("_", ""))
+def parse_number(text: str) -> int:
+    """A comma may only mark thousands, since ``1,5`` is a fraction in many countries."""
+    number = int(re.sub("[_,]", "", text))
+    if "," in text and text != f"{number:,}":
+        raise InvalidValue(_("%(text)s has a misplaced comma. Write a number like 1000 or 1,000.", text=quote(text)))
+    return number
 
 
 def _default_window(period: Period) -> str:
@@ -224,7 +229,7 @@ def parse_rates(text: str) -> tuple[Rate, ...]:
     """Read rates joined by commas or semicolons. ``unlimited`` is no rates at all."""
     if is_unlimited(text):
         return ()
-    # A comma between two digits joins nothing, so that 1,000/min is refused whole.
+    # A comma between two digits is part of a number, as in 1,000/min.
     rates = tuple(Rate.parse(part) for part in re.split(r";|(?<![0-9]),|,(?![0-9])", text))
     check_together(rates)
     return rates

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
-from django.utils import timezone
 
 from ratelimits.core.translation import gettext as _
 from ratelimits.engine.activity_documents import Refused
@@ -17,6 +16,7 @@ from ratelimits.operations.activity import describe
 from ratelimits.operations.history import printable
 from ratelimits.rules.cache import get_rules
 from ratelimits.rules.policies import LivePolicy
+from ratelimits.utils.times import time_with_zone
 
 MOST_REFUSALS, MOST_BUDGETS = 25, 200  # Rows, without --all.
 # Where a spreadsheet would start a formula. In some countries it splits cells at semicolons.
@@ -49,7 +49,7 @@ def as_text_cell(text: str) -> str:
 
 
 def local_time(moment: datetime | None) -> str:
-    return f"{timezone.localtime(moment):%Y-%m-%d %H:%M:%S %Z}" if moment else "-"
+    return time_with_zone(moment, "Y-m-d H:i:s")
 
 
 def policy_label(policy: LivePolicy) -> str:

@@ -21,6 +21,7 @@ from ratelimits.operations.history import Difference, record_change, record_chan
 from ratelimits.operations.identity import Identity, current_rules, identify
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.overrides import BLOCK, EXEMPT, GRANT, RATE, TIER
+from ratelimits.utils.times import time_with_zone
 
 
 def parse_until(text: str) -> datetime | None:
@@ -81,8 +82,8 @@ def in_words(override: Override) -> str:
     where = _("under %s") % override.policy if override.policy else _("under all policies")
     if override.expires_at is None:
         return _("%(what)s %(where)s, until removed") % {"what": what, "where": where}
-    end = datetime.fromtimestamp(timestamp(override.expires_at), timezone.get_current_timezone())
-    return _("%(what)s %(where)s, until %(end)s") % {"what": what, "where": where, "end": f"{end:%Y-%m-%d %H:%M %Z}"}
+    end = time_with_zone(override.expires_at, "Y-m-d H:i")
+    return _("%(what)s %(where)s, until %(end)s") % {"what": what, "where": where, "end": end}
 
 
 def _end(override: Override) -> float:

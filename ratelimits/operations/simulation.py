@@ -26,9 +26,10 @@ from ratelimits.core.addresses import NO_ADDRESS, Address
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import parse_text
 from ratelimits.core.routes import METHODS
+from ratelimits.rules.cache import get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.matching import RouteMatch
-from ratelimits.utils.urlconf import Endpoint
+from ratelimits.utils.urlconf import Endpoint, named_policies
 
 # What an answer may depend on, besides a header, which goes by its key part.
 ADDRESS = "address"
@@ -129,6 +130,17 @@ def simulate(method: str, path: str, headers: str, body: str) -> Simulation:
     with translation.override(language), suppress(Resolver404):
         simulation.resolved = resolve(path)
     return simulation
+
+
+def policies_covering(text: str) -> set[str]:
+    """The names of the policies, even those that are off, for a path such as ``/a/7`` or ``POST /a/7``."""
+    names = {name for name, endpoints in named_policies().items() if any(text in each.path for each in endpoints)}
+    if text.startswith(("/", "http:", "https:")) or " /" in text:
+        for method in METHODS:  # One in the text takes its place.
+            with suppress(InvalidValue):
+                match = RouteMatch(get_rules().matcher, simulate(method, text, "", "").request())
+                names |= {*match.matched, *match.names} - match.excluded.keys()
+    return names
 
 
 class SimulatedCaller(Caller):

@@ -81,6 +81,7 @@ def test_a_block_in_the_console(sign_in, web):
     expect(page.get_by_role("form", name="Change a limit").get_by_label("Policy")).to_have_value("health")
     form = page.get_by_role("form", name="Block or exempt")
     expect(form).to_contain_text("Europe/Oslo")
+    form.get_by_label("Action").select_option("block")
     form.get_by_label("Ends").fill("tomorow")
     form.get_by_label("Reason").fill("Scraping")
     form.get_by_role("button", name="Apply").click()
@@ -94,7 +95,9 @@ def test_a_block_in_the_console(sign_in, web):
 
 def test_a_block_of_the_operators_own_address(sign_in, web):
     page = sign_in("operator", "policy/usage/?q=127.0.0.0/8")
-    page.get_by_role("form", name="Block or exempt").get_by_role("button", name="Apply").click()
+    form = page.get_by_role("form", name="Block or exempt")
+    form.get_by_label("Action").select_option("block")
+    form.get_by_role("button", name="Apply").click()
     expect(page.get_by_role("alert")).to_contain_text("This blocks your own address, 127.0.0.1")
     page.get_by_role("link", name="Cancel").click()
     expect(page.get_by_role("form", name="Change a limit")).to_be_visible()

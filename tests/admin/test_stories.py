@@ -149,7 +149,9 @@ def test_browser_a_scraper_hammers_one_endpoint(browser):
     worst = page.get_by_role("table", name="Refused most").locator("tbody tr").first
     reload_until(page, worst.get_by_role("cell", name="190", exact=True))
     worst.get_by_role("link", name="ip:203.0.113.66").click()
-    page.get_by_role("form", name="Block or exempt").get_by_role("button", name="Apply").click()
+    form = page.get_by_role("form", name="Block or exempt")
+    form.get_by_label("Action").select_option("block")
+    form.get_by_role("button", name="Apply").click()
     expect(page.get_by_role("table", name="Overrides")).to_contain_text("blocked")
     until_all(web, "/search", 403, SCRAPER)
     assert web.get("/search", headers=VISITOR).status == 200

@@ -162,6 +162,21 @@ def test_block_a_caller(web, page):
     wait_until(lambda: web.get("/search", headers=caller(3)).status == 403)
 
 
+@in_both_admins
+def test_pressing_enter_blocks_nobody(page):
+    page.goto("override/add/")
+    fill(page, subject="bob")
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+    expect(page.locator("#content")).to_contain_text("This field is required")
+    page.goto("usage/?q=bob")
+    form = page.get_by_role("form", name="Block or exempt")
+    form.get_by_label("Reason").press("Enter")
+    expect(form.locator("[name=action]:invalid")).to_be_focused()
+    page.goto("override/?q=bob")
+    expect(page.locator("#result_list .field-who")).to_have_count(0)
+
+
 def test_unlock_from_the_list_and_from_a_callers_page(page):
     look_up(page, "alice")
     with page.expect_navigation():

@@ -47,6 +47,8 @@ class OverrideForm(ConfirmedForm, forms.Form):
         fields, tiers = dict[str, Any](self.fields), _names(Tier)
         actions = [RATE, *([TIER] if tiers else [])] if changes_limit else [BLOCK, EXEMPT]
         fields["action"].choices = [(each, Override.Action(each).label) for each in actions]
+        if not changes_limit:  # Or pressing Enter would block the caller.
+            fields["action"].choices = [("", "-"), *fields["action"].choices]
         fields["tier"].choices = [("", "-"), *tiers]
         fields["policy"].choices = [("", _("All policies")), *_names(Policy)]
         ends = _("Ends: write 1 hour, 1 day, or a time such as 2031-01-31 18:00 (%s). If empty, it never ends.")

@@ -33,7 +33,7 @@ from ratelimits.operations.sign_in_log import MOST_EVENTS, sign_in_log, with_acc
 from ratelimits.operations.status import status
 from ratelimits.operations.usage import Usage, subject_for_url
 from ratelimits.rules.cache import get_rules
-from ratelimits.rules.overrides import BLOCK, RATE
+from ratelimits.rules.overrides import RATE
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.views import limits_page
 
@@ -173,7 +173,7 @@ def usage_page(request: HttpRequest) -> Context:
         "subject": subject,
         "grant_id": uuid4(),  # So that a form that is sent twice adds once.
         # A rate is seldom meant for all policies, and a block is seldom meant for one.
-        "override_forms": [OverrideForm(request, RATE, policy=refusing, **both), OverrideForm(request, BLOCK, **both)],
+        "override_forms": [OverrideForm(request, RATE, policy=refusing, **both), OverrideForm(request, "", **both)],
     }
 
 
