@@ -3,29 +3,34 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from django.apps import apps
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.contrib.admin.utils import unquote
 from django.contrib.admin.views.main import PAGE_VAR
+from django.core.exceptions import PermissionDenied, ValidationError
 from django.db.models import Q
 from django.forms import model_to_dict
 from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect
 from django.template.defaultfilters import linebreaksbr
-from django.urls import reverse
+from django.urls import URLPattern, path, reverse
+from django.utils.html import format_html
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ratelimits.admin.base import BaseAdmin, never, search_users
 from ratelimits.admin.merging import NOTHING, OPENED, Page, merge
+from ratelimits.admin.transfer import preview
 from ratelimits.core.errors import InvalidValue
 from ratelimits.models import Change
 from ratelimits.models.overrides import USER_KEY, shown_subjects, stored_subject
 from ratelimits.models.revision import one_change, primary_database
 from ratelimits.models.users import by_users
 from ratelimits.operations.history import Difference, Values, record_change, record_changes
+from ratelimits.operations.undo import undo
 from ratelimits.utils.times import time_with_zone
 
 _ROW_KEY = re.compile(r"[0-9]{1,18}")
@@ -61,6 +66,13 @@ def _describe(changes: Iterable[Any]) -> None:
         change.how = (gettext("%s by import") if change.imported else "%s") % change.get_action_display()
         change.name = _USER.sub(lambda key: shown[key[0]], change.name)
         change.values = _in_words(change.values, change.kind, shown)
+
+
+def _undo_link(change: Change, site: admin.AdminSite) -> str:
+    if not change.undo_label:
+        return ""
+    url = reverse(f"{site.name}:ratelimits_change_undo", args=[change.pk])
+    return format_html('<a class="ratelimits-undo" href="{}">{}</a>', url, change.undo_label)
 
 
 class HistoryAdmin(BaseAdmin):
@@ -179,7 +191,8 @@ class HistoryAdmin(BaseAdmin):
         _describe(page)
         for change in page:  # What the admin's own template reads of a `LogEntry`.
             change.action_time, change.user = change.made_at, {"get_username": change.who}
-            change.get_change_message = linebreaksbr(f"{change.how}\n{change.values}")
+            change.get_change_message = linebreaksbr(f"{change.how}\n{change.values}\n")
+            change.get_change_message += _undo_link(change, self.admin_site)
         pages = page.paginator.get_elided_page_range(page.number)
         context = {"action_list": page, "page_range": pages, "pagination_required": page.has_other_pages()}
         return super().history_view(request, object_id, context | (extra_context or {}))
@@ -199,7 +212,7 @@ class KindFilter(admin.SimpleListFilter):
 class ChangeAdmin(BaseAdmin):
     """Every change, deletions and unlocks too. Nobody can edit it."""
 
-    list_display = ["time", "who", "how", "what", "name", "difference"]
+    list_display = ["time", "who", "how", "what", "name", "difference", "undo"]
     list_display_links = None
     list_filter = [KindFilter, "action"]
     search_fields = ["name", "values"]
@@ -212,6 +225,33 @@ class ChangeAdmin(BaseAdmin):
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
         return super().changelist_view(request, {"title": _("History"), **(extra_context or {})})
+
+    def get_urls(self) -> list[URLPattern]:
+        view = self.admin_site.admin_view(self.undo_view)
+        return [path("<int:pk>/undo/", view, name="ratelimits_change_undo"), *super().get_urls()]
+
+    def undo_view(self, request: HttpRequest, pk: int) -> HttpResponse:
+        change = get_object_or_404(Change, pk=pk)
+        if not (self.has_view_permission(request) and change.undo_label):
+            raise PermissionDenied
+        confirmed = request.POST.get("apply")
+        try:
+            with one_change() if confirmed else nullcontext():
+                differences = undo(change, request.user, dry_run=True)
+                context = preview(request, differences)
+                # The second click of a double click finds nothing left to do.
+                if confirmed == context["digest"] or (confirmed and not differences):
+                    undo(change, request.user, dry_run=False)
+                    messages.success(request, gettext("The change has been undone."))
+                    return redirect(f"{self.admin_site.name}:ratelimits_change_changelist")
+            users = shown_subjects(_USER.findall(" ".join(each.name for each in differences)))
+            context["differences"] = [each._replace(name=_in_words(each.name, "", users)) for each in differences]
+        except InvalidValue as error:
+            heading, *faults = str(error).split("\n")  # An import's heading speaks of a file.
+            context = {"faults": faults or [heading]}
+        except ValidationError as error:
+            context = {"faults": error.messages}
+        return self.own_page(request, "undo.html", change.undo_label, context)
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
         found, duplicates = super().get_search_results(request, queryset, search_term)
@@ -243,3 +283,7 @@ class ChangeAdmin(BaseAdmin):
     @admin.display(description=_("details"))
     def difference(self, change: Change) -> str:
         return linebreaksbr(change.values)
+
+    @admin.display(description=_("undo"))
+    def undo(self, change: Change) -> str:
+        return _undo_link(change, self.admin_site)

@@ -18,6 +18,7 @@ from django.utils.translation import gettext_lazy as _
 from ratelimits.admin.base import BaseAdmin
 from ratelimits.core.errors import InvalidValue
 from ratelimits.models.revision import one_change
+from ratelimits.operations.history import Difference
 from ratelimits.operations.policy_effects import change_effects
 from ratelimits.operations.policy_file import export_policies, import_policies, read_text
 from ratelimits.operations.scaffold import starter_file
@@ -41,6 +42,16 @@ class ImportForm(forms.Form):
         required=False,
         help_text=_("Also delete the policies and tiers that are not in the file. The preview lists them first."),
     )
+
+
+def preview(request: Any, differences: list[Difference]) -> dict[str, Any]:
+    """What ``difference.html`` shows. Apply sends the digest, so that only what the operator has seen is applied."""
+    needed = {get_permission_codename(str(each.action), each.model._meta) for each in differences}
+    if lacking := sorted(name for name in needed if not request.user.has_perm(f"ratelimits.{name}")):
+        raise InvalidValue(gettext("This needs permissions that you lack: %s.") % ", ".join(lacking))
+    effects = change_effects(differences)
+    digest = sha256("\n".join([*map(str, differences), *effects]).encode()).hexdigest()
+    return {"differences": differences, "effects": effects, "digest": digest, "stale": "apply" in request.POST}
 
 
 class TransferMixin(BaseAdmin):
@@ -89,15 +100,9 @@ class TransferMixin(BaseAdmin):
             raise InvalidValue(gettext("Choose a file, or paste its text."))
         confirmed = request.POST.get("apply")
         with one_change() if confirmed else nullcontext():
-            differences = import_policies(text, dry_run=True, prune=prune)
-            needed = {get_permission_codename(str(each.action), each.model._meta) for each in differences}
-            if lacking := sorted(name for name in needed if not request.user.has_perm(f"ratelimits.{name}")):
-                raise InvalidValue(gettext("This import needs permissions that you lack: %s.") % ", ".join(lacking))
-            # Only the very difference that the operator has seen is applied.
-            effects = change_effects(differences)
-            digest = sha256("\n".join([*map(str, differences), *effects]).encode()).hexdigest()
-            if confirmed != digest:
-                return {"differences": differences, "effects": effects, "digest": digest, "stale": bool(confirmed)}
+            context = preview(request, import_policies(text, dry_run=True, prune=prune))
+            if confirmed != context["digest"]:
+                return context
             count = len(import_policies(text, prune=prune, user=request.user))
         message = ngettext("Imported: %d change.", "Imported: %d changes.", count)
         self.message_user(request, message % count, messages.SUCCESS)

@@ -33,3 +33,10 @@ class Change(models.Model):
 
     def __str__(self) -> str:
         return f"{self.action} {self.kind} {self.name}"
+
+    @property
+    def undo_label(self) -> str:
+        """Empty for an unlock, and for a reset, which is kept as a change of its policy. Neither can be undone."""
+        if self.action == self.Action.UNLOCK or self.values.endswith('"in use" -> "reset"'):
+            return ""
+        return str(_("Restore") if self.action == self.Action.DELETE else _("Revert"))

@@ -329,7 +329,8 @@ class Override(ValidatedModel):
         return f"{self.subject}: {self.action}"
 
     def history_values(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("subject", "action", "rate", "amount", "grant_id", "reason")} | {
+        names = ("subject", "action", "rate", "amount", "idents", "grant_id", "reason")
+        return {name: getattr(self, name) for name in names} | {
             "expires_at": self.expires_at and self.expires_at.replace(microsecond=0),  # As the admin's form keeps it.
             "tier": self.tier and self.tier.name,
             "policy": self.policy and self.policy.name,

@@ -1,6 +1,8 @@
 """Differences between two versions of a row, and the history that keeps them."""
 
 import json
+import re
+from ast import literal_eval
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +15,11 @@ from ratelimits.models.users import key_of
 
 Values = Mapping[str, Any]
 
+# A line of a `Difference`: a field, its value, and perhaps the value that it got.
+_LINE = re.compile(r'^(\w+): ((?:"(?:\\.|[^"\\])*"|[^"])*?)(?: -> (.*))?$', re.MULTILINE)
+# An escaped backslash, or an escape of `printable` that JSON does not have.
+_ESCAPE = re.compile(r"\\\\|\\x..|\\U.{8}")
+
 
 def printable(text: str) -> str:
     """Text that cannot steer a terminal or break a line."""
@@ -21,6 +28,20 @@ def printable(text: str) -> str:
 
 def _show(value: object) -> str:
     return "none" if value is None else printable(json.dumps(value, ensure_ascii=False, default=str))
+
+
+def _read(shown: str) -> Any:
+    """The reverse of `_show`."""
+    text = _ESCAPE.sub(lambda escape: json.dumps(literal_eval(f"'{escape[0]}'"))[1:-1], shown)
+    return None if text in ("", "none") else json.loads(text)
+
+
+def recorded_values(change: Change) -> tuple[Values, Values]:
+    """The values before and after a change. Of a row that was added or deleted, those that are not defaults."""
+    lines = _LINE.findall(change.values)
+    first = {key: _read(value) for key, value, _new in lines}
+    second = {key: _read(new) for key, _value, new in lines if new}
+    return ({}, first) if change.action == Change.Action.ADD else (first, second)
 
 
 class Difference(NamedTuple):

@@ -63,7 +63,7 @@ def _subject(text: str) -> tuple[str, str]:
     return str(stored_subject(shown)), shown
 
 
-def _named(model: type[Policy] | type[Tier], name: str) -> Any:
+def find_named(model: type[Policy] | type[Tier], name: str) -> Any:
     if not (name := parse_text(name)):
         return None
     if found := model.objects.filter(name__iexact=name).first():
@@ -105,7 +105,7 @@ def new_override(
     """A valid, unsaved override from what an operator typed."""
     stored, shown = _subject(subject)
     new = Override(subject=stored, action=action, rate=rate.strip(), reason=parse_text(reason))
-    new.tier, new.policy, new.expires_at = _named(Tier, tier), _named(Policy, policy), parse_until(until)
+    new.tier, new.policy, new.expires_at = find_named(Tier, tier), find_named(Policy, policy), parse_until(until)
     try:
         new.full_clean()
     except ValidationError as error:
@@ -144,7 +144,7 @@ def remove_overrides(subject: str, policy: str = "", user: Any = None) -> list[s
     key = parse_text(subject)  # A user who has been deleted has only that left.
     stored, shown = (key, key) if key.startswith(USER_KEY) else _subject(subject)
     rows = Override.objects.filter(subject__in=[stored, *former_subjects(key)]).exclude(action=GRANT)
-    found = delete_overrides(rows.filter(policy=_named(Policy, policy)) if policy else rows, user)
+    found = delete_overrides(rows.filter(policy=find_named(Policy, policy)) if policy else rows, user)
     if not found:
         raise InvalidValue(_("%s has no such override. `usage` lists those in force, a range's too.") % shown)
     return [_("Removed from %(subject)s: %(what)s.") % {"subject": shown, "what": in_words(each)} for each in found]

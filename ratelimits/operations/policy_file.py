@@ -42,17 +42,17 @@ def _lockout_values(rule: LockoutRule) -> dict[str, Any]:
     return {name: getattr(rule, name) for name in ("max_failed_attempts", "minutes", "trust_devices")}
 
 
-def _writable(value: Any) -> Any:
+def writable(value: Any) -> Any:
     """TOML has no null, which a broken row's JSON may hold."""
     if isinstance(value, dict):
-        return {key: _writable(item) for key, item in value.items()}
+        return {key: writable(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_writable(item) for item in value]
+        return [writable(item) for item in value]
     return "" if value is None else value
 
 
 def _without_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: _writable(value) for key, value in values.items() if value != _DEFAULTS[key]}
+    return {key: writable(value) for key, value in values.items() if value != _DEFAULTS[key]}
 
 
 def export_policies() -> str:
@@ -142,10 +142,12 @@ class Document:
         return tables
 
 
-def import_policies(text: str, *, dry_run: bool = False, prune: bool = False, user: Any = None) -> list[Difference]:
+def import_policies(
+    text: str, *, dry_run: bool = False, prune: bool = False, user: Any = None, imported: bool = True
+) -> list[Difference]:
     """Apply a whole file and return what differed, or change nothing and raise `InvalidValue` with every fault.
 
-    With ``prune``, policies and tiers that the file leaves out are deleted.
+    With ``prune``, policies and tiers that the file leaves out are deleted. ``imported`` is for the history.
     """
     document = Document(text)
     with nullcontext() if dry_run else one_change():
@@ -155,7 +157,7 @@ def import_policies(text: str, *, dry_run: bool = False, prune: bool = False, us
             heading = _("Nothing was imported.") + " " + count % {"n": f"{len(faults):,}"}
             raise InvalidValue("\n".join([heading, *faults]))
         if plan.differences and not dry_run:
-            _save(plan.differences, plan.specs, user)
+            _save(plan.differences, plan.specs, user, imported)
     return plan.differences
 
 
@@ -289,7 +291,7 @@ def _upsert(model: Any, rows: list[Any], fields: list[str]) -> None:
     )
 
 
-def _save(differences: list[Difference], specs: Mapping[str, PolicySpec], user: Any) -> None:
+def _save(differences: list[Difference], specs: Mapping[str, PolicySpec], user: Any, imported: bool) -> None:
     """In a number of queries that hardly grows with the file."""
     policies = {each.name: each.after for each in differences if each.model is Policy}
     tiers = {each.name: each.after for each in differences if each.model is Tier}
@@ -324,7 +326,7 @@ def _save(differences: list[Difference], specs: Mapping[str, PolicySpec], user: 
             rule = LockoutRule(**each.after)
             rule.save()
             pks[LockoutRule] = {each.name: rule.pk}
-    record_changes(user, ((pks[each.model][each.name], each) for each in differences), imported=True)
+    record_changes(user, ((pks[each.model][each.name], each) for each in differences), imported=imported)
 
 
 def _relate(specs: list[PolicySpec], policies: Mapping[str, int], tiers: Mapping[str, int]) -> None:

@@ -27,6 +27,7 @@ def fail(settings):
 def history(admin_client, **query):
     """Each row without its time, the oldest first."""
     rows = re.findall(r'<td class="field-who">.*?</tr>', admin_client.get(url("change_changelist"), query).text, re.S)
+    rows = [row.partition('<td class="field-undo">')[0] for row in rows]
     return [" ".join(re.sub("<.*?>", " ", row).split()).removesuffix(" -") for row in reversed(rows)]
 
 

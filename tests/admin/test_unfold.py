@@ -222,3 +222,26 @@ def test_the_console_takes_the_themes_colours(page):
     page.emulate_media(color_scheme="dark")
     page.reload()
     expect(page.locator(".rl-note").first).not_to_have_css("background-color", light)
+
+
+@in_both_admins
+def test_a_bad_edit_and_a_deletion_are_undone_in_three_clicks(web, page):
+    def undo(link):
+        page.goto("../")
+        follow(page, "History")
+        follow(page, link)
+        press(page, "Apply these changes")
+        expect(page.get_by_text("The change has been undone.")).to_be_visible()
+
+    page.goto("policy/2/change/")
+    fill(page, **{"limits-0-amount": "999"})
+    press(page, "Save")
+    page.goto("policy/2/history/")
+    undo("Revert")
+    page.goto("policy/3/delete/")
+    with page.expect_navigation():
+        page.get_by_role("button", name="Yes").click()
+    undo("Restore")
+    expect(page.locator("#result_list tbody tr").first).to_contain_text("192.0.2.9")
+    page.goto("policy/")
+    expect(page.locator("#result_list tr", has_text="/api/**")).to_contain_text("1,000 per minute")
