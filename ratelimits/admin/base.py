@@ -28,6 +28,7 @@ class BaseInline(TabularInline):  # type: ignore[type-arg]
 class BaseAdmin(ModelAdmin):  # type: ignore[type-arg]
     class Media:
         css = {"all": ["ratelimits/policies.css"]}
+        js = ["ratelimits/forms.js"]
 
     def prepare_rows(self, rows: list[Any]) -> None:
         """Give the rows on one page of the list what its columns need, without a query for each."""

@@ -17,6 +17,7 @@ from ratelimits.models.policies import stored_policies
 from ratelimits.operations.coverage import part_in_words
 from ratelimits.operations.history import Difference
 from ratelimits.operations.policy_effects import change_effects
+from ratelimits.utils.urlconf import all_endpoints
 
 _PARTS = {
     "user_or_ip": _("Signed-in user, or IP address for everyone else"),
@@ -82,6 +83,17 @@ class LinesField(forms.CharField):
         return [line.strip() for line in (value or "").replace("\ufeff", "").splitlines() if line.strip()]
 
 
+class RoutesWidget(forms.Textarea):
+    template_name = "admin/ratelimits/routes_widget.html"
+
+    def get_context(self, *args: Any) -> dict[str, Any]:
+        context = super().get_context(*args)
+        # A route can spell only a path whose arguments are whole segments.
+        paths = {each.path for each in all_endpoints() if each.has_plain_segments and not each.in_admin}
+        context["widget"]["site_paths"] = sorted(paths)
+        return context
+
+
 class CommasField(forms.CharField):
     def prepare_value(self, value: Any) -> str:
         return ", ".join(as_texts(value))
@@ -135,7 +147,7 @@ class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
 
 
 class PolicyForm(ConfirmedForm, forms.ModelForm):  # type: ignore[type-arg]
-    routes = LinesField(**described(Policy, "routes"))
+    routes = LinesField(widget=RoutesWidget(LinesField.widget.attrs), **described(Policy, "routes"))
     exclude = LinesField(**described(Policy, "exclude"))
     per = forms.MultipleChoiceField(widget=forms.CheckboxSelectMultiple, **described(Policy, "per"))
     per_values = forms.CharField(

@@ -83,6 +83,8 @@ class HistoryAdmin(BaseAdmin):
 
     def formfield_for_dbfield(self, db_field: Any, request: Any, **kwargs: Any) -> Any:
         field: Any = super().formfield_for_dbfield(db_field, request, **kwargs)
+        if db_field.is_relation:  # The cross would seem to clear the field, but deletes the policy or tier.
+            field.widget.can_delete_related = False
         if db_field.name in self.autocomplete_fields:  # Django's widget queries for whatever was posted, and raises.
             widget = getattr(field.widget, "widget", field.widget)
             widget.format_value = lambda value: [*filter(_ROW_KEY.fullmatch, type(widget).format_value(widget, value))]

@@ -6,6 +6,7 @@ from typing import Any
 from django import forms
 from django.contrib import admin, messages
 from django.db.models import prefetch_related_objects
+from django.forms import model_to_dict
 from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html, format_html_join
 from django.utils.text import Truncator, get_text_list
@@ -34,6 +35,7 @@ from ratelimits.rules.cache import get_rules
 from ratelimits.utils.urlconf import named_policies
 
 _MOST_ROUTES = 4
+_SHOWS = {"excluded_lines": "exclude", "counted_for": "per"}  # The field that each read-only line stands for.
 _NO_ROUTES = _("Only where the site's code uses it by name")
 
 
@@ -93,17 +95,36 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
     change_form_template = "admin/ratelimits/policy_form.html"
 
     def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
-        where, per = ["routes", "exclude"], ["per", "per_values"]
+        routes = "routes"
+        exclude = "exclude"
+        per = ["per", "per_values"]
         if obj and not self.has_change_permission(request, obj):  # The admin would show these as JSON.
-            where, per = ["route_lines", "excluded_lines"], ["counted_for"]
+            routes = "route_lines"
+            exclude = "excluded_lines"
+            per = ["counted_for"]
         return [
-            (None, {"fields": ["name", "description", "mode", *(self.readonly_fields if obj else [])]}),
-            (_("Where it applies"), {"fields": where}),
+            (None, {"fields": ["name", "mode"]}),
+            (None, {"fields": [routes, *(self.readonly_fields if obj else [])]}),
+            (_("Description"), {"fields": ["description"]}),
+            (_("Routes to leave out"), {"fields": [exclude]}),
             (_("Who is counted"), {"fields": ["who", *per]}),
             (_("What counts"), {"fields": ["counts", "statuses", "count_refused", "cost", "durable", "warn_at"]}),
             (_("Other policies"), {"fields": ["replaced_by", "capped_by"]}),
             (_("When it refuses a request"), {"fields": ["ban", "code", "message", "show_in_headers", "on_outage"]}),
         ]
+
+    def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Fold each titled section that is not in use. The admin itself unfolds one that has an error."""
+        form = context["adminform"].form
+        defaults = model_to_dict(Policy())
+        values = model_to_dict(form.instance)  # After a POST, it holds what was typed, except for `replaced_by`.
+        values["replaced_by"] = form.data.get("replaced_by", values["replaced_by"])
+        values["warn_at"] = values["warn_at"] or None
+        in_use = {name for name in values if values[name] != defaults[name]}
+        for title, options in context["adminform"].fieldsets:
+            if title and in_use.isdisjoint(_SHOWS.get(name, name) for name in options["fields"]):
+                options["classes"] = ["collapse"]
+        return super().render_change_form(request, context, *args, **kwargs)
 
     def prepare_rows(self, rows: list[Any]) -> None:
         prefetch_related_objects(rows, "limits__tier")

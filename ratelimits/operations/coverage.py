@@ -87,7 +87,7 @@ class Covered(NamedTuple):
 
     @property
     def in_admin(self) -> bool:
-        return any(getattr(part, "app_name", None) == "admin" for part in self.endpoint.chain)
+        return self.endpoint.in_admin
 
     @property
     def is_limited(self) -> bool:

@@ -176,10 +176,13 @@ class Endpoint:
         return tuple(method for method in own if self._handler(method))
 
     @cached_property
+    def in_admin(self) -> bool:
+        return any(getattr(each, "app_name", None) == "admin" for each in self.chain)
+
+    @cached_property
     def is_console(self) -> bool:
         """Whether an operator needs this admin page to undo a policy or a block."""
-        in_admin = any(getattr(each, "app_name", None) == "admin" for each in self.chain)
-        return in_admin and (self.chain[-1].name or "").startswith(_CONSOLE)
+        return self.in_admin and (self.chain[-1].name or "").startswith(_CONSOLE)
 
     def option(self, name: str) -> Any:
         return self._options.get(name, getattr(self.view_class, name, None))

@@ -49,6 +49,10 @@ def press(page, name):
         page.get_by_role("button", name=name, exact=True).click()
 
 
+def open_section(page, title):
+    page.locator("summary", has_text=title).click()
+
+
 def pick(page, field, name):
     page.locator(f".field-{field} .select2-selection").click()
     page.locator(".select2-results").get_by_text(name, exact=True).click()
@@ -62,10 +66,12 @@ def test_a_policy_with_a_second_limit_for_a_tier(page):
 
     page.goto("policy/add/")
     page.get_by_text("Add another Limit").click()
+    open_section(page, "Description")
     fill(page, name="search", description=MARKUP, routes="/search")
     for row, amount in enumerate(["5", "500"]):
         fill(page, **{f"limits-{row}-amount": amount, f"limits-{row}-period": "min"})
     page.locator("#id_limits-1-tier").select_option(label="pro")
+    open_section(page, "Other policies")
     pick(page, "capped_by", "wide")
     press(page, "Save")
     expect(page.locator("#limits-1 .field-amount")).to_contain_text("at most 100")
@@ -115,8 +121,11 @@ def test_a_stale_save_undoes_nothing(page):
         other = context.new_page()
         other.goto(page.url)
         other.get_by_text("Add another Limit").click()
+        open_section(other, "When it refuses a request")
         fill(other, message="Theirs", **{"limits-0-amount": "600", "limits-1-amount": "9", "limits-1-period": "s"})
         press(other, "Save")
+    open_section(page, "Description")
+    open_section(page, "When it refuses a request")
     fill(page, description=MARKUP, message="Mine")
     press(page, "Save")
     for words in ('["60/min"] -> ["600/min", "9/s"]', "in place of the new ones: Error message."):

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import settings as base
-from tests.admin.test_browser import fill, pick, press
+from tests.admin.test_browser import fill, open_section, pick, press
 from tests.servers import wait_until
 from tests.sites import Site
 from tests.support.lockout import LOCKOUT, MODEL
@@ -112,6 +112,7 @@ def test_add_a_policy_and_turn_it_off(web, page):
     fill(page, name="health", routes="/health")
     for row, (amount, period) in enumerate([("1", "min"), ("5", "day")]):
         fill(page, **{f"limits-{row}-amount": amount, f"limits-{row}-period": period})
+    open_section(page, "Other policies")
     pick(page, "capped_by", "wide")
     press(page, "Save")
     expect(page.locator("#result_list tr", has_text="/health")).to_contain_text("5 per day")
