@@ -1,33 +1,33 @@
 """What a valid override will do, or fail to do, that its author may not expect, in sentences."""
 
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from ipaddress import ip_network
-from math import inf
 from typing import Any
 
 from django.utils.translation import gettext as _
 
-from ratelimits.callers.caller import Caller
+from ratelimits.callers.caller import UNKNOWN, Caller
 from ratelimits.callers.credentials import find_key
 from ratelimits.core.addresses import parse_address
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import ANONYMOUS, OFF, SHADOW
 from ratelimits.core.rates import Rate
 from ratelimits.core.subjects import Subject
-from ratelimits.engine.evaluator import deciding_override, terms
+from ratelimits.engine.evaluator import deciding_override
 from ratelimits.models import Override, Policy, Tier
 from ratelimits.models.overrides import USER_KEY, find_user, timestamp
-from ratelimits.operations.coverage import NONE, WRONG, coverage
-from ratelimits.operations.identity import Identity, PretendCaller, typed_key
+from ratelimits.operations.identity import Identity, PretendCaller, identify, typed_key
 from ratelimits.operations.overrides import in_words
 from ratelimits.operations.policy_effects import Reach, dropped_rates, rates_in_words
+from ratelimits.operations.wider_policies import known_terms, most_allowed, rates_of, tighter_policies
 from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER, LiveOverride, Overrides, Row, stored_ident
-from ratelimits.rules.policies import ORDINARY, LiveLimit, LivePolicy
+from ratelimits.rules.policies import ORDINARY, LivePolicy
 
 _MOST_NAMED = 10  # In one list.
 
@@ -43,6 +43,8 @@ def override_effects(
     row = pk, override.subject, override.action, override.policy_id, override.rate, override.tier_id, end
     after = replace(before, overrides=before.overrides.updated([row], [pk, *(each.pk for each in replaced)]))
     who = _identity(Subject.parse(override.subject), before)
+    with suppress(InvalidValue):  # A plan is found by the value, of which the override may keep only a fingerprint.
+        who.values = identify(before, typed).values
     caller = PretendCaller(after, who)
     found = caller.overrides() if who.user else _in_force(override, after)
 
@@ -182,17 +184,8 @@ def _blocks_operator(override: Override, row: Row, rules: RuleSet, request: Any)
     return effect + " " + _("You will not be able to undo it here.")
 
 
-def _rates(limits: Sequence[LiveLimit]) -> list[Rate]:
-    return [limit.rate for limit in limits]
-
-
-def _most(rates: Sequence[Rate], seconds: int) -> float:
-    """The most requests that the rates let through in that time or, for 0 seconds, at once."""
-    return min((rate.most_in(seconds) for rate in rates if bool(rate.seconds) == bool(seconds)), default=inf)
-
-
 def _allows_more(rates: Sequence[Rate], others: Sequence[Rate]) -> bool:
-    return any(_most(rates, other.seconds) > other.amount for other in others)
+    return any(most_allowed(rates, other.seconds) > other.amount for other in others)
 
 
 def _limit_changes(override: Override, pk: int, before: PretendCaller, after: PretendCaller) -> list[str]:
@@ -202,18 +195,20 @@ def _limit_changes(override: Override, pk: int, before: PretendCaller, after: Pr
     others = []
     raised = {}
     for policy in _policies(override, after.rules):
-        old = terms(policy, before)
-        new = terms(policy, after)
+        deciding = deciding_override(policy, after.overrides(policy))
         is_for_others = policy.spec.who == ANONYMOUS and after.who.user
-        if is_for_others or not new.override or new.override.pk != pk:
+        if is_for_others or not deciding or deciding.pk != pk:
             continue
-        rates = _rates(new.limits)
+        old = known_terms(policy, before)
+        rates = rates_of(known_terms(policy, after).limits)
         usual = {policy.name: old.limits}
-        if old.basis == ORDINARY and not after.who.user:  # Whoever uses this address or key may be in any tier.
+        # Whoever uses an address or a key may be in any tier, unless only its plan can give it one.
+        has_only_plan = not (after.rules.group_tiers or policy.plans.keys().isdisjoint(after.who.idents))
+        if old.basis == UNKNOWN or (old.basis == ORDINARY and not (after.who.user or has_only_plan)):
             label = _("%(policy)s (for tier %(tier)s)")
             usual |= {label % {"policy": policy.name, "tier": tier}: each for tier, each in policy.tiers.items()}
         for name, limits in usual.items():
-            was = _rates(limits)
+            was = rates_of(limits)
             values = {"policy": name, "old": rates_in_words(was), "new": rates_in_words(rates)}
             lowers = _allows_more(was, rates)
             raises = _allows_more(rates, was)
@@ -230,24 +225,8 @@ def _limit_changes(override: Override, pk: int, before: PretendCaller, after: Pr
     effects = lowered + others
     if effects and is_rate_for_all:
         effects.insert(0, _("No policy is chosen, so this rate is for all policies. To change only one, choose it."))
-    return effects + list(_caps(raised, after))
-
-
-def _caps(raised: dict[LivePolicy, list[Rate]], caller: PretendCaller) -> Iterator[str]:
-    """The wider policies, which count all that a raised one does, and will not let the caller reach its limit."""
-    rules = caller.rules
-    samples = {sample for row in coverage(rules.matcher).rows for sample in row.callers} if raised else set()
-    together = [set(each) for credential, each in samples if not (caller.who.user and credential in (NONE, WRONG))]
+    held = _("Policy %(policy)s covers these requests too, and still allows this caller only %(rates)s.")
     for policy, rates in raised.items():
-        with_policy = [each for each in together if policy in each]
-        wider = set.intersection(*with_policy) if with_policy else set()
-        if cap := rules.policies.get(policy.spec.capped_by):
-            wider.add(cap)
-        for other in sorted(wider, key=lambda each: each.name):
-            allowed = _rates(terms(other, caller).limits)
-            counts_each_request = other.enforced and not (other.spec.depends_on_outcome or other.spec.cost)
-            is_alternative = policy.name in other.spec.replaced_by or other.name in policy.spec.replaced_by
-            is_tighter = any(rate.amount > _most(allowed, rate.seconds) for rate in rates) if rates else allowed
-            if counts_each_request and is_tighter and not is_alternative:
-                effect = _("Policy %(policy)s covers these requests too, and still allows this caller only %(rates)s.")
-                yield effect % {"policy": other.name, "rates": rates_in_words(allowed)}
+        for name, allowed in tighter_policies(policy, rates, after, is_signed_in=bool(after.who.user)):
+            effects.append(held % {"policy": name, "rates": rates_in_words(allowed)})
+    return effects

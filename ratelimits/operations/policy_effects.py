@@ -11,15 +11,20 @@ from django.utils import timezone
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
+from ratelimits.callers.caller import Caller
 from ratelimits.conf import Conf, has_middleware
 from ratelimits.core.policies import ENFORCE, PolicySpec, parse_policy
 from ratelimits.core.rates import Rate
 from ratelimits.core.routes import REST, Route
 from ratelimits.models import Override, Policy, Tier
+from ratelimits.models.policies import stored_policies
 from ratelimits.operations.coverage import COLON_ARGUMENT, SECOND_ROUTE, SESSION, Covered, coverage, covers_site
 from ratelimits.operations.groups import group_names
 from ratelimits.operations.history import Difference
+from ratelimits.operations.wider_policies import tighter_policies
+from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.matching import Matcher
+from ratelimits.rules.overrides import Overrides
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.urlconf import Endpoint, all_endpoints, named_policies
 
@@ -63,6 +68,13 @@ def change_effects(differences: Sequence[Difference]) -> list[str]:
     before = [parse_policy(each.name, each.before)[0] for each in changed if each.before]
     after = [parse_policy(each.name, each.after)[0] for each in changed]
     effects = [*policy_effects(after, before), *_lifted_blocks(changed)]
+    if changed:
+        # An import has been saved by now and a form has not, so both states start from the policies that it leaves.
+        rows = [each for each in differences if each.model is Policy]
+        touched = {name for each in rows for name in (each.name, each.before.get("name"))}
+        others = [parse_policy(name, row.fields)[0] for name, row in stored_policies().items() if name not in touched]
+        held_before = set(_tiers_held_down(others + before))
+        effects += [each for each in _tiers_held_down(others + after) if each not in held_before]
     tiers = {each.name: each.after["groups"] for each in differences if each.model is Tier and each.after}
     return effects + list(missing_groups(tiers))
 
@@ -91,6 +103,30 @@ def _surprises(specs: Collection[PolicySpec], reach: Reach) -> Iterator[str]:
                     "of the ordinary ones. To keep that limit, give it to the tier too."
                 )
                 yield effect % {"policy": spec.name, "tier": tier, "dropped": rates_in_words(dropped)}
+
+
+class _InTier(Caller):
+    """A caller of whom nothing is known but the tier."""
+
+    tier_name = ""
+
+    def tier(self) -> tuple[str, str]:
+        return self.tier_name, ""
+
+
+def _tiers_held_down(specs: Iterable[PolicySpec]) -> Iterator[str]:
+    policies = {spec.name: LivePolicy(0, "", spec) for spec in specs}
+    caller = _InTier(RuleSet(Conf(), Matcher(policies, Conf()), Overrides(b""), policies=policies))
+    effect = _(
+        "Policy %(policy)s gives tier %(tier)s %(rates)s, but policy %(other)s covers these requests too, "
+        "and allows that tier only %(allowed)s."
+    )
+    for policy in policies.values():
+        for tier, rates in policy.spec.tiers.items():
+            caller.tier_name = tier
+            values = {"policy": policy.name, "tier": tier, "rates": rates_in_words(rates)}
+            for other, allowed in tighter_policies(policy, rates, caller, is_signed_in=True):
+                yield effect % (values | {"other": other, "allowed": rates_in_words(allowed)})
 
 
 def _keeping_staff_out(spec: PolicySpec, rows: list[Covered]) -> Iterator[str]:

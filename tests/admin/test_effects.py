@@ -10,8 +10,10 @@ from django.urls import path
 from django.utils import timezone
 from django.utils.html import strip_tags
 
+from ratelimits import Plan
 from ratelimits.models import Change, Override, Policy, Tier
 from tests.helpers import make_policy
+from tests.support import billing
 from tests.support.clients import asked, confirmation, save_anyway, url
 from tests.support.commands import import_policies, run
 from tests.support.urlconfs import urlconf
@@ -217,6 +219,23 @@ def test_a_limits_row_has_no_button_that_deletes_its_tier(admin_client):
 # Tiers
 
 
+def test_a_tiers_limit_that_another_policy_holds_down(admin_client, capsys):
+    make_policy("global", "100/min", routes=["/api/**"], tiers={"pro": ["1200/min"]})
+    form = POLICY | {"routes": "/api/items", "limits-TOTAL_FORMS": 2, "limits-1-tier": Tier.objects.get().pk}
+    form |= {"limits-1-amount": 5000, "limits-1-period": "min", "limits-1-window": "rolling"}
+    assert asked(admin_client.post(url("policy_add"), form)) == [
+        "Policy p gives tier pro 5,000 per minute, but policy global covers these requests too, "
+        "and allows that tier only 1,200 per minute."
+    ]
+    assert admin_client.post(url("policy_add"), form | {"limits-1-amount": 1200}).status_code == 302
+
+    lowered = 'tiers.pro = {}\npolicies.global = { limits = "100/min", routes = "/api/**", description = "%s" }'
+    import_policies(lowered % "first")
+    assert "allows that tier only 100 per minute" in capsys.readouterr().err
+    import_policies(lowered % "second")
+    assert not capsys.readouterr().err
+
+
 def test_a_tiers_group_that_is_deleted(admin_client, staff):
     group, tier = Group.objects.create(name="paying"), Tier.objects.create(name="pro", groups=["paying"])
     selected = {"action": "delete_selected", "_selected_action": group.pk}
@@ -284,6 +303,20 @@ def test_a_rate_is_compared_with_the_callers_tier(effects_of, alice):
     for subject, name in (("alice", "codes"), ("203.0.113.5", "codes (for tier pro)")):
         lowers = f"It lowers this caller's limit under {name} from 500 per minute to 100 per minute."
         assert effects_of(subject, "rate", rate="100/min", policy="codes") == [lowers]
+
+
+@pytest.mark.parametrize("per", [["team"], ["team", "user"]])
+def test_an_override_is_compared_with_the_teams_plan(effects_of, settings, monkeypatch, per):
+    settings.RATELIMITS = settings.RATELIMITS | {"PLANS": billing.PLANS}
+    plans = {"acme": Plan("pro"), "initech": Plan("pro"), "globex": Plan(limits={"codes": ["900/min"]})}
+    monkeypatch.setattr(billing, "subscriptions", plans)
+    make_policy("codes", "15/min", routes=["/api/items"], per=per, tiers={"pro": ["500/min"]})
+    make_policy("other", "9/min", routes=["/search"], per=per, tiers={"basic": ["9/min"]})
+    lowers = "It lowers this caller's limit under codes from %d per minute to %d per minute."
+    assert effects_of("team:acme", "rate", rate="100/min", policy="codes") == [lowers % (500, 100)]
+    assert effects_of("team:globex", "rate", rate="100/min", policy="codes") == [lowers % (900, 100)]
+    assert effects_of("team:initech", "tier", tier="basic") == [lowers % (500, 15)]
+    assert effects_of("team:free", "rate", rate="100/min", policy="codes") == []
 
 
 def test_a_rate_that_drops_the_daily_limit(effects_of):

@@ -120,6 +120,7 @@ def test_a_visitor_is_refused_raises_the_limit_and_keeps_the_edit(tmp_path, chro
             return re.search(r"of 77 left\s+200", contact.inner_text())
 
         wait_until(passes)
+        expect(contact.get_by_role("link")).to_contain_text("77/60s")
 
     assert password_in(manage(tmp_path, "demo", "--no-serve")) == password
     assert "77/60s sliding" in manage(tmp_path, "ratelimits", "export")

@@ -43,6 +43,18 @@ function linkPolicy(stop, response) {
   return refusing || !link?.hasAttribute("data-unreported");
 }
 
+// Reads the limits again, since they may have been changed in the admin.
+async function refreshPolicies() {
+  const response = await fetch("/").catch(() => null);
+  if (!response?.ok) return;
+  const fresh = new DOMParser().parseFromString(await response.text(), "text/html").getElementById("policies");
+  document.getElementById("policies").replaceWith(fresh);
+  for (const link of document.querySelectorAll(".what a")) {
+    const current = fresh.content.querySelector(`[href="${link.getAttribute("href")}"]`);
+    if (current && current.innerHTML !== link.innerHTML) link.replaceWith(current.cloneNode(true));
+  }
+}
+
 function show(stop, response, kind) {
   const limit = response.headers.get("X-RateLimit-Limit");
   const left = response.headers.get("X-RateLimit-Remaining");
@@ -115,7 +127,9 @@ async function drain(stop, button) {
 
 showUsage();
 caller.addEventListener("change", showUsage);
+window.addEventListener("focus", refreshPolicies);
 for (const stop of document.querySelectorAll(".stop")) {
+  stop.querySelector(".buttons").addEventListener("click", refreshPolicies);
   stop.querySelector(".once").addEventListener("click", () => send(stop));
   stop.querySelector(".drain")?.addEventListener("click", (event) => drain(stop, event.target));
 }
