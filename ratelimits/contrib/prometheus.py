@@ -50,7 +50,8 @@ def _count(by_policy: Counts) -> None:
     for policy, counts in by_policy.items():
         if policy not in (LOCKOUT, MISSING_POLICY):
             for outcome, count in zip(_OUTCOMES, counts, strict=True):
-                decisions.labels(getattr(policy, "name", _SITE_WIDE_BLOCK), outcome).inc(count)
+                # A counter cannot fall, although a count may be taken back after it was sent.
+                decisions.labels(getattr(policy, "name", _SITE_WIDE_BLOCK), outcome).inc(max(count, 0))
     if _report_state():
         _reporting.ask()
 

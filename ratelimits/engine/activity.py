@@ -47,7 +47,7 @@ class Recorder:
         get_monitor.cache_clear()
 
     def record(self, charges: "Charges", now: int) -> dict[str, str]:
-        """Note one decision. Returns a request id for each policy that refuses, or would."""
+        """Note one decision. Returns a request id for each policy that refuses, and "" for each that would."""
         caller = charges.caller
         minute = now // MINUTE
         batch = self.batches[minute]
@@ -67,40 +67,64 @@ class Recorder:
             self.job.ask()
         return request_ids
 
-    def _count_request(self, request: Any, minute: int, answer: int) -> None:
-        """A request counts once, however many decisions it takes, and under the harshest of their answers."""
+    def _count_request(self, request: Any, minute: int, answer: int) -> int:
+        """A request counts once, however many decisions it takes, and under the harshest answer, which is returned."""
         if request is not None:
             if "_ratelimits_counted" in request.__dict__:
                 earlier_minute, earlier_answer = request._ratelimits_counted
                 if answer <= earlier_answer:
-                    return
+                    return int(earlier_answer)
                 self.batches[earlier_minute].requests[earlier_answer] -= 1
+                # The request is refused after all, so the shadow policies would have changed nothing.
+                for shadow_refusal in request.__dict__.pop("_ratelimits_shadowed", ()):
+                    self._record_refusal(*shadow_refusal, times=-1)
             request._ratelimits_counted = minute, answer
         self.batches[minute].requests[answer] += 1
+        return answer
 
     def _record_refusals(self, charges: "Charges", now: int) -> dict[str, str]:
         caller = charges.caller
         policies = caller.rules.policies
+        request = caller.http or caller.current_request
         answer = WOULD_REFUSE
         request_ids: dict[str, str] = {}
+        shadowed = []
         for budget in charges.budgets:
             name = budget.policy.name
             if budget.verdict.refused and name not in request_ids:
-                cost = budget.order.cost
-                request_ids[name] = self._record_refusal(caller, policies[name], budget.idents, 429, now, cost)
-                if not budget.order.shadow:
+                details = caller, policies[name], budget.idents, 429, now, budget.order.cost
+                if budget.order.shadow:
+                    request_ids[name] = ""
+                    shadowed.append(details)
+                else:
+                    request_ids[name] = self._record_refusal(*details)
                     answer = 429
         if refusal := charges.refusal:
             answer = refusal.status
             idents = caller.ident("user_or_ip") or ""
             refusal.request_id = self._record_refusal(caller, policies.get(refusal.policy or ""), idents, answer, now)
-        self._count_request(caller.http or caller.current_request, now // MINUTE, answer)
+        if self._count_request(request, now // MINUTE, answer) == WOULD_REFUSE:
+            for details in shadowed:
+                self._record_refusal(*details)
+            if request is not None:
+                request.__dict__.setdefault("_ratelimits_shadowed", []).extend(shadowed)
         return request_ids
 
     def _record_refusal(
-        self, caller: Caller, policy: LivePolicy | None, idents: str, status: int, now: int, cost: int = 1
+        self,
+        caller: Caller,
+        policy: LivePolicy | None,
+        idents: str,
+        status: int,
+        now: int,
+        cost: int = 1,
+        *,
+        times: int = 1,
     ) -> str:
-        """Returns the request id. Those of one record all start with its id, so a flood needs only that record."""
+        """Returns the request id. Those of one record all start with its id, so a flood needs only that record.
+
+        With ``times=-1`` it takes back a refusal that was recorded, even if that has been sent to the store.
+        """
         uid = policy.uid if policy else documents.SITE_BLOCK
         shadow = policy is not None and not policy.enforced
         address = caller.address.caller if caller.address else ""
@@ -110,17 +134,17 @@ class Recorder:
         user = caller.user_key if is_user else None
 
         batch = self.batches[now // MINUTE]
-        batch.counts[policy or uid][WOULD_REFUSE if shadow else REFUSED] += 1
+        batch.counts[policy or uid][WOULD_REFUSE if shadow else REFUSED] += times
         key = uid, idents, user or address, shadow, status
         ending = random.getrandbits(64).to_bytes(8).hex()
         if record := batch.refused.get(key):
-            record.count += 1
+            record.count += times
             record.last_ms = now
             record.route = route
             record.address = address
         else:
             record_id = blake2b(repr(key).encode(), digest_size=ID_LENGTH // 2).hexdigest()
-            record = Refused(record_id, uid, idents, address, user, route, shadow, status, 1, now)
+            record = Refused(record_id, uid, idents, address, user, route, shadow, status, times, now)
             if len(batch.refused) < _MOST_RECORDS:
                 record.values = {found: value for found, value in readable_values(caller) if found in idents}
                 batch.refused[key] = record

@@ -158,4 +158,4 @@ class Batch:
         if self.refused:
             records = summed([*records_in(document), *self.refused.values()], key)
             records.sort(key=attrgetter(rank_by, "last_ms"), reverse=True)
-            document["callers"] = [list(vars(each).values()) for each in records[:MOST_CALLERS]]
+            document["callers"] = [list(vars(each).values()) for each in records[:MOST_CALLERS] if each.count > 0]

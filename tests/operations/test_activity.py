@@ -266,3 +266,17 @@ def test_status_tells_of_the_operators_own_forwarded_header(admin_client, settin
     assert "not believed" not in page
     assert "<td>203.0.113.5</td>" in page
     assert "<td>&lt;b&gt;, 203.0.113.5</td>" in page
+
+
+@pytest.mark.parametrize("per", ["ip", "user"])  # It refuses in the shadow's own check, or in a later one.
+@pytest.mark.parametrize("sent_between", [False, True])
+def test_a_shadow_would_refuse_only_requests_that_were_allowed(alice_client, monkeypatch, per, sent_between):
+    make_policy("trial", "1/hour", per=["ip"], mode="shadow", routes=["/api/**"])
+    make_policy("live", "3/hour", per=[per], routes=["/api/**"])
+    if sent_between:
+        monkeypatch.setattr("tests.support.console_site.Items.check_permissions", lambda *_: run("activity"))
+    assert statuses(lambda: alice_client.get("/api/items"), 8) == [200] * 3 + [429] * 5
+    assert "1 allowed, 5 refused, 2 would be refused" in run("activity")
+    shown = run("activity", "--policy", "trial")
+    assert "1 allowed, 0 refused, 2 would be refused" in shown
+    assert shown.count("ip:127.0.0.1 trial 2 would refuse") == 2  # In both lists.
