@@ -22,6 +22,7 @@ from ratelimits.callers.caller import Caller
 from ratelimits.conf import Conf, get_conf, has_middleware
 from ratelimits.core import policies as fields
 from ratelimits.core.policies import OFF
+from ratelimits.core.rates import AT_ONCE
 from ratelimits.core.routes import METHODS, REST, Route
 from ratelimits.engine.evaluator import evaluate
 from ratelimits.rules.loading import RuleSet
@@ -52,10 +53,15 @@ _CALLERS = {
     PASSWORD: gettext_lazy("signed-in users"),
     TOKEN: gettext_lazy("callers with a token or API key"),
 }
-_UNCOUNTED = {
-    fields.SUCCESSES: gettext_lazy("failed requests"),
-    fields.FAILURES: gettext_lazy("successful requests"),
-    fields.BAD_CREDENTIALS: gettext_lazy("requests whose credentials are right or absent"),
+# What narrows a policy, by its `who` or its `counts`.
+ONLY = {
+    fields.ANONYMOUS: gettext_lazy("only for anonymous callers"),
+    fields.SIGNED_IN: gettext_lazy("only for signed-in users"),
+    fields.API_KEY: gettext_lazy("only for callers with an API key"),
+    fields.ATTEMPTS: gettext_lazy("requests that another limit refuses count too"),
+    fields.SUCCESSES: gettext_lazy("only successful requests count"),
+    fields.FAILURES: gettext_lazy("only failed requests count"),
+    fields.BAD_CREDENTIALS: gettext_lazy("only wrong credentials count"),
 }
 Policies = tuple[LivePolicy, ...]
 # By credential, a sample caller's user and API key.
@@ -90,28 +96,36 @@ class Covered(NamedTuple):
         return self.endpoint.in_admin
 
     @property
+    def gaps(self) -> dict[str, tuple[str, ...] | None]:
+        """By credential, the requests that escape the limits. None if they all do."""
+        return {
+            credential: min((_gaps(each) for each in policies if _limits(each, credential)), key=len, default=None)
+            for credential, policies in self.callers
+        }
+
+    @property
     def is_limited(self) -> bool:
-        """Whether it is for some callers at least."""
-        return any(policies for _credential, policies in self.callers)
+        """Whether repeating a normal request ends in a 429, for some callers at least."""
+        return any(gaps is not None for credential, gaps in self.gaps.items() if credential != WRONG)
 
     @property
     def is_limited_for_all(self) -> bool:
-        return all(any(not _uncounted(each, credential) for each in policies) for credential, policies in self.callers)
+        return all(gaps == () for gaps in self.gaps.values())
 
     @property
     def verdicts(self) -> Iterator[tuple[str, bool]]:
-        """For whom it is limited and for whom not, and with each sentence whether it is about those who are not."""
+        """For whom it is limited and for whom not, and with each sentence whether any of those callers escape."""
         alike = defaultdict(list)
-        for credential, policies in self.callers:
-            gaps = min((_uncounted(policy, credential) for policy in policies), key=len, default=None)
+        for credential, gaps in self.gaps.items():
             alike[gaps].append(str(_CALLERS[credential]))
         for gaps, callers in alike.items():
             who = get_text_list([*dict.fromkeys(callers)], _("and")) if len(alike) > 1 else _("everyone")
             if gaps is None:
-                yield _("Not limited for %s.") % who if self.is_limited else _("Not limited."), True
+                yield _("Not limited for %s.") % who if len(alike) > 1 else _("Not limited."), True
             else:
-                text = _("Limited for %(who)s, except %(gaps)s.") if gaps else _("Limited for %(who)s.")
-                yield text % {"who": who, "gaps": get_text_list([*gaps], _("and"))}, False
+                partly = _("Not limited for %(gaps)s. Otherwise limited for %(who)s.")
+                text = partly if gaps else _("Limited for %(who)s.")
+                yield text % {"who": who, "gaps": get_text_list([*gaps], _("and"))}, bool(gaps)
 
     @property
     def policies_in_words(self) -> list[tuple[LivePolicy, str]]:
@@ -184,26 +198,24 @@ def statuses_and_ban(policy: LivePolicy) -> list[str]:
 
 
 def whom_it_counts(policy: LivePolicy) -> list[str]:
-    only = {
-        fields.ANONYMOUS: _("only for anonymous callers"),
-        fields.SIGNED_IN: _("only for signed-in users"),
-        fields.API_KEY: _("only for callers with an API key"),
-        fields.ATTEMPTS: _("requests that another limit refuses count too"),
-        fields.SUCCESSES: _("only successful requests count"),
-        fields.FAILURES: _("only failed requests count"),
-        fields.BAD_CREDENTIALS: _("only wrong credentials count"),
-    }
-    limited_to = [only[each] for each in (policy.spec.who, policy.spec.counts) if each in only]
+    limited_to = [str(ONLY[each]) for each in (policy.spec.who, policy.spec.counts) if each in ONLY]
     return [counted_per(policy), *limited_to, *statuses_and_ban(policy)]
 
 
-def _uncounted(policy: LivePolicy, credential: str) -> tuple[str, ...]:
-    """The requests that the policy does not count, even from a caller whom it is for."""
-    counts, statuses = policy.spec.counts, policy.spec.statuses
-    counts_all = not policy.spec.depends_on_outcome or (credential == WRONG and counts != fields.SUCCESSES)
-    others = _("responses other than %s") % get_text_list([*map(str, statuses)], _("or"))
+def _limits(policy: LivePolicy, credential: str) -> bool:
+    """Whether repeating a request uses the policy up. The request succeeds, unless its credential is wrong."""
+    spec = policy.spec
+    is_wrong = credential == WRONG
+    if all(limit.rate.window == AT_ONCE for limit in policy.limits):
+        return False
+    if spec.statuses:
+        return any(status in (401, 403) if is_wrong else status < 300 for status in spec.statuses)
+    return not spec.depends_on_outcome or is_wrong != (spec.counts == fields.SUCCESSES)
+
+
+def _gaps(policy: LivePolicy) -> tuple[str, ...]:
+    """The requests that the policy does not limit, even from a caller whom it is for."""
     return (
-        *([others] if statuses else [] if counts_all else [str(_UNCOUNTED[counts])]),
         *(_("requests with no %s") % part_in_words(key) for key in sorted(_site_keys(policy))),
         *(_("the tier %s") % tier for tier, limits in policy.tiers.items() if not limits),
     )
@@ -294,11 +306,15 @@ def _places(matcher: Matcher) -> tuple[list[tuple[Endpoint, str]], list[tuple[Li
     return found, [(policy, route) for policy, route in dict.fromkeys(routes) if route not in reached]
 
 
+def sample_paths(pattern: str) -> list[str]:
+    """The pattern with made-up values for its arguments. A plain path stays as it is."""
+    return [re.sub(r"\{[\w-]+\}|\*\*", sample, pattern) for sample in _SAMPLES]
+
+
 def _singled_out(route: Route) -> tuple[Endpoint, str] | None:
     """The endpoint of a route that spells out one of its arguments, as ``/plugins/mail/**`` may."""
     path = route.path.removesuffix("/")
-    for sample in _SAMPLES if path else ():
-        filled = re.sub(r"\{[\w-]+\}|\*\*", sample, path)
+    for filled in sample_paths(path) if path else ():
         for attempt in (filled, f"{filled}/"):
             with suppress(Exception):  # No such URL, or the site's own converter balks at a made-up value.
                 if endpoint := endpoint_of(resolve(attempt)):

@@ -68,9 +68,10 @@ def test_one_that_is_replaced_for_some_callers_is(admin_client, other):
     [
         ({"per": ["api_key"]}, "Not limited."),  # A plain view reads no token.
         ({"who": "anonymous"}, "Not limited for signed-in users. Limited for anonymous callers."),
-        ({"per": ["team"]}, "Limited for everyone, except requests with no team."),
-        ({"counts": "failures"}, "Limited for everyone, except successful requests."),
-        ({"tiers": {"pro": "unlimited"}}, "Limited for everyone, except the tier pro."),
+        ({"per": ["team"]}, "Not limited for requests with no team. Otherwise limited for everyone."),
+        ({"counts": "failures"}, "Not limited."),
+        ({"counts": "successes"}, "Limited for everyone."),
+        ({"tiers": {"pro": "unlimited"}}, "Not limited for the tier pro. Otherwise limited for everyone."),
     ],
 )
 def test_it_says_for_whom_an_endpoint_is_limited(admin_client, fields, verdict):
@@ -101,5 +102,24 @@ def test_it_names_the_statuses_that_count(admin_client):
 def test_a_policy_that_counts_only_404s_does_not_limit_wrong_tokens(admin_client):
     make_policy("scanners", "1/min", per=["ip"], counts="failures", statuses=[404, 410], routes=["/**"])
     assert Caller(headers={"Authorization": "Token wrong"}).repeat(3, "GET /api/items")[429] == 0
-    verdict = "Limited for everyone, except responses other than 404 or 410."
-    assert row(admin_client, "/api/items GET, POST").startswith(verdict)
+    assert row(admin_client, "/api/items GET, POST").startswith("Not limited.")
+
+
+@pytest.mark.parametrize(
+    ("rate", "fields"),
+    [
+        ("1/hour", {"counts": "failures", "statuses": [404]}),
+        ("1/hour", {"counts": "failures"}),
+        ("1/hour", {"counts": "bad_credentials"}),
+        ("1 at once", {}),
+    ],
+)
+def test_an_endpoint_is_not_limited_if_a_normal_request_can_be_repeated(admin_client, client, rate, fields):
+    make_policy("p", rate, per=["ip"], routes=["/**"], **fields)
+    assert statuses(lambda: client.get("/api/items"), 3) == [200] * 3
+    assert ", 0 limited only for some callers or requests, 0 limited for everyone." in " ".join(coverage(admin_client))
+
+
+def test_callers_who_escape_are_flagged(admin_client):
+    make_policy("p", "1/hour", per=["team"], routes=["/search"])
+    assert 'class="rl-bad">Not limited for requests with no team.' in admin_client.get(url("coverage")).text
