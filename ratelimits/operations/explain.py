@@ -4,7 +4,7 @@ The order of the checks is that of ``http/flow.py``. A property test holds the a
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.http import HttpResponseNotFound
 from django.utils.text import get_text_list
@@ -12,12 +12,13 @@ from django.utils.timesince import timesince
 from django.utils.translation import gettext as _
 
 from ratelimits import lockout
+from ratelimits.callers.fields import read_field
 from ratelimits.conf import has_middleware
 from ratelimits.core.addresses import NO_ADDRESS
 from ratelimits.core.decision import Refusal, as_datetime, whole_seconds
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.orders import Action
-from ratelimits.core.policies import ANONYMOUS, OFF, SIGNED_IN
+from ratelimits.core.policies import OFF
 from ratelimits.core.routes import METHODS, Route
 from ratelimits.engine.charges import Charges
 from ratelimits.engine.evaluator import Applies, Reason, Skipped, evaluate, replacements
@@ -26,8 +27,16 @@ from ratelimits.http.flow import is_operator
 from ratelimits.http.unresolved import is_redirected_by_django
 from ratelimits.operations import coverage
 from ratelimits.operations.budgets import Gauge, Pairs, Stores, terms_in_words
-from ratelimits.operations.coverage import CREDENTIALS, NONE, SESSION, TOKEN
-from ratelimits.operations.identity import ANY_KEY, UNKNOWN_ADDRESS, PretendCaller, current_rules, identify
+from ratelimits.operations.coverage import CREDENTIALS, NONE, PASSWORD, SESSION, TOKEN
+from ratelimits.operations.identity import (
+    ANY_KEY,
+    UNKNOWN_ADDRESS,
+    PretendCaller,
+    current_rules,
+    identify,
+    user_or_none,
+)
+from ratelimits.operations.scaffold.sign_in import signs_in
 from ratelimits.operations.simulation import (
     ADDRESS,
     API_KEY,
@@ -87,10 +96,8 @@ def explain(
 
     result = max(answers.values(), key=lambda each: (bool(each.refused), len(each.missing), len(each.applied)))
     cases = [f"{CREDENTIALS[name]}: {each.outcome}" for name, each in answers.items()]
-    if (
-        len({(each.refused, bool(each.assumptions), *(one.what for one in each.missing)) for each in answers.values()})
-        > 1
-    ):
+    kinds = {(each.refused, bool(each.assumptions), *(one.what for one in each.missing)) for each in answers.values()}
+    if len(kinds) > 1:
         result.depends_on([Missing("credential", _("how the user signs in"), _("Choose the credential."))], cases)
     sends_credentials = any(map(simulation.headers.get, ("HTTP_AUTHORIZATION", "HTTP_COOKIE")))
     may_be_signed_in = sends_credentials or who.idents.keys() & {"user", *rules.conf.keys}
@@ -99,8 +106,9 @@ def explain(
         result.depends_on([Missing("caller", _("who sends it"), advice)], cases)
     if credential == TOKEN and not (who.user or who.key):
         result.notes.append(_("This key is taken to have no user. If it signs a user in, add that user to the caller."))
-    if who.user and lockout.is_on() and lockout.lock_status(who.user).locked:
-        result.notes.append(_("This account is locked, so a view that checks its password answers 423."))
+    if not (result.endpoint or result.refused or result.is_redirected):
+        result.cases.insert(0, _("As for the limits: %s") % result.outcome)
+        result.outcome = _("No such page: no URL of the site matches this path.")
     return result
 
 
@@ -123,10 +131,9 @@ class Explanation:
         self.applied: list[Applied] = []
         self.others: Pairs = []  # With why each does not apply.
         self.notes: list[str] = []
+        self.is_redirected = not endpoint and is_redirected_by_django(seen.request(), HttpResponseNotFound())
 
-        if not endpoint:
-            self.notes.append(_("No URL of the site matches this path."))
-        elif endpoint.methods and endpoint.runs_as(seen.method) not in (*endpoint.methods, "OPTIONS"):
+        if endpoint and endpoint.methods and endpoint.runs_as(seen.method) not in (*endpoint.methods, "OPTIONS"):
             self.notes.append(_("This view has code only for %s.") % ", ".join(endpoint.methods))
         if naming.dynamic:
             self.notes.append(_("The view may pick its throttle_scope at run time. This is its usual choice."))
@@ -135,10 +142,29 @@ class Explanation:
         elif credential != NONE and not (seen.user or seen.key):
             self.notes.append(_("The account is inactive, so the caller counts as anonymous."))
 
+        is_sign_in = seen.method == "POST" and endpoint and signs_in(endpoint) and lockout.is_on()
+        account = (is_sign_in and self._user_in_body()) or known.who.user
+        if is_sign_in and not account:
+            self.assumptions.append(_("an account that is not locked"))
+        if seen.is_sample:
+            self.assumptions.append(_("the path %s") % seen.url)
+
         if unchecked := self._why_unchecked(credential):
             self.outcome = _("Allowed: %s") % unchecked
         else:
             self._check()
+        checks_password = is_sign_in or (is_read and credential == PASSWORD)
+        if checks_password and account and not self.refused and lockout.lock_status(account).locked:
+            self.refused = 423, None
+            self.outcome = _("Refused (423): this account is locked. A browser that it knows may still sign in.")
+            self.cases = []
+
+    def _user_in_body(self) -> Any:
+        request = self.simulation.request()
+        for field in ("username", "login", "email"):
+            for name in filter(None, read_field(request, request, f"body:{field}", self.endpoint)):
+                return user_or_none(name)
+        return None
 
     def depends_on(self, missing: list[Missing], cases: list[str]) -> None:
         self.missing = missing + self.missing
@@ -157,7 +183,7 @@ class Explanation:
             return _("there is no RateLimitMiddleware, and the view has no PolicyThrottle or @ratelimit.")
         if self.match.is_open_to_operators and credential == SESSION and is_operator(self.simulation.user):
             return _("no policy or block keeps an operator from this page.")
-        if not self.endpoint and is_redirected_by_django(self.simulation.request(), HttpResponseNotFound()):
+        if self.is_redirected:
             return _("Django redirects this path to add a slash or a language, and only the next request counts.")
         return ""
 
@@ -197,11 +223,10 @@ class Explanation:
                 needs.add(ADDRESS)
         gauges = [Gauge(policy, key, limit, held) for limit in held.limits if key and not needs]
 
-        facts = []
+        facts = [terms_in_words(held)]
         if held.limits:
             rates = ", ".join(limit.rate.in_words() for limit in held.limits)
-            facts = [rates, coverage.counted_per(policy), *coverage.statuses_and_ban(policy)]
-        facts.append(terms_in_words(held))
+            facts = [rates, coverage.counted_per(policy), *coverage.statuses_and_ban(policy), *facts]
         if held.limits and policy.spec.cost:
             cost = caller.cost(policy.spec.cost)  # If it fails, that adds to the needs.
             facts.append("" if needs else _("this request counts as %d") % cost)
@@ -318,8 +343,7 @@ def _why_skipped(skipped: Skipped, caller: SimulatedCaller, counting: set[str]) 
         return _("It counts per %s, and this request has none.") % coverage.part_in_words(skipped.missing)
     if skipped.reason is Reason.REPLACED:
         return _("It is replaced by %s.") % ", ".join(replacements(skipped.policy, caller, counting))
-    only = {ANONYMOUS: _("It is only for anonymous callers."), SIGNED_IN: _("It is only for signed-in users.")}
-    return only.get(skipped.policy.spec.who, _("It is only for callers with an API key."))
+    return _("It is %s.") % coverage.ONLY[skipped.policy.spec.who]
 
 
 def _not_covering(caller: SimulatedCaller, match: RouteMatch) -> Pairs:

@@ -89,7 +89,7 @@ def identify(rules: RuleSet, *texts: str) -> Identity:
     who = Identity()
     for given in texts:
         text = parse_text(given, MAX_SUBJECT_LENGTH).strip("\ufeff\"' ")
-        if _REQUEST_ID.fullmatch(text.lower()) and not _user_or_none(text):
+        if _REQUEST_ID.fullmatch(text.lower()) and not user_or_none(text):
             _add_refusal(who, rules, text.lower())
         elif pair := _KEY_AND_USER.fullmatch(text):
             for each in pair.groups():
@@ -121,7 +121,7 @@ def subject_in(pasted: str) -> str:
     words = {each: None for each in words if each.isprintable() and len(each) <= MAX_SUBJECT_LENGTH}
     keys = [each for each in words if _MAY_BE_KEY.fullmatch(each)][:_MOST_TRIED]
     emails = [each for each in words if "@" in each[1:-1]][:_MOST_TRIED]
-    if subject := next(filter(typed_key, keys), "") or next(filter(_user_or_none, emails), ""):
+    if subject := next(filter(typed_key, keys), "") or next(filter(user_or_none, emails), ""):
         return subject
     if request_ids:  # An address beside one is more likely the server's than the caller's.
         raise _not_on_record()
@@ -137,7 +137,7 @@ def subject_in(pasted: str) -> str:
     )
 
 
-def _user_or_none(name: str) -> Any:
+def user_or_none(name: str) -> Any:
     with suppress(InvalidValue):
         return find_user(name)
     return None
@@ -151,7 +151,7 @@ def typed_key(text: str) -> str:
         named = Subject("api_key", value)
         is_hidden = named.is_fingerprint or str(named) == ANY_KEY or _KEY_AND_USER.fullmatch(text)
         return value if kind.lower() == "api_key" and not is_hidden else ""
-    return text if text and credentials.find_key(text) and not _user_or_none(text) else ""
+    return text if text and credentials.find_key(text) and not user_or_none(text) else ""
 
 
 def without_secret(text: str, *, with_user: bool = False) -> str:
@@ -218,7 +218,7 @@ def _refused_token(rules: RuleSet, fingerprint: str) -> Any:
     with suppress(StoreError):
         for each in kept_refusals(rules):
             if each.user_pk and fingerprint in each.idents:
-                return _oauth_tokens(rules, _user_or_none(f"pk={each.user_pk}")).get(fingerprint)
+                return _oauth_tokens(rules, user_or_none(f"pk={each.user_pk}")).get(fingerprint)
     return None
 
 
@@ -245,7 +245,7 @@ def _add_refusal(who: Identity, rules: RuleSet, request_id: str) -> None:
         raise _not_on_record()
     [refusal] = describe(rules, [found[1]])
     record, who.refusal = refusal.record, refusal
-    who.user = _user_or_none(f"pk={record.user_pk}") if record.user_pk else None
+    who.user = user_or_none(f"pk={record.user_pk}") if record.user_pk else None
     who.network = record.address if record.address != NO_ADDRESS.caller else ""
     policy = refusal.policy if record.status == 429 else None  # A block is noted under the caller.
     if policy:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from io import BytesIO
 from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
@@ -13,7 +13,7 @@ from django.contrib.auth.models import AnonymousUser
 from django.core.exceptions import BadRequest
 from django.core.handlers.wsgi import WSGIRequest
 from django.http.request import HttpHeaders
-from django.urls import Resolver404, ResolverMatch, get_script_prefix, resolve
+from django.urls import ResolverMatch, get_script_prefix, resolve
 from django.utils import translation
 from django.utils.translation import gettext as _
 from rest_framework.permissions import SAFE_METHODS
@@ -26,6 +26,7 @@ from ratelimits.core.addresses import NO_ADDRESS, Address
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import parse_text
 from ratelimits.core.routes import METHODS
+from ratelimits.operations.coverage import sample_paths
 from ratelimits.rules.cache import get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.matching import RouteMatch
@@ -39,6 +40,8 @@ PLAN = "plan"
 SITE_CODE = "code"
 SOME_KEY = object()  # The caller has an API key, but it is not known which.
 _HEADER = re.compile(r"([A-Za-z0-9_-]+)\s*:\s*(.*)")
+_HOST = re.compile(r"(localhost|[\w-]+(\.[\w-]+)+|[\w.-]+:\d+)/")  # How a URL with no scheme begins.
+_REQUEST_LINE = re.compile(r"([A-Za-z]+) +(\S+)")
 _LONGEST_PATH = 2000
 
 
@@ -67,6 +70,7 @@ class Simulation:
     headers: dict[str, str] = field(default_factory=dict)  # By their keys in `META`.
     body: str = ""
     resolved: ResolverMatch | None = None
+    is_sample: bool = False  # A pattern was given, and the URL has made-up values for its arguments.
     address: Address | None = None
     user: Any = None
     key: Any = None
@@ -108,10 +112,12 @@ class Simulation:
 def simulate(method: str, path: str, headers: str, body: str) -> Simulation:
     """From what an operator typed. As with curl, a header without a value is one that the request does not have."""
     method, path = method.strip().upper(), parse_text(path, _LONGEST_PATH)
-    if " " in path and path.split()[0].upper() in METHODS:  # As it was copied from a log.
-        method, path = path.split()[0].upper(), path.split()[1]
+    if logged := _REQUEST_LINE.match(path):  # As it was copied from a log.
+        method, path = logged[1].upper(), logged[2]
     if method not in METHODS:
         raise InvalidValue(_("%s is not a method. Give the method first, as in GET /api/items.") % quote(method))
+    if _HOST.match(path):
+        path = f"//{path}"
     simulation = Simulation(method, path, body=body)
     for number, line in enumerate(map(str.strip, headers.splitlines()), 1):
         if found := _HEADER.fullmatch(line):
@@ -127,8 +133,10 @@ def simulate(method: str, path: str, headers: str, body: str) -> Simulation:
     except BadRequest as error:
         raise InvalidValue(str(error)) from error
     language = translation.get_language_from_path(path) or settings.LANGUAGE_CODE
-    with translation.override(language), suppress(Resolver404):
-        simulation.resolved = resolve(path)
+    for url, sample in zip(sample_paths(simulation.url), sample_paths(path), strict=True):
+        # No such URL, or the site's own converter balks at the value.
+        with translation.override(language), suppress(Exception):
+            return replace(simulation, url=url, resolved=resolve(sample), is_sample=sample != path)
     return simulation
 
 

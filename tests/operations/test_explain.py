@@ -8,6 +8,7 @@ from tests.helpers import make_policy, statuses
 from tests.support.clients import token, url
 from tests.support.commands import run
 from tests.support.examples import install
+from tests.support.lockout import fail, sign_in
 from tests.support.urlconfs import api, urlconf
 
 pytestmark = pytest.mark.usefixtures("console_site")
@@ -184,8 +185,31 @@ def test_it_follows_the_policys_choice_for_an_outage(client, count_in, redis_ser
     assert "Refused (503) by strict" in run("explain", "GET", "/search")
 
 
+def heading(*arguments):
+    return run("explain", *arguments).splitlines()[3]
+
+
+@pytest.mark.parametrize("typed", ["example.com/api/items/7", "localhost:8000/api/items/7", "/api/items/{id}"])
+def test_a_url_with_no_scheme_and_a_pattern_get_the_real_answer(client, typed):
+    make_policy("items", "1/hour", per=["ip"], routes=["/api/items/{id}"])
+    assert statuses(lambda: client.get("/api/items/7"), 2) == [200, 429]
+    outcome = heading("GET", typed, "127.0.0.1")
+    assert outcome.startswith("Refused (429) by items")
+    assert outcome.endswith("This assumes the path /api/items/1.") == ("{" in typed)
+
+
+def test_a_locked_accounts_sign_in_is_refused(lockout_site, client):
+    fail(client)
+    assert sign_in(client, "right").status_code == sign_in(client, "right", path="/basic/").status_code == 423
+    assert heading("POST", "/token/", "alice").startswith("Refused (423)")
+    assert heading("POST", "/token/", "--body", "username=alice").startswith("Refused (423)")
+    assert heading("GET", "/basic/", "alice", "--credential", "password").startswith("Refused (423)")
+    assert heading("POST", "/token/", "--body", "username=bob").startswith("Allowed")
+    assert heading("POST", "/token/").endswith("This assumes an account that is not locked.")
+
+
 def test_it_says_when_the_path_or_method_is_not_the_sites():
-    assert "No URL of the site matches" in run("explain", "GET", "/api/itemz")
+    assert heading("GET", "example.com/api/itemz").startswith("No such page")
     assert "code only for GET, POST" in run("explain", "GET", "DELETE /api/items")
 
 

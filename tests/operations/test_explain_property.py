@@ -121,7 +121,8 @@ def make_request(random, sessions):
 def ask(line, facts):
     arguments = sorted([*line, *(each for fact in facts for each in fact)], key=lambda each: each.startswith("--"))
     text = run("explain", *arguments)
-    return text.splitlines()[3], text
+    heading, below = text.splitlines()[3:5] if "No such page" in text else (text.splitlines()[3], "")
+    return below.removeprefix("As for the limits: ") or heading, text
 
 
 def refusal_in(response):
