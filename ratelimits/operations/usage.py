@@ -99,6 +99,18 @@ class _Search:
         who.own.update(who.fields)
         self.who, self.caller, self.stores = who, PretendCaller(rules, who), Stores(rules)
         self.notes = [*self.stores.notes]
+        # An address tells nothing of who sends from it, and neither does a refusal that came before authentication.
+        policy = who.refusal and who.refusal.policy
+        is_identified = who.user or (policy and policy.needs_identity)
+        self.unseen = []
+        if (who.network or who.refusal) and not is_identified:
+            self.unseen.append(
+                _(
+                    "An address, or a refusal before authentication, does not tell who is calling. A user's or an API "
+                    "key's budgets and blocks are not shown or reset here, and may still refuse the caller. "
+                    "Look up the user or the key too."
+                )
+            )
         # With what the operator typed in place of its fingerprint.
         split = [subject.rpartition(":") for subject in who.all_subjects]
         self.subjects = [f"{part}:{who.values.get(value, value)}" for part, _colon, value in split] or [text.strip()]
@@ -200,6 +212,7 @@ class Usage(_Search):
         self.overrides = list(in_force.select_related("policy", "tier"))
         name_subjects(self.overrides)
         self.obstacles = list(self._obstacles())
+        (self.obstacles if who.refusal else self.notes).extend(self.unseen)
         self.is_stranger = self._is_stranger()
         self.similar = self._similar_subjects() if self.is_stranger else []
         if self.is_stranger and (self.similar or not self._has_plan()):
@@ -285,7 +298,7 @@ class Usage(_Search):
             yield words % ", ".join(blocked)
         used = [gauge for gauge in self.gauges if gauge.policy.enforced and gauge.used]
         for name in dict.fromkeys(gauge.policy.name for gauge in used if gauge.banned_until):
-            yield _("Banned by the policy %s. Resetting its budget ends the ban.") % name
+            yield _("Banned by the policy %s. Lift the ban to let the caller back in.") % name
         empty = [gauge for gauge in used if not gauge.left and not gauge.banned_until]
         spent = dict.fromkeys(gauge.policy.name for gauge in empty if gauge.terms.basis != UNKNOWN)
         words = ngettext("Has reached a limit of the policy %s.", "Has reached limits of the policies %s.", len(spent))
@@ -349,7 +362,10 @@ def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = 
 
     _record_reset(search.who, cleared, search.readable(refusals, cleared), user)
     done = ngettext("Reset %(count)d budget of %(who)s.", "Reset %(count)d budgets of %(who)s.", len(cleared))
-    told = [done % {"count": len(cleared), "who": shown}, *(search.stores.notes if key else search.notes)]
+    if any(gauge.banned_until for gauge in cleared):
+        done = _("Lifted the ban of %(who)s. Budgets that were reset: %(count)d.")
+    told = [done % {"count": len(cleared), "who": shown}]
+    told += search.unseen + (search.stores.notes if key else search.notes)
     if len(cleared) < len(used):
         left = _("Budgets that are shared with others were not reset, under: %s. Reset each by its row or its policy.")
         told.append(left % ", ".join(sorted({gauge.policy.name for gauge in used if not search.resets(gauge)})))

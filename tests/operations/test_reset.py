@@ -231,3 +231,29 @@ def test_the_history_of_a_large_reset_is_short():
     run("reset", "10.0.0.0/24")
     assert len(lines := history().splitlines()) == 21
     assert lines[-1].startswith("10 more budgets for ip:10.0.0.0/24")
+
+
+def test_a_refusal_before_authentication_asks_for_the_user_or_key(admin_client, alice_client):
+    make_policy("edge", "1/hour", per=["ip"], routes=["/api/**"])
+    make_policy("keys", "1/hour", per=["api_key"], routes=["/api/**"])
+    request_id = refuse(alice_client, "/api/items")
+    asks = "Look up the user or the key too."
+    assert asks in run("reset", request_id)
+    for shown in (run("usage", request_id), admin_client.get(url("usage"), {"q": request_id}).text):
+        assert asks in shown
+        assert "No lock, block or reached limit" not in shown
+    refusal = alice_client.get("/api/items").json()
+    assert refusal["policy"] == "keys"
+    assert asks in run("usage", "127.0.0.1")
+    assert asks not in run("usage", refusal["requestId"])
+
+
+def test_a_ban_is_lifted(admin_client, client):
+    make_policy("logs", "1/hour", per=["ip"], ban=["1h"], routes=["/plugins/**"])
+    refuse(client)
+    for page in ("activity", "usage"):
+        assert ">Lift ban</button>" in admin_client.get(url(page), {"q": "127.0.0.1"}).text
+    told = run("reset", "127.0.0.1")
+    assert told.startswith("Lifted the ban of ip:127.0.0.1.")
+    assert "Reset 1 budget" not in told
+    assert answers(client) == [200]
