@@ -59,3 +59,5 @@ def test_times_name_their_zone(admin_client, settings, use_tz):
     winter = datetime.fromisoformat("2020-01-01 09:00")
     Change.objects.update(made_at=timezone.make_aware(winter) if use_tz else winter)
     assert "Jan. 1, 2020, 9 a.m. CET" in words(admin_client.get(url("change_changelist")))
+    history = f"{url('override_changelist')}{Override.objects.get().pk}/history/"
+    assert "The time zone is Europe/Berlin." in words(admin_client.get(history))
