@@ -72,7 +72,8 @@ def _undo_link(change: Change, site: admin.AdminSite) -> str:
     if not change.undo_label:
         return ""
     url = reverse(f"{site.name}:ratelimits_change_undo", args=[change.pk])
-    return format_html('<a class="ratelimits-undo" href="{}">{}</a>', url, change.undo_label)
+    # The classes are django-unfold's, whose page of one row's history does not load our styles.
+    return format_html('<a class="text-primary-600 dark:text-primary-500" href="{}">{}</a>', url, change.undo_label)
 
 
 class HistoryAdmin(BaseAdmin):
