@@ -28,11 +28,13 @@ from ratelimits.rules.policies import LiveLimit
 from ratelimits.stores.base import StoreError
 from ratelimits.utils import hooks
 from ratelimits.utils.aio import run_sync
+from ratelimits.utils.clock import now_ms
 from ratelimits.utils.log import report
 from ratelimits.utils.tenants import schema_of, tenant_suffix
 from ratelimits.utils.threads import Job, after_fork
 
 _BATCH = 50
+_CORRECTION_DELAY_MS = 1500  # By then, other workers have written their last figures, which would overwrite it.
 
 _noted: dict[tuple[str, int, int | None], Figure] = {}  # The latest for each record.
 _corrections: deque[Figure] = deque()
@@ -65,7 +67,7 @@ def note(budget: Budget, now: int, receipt: int) -> None:
 def correct(budget: Budget, receipt: int, correction: Correction) -> None:
     """A charge has changed after its period ended or was reset, so no verdict will bring its record up to date."""
     if budget.recording and budget.has_periods and receipt:
-        figure = Figure(budget.snapshot(), 0, receipt, correction=correction)
+        figure = Figure(budget.snapshot(), now_ms(), receipt, correction=correction)
         _corrections.append(figure)
         _ask_for(budget, figure)
 
@@ -94,9 +96,10 @@ def write_now(budget: Budget) -> None:
             _write_corrections()
 
 
-def _write_corrections() -> None:
+def _write_corrections(delay_ms: int = 0) -> None:
     with suppress(IndexError):
-        while figure := _corrections.popleft():
+        while not delay_ms or abs(now_ms() - _corrections[0].as_of) >= delay_ms:
+            figure = _corrections.popleft()
             try:
                 write([figure])
             except Error:
@@ -104,7 +107,7 @@ def _write_corrections() -> None:
                 raise
 
 
-def flush() -> bool:
+def flush(correction_delay_ms: int = _CORRECTION_DELAY_MS) -> bool:
     """Write what has been noted. Returns whether any of it is left for another try."""
     if job.stopped or not (_noted or _corrections):
         return False
@@ -114,7 +117,7 @@ def flush() -> bool:
         while figures:
             write(list(_look_again(figures[:_BATCH])))
             del figures[:_BATCH]
-        _write_corrections()
+        _write_corrections(correction_delay_ms)
         delete_old()
     except (StoreError, Error) as error:
         report("Usage records cannot be written yet: %s. They are kept meanwhile.", type(error).__name__)
@@ -151,4 +154,4 @@ def discard() -> None:
 
 job = Job("records", 0.8, flush)
 after_fork(discard)
-atexit.register(flush)
+atexit.register(flush, 0)

@@ -69,7 +69,7 @@ def test_on_the_monitoring_site_only_a_refusal_has_a_reset(settings):
     install("monitoring", settings)
     page = run("docs")
     assert "X-RateLimit-Reset on a refusal: when to try again, in Unix seconds." in page
-    assert "X-RateLimit-Reset: when" not in page
+    assert page.count("X-RateLimit-Reset: when") == 1  # Under /ai, which has the default responder.
     assert "Counted per account that is signing in" in page
     assert "Split the request" in page  # Tokens have a cost.
 
