@@ -86,9 +86,7 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
     actions = ["enforce", "shadow", "turn_off"]
     list_display = ["name", "state", "allows", "counted", "covers", "activity"]
     search_fields = ["name", "description", "routes", "=mode"]
-    search_help_text = _(
-        "A name, a route, a covered path, words of a description, or a mode such as shadow."
-    )
+    search_help_text = _("A name, a route, a covered path, words of a description, or a mode such as shadow.")
     autocomplete_fields = ["replaced_by", "capped_by"]
     readonly_fields = ["what_it_does", "notes"]
     change_list_template = "admin/ratelimits/policy_list.html"
