@@ -95,7 +95,7 @@ class Limiter:
                 store = store.fallback
                 continue
             verdicts = dict(zip(orders, answered, strict=False))
-            _take_verdicts(charges, verdicts, store, self._clock() - now)
+            _take_verdicts(charges, verdicts, store, now_ms() - now)
             if not charges.is_plain:
                 await _follow_verdicts(charges, verdicts, now, own_store, failure, aio=aio)
             if not recalled and (charges.refused or veto):

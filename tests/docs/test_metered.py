@@ -137,7 +137,7 @@ def test_a_celery_worker_waits_for_a_near_turn_and_retries_for_a_far_one(module,
     task_retry.connect(note_retry)
     with Celery(broker="memory://", backend="cache+memory://") as app:
         app.conf.update(broker_transport_options={"polling_interval": 0.05}, worker_hijack_root_logger=False)
-        send_receipt = module("shop_tasks", block("docs/recipes.md", "python", "def send_receipt")).send_receipt
+        send_receipt = module("shop_tasks", block("docs/recipes.md", "python", "def send_receipt(self")).send_receipt
         with start_worker(app, perform_ping_check=False, loglevel="WARNING"):
             for result in [send_receipt.delay("ann@example.com") for _ in range(3)]:
                 result.get(timeout=30, interval=0.05)
