@@ -22,11 +22,12 @@ _POLL_MS = 20
 _TABLE = SignInCounter._meta.db_table
 _READ = f"""
     SELECT COALESCE(c.failures, 0), COALESCE(c.locked_until_ms, 0),
-        (SELECT COALESCE(MAX(id), 0) FROM {_TABLE}), r.max_failed_attempts, r.minutes, r.trust_devices
+        COALESCE((SELECT id FROM {_TABLE} ORDER BY id DESC LIMIT 1), 0), r.max_failed_attempts, r.minutes, r.trust_devices
     FROM (SELECT 1) one
     LEFT JOIN {LockoutRule._meta.db_table} r ON r.id = 1
-    LEFT JOIN {_TABLE} c ON c.account = CASE WHEN r.trust_devices THEN %s ELSE %s END
+    LEFT JOIN {_TABLE} c ON c.account = {{}}
 """
+_BY_TRUST = "CASE WHEN r.trust_devices THEN %(browser)s ELSE %(account)s END"
 # A lock that has ended takes its failures with it. In MySQL an assignment sees those before it, so the order matters.
 _ADD_FAILURE = f"""
     INSERT INTO {_TABLE} (account, user_pk, failures, locked_until_ms, last_attempt_ms, last_address)
@@ -146,7 +147,8 @@ def _wait_without_lock(connection: Any) -> None:
 def read(target: Target, request_began_ms: int) -> Row:
     browser_account = target.browser_account or target.account
     with counters_table() as connection, connection.cursor() as cursor:
-        cursor.execute(_READ, [browser_account, target.account])
+        sql = _READ.format(_BY_TRUST if target.browser_account else "%(account)s")  # A constant is planned sooner.
+        cursor.execute(sql, {"browser": browser_account, "account": target.account})
         failures, locked_until_ms, highest_pk, *rule_fields = cursor.fetchone()
     if 0 < locked_until_ms <= now_ms():  # The lock has ended, and its failures with it.
         failures = 0
