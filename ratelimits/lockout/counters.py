@@ -22,7 +22,8 @@ _POLL_MS = 20
 _TABLE = SignInCounter._meta.db_table
 _READ = f"""
     SELECT COALESCE(c.failures, 0), COALESCE(c.locked_until_ms, 0),
-        COALESCE((SELECT id FROM {_TABLE} ORDER BY id DESC LIMIT 1), 0), r.max_failed_attempts, r.minutes, r.trust_devices
+        COALESCE((SELECT id FROM {_TABLE} ORDER BY id DESC LIMIT 1), 0),
+        r.max_failed_attempts, r.minutes, r.trust_devices
     FROM (SELECT 1) one
     LEFT JOIN {LockoutRule._meta.db_table} r ON r.id = 1
     LEFT JOIN {_TABLE} c ON c.account = {{}}
