@@ -3,16 +3,16 @@
 from contextlib import ExitStack
 from typing import Any
 
-from django.core.management.base import BaseCommand
+from django.core.management.base import BaseCommand, CommandError
 from django.utils.translation import ngettext
 
 from ratelimits.core.translation import gettext as _
 from ratelimits.management.output import open_file
 from ratelimits.operations.history import printable
 from ratelimits.operations.identity import current_rules
+from ratelimits.operations.import_effects import import_effects
 from ratelimits.operations.limits_page import as_markdown, as_page
-from ratelimits.operations.policy_effects import change_effects
-from ratelimits.operations.policy_file import export_policies, import_policies, read_text
+from ratelimits.operations.policy_file import export_policies, import_policies, read_text, validate_policies
 from ratelimits.operations.scaffold import starter_file
 
 
@@ -22,6 +22,8 @@ def add_subcommands(add: Any) -> None:
     parser.add_argument("file", metavar="FILE", help="a TOML file, or - for standard input")
     parser.add_argument("--dry-run", action="store_true", help="print the difference and change nothing")
     parser.add_argument("--prune", action="store_true", help="delete the policies and tiers that the file leaves out")
+    parser.add_argument("--check", action="store_true", help="as --dry-run, and exit 1 if anything would change")
+    add("validate", validate_file).add_argument("file", metavar="FILE", help="a TOML file, or - for standard input")
     add("export", export_file)
     parser = add("docs", print_public_page)
     parser.add_argument("--format", choices=["markdown", "html"], default="markdown", help="default: markdown")
@@ -32,21 +34,36 @@ def print_starter_file(command: BaseCommand, **options: Any) -> None:
     command.stdout.write(starter_file())
 
 
-def import_file(command: BaseCommand, *, file: str, dry_run: bool, prune: bool, **options: Any) -> None:
-    """Apply a policy file: all of it, or nothing."""
+def _read(file: str) -> str:
     with ExitStack() as stack:
-        text = read_text(open_file(stack, file))
-    differences = import_policies(text, dry_run=dry_run, prune=prune)
+        return read_text(open_file(stack, file))
+
+
+def validate_file(command: BaseCommand, *, file: str, **options: Any) -> None:
+    """Find the errors in a policy file, with no database."""
+    validate_policies(_read(file))
+    command.stdout.write(_("The file is valid."))
+
+
+def import_file(command: BaseCommand, *, file: str, dry_run: bool, check: bool, prune: bool, **options: Any) -> None:
+    """Apply a policy file: all of it, or nothing."""
+    text = _read(file)
+    differences = import_policies(text, dry_run=True, prune=prune)
+    effects = import_effects(text, differences)  # Afterwards, what the import overwrites would be gone.
     count = len(differences)
-    if dry_run:
+    if dry_run or check:
         summary = ngettext("Dry run: %(n)s change would be made.", "Dry run: %(n)s changes would be made.", count)
     else:
+        differences = import_policies(text, prune=prune)
+        count = len(differences)
         summary = ngettext("Imported: %(n)s change.", "Imported: %(n)s changes.", count)
     summary %= {"n": f"{count:,}"}
     if options["verbosity"]:
         command.stdout.write("\n".join([*map(str, differences), summary]) if differences else _("No changes."))
-    for effect in change_effects(differences):
+    for effect in effects:
         command.stderr.write(_("Warning: %(effect)s", effect=printable(effect)), command.style.WARNING)
+    if check and differences:
+        raise CommandError(_("The site differs from the file."))
 
 
 def export_file(command: BaseCommand, **options: Any) -> None:

@@ -20,7 +20,7 @@ from ratelimits.lockout import is_on
 from ratelimits.models import Change, Limit, LockoutRule, Override, Policy, Tier
 from ratelimits.models.policies import COLUMNS, after_rename, new_uid, stored_policies, stored_tiers
 from ratelimits.models.revision import one_change, primary_database
-from ratelimits.models.validation import check_names, validate_change
+from ratelimits.models.validation import check_names, validate, validate_change
 from ratelimits.operations.history import Difference, record_changes
 from ratelimits.operations.overrides import delete_overrides
 from ratelimits.utils.urlconf import named_policies
@@ -100,7 +100,7 @@ def _parse_toml(text: str) -> dict[str, Any]:
 
 
 class Document:
-    """A file's three tables, and what is wrong with their shape. This touches no database."""
+    """A file's three tables, and what is wrong with them, apart from the policies' fields. This touches no database."""
 
     def __init__(self, text: str) -> None:
         given = _parse_toml(text.removeprefix("\ufeff"))
@@ -112,9 +112,29 @@ class Document:
             if "renamed_from" in fields:
                 self._read_old_name(name, fields.pop("renamed_from"))
         self.tiers = self._named_tables("tiers", given.pop("tiers", {}))
-        self.lockout = given.pop("lockout") if isinstance(given.get("lockout"), dict) else None
+        for name, fields in self.tiers.items():
+            self.tiers[name], faults = parse_tier(name, fields)
+            self.faults += map(str, faults)
+        self.lockout = self._read_lockout(given.pop("lockout")) if isinstance(given.get("lockout"), dict) else None
         message = _("The file has only [policies.NAME], [tiers.NAME] and [lockout] tables.")
         self.faults += [f"{quote(key)} = {quote(value)}: {message}" for key, value in given.items()]
+
+    def _read_lockout(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        values = _lockout_values(LockoutRule())
+        for key, value in given.items():
+            try:
+                if key not in values:
+                    advice = _("The fields are: %(fields)s.", fields=", ".join(values))
+                    raise ValidationError(_("There is no such field. %(advice)s", advice=advice))
+                if isinstance(values[key], bool) and not isinstance(value, bool):
+                    raise ValidationError(_("This must be true or false, without quotes."))
+                if type(value) is not type(values[key]):
+                    raise ValidationError(_("This must be a whole number, without quotes."))
+                field: Any = LockoutRule._meta.get_field(key)
+                values[key] = field.clean(value, None)
+            except ValidationError as error:
+                self.faults.append(_("Lockout") + f", {quote(key)[1:-1]} = {quote(value)}: {error.messages[0]}")
+        return values
 
     def _read_old_name(self, name: str, given: object) -> None:
         try:
@@ -142,6 +162,19 @@ class Document:
         return tables
 
 
+def _listed(faults: list[Any]) -> str:
+    count = ngettext("The file has %(n)s error:", "The file has %(n)s errors:", len(faults))
+    return "\n".join([count % {"n": f"{len(faults):,}"}, *map(str, faults)])
+
+
+def validate_policies(text: str) -> None:
+    """Raise `InvalidValue` if a site with no policies and no tiers could not import the file. It needs no database."""
+    document = Document(text)
+    _specs, faults = validate(document.policies, document.tiers)
+    if all_faults := [*document.faults, *check_names(document.tiers, "Tier"), *faults]:
+        raise InvalidValue(_listed(all_faults))
+
+
 def import_policies(
     text: str, *, dry_run: bool = False, prune: bool = False, user: Any = None, imported: bool = True
 ) -> list[Difference]:
@@ -152,10 +185,8 @@ def import_policies(
     document = Document(text)
     with nullcontext() if dry_run else one_change():
         plan = _Plan(document, prune=prune)
-        if faults := plan.faults:
-            count = ngettext("The file has %(n)s error:", "The file has %(n)s errors:", len(faults))
-            heading = _("Nothing was imported.") + " " + count % {"n": f"{len(faults):,}"}
-            raise InvalidValue("\n".join([heading, *faults]))
+        if plan.faults:
+            raise InvalidValue(_("Nothing was imported.") + " " + _listed(plan.faults))
         if plan.differences and not dry_run:
             _save(plan.differences, plan.specs, user, imported)
     return plan.differences
@@ -189,14 +220,12 @@ class _Plan:
         if document.is_blank and (pruned or pruned_tiers):  # What a failed command leaves in a pipe.
             self.faults.append(_("The file is empty. To delete every policy and tier, give it the line [policies]."))
 
-        new_tiers = {name: parse_tier(name, fields) for name, fields in document.tiers.items()}
-        self.faults += [str(fault) for _values, found in new_tiers.values() for fault in found]
-        clashes = check_names([*(() if prune else tiers), *new_tiers], "Tier")
+        clashes = check_names([*(() if prune else tiers), *document.tiers], "Tier")
         self.faults += [str(fault) for fault in clashes if fault.policy not in tiers]
-        self._compare(Tier, tiers, {name: values for name, (values, _faults) in new_tiers.items()}, pruned_tiers)
+        self._compare(Tier, tiers, document.tiers, pruned_tiers)
 
         # A tier that is pruned while in use is reported as that, below, and not as unknown.
-        self.specs, faults = validate_change(policies, document.policies, pruned, {*tiers, *new_tiers})
+        self.specs, faults = validate_change(policies, document.policies, pruned, {*tiers, *document.tiers})
         self.faults += map(str, faults)
         if not faults:
             touched = [name for name in (*document.policies, *pruned) if name in policies]
@@ -208,8 +237,8 @@ class _Plan:
             self._compare(Policy, before, after, pruned)
 
         self.faults += self._still_needed(set(pruned), set(pruned_tiers))
-        if document.lockout is not None:
-            self._plan_lockout(document.lockout)
+        if document.lockout:
+            self._compare(LockoutRule, {"": _lockout_values(LockoutRule.current())}, {"": document.lockout}, [])
 
     def _recognize(self, document: Document, *, prune: bool) -> dict[str, str]:
         """Give each name that the site lacks the uid that its counts are under. Returns the new names by the old."""
@@ -260,23 +289,6 @@ class _Plan:
                 if name in tiers:
                     reason = _("policy %(name)s has limits for it. Remove them", name=quote(spec.name))
                     yield refusal("Tier", name, reason)
-
-    def _plan_lockout(self, given: Mapping[str, Any]) -> None:
-        values = _lockout_values(LockoutRule())
-        for key, value in given.items():
-            try:
-                if key not in values:
-                    advice = _("The fields are: %(fields)s.", fields=", ".join(values))
-                    raise ValidationError(_("There is no such field. %(advice)s", advice=advice))
-                if isinstance(values[key], bool) and not isinstance(value, bool):
-                    raise ValidationError(_("This must be true or false, without quotes."))
-                if type(value) is not type(values[key]):
-                    raise ValidationError(_("This must be a whole number, without quotes."))
-                field: Any = LockoutRule._meta.get_field(key)
-                values[key] = field.clean(value, None)
-            except ValidationError as error:
-                self.faults.append(_("Lockout") + f", {quote(key)[1:-1]} = {quote(value)}: {error.messages[0]}")
-        self._compare(LockoutRule, {"": _lockout_values(LockoutRule.current())}, {"": values}, [])
 
 
 def _pks(model: Any) -> dict[str, int]:
