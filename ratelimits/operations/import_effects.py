@@ -6,6 +6,7 @@ from django.template.defaultfilters import date
 from django.utils.timezone import template_localtime  # type: ignore[attr-defined]
 
 from ratelimits.core.policies import OFF, parse_policy
+from ratelimits.core.rates import Rate
 from ratelimits.core.translation import gettext as _
 from ratelimits.models import Change, Policy
 from ratelimits.models.overrides import USER_KEY, shown_subjects
@@ -35,7 +36,7 @@ def import_effects(text: str, differences: Sequence[Difference]) -> list[str]:
 def _restarted_counts(difference: Difference) -> Iterator[str]:
     old = parse_policy(difference.name, difference.before)[0]
     new = parse_policy(difference.name, difference.after)[0]
-    restarted = []
+    restarted: list[Rate] = []
     for tier in ("", *new.tiers):
         rates = new.tiers.get(tier, new.limits)
         counted = {budget_prefix("", rate) for rate in old.tiers.get(tier, old.limits)}
