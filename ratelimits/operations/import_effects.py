@@ -2,9 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from django.template.defaultfilters import date
-from django.utils.timezone import template_localtime  # type: ignore[attr-defined]
-
 from ratelimits.core.policies import OFF, parse_policy
 from ratelimits.core.rates import Rate
 from ratelimits.core.translation import gettext as _
@@ -15,6 +12,7 @@ from ratelimits.operations.history import Difference
 from ratelimits.operations.policy_effects import change_effects, rates_in_words
 from ratelimits.operations.policy_file import Document
 from ratelimits.rules.policies import budget_prefix
+from ratelimits.utils.times import time_with_zone
 
 
 def import_effects(text: str, differences: Sequence[Difference]) -> list[str]:
@@ -73,5 +71,5 @@ def _overwritten_edits(differences: Sequence[Difference]) -> Iterator[str]:
                     row=f"{each.kind} {name}".strip(),
                     fields=", ".join(sorted(overwritten)),
                     who=shown_subjects([author])[author].removeprefix("user:"),
-                    when=date(template_localtime(change.made_at), "Y-m-d H:i T"),
+                    when=time_with_zone(change.made_at, "Y-m-d H:i"),
                 )
