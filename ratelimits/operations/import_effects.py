@@ -43,7 +43,7 @@ def _restarted_counts(difference: Difference) -> Iterator[str]:
         elif counted - {budget_prefix("", rate) for rate in rates}:  # A limit that is merely added restarts nothing.
             restarted += [rate for rate in rates if budget_prefix("", rate) not in counted]
     if restarted:
-        effect = _("Policy %(policy)s restarts its counts: every caller starts from zero under %(rates)s.")
+        effect = _("Policy %(policy)s restarts its counts under %(rates)s, unless this undoes a recent change.")
         yield effect % {"policy": new.name, "rates": rates_in_words(dict.fromkeys(restarted))}
 
 

@@ -117,6 +117,7 @@ def test_a_change_that_restarts_counts_is_named_and_can_be_reverted(old, new, re
     import_policies(quota("tokens").replace(old, new))
     assert ("Policy tokens restarts its counts" in capsys.readouterr().err) is restarts
     import_policies(quota("tokens"))
+    assert "from zero" not in capsys.readouterr().err
     assert used("tokens") == 30
 
 
