@@ -173,7 +173,7 @@ class HistoryAdmin(BaseAdmin):
         return super().render_change_form(request, context, *args, **kwargs)
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
-        form.values_before = self._values_of(obj) if change else {}
+        form.values_before = self._values_of(obj)
         super().save_model(request, obj, form, change)
 
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
@@ -189,7 +189,9 @@ class HistoryAdmin(BaseAdmin):
 
     def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> HttpResponse:
         row = self.get_object(request, unquote(object_id))
-        changes = Change.objects.filter(kind=str(self.opts.model_name), object_pk=str(row and row.pk))
+        # A policy that has been restored has a new primary key, but its old uid.
+        of_row = Q(object_pk=str(row and row.pk)) | Q(uid=getattr(row, "uid", None))
+        changes = Change.objects.filter(of_row, kind=str(self.opts.model_name))
         page = self.get_paginator(request, changes, 100).get_page(request.GET.get(PAGE_VAR))
         _describe(page)
         for change in page:  # What the admin's own template reads of a `LogEntry`.

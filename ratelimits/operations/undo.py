@@ -48,8 +48,9 @@ def undo(change: Change, user: Any, *, dry_run: bool) -> list[Difference]:
         return _import({"lockout": _earlier_values(change, site.get("lockout", {}))}, user, dry_run)
 
     model, section = (Policy, "policies") if change.kind == "policy" else (Tier, "tiers")
-    # A row that has been renamed is found by its key, and one that has been restored by its name.
-    row = model.objects.filter(pk=change.object_pk).first() or model.objects.filter(name=change.name).first()
+    # A policy keeps its uid when it is renamed or restored. A tier has none, and once restored is found by its name.
+    same_row = Q(uid=change.uid) if change.uid else Q(pk=change.object_pk)
+    row = model.objects.filter(same_row).first() or model.objects.filter(name=change.name).first()
     name = row.name if row else change.name
     tables = site.get(section, {})
     if change.action == Change.Action.ADD:

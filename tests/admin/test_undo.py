@@ -137,3 +137,14 @@ def test_a_reset_offers_nothing(admin_client, alice_client):
     page = admin_client.get(url("change_changelist")).text
     assert link(latest()) not in page
     assert link(latest(action="add")) in page
+
+
+def test_a_restored_policy_keeps_its_history(admin_client):
+    for limit in "9/s", "1/s":
+        import_policies(f'policies.old.limits = "{limit}"')
+    bad = latest()
+    undo(admin_client, delete(admin_client, "old"))
+    import_policies('policies.new = {renamed_from = "old", limits = "1/s"}')
+    assert link(bad) in admin_client.get(f"{url('policy_changelist')}{Policy.objects.get().pk}/history/").text
+    undo(admin_client, bad)
+    assert Policy.objects.get(name="new").limits.get().amount == 9
