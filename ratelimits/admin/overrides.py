@@ -28,7 +28,7 @@ from ratelimits.models.overrides import name_subjects, stored_subject, user_subj
 from ratelimits.operations.history import Values
 from ratelimits.operations.identity import without_secret
 from ratelimits.operations.override_effects import override_effects, why_no_effect
-from ratelimits.operations.overrides import parse_until
+from ratelimits.operations.overrides import parse_until, repeated_override
 from ratelimits.rules.cache import get_rules
 from ratelimits.utils.times import time_with_zone
 
@@ -84,6 +84,12 @@ class OverrideForm(ConfirmedForm, forms.ModelForm):  # type: ignore[type-arg]
         if "expires_at" in self.changed_data and _has_expired(moment):
             raise forms.ValidationError(gettext("This time has passed. To end an override now, delete it."))
         return moment
+
+    def full_clean(self) -> None:
+        """A form that is sent twice saves the same row twice."""
+        super().full_clean()
+        if self.is_bound and not self.errors and not self.instance.pk:
+            self.instance = repeated_override(self.instance) or self.instance
 
     def find_effects(self) -> list[str]:
         """A new reason or end for one that is in force has no effect that was not named when it was added."""

@@ -102,9 +102,10 @@ class TransferMixin(BaseAdmin):
         confirmed = request.POST.get("apply")
         with one_change() if confirmed else nullcontext():
             context = preview(request, import_policies(text, dry_run=True, prune=prune), text)
-            if confirmed != context["digest"]:
+            is_second_click = confirmed and not context["differences"]
+            if confirmed != context["digest"] and not is_second_click:
                 return context
             count = len(import_policies(text, prune=prune, user=request.user))
-        message = ngettext("Imported: %d change.", "Imported: %d changes.", count)
-        self.message_user(request, message % count, messages.SUCCESS)
+        message = ngettext("Imported: %d change.", "Imported: %d changes.", count) % count
+        messages.success(request, message if count else gettext("The file has already been imported."))
         return {"applied": True}

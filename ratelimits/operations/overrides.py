@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from datetime import datetime, timedelta
+from math import isclose
 from typing import Any
 
 from django.conf import settings
@@ -88,6 +89,15 @@ def in_words(override: Override) -> str:
 
 def _end(override: Override) -> float:
     return timestamp(override.expires_at) if override.expires_at else float("inf")
+
+
+def repeated_override(new: Override) -> Override | None:
+    """The subject's newest one, if it says the same. "In 1 hour", sent twice, gives ends some seconds apart."""
+    newest = Override.objects.filter(subject=new.subject).first()
+    if not newest or not isclose(_end(newest), _end(new), abs_tol=10):
+        return None
+    is_the_same = newest.history_values() | {"expires_at": None} == new.history_values() | {"expires_at": None}
+    return newest if is_the_same else None
 
 
 def delete_overrides(rows: Any, user: Any) -> list[Override]:

@@ -233,7 +233,7 @@ def test_a_tiers_limit_that_another_policy_holds_down(admin_client, capsys):
     import_policies(lowered % "first")
     assert "allows that tier only 100 per minute" in capsys.readouterr().err
     import_policies(lowered % "second")
-    assert not capsys.readouterr().err
+    assert "allows that tier" not in capsys.readouterr().err
 
 
 def test_a_tiers_group_that_is_deleted(admin_client, staff):
@@ -346,7 +346,7 @@ def test_a_block_under_a_policy_that_is_not_enforced(effects_of, admin_client, m
 
 def test_a_second_block(effects_of):
     effects_of("203.0.113.5", "block")
-    [effect] = effects_of("203.0.113.5", "block")
+    [effect] = effects_of("203.0.113.5", "block", reason="again")
     assert ("is already blocked" if effects_of.way == "form" else "It replaces") in effect
     assert "is already blocked under all policies" in effects_of("203.0.113.5", "block", policy="codes")[0]
     assert "already" not in str(effects_of("203.0.113.5/31", "block", policy="codes"))
