@@ -23,6 +23,7 @@ from ratelimits.utils import hooks, log
 
 _last_test: object = None
 _tests_started = 0
+_main_connections: dict[str, Any] = {}  # The main thread's, by alias.
 _lock = threading.RLock()
 
 
@@ -100,6 +101,7 @@ def _isolate() -> None:
     events.job.stop()
     recent.job.stop()
     hooks.in_transaction = _in_transaction
+    hooks.is_beside_test = _is_beside_test
     setting_changed.disconnect(stores.settings_changed)
 
 
@@ -136,6 +138,8 @@ def _own_queries(alias: str, *, optional: bool = False) -> Iterator[None]:
         return
     notice_test()
     connection = connections[alias]
+    if threading.current_thread() is threading.main_thread():
+        _main_connections[alias] = connection
     queries, connection.queries_log = connection.queries_log, deque(maxlen=connection.queries_limit)
     try:
         yield
@@ -153,6 +157,11 @@ def _in_transaction(connection: Any) -> bool:
     with suppress(RuntimeError), transaction.atomic(connection.alias, savepoint=False, durable=True):
         return False
     return True
+
+
+def _is_beside_test(connection: Any) -> bool:
+    own = _main_connections.get(connection.alias, connection)
+    return own is not connection and own.in_atomic_block
 
 
 def _is_deployed() -> bool:

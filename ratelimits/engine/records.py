@@ -91,7 +91,7 @@ def write_now(budget: Budget) -> None:
     budget.unwritten = ()
     using = router.db_for_write(UsageRecord)
     with hooks.own_queries(using, optional=True), suppress(Error):  # The job tries again, and reports a failure.
-        if not hooks.in_transaction(connections[using]):
+        if not (hooks.is_beside_test(connections[using]) or hooks.in_transaction(connections[using])):
             write(figures)
             _write_corrections()
 

@@ -139,6 +139,8 @@ def _keep(event: _Event) -> None:
 def _change(schema: str, change: Callable[[], object]) -> None:
     """If a change of the log fails, nothing else does."""
     connection = site_connection()
+    if hooks.is_beside_test(connection):
+        return
     savepoint = transaction.atomic(connection.alias) if connection.in_atomic_block else nullcontext()
     try:
         with (

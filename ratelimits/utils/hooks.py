@@ -18,6 +18,11 @@ def in_transaction(connection: Any) -> bool:
     return bool(connection.in_atomic_block or not connection.get_autocommit())
 
 
+def is_beside_test(connection: Any) -> bool:
+    """Whether a test's transaction is open on another connection, so that a write might wait for it for ever."""
+    return False
+
+
 def is_deployed() -> bool:
     """Whether the system checks are looking at the site's real tables and store."""
     return True
