@@ -24,7 +24,7 @@ from ratelimits.stores.database import DatabaseStore
 from ratelimits.stores.sqlite import LocalStore
 from ratelimits.utils.aio import run_sync
 from ratelimits.utils.clock import now_ms
-from tests.databases import PgBouncer
+from tests.databases import MariaDB, PgBouncer, Postgres
 from tests.servers import wait_until
 from tests.support.relays import SilencingRelay
 from tests.support.stores import acharge, charge, database_alias, new_key, order
@@ -40,7 +40,12 @@ only_postgres = pytest.mark.parametrize("server", ["postgres"], indirect=True)
 
 @pytest.fixture(params=["postgres", "mariadb"])
 def server(request):
-    return request.getfixturevalue(request.param)
+    """The session's server of this name, or one of this class for the test alone."""
+    if isinstance(request.param, str):
+        yield request.getfixturevalue(request.param)
+    else:
+        with request.param() as own:
+            yield own
 
 
 @pytest.fixture
@@ -390,7 +395,9 @@ def test_a_write_to_a_starved_pooler_is_certainly_not_carried_out(alias, route):
     assert_charged_once(store, "a")
 
 
-@every_route
+@pytest.mark.parametrize(
+    ("server", "route"), [(Postgres, "direct"), (Postgres, "pooled"), (MariaDB, "direct")], indirect=True
+)
 def test_a_write_to_a_stopped_server_is_certainly_not_carried_out(server, alias, route):
     store = in_use(alias, "a")
     connections[alias].close()

@@ -10,7 +10,8 @@ class PartnerKey(AbstractAPIKey):
 class OwnToken(models.Model):
     """A site's own model with one token for each user."""
 
-    owner = models.OneToOneField(settings.AUTH_USER_MODEL, models.CASCADE)
+    # This app has no migrations, so its tables are made before the users'.
+    owner = models.OneToOneField(settings.AUTH_USER_MODEL, models.CASCADE, db_constraint=False)
 
     def __str__(self):
         return str(self.owner)
