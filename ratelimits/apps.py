@@ -1,3 +1,4 @@
+import sys
 from importlib.util import find_spec
 from typing import Any
 
@@ -60,6 +61,11 @@ def _adapt_other_packages() -> None:
             from ratelimits.contrib import spectacular
 
             spectacular.install()
+    with adapting("uvicorn"):
+        if "uvicorn" in sys.modules:
+            from ratelimits.contrib import uvicorn
+
+            uvicorn.install()
 
 
 def _needs_auth(**kwargs: Any) -> list[Error]:

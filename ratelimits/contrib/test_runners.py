@@ -100,6 +100,7 @@ def _isolate() -> None:
     records.job.stop()
     events.job.stop()
     recent.job.stop()
+    hooks.under_test = True
     hooks.in_transaction = _in_transaction
     hooks.is_beside_test = _is_beside_test
     setting_changed.disconnect(stores.settings_changed)

@@ -1,6 +1,5 @@
 """Counting what the limiter decides, in memory, and adding it to the store every few seconds."""
 
-import atexit
 import random
 from collections import defaultdict
 from collections.abc import Callable
@@ -206,4 +205,4 @@ def _news_of_proxies() -> list[documents.Edit]:
 
 recorder = Recorder()
 after_fork(recorder.clear)
-atexit.register(recorder.flush)
+recorder.job.at_exit(recorder.flush)

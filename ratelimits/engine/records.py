@@ -4,7 +4,6 @@ A record is set, never added to, and the later figure wins. A request only notes
 looks at the budget again, because two workers' clocks cannot tell which of two verdicts a moment apart came last.
 """
 
-import atexit
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -79,7 +78,7 @@ def _period_end(budget: Budget, now: int, receipt: int) -> int:
 
 
 def _ask_for(budget: Budget, figure: Figure) -> None:
-    if job.stopped or not budget.recording.is_in_request:  # A test or a task may read the record at once.
+    if hooks.under_test or not budget.recording.is_in_request:  # A test or a task may read the record at once.
         budget.unwritten += (figure,)
     if not job.due:
         job.ask()
@@ -109,7 +108,7 @@ def _write_corrections(delay_ms: int = 0) -> None:
 
 def flush(correction_delay_ms: int = _CORRECTION_DELAY_MS) -> bool:
     """Write what has been noted. Returns whether any of it is left for another try."""
-    if job.stopped or not (_noted or _corrections):
+    if not (_noted or _corrections):
         return False
     figures = sorted((_noted.pop(place) for place in list(_noted)), key=lambda figure: id(figure.budget.store))
     time.sleep(CLOCK_ERROR_MS / 1000)  # So that, on any worker's clock, our look comes after our last verdict.
@@ -154,4 +153,4 @@ def discard() -> None:
 
 job = Job("records", 0.8, flush)
 after_fork(discard)
-atexit.register(flush, 0)
+job.at_exit(lambda: flush(correction_delay_ms=0))

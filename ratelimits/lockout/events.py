@@ -5,7 +5,6 @@ anything else are counted in memory, and a background job writes them.
 """
 
 import asyncio
-import atexit
 import re
 import threading
 from collections.abc import Callable, Hashable
@@ -100,7 +99,7 @@ def add(outcome: str, target: Target, request: HttpRequest | None, state: Reques
     now = timezone.now()
     event = _Event(event_id, schema, tenant, target.user_pk, outcome, source, now, now)
     # A test has no job, and may look at the table at once.
-    may_wait = outcome == Outcome.SUCCEEDED or (outcome == Outcome.REFUSED and not job.stopped)
+    may_wait = outcome == Outcome.SUCCEEDED or (outcome == Outcome.REFUSED and not hooks.under_test)
     if is_repeat and may_wait:
         _keep(event)
     elif outcome == Outcome.UNLOCKED:  # An unlock is a part of the site's transaction.
@@ -156,7 +155,7 @@ def _change(schema: str, change: Callable[[], object]) -> None:
 
 def _write(event: _Event) -> None:
     _change(event.schema, partial(_upsert, event))
-    if job.stopped:
+    if hooks.under_test:
         _delete_old(event.schema, now_ms() // HOUR_MS)
 
 
@@ -231,4 +230,4 @@ def discard() -> None:
 
 job = Job("sign-in log", 2.0, _flush_and_trim)
 after_fork(discard)
-atexit.register(lambda: None if job.stopped else flush())
+job.at_exit(flush)

@@ -4,7 +4,6 @@ The store counts these, because the log does not tell invented names apart, and 
 A background job sends them, or every failure on the site would queue for one key.
 """
 
-import atexit
 from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from ratelimits.lockout.events import HOUR_MS
 from ratelimits.lockout.progress import store_name
 from ratelimits.stores import all_stores
 from ratelimits.stores.base import StoreError
+from ratelimits.utils import hooks
 from ratelimits.utils.aio import run_sync
 from ratelimits.utils.threads import Job, after_fork
 
@@ -43,7 +43,7 @@ def _names(targets: list[Target], request: HttpRequest | None) -> list[str]:
 
 def add(targets: list[Target], request: HttpRequest | None) -> None:
     _unsent.extend(_names(targets, request))
-    if job.stopped:
+    if hooks.under_test:
         flush()
     elif not job.due:
         job.ask()
@@ -78,4 +78,4 @@ def _run(orders: list[tuple[str, Order]]) -> list[int]:
 
 job = Job("recent failures", 0.1, flush)
 after_fork(_unsent.clear)
-atexit.register(flush)
+job.at_exit(flush)

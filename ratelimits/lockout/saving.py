@@ -1,6 +1,5 @@
 """Saving verdicts once the site's transaction has ended, so that we neither hold it up nor go down with it."""
 
-import atexit
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -83,7 +82,7 @@ def _run_waiting(writes: list[_Write]) -> None:
 def _save_leftovers() -> bool:
     """Those of a transaction that was rolled back outside a request, and those that the database has refused."""
     due = [write for write in _waiting.copy() if not write.connection.in_atomic_block]
-    if due and not job.stopped:
+    if due:
         with suppress(Error):
             site_connection().set_autocommit(True)
         _run_waiting(due)
@@ -93,4 +92,4 @@ def _save_leftovers() -> bool:
 
 job = Job("sign-ins", 1.0, _save_leftovers)
 after_fork(discard)
-atexit.register(_save_leftovers)
+job.at_exit(_save_leftovers)

@@ -3,6 +3,8 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+under_test = False  # Then no background job writes, so whatever a test may read is written at once.
+
 
 def before_use() -> None:
     """Called before the store is opened or the rules are read."""

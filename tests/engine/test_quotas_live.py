@@ -1,5 +1,6 @@
 """Several workers on PostgreSQL and Redis hold the record equal to what was served."""
 
+import signal
 import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -68,3 +69,22 @@ def test_across_a_stall_a_top_up_and_a_billing_day(postgres, redis_server, tmp_p
             wait_until(lambda: sum(recorded("acme")) == total, 5)
         assert sum(recorded("acme")) == total
         assert len(recorded("acme")) == 2
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        pytest.param(lambda site: site.gunicorn(workers=1), id="gunicorn"),
+        pytest.param(lambda site: site.uvicorn(), id="uvicorn"),
+        pytest.param(lambda site: site.uvicorn("--workers", 2), id="uvicorn's workers"),
+    ],
+)
+def test_a_graceful_stop_loses_no_usage(tmp_path, start):
+    site = Site(tmp_path, ROOT_URLCONF=metered_site.__name__, RATELIMITS=metered_site.RATELIMITS)
+    site.set_up('make_policy("tokens", "1000/month", routes="/ask", per="team", cost="estimate")')
+    (tmp_path / "started").write_text("2024-01-01T00:00Z")
+    with start(site) as web:
+        assert web.flood("/ask", 5, clients=1, headers={"X-Team": "acme"}) == {200: 5}
+        web.send(signal.SIGTERM)
+        web.process.wait()
+    assert site.python("print([record.used for record in UsageRecord.objects.all()])") == "[15]"
