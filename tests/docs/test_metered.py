@@ -1,5 +1,6 @@
-"""The code of "Metered APIs", and the recipes for task queues, do what their pages say."""
+"""The code of "Metered APIs", and the recipe for task queues, do what their pages say."""
 
+import re
 import sys
 from datetime import UTC, datetime, timedelta
 from types import ModuleType, SimpleNamespace
@@ -7,6 +8,7 @@ from types import ModuleType, SimpleNamespace
 import django
 import pytest
 from celery import Celery
+from celery.contrib.testing.app import setup_default_app
 from celery.contrib.testing.worker import start_worker
 from celery.signals import task_retry
 from django.contrib.admin.models import LogEntry
@@ -20,6 +22,7 @@ from ratelimits.models import UsageRecord
 from ratelimits.signals import budget_low
 from tests.helpers import make_policy
 from tests.servers import wait_until
+from tests.sites import ROOT
 from tests.support.clients import hang_up, left
 from tests.support.commands import import_policies
 from tests.support.internals import instead_of_waiting
@@ -135,7 +138,8 @@ def test_a_celery_worker_waits_for_a_near_turn_and_retries_for_a_far_one(module,
     charge("mail-provider")
     countdowns = []
     task_retry.connect(note_retry)
-    with Celery(broker="memory://", backend="cache+memory://") as app:
+    app = Celery(broker="memory://", backend="cache+memory://", set_as_current=False)
+    with setup_default_app(app):  # Or later tests would register their tasks with a closed app.
         app.conf.update(broker_transport_options={"polling_interval": 0.05}, worker_hijack_root_logger=False)
         send_receipt = module("shop_tasks", block("docs/recipes.md", "python", "def send_receipt(self")).send_receipt
         with start_worker(app, perform_ping_check=False, loglevel="WARNING"):
@@ -156,7 +160,11 @@ def test_a_django_task_waits_for_a_near_turn_and_is_enqueued_for_a_far_one(
     package = "django.tasks" if django.VERSION >= (6,) else "django_tasks"
     settings.TASKS = {"default": {"BACKEND": f"{package}.backends.dummy.DummyBackend"}}
     instead_of_waiting(monkeypatch, clock.tick)
-    code = block("docs/recipes.md", "python", "django.tasks").replace("django.tasks", package)
+    [enqueue] = re.findall(r"`(send_receipt\.using.*?)`", (ROOT / "docs/recipes.md").read_text(encoding="utf-8"))
+    code = block("docs/recipes.md", "python", "def send_receipt(self")
+    code = code.replace("from celery import shared_task", f"from {package} import task")
+    code = re.sub(r"@shared_task.*", "@task", code).replace("self, ", "")
+    code = re.sub(r"( +)raise self.retry.*", rf"\1{enqueue}\n\1return", code)
     task = module("shop_tasks", code).send_receipt
     make_policy("mail-provider", "1/5s", "2/min", per=[])
     began = timezone.now()

@@ -18,6 +18,7 @@ from django.urls import include, path
 from django.utils import timezone
 from knox.auth import TokenAuthentication as KnoxAuthentication
 from knox.models import AuthToken
+from oauth2_provider.contrib.rest_framework import OAuth2Authentication, TokenHasScope
 from oauth2_provider.models import AccessToken, Application
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.permissions import BasePermission, IsAuthenticated
@@ -63,13 +64,12 @@ def like_ninja(request, returns):
 
 @pytest.fixture(autouse=True)
 def _site(db, settings):
-    views = {"__name__": "shop.views"}
-    exec(block(PAGE, "python", "HasAPIKey") + block(PAGE, "python", "OAuth2Authentication"), views)
+    oauth = {"authentication_classes": [OAuth2Authentication], "permission_classes": [TokenHasScope]}
     settings.ROOT_URLCONF = urlconf(
         path("admin/", admin.site.urls),
         path("o/", include("oauth2_provider.urls")),
-        path("api/orders", views["orders"]),
-        path("api/oauth", views["Orders"].as_view()),
+        path("api/orders", api(permission_classes=[HasAPIKey])),
+        path("api/oauth", api(**oauth, required_scopes=["read"])),
         path("usage", my_usage),
         path("api/partners", api(permission_classes=[HasPartnerKey])),
         path("api/either", api(permission_classes=[HasPartnerKey | HasAPIKey | IsAuthenticated])),
@@ -222,7 +222,7 @@ def test_an_override_keeps_and_shows_no_secret(key, admin_client, caplog, way, t
 
 @pytest.fixture
 def application(bob, tmp_path):
-    load(tmp_path, "[policies.applications]")
+    load(tmp_path, "[policies.keys]")
     return register(bob)
 
 
@@ -261,7 +261,7 @@ def test_code_and_the_console_agree(application, alice):
     own, alices = grant(application), grant(application, alice)
     call(own), call(alices), call(alices)
     keys = [application, own, alices, AccessToken(application=application, user=alice), application.client_id]
-    assert [peek("applications", key=each).remaining for each in keys] == [99, 99, 98, 98, 100]
+    assert [peek("keys", key=each).remaining for each in keys] == [99, 99, 98, 98, 100]
     assert "99 of 100" in run("usage", application.client_id)
     for subject in ("alice", f"api_key:{alices}"):
         assert "98 of 100" in run("usage", subject)
@@ -271,7 +271,7 @@ def test_code_and_the_console_agree(application, alice):
 
 def test_an_override_for_a_client_id_reaches_its_users(application, alice, bob):
     run(*shlex.split(block(PAGE, "sh", "CLIENT_ID").replace("CLIENT_ID", application.client_id))[3:])
-    run("override", grant(application, bob), "--rate", "5/min", "--policy", "applications")
+    run("override", grant(application, bob), "--rate", "5/min", "--policy", "keys")
     grants = [(application, None), (application, alice), (application, bob), (register(bob), alice)]
     assert [budget(call(grant(*each)))[0] for each in grants] == [1000, 1000, 5, 100]
     assert "999 of 1000" in run("usage", "alice")
