@@ -80,6 +80,18 @@ def test_each_tenant_has_its_own_usage_records_and_grants(tmp_path, postgres, sh
     }
 
 
+def test_a_tenants_staff_see_no_other_tenants_rows_in_the_shared_tables(tmp_path, postgres):
+    assert story(tmp_path, postgres, [*USERS, "ratelimits"], USERS, tell="admin_lists") == {
+        "override/": ["192.0.2.1", "grant of acme", "key of acme", "team-of-acme", "user of acme"],
+        "change/": ["grant of acme", "key of acme", "team-of-acme"],
+        "signincounter/": ["1~acme"],
+        "the policy's history": ["team-of-acme"],
+        "by code": True,
+        "by its URL": [302, 302, 404],
+        "kept": True,
+    }
+
+
 def test_a_shared_users_sign_ins_stay_in_their_tenant_and_go_with_the_user(tmp_path, postgres):
     seen = story(tmp_path, postgres, [*USERS, "ratelimits"], ["ratelimits"], tell="log_of_a_shared_user")
     assert seen == [[[3], [3]], [[], []]]

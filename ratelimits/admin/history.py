@@ -23,6 +23,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ratelimits.admin.base import BaseAdmin, never, search_users
 from ratelimits.admin.merging import NOTHING, OPENED, Page, merge
+from ratelimits.admin.tenants import visible_changes
 from ratelimits.admin.transfer import preview
 from ratelimits.core.errors import InvalidValue
 from ratelimits.models import Change
@@ -55,14 +56,14 @@ def _in_words(values: str, kind: str, users: Mapping[str, str]) -> str:
 def _describe(changes: Iterable[Any]) -> None:
     """Give each change ``who`` made it and ``how``, and put its name and values in words. One query."""
     mentioned = [key for change in changes for key in _USER.findall(f"{change.name} {change.values}")]
-    shown = shown_subjects([*mentioned, *(USER_KEY + change.user_pk for change in changes if change.user_pk)])
+    shown = shown_subjects([*mentioned, *(change.author for change in changes)])
     for change in changes:
-        if not change.user_pk:
+        if not change.author:
             change.who = gettext("Command or code")
-        elif (author := shown[USER_KEY + change.user_pk]) == USER_KEY + change.user_pk:
+        elif shown[change.author] == change.author:
             change.who = gettext("Deleted user %s") % change.user_pk
         else:
-            change.who = author.removeprefix("user:")
+            change.who = shown[change.author].removeprefix("user:")
         change.how = (gettext("%s by import") if change.imported else "%s") % change.get_action_display()
         change.name = _USER.sub(lambda key: shown[key[0]], change.name)
         change.values = _in_words(change.values, change.kind, shown)
@@ -191,7 +192,7 @@ class HistoryAdmin(BaseAdmin):
         row = self.get_object(request, unquote(object_id))
         # A policy that has been restored has a new primary key, but its old uid.
         of_row = Q(object_pk=str(row and row.pk)) | Q(uid=getattr(row, "uid", None))
-        changes = Change.objects.filter(of_row, kind=str(self.opts.model_name))
+        changes = visible_changes().filter(of_row, kind=str(self.opts.model_name))
         page = self.get_paginator(request, changes, 100).get_page(request.GET.get(PAGE_VAR))
         _describe(page)
         for change in page:  # What the admin's own template reads of a `LogEntry`.
@@ -225,6 +226,9 @@ class ChangeAdmin(BaseAdmin):
     fields = ["time", "action", "kind", "name", "values"]
     has_add_permission = has_change_permission = has_delete_permission = never
 
+    def get_queryset(self, request: HttpRequest) -> Any:
+        return visible_changes()
+
     def prepare_rows(self, rows: list[Any]) -> None:
         _describe(rows)
 
@@ -236,7 +240,7 @@ class ChangeAdmin(BaseAdmin):
         return [path("<int:pk>/undo/", view, name="ratelimits_change_undo"), *super().get_urls()]
 
     def undo_view(self, request: HttpRequest, pk: int) -> HttpResponse:
-        change = get_object_or_404(Change, pk=pk)
+        change = get_object_or_404(visible_changes(), pk=pk)
         if not (self.has_view_permission(request) and change.undo_label):
             raise PermissionDenied
         confirmed = request.POST.get("apply")

@@ -20,6 +20,7 @@ from django.views.decorators.debug import sensitive_post_parameters
 from ratelimits.admin.base import search_users
 from ratelimits.admin.forms import ConfirmedForm
 from ratelimits.admin.history import HistoryAdmin
+from ratelimits.admin.tenants import visible_overrides
 from ratelimits.core.addresses import parse_address
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.subjects import Subject
@@ -120,6 +121,9 @@ class OverrideAdmin(HistoryAdmin):
     search_fields = ["subject", "reason", "grant_id", "policy__name", "tier__name"]
     search_help_text = _("A user's name or e-mail address, an IP address, a key, a reason, a policy or a tier.")
     change_list_template = "admin/ratelimits/list.html"
+
+    def get_queryset(self, request: HttpRequest) -> Any:
+        return visible_overrides()
 
     def prepare_rows(self, rows: list[Any]) -> None:
         name_subjects(rows)

@@ -4,6 +4,9 @@ from django.db import models
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
+from ratelimits.models.overrides import USER_KEY
+from ratelimits.utils.tenants import SEPARATOR
+
 
 class Change(models.Model):
     class Action(models.TextChoices):
@@ -13,7 +16,8 @@ class Change(models.Model):
         UNLOCK = "unlock", _("Unlocked")
 
     made_at = models.DateTimeField(_("time"), default=timezone.now)
-    # No foreign key: the record outlives its user, who may live in another database. Empty for a command.
+    # No foreign key: the record outlives its user, who may live in another database.
+    # For a command it is empty, or in a tenant just that tenant's suffix.
     user_pk = models.CharField(max_length=255, blank=True)
     imported = models.BooleanField(_("by import"), default=False)
     action = models.CharField(_("action"), max_length=10, choices=Action.choices)
@@ -33,6 +37,11 @@ class Change(models.Model):
 
     def __str__(self) -> str:
         return f"{self.action} {self.kind} {self.name}"
+
+    @property
+    def author(self) -> str:
+        """The user who made it, as a subject. Empty for a command or code."""
+        return USER_KEY + self.user_pk if self.user_pk.partition(SEPARATOR)[0] else ""
 
     @property
     def undo_label(self) -> str:

@@ -12,6 +12,7 @@ from django.utils.translation import gettext as _
 from ratelimits.http.state import current_request
 from ratelimits.models import Change
 from ratelimits.models.users import key_of
+from ratelimits.utils.tenants import tenant_suffix
 
 Values = Mapping[str, Any]
 
@@ -86,7 +87,7 @@ class Difference(NamedTuple):
 
 def author_key(user: Any) -> str:
     """With no user given, a change that is made while a request is served is the work of whoever sent that."""
-    return key_of(user or getattr(current_request.get(), "user", None))
+    return key_of(user or getattr(current_request.get(), "user", None)) or tenant_suffix()
 
 
 def record_changes(user: Any, differences: Iterable[tuple[Any, Difference]], *, imported: bool = False) -> None:

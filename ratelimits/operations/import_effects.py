@@ -6,7 +6,7 @@ from ratelimits.core.policies import OFF, parse_policy
 from ratelimits.core.rates import Rate
 from ratelimits.core.translation import gettext as _
 from ratelimits.models import Change, Policy
-from ratelimits.models.overrides import USER_KEY, shown_subjects
+from ratelimits.models.overrides import shown_subjects
 from ratelimits.models.revision import primary_database
 from ratelimits.operations.history import Difference
 from ratelimits.operations.policy_effects import change_effects, rates_in_words
@@ -64,12 +64,11 @@ def _overwritten_edits(differences: Sequence[Difference]) -> Iterator[str]:
         for change in changes:
             overwritten = fields & _fields(change.values.splitlines())
             fields -= overwritten
-            if overwritten and change.user_pk and not change.imported:
-                author = USER_KEY + change.user_pk
+            if overwritten and change.author and not change.imported:
                 yield _(
                     "This overwrites an edit of %(row)s (%(fields)s) that %(who)s made in the admin at %(when)s.",
                     row=f"{each.kind} {name}".strip(),
                     fields=", ".join(sorted(overwritten)),
-                    who=shown_subjects([author])[author].removeprefix("user:"),
+                    who=shown_subjects([change.author])[change.author].removeprefix("user:"),
                     when=time_with_zone(change.made_at, "Y-m-d H:i"),
                 )

@@ -11,6 +11,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from ratelimits.admin.forms import ConfirmedForm
+from ratelimits.admin.tenants import visible_overrides
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import parse_text
 from ratelimits.models import Override, Policy, Tier
@@ -99,7 +100,7 @@ def grant_more(request: HttpRequest) -> list[str]:
 
 def remove_override(request: HttpRequest) -> list[str]:
     pk = request.POST.get("override", "")
-    rows = Override.objects.filter(pk__in=[int(pk)] if pk.isdecimal() and len(pk) < 19 else [])
+    rows = visible_overrides().filter(pk__in=[int(pk)] if pk.isdecimal() and len(pk) < 19 else [])
     if not (gone := delete_overrides(rows, request.user)):
         raise InvalidValue(_("That override has already been removed."))
     return [_("Removed: %s.") % in_words(gone[0])]

@@ -14,7 +14,7 @@ from django_tenants.utils import schema_context
 
 from ratelimits import charge, grant, peek
 from ratelimits.lockout import lock_status
-from ratelimits.models import Override, SignInEvent, Tier, UsageRecord
+from ratelimits.models import Change, Override, Policy, SignInEvent, Tier, UsageRecord
 from tests.helpers import make_policy
 from tests.support.firms.models import Domain, Firm
 from tests.support.lockout import basic_header
@@ -103,6 +103,41 @@ def quotas():
             }
     assert "Did you mean" not in command("acme", "usage", "team:red~bolt")
     assert "Did you mean team:red?" in command("acme", "usage", "team:RED")
+    print(json.dumps(seen))
+
+
+def admin_lists():
+    """Each firm gives its own name as every reason, so that a page shows whose rows it has."""
+    set_up()
+    admins = {}
+    for firm in FIRMS:
+        command(firm, "override", "api_key:one", "--exempt", "--reason", f"key of {firm}")
+        with schema_context(firm):
+            Override.objects.create(subject="user:ann", action="exempt", reason=f"user of {firm}")
+            grant("team", key=f"team-of-{firm}", amount=1, reason=f"grant of {firm}")
+            charge("team", key=f"team-of-{firm}")
+            admins[firm] = Client(headers={"Host": firm})
+            admins[firm].force_login(User.objects.get())
+        admins[firm].post("/admin/ratelimits/policy/reset/", {"q": f"team:team-of-{firm}"})
+        send(firm, "wrong")
+        command(firm, "unlock", "ann")
+        send(firm, "wrong")
+    command("bolt", "override", "192.0.2.1", "--block")
+
+    def shown(page):
+        text = admins["acme"].get(f"/admin/ratelimits/{page}").text
+        return sorted(set(re.findall(r"(?:\w+.of.|\d~)(?:acme|bolt)|192\.0\.2\.1", text)))
+
+    policy = Policy.objects.get(name="team")
+    seen = {page: shown(page) for page in ("override/", "change/", "signincounter/")}
+    seen["the policy's history"] = shown(f"policy/{policy.pk}/history/")
+    seen["by code"] = "Command or code" in admins["acme"].get("/admin/ratelimits/change/?kind=override").text
+    theirs = Override.objects.get(reason="grant of bolt")
+    added = Change.objects.get(kind="override", object_pk=theirs.pk)
+    pages = [f"override/{theirs.pk}/change/", f"change/{added.pk}/change/", f"change/{added.pk}/undo/"]
+    seen["by its URL"] = [admins["acme"].get(f"/admin/ratelimits/{page}").status_code for page in pages]
+    admins["acme"].post("/admin/ratelimits/policy/remove_override/", {"override": theirs.pk})
+    seen["kept"] = Override.objects.filter(pk=theirs.pk).exists()
     print(json.dumps(seen))
 
 
