@@ -18,7 +18,7 @@ from rest_framework.decorators import api_view
 from rest_framework.response import Response
 from strawberry.django.views import GraphQLView
 
-from ratelimits import RateLimited, hold, peek
+from ratelimits import RateLimited, charge, hold
 from ratelimits.models import Policy
 from tests.helpers import make_policy
 from tests.support.clients import Caller, budget, hang_up, left, wait, wrong_token
@@ -314,9 +314,10 @@ def test_a_cooldown(follow, clock):
     assert Caller().send("POST /servers/1/rebuild").status_code == 200
 
 
-def test_tasks_share_a_rate_and_run_one_at_a_time(follow, mailoutbox):
-    follow("Celery tasks").send_receipt("ann@example.com")
-    assert (len(mailoutbox), peek("mail-provider").remaining) == (1, 9)
+def test_tasks_share_a_rate_and_run_one_at_a_time(db, clock):
+    """The task itself is run in test_metered.py."""
+    import_policies(next(block.code for block in BLOCKS if "policies.mail-provider" in block.code))
+    assert [charge("mail-provider").remaining for _ in range(2)] == [9, 8]
     make_policy("imports", "1 at once", per=[])
     with hold("imports"), pytest.raises(RateLimited), hold("imports"):
         pytest.fail("A second task ran.")
