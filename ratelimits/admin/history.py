@@ -31,7 +31,8 @@ from ratelimits.models.overrides import USER_KEY, shown_subjects, stored_subject
 from ratelimits.models.revision import one_change, primary_database
 from ratelimits.models.users import by_users
 from ratelimits.operations.history import Difference, Values, record_change, record_changes
-from ratelimits.operations.undo import undo
+from ratelimits.operations.policy_effects import change_effects
+from ratelimits.operations.undo import plan_undo
 from ratelimits.utils.times import time_with_zone
 
 _ROW_KEY = re.compile(r"[0-9]{1,18}")
@@ -246,18 +247,19 @@ class ChangeAdmin(BaseAdmin):
         confirmed = request.POST.get("apply")
         try:
             with one_change() if confirmed else nullcontext():
-                differences = undo(change, request.user, dry_run=True)
-                context = preview(request, differences)
+                plans = plan_undo(change)
+                differences = [each for plan in plans for each in plan.differences]
+                context = preview(request, differences, change_effects(differences))
                 # The second click of a double click finds nothing left to do.
                 if confirmed == context["digest"] or (confirmed and not differences):
-                    undo(change, request.user, dry_run=False)
+                    for plan in plans:
+                        plan.save(request.user)
                     messages.success(request, gettext("The change has been undone."))
                     return redirect(f"{self.admin_site.name}:ratelimits_change_changelist")
             users = shown_subjects(_USER.findall(" ".join(each.name for each in differences)))
             context["differences"] = [each._replace(name=_in_words(each.name, "", users)) for each in differences]
         except InvalidValue as error:
-            heading, *faults = str(error).split("\n")  # An import's heading speaks of a file.
-            context = {"faults": faults or [heading]}
+            context = {"faults": [error]}
         except ValidationError as error:
             context = {"faults": error.messages}
         return self.own_page(request, "undo.html", change.undo_label, context)

@@ -20,8 +20,7 @@ from ratelimits.core.errors import InvalidValue
 from ratelimits.models.revision import one_change
 from ratelimits.operations.history import Difference
 from ratelimits.operations.import_effects import import_effects
-from ratelimits.operations.policy_effects import change_effects
-from ratelimits.operations.policy_file import export_policies, import_policies, read_text
+from ratelimits.operations.policy_file import export_policies, plan_import, read_text
 from ratelimits.operations.scaffold import starter_file
 
 _OTHER_FIELDS = 1000  # Bytes.
@@ -45,12 +44,11 @@ class ImportForm(forms.Form):
     )
 
 
-def preview(request: Any, differences: list[Difference], text: str = "") -> dict[str, Any]:
+def preview(request: Any, differences: list[Difference], effects: list[str]) -> dict[str, Any]:
     """What ``difference.html`` shows. Apply sends the digest, so that only what the operator has seen is applied."""
     needed = {get_permission_codename(str(each.action), each.model._meta) for each in differences}
     if lacking := sorted(name for name in needed if not request.user.has_perm(f"ratelimits.{name}")):
         raise InvalidValue(gettext("This needs permissions that you lack: %s.") % ", ".join(lacking))
-    effects = import_effects(text, differences) if text else change_effects(differences)
     digest = sha256("\n".join([*map(str, differences), *effects]).encode()).hexdigest()
     return {"differences": differences, "effects": effects, "digest": digest, "stale": "apply" in request.POST}
 
@@ -101,11 +99,13 @@ class TransferMixin(BaseAdmin):
             raise InvalidValue(gettext("Choose a file, or paste its text."))
         confirmed = request.POST.get("apply")
         with one_change() if confirmed else nullcontext():
-            context = preview(request, import_policies(text, dry_run=True, prune=prune), text)
+            plan = plan_import(text, prune=prune)
+            context = preview(request, plan.differences, import_effects(plan))
             is_second_click = confirmed and not context["differences"]
             if confirmed != context["digest"] and not is_second_click:
                 return context
-            count = len(import_policies(text, prune=prune, user=request.user))
+            plan.save(request.user)
+        count = len(plan.differences)
         message = ngettext("Imported: %d change.", "Imported: %d changes.", count) % count
         messages.success(request, message if count else gettext("The file has already been imported."))
         return {"applied": True}

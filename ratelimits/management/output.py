@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from ratelimits.core.translation import gettext as _
 from ratelimits.engine.activity_documents import Refused
 from ratelimits.operations.activity import describe
 from ratelimits.operations.history import printable
+from ratelimits.operations.policy_file import read_text
 from ratelimits.rules.cache import get_rules
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.times import time_with_zone
@@ -23,11 +24,17 @@ MOST_REFUSALS, MOST_BUDGETS = 25, 200  # Rows, without --all.
 _FORMULA = re.compile(r"(^|;)(?= *[-=+@])")
 
 
-def open_file(stack: ExitStack, path: str) -> Any:
+def open_file(path: str) -> Any:
+    """For a ``with`` block, which leaves standard input open."""
     try:
-        return sys.stdin.buffer if path == "-" else stack.enter_context(Path(path).open("rb"))
+        return nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb")
     except OSError as error:
         raise CommandError(_("%(file)s cannot be read: %(error)s.", file=path, error=error.strerror)) from error
+
+
+def read_policy_file(path: str) -> str:
+    with open_file(path) as file:
+        return read_text(file)
 
 
 def say(command: BaseCommand, *lines: str) -> None:

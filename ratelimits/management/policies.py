@@ -1,18 +1,19 @@
 """The subcommands for the policy file and the public page. Each one's docstring is its help."""
 
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
 from django.utils.translation import ngettext
 
 from ratelimits.core.translation import gettext as _
-from ratelimits.management.output import open_file
+from ratelimits.management.output import read_policy_file
+from ratelimits.models.revision import one_change
 from ratelimits.operations.history import printable
 from ratelimits.operations.identity import current_rules
 from ratelimits.operations.import_effects import import_effects
 from ratelimits.operations.limits_page import as_markdown, as_page
-from ratelimits.operations.policy_file import export_policies, import_policies, read_text, validate_policies
+from ratelimits.operations.policy_file import export_policies, plan_import, validate_policies
 from ratelimits.operations.scaffold import starter_file
 
 
@@ -34,28 +35,26 @@ def print_starter_file(command: BaseCommand, **options: Any) -> None:
     command.stdout.write(starter_file())
 
 
-def _read(file: str) -> str:
-    with ExitStack() as stack:
-        return read_text(open_file(stack, file))
-
-
 def validate_file(command: BaseCommand, *, file: str, **options: Any) -> None:
     """Find the errors in a policy file, with no database."""
-    validate_policies(_read(file))
+    validate_policies(read_policy_file(file))
     command.stdout.write(_("The file is valid."))
 
 
 def import_file(command: BaseCommand, *, file: str, dry_run: bool, check: bool, prune: bool, **options: Any) -> None:
     """Apply a policy file: all of it, or nothing."""
-    text = _read(file)
-    differences = import_policies(text, dry_run=True, prune=prune)
-    effects = import_effects(text, differences)  # Afterwards, what the import overwrites would be gone.
+    text = read_policy_file(file)
+    dry_run = dry_run or check
+    with nullcontext() if dry_run else one_change():
+        plan = plan_import(text, prune=prune)
+        effects = import_effects(plan)
+        if not dry_run:
+            plan.save()
+    differences = plan.differences
     count = len(differences)
-    if dry_run or check:
+    if dry_run:
         summary = ngettext("Dry run: %(n)s change would be made.", "Dry run: %(n)s changes would be made.", count)
     else:
-        differences = import_policies(text, prune=prune)
-        count = len(differences)
         summary = ngettext("Imported: %(n)s change.", "Imported: %(n)s changes.", count)
     summary %= {"n": f"{count:,}"}
     if options["verbosity"]:

@@ -12,8 +12,7 @@ from django.core.serializers.json import DjangoJSONEncoder
 
 from ratelimits.core.decision import as_datetime
 from ratelimits.core.translation import gettext as _
-from ratelimits.management.output import local_time, open_file, say, table
-from ratelimits.operations.policy_file import read_text
+from ratelimits.management.output import local_time, open_file, read_policy_file, say, table
 from ratelimits.operations.replay.logs import Logs
 from ratelimits.operations.replay.player import Player, assumptions, rules_to_replay
 from ratelimits.operations.replay.suggest import suggest
@@ -34,8 +33,8 @@ def replay(command: BaseCommand, *, paths: list[str], policies: str | None, **op
     if options["suggest"] and (policies or options["json"]):
         raise CommandError(_("--suggest prints a policy file, so it takes neither --policies nor --json."))
     with ExitStack() as stack:
-        rules = rules_to_replay(read_text(open_file(stack, policies)) if policies else None)
-        logs = Logs({path: open_file(stack, path) for path in paths})
+        rules = rules_to_replay(read_policy_file(policies) if policies else None)
+        logs = Logs({path: stack.enter_context(open_file(path)) for path in paths})
         if options["verbosity"] and command.stderr.isatty():
             logs.on_progress = partial(_show_progress, command, logs)
             stack.callback(command.stderr.write, "\r\x1b[K", style_func=str, ending="")

@@ -10,13 +10,14 @@ from ratelimits.models.overrides import shown_subjects
 from ratelimits.models.revision import primary_database
 from ratelimits.operations.history import Difference
 from ratelimits.operations.policy_effects import change_effects, rates_in_words
-from ratelimits.operations.policy_file import Document
+from ratelimits.operations.policy_file import ImportPlan
 from ratelimits.rules.policies import budget_prefix
 from ratelimits.utils.times import time_with_zone
 
 
-def import_effects(text: str, differences: Sequence[Difference]) -> list[str]:
-    """``differences`` are those of a dry run, since this reads the site as it is before the import."""
+def import_effects(plan: ImportPlan) -> list[str]:
+    """Call this before the plan is saved, since what it overwrites is gone afterwards."""
+    differences = plan.differences
     effects = [*_overwritten_edits(differences), *change_effects(differences)]
     policies = [each for each in differences if each.model is Policy]
     for each in policies:
@@ -25,7 +26,7 @@ def import_effects(text: str, differences: Sequence[Difference]) -> list[str]:
         elif each.before and not all(other.before for other in policies):
             effect = _("Policy %s is deleted. If a new one is to keep its counts, give that one renamed_from.")
             effects.append(effect % each.name)
-    handled = {*Document(text).policies, *(each.before.get("name", each.name) for each in policies)}
+    handled = {*plan.document.policies, *(each.before.get("name", each.name) for each in policies)}
     if others := [policy.name for policy in Policy.objects.exclude(mode=OFF) if policy.name not in handled]:
         effects.append(_("These policies are not in the file, and stay in force: %s.") % ", ".join(others))
     return effects

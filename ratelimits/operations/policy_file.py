@@ -3,7 +3,6 @@
 import re
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import nullcontext
 from typing import IO, Any
 
 import tomli_w
@@ -38,34 +37,33 @@ def policy_values(name: str, fields: Mapping[str, Any]) -> dict[str, Any]:
     return dict(fields) if faults else spec.to_fields()
 
 
-def _lockout_values(rule: LockoutRule) -> dict[str, Any]:
+def lockout_values(rule: LockoutRule) -> dict[str, Any]:
     return {name: getattr(rule, name) for name in ("max_failed_attempts", "minutes", "trust_devices")}
 
 
-def writable(value: Any) -> Any:
+def _writable(value: Any) -> Any:
     """TOML has no null, which a broken row's JSON may hold."""
     if isinstance(value, dict):
-        return {key: writable(item) for key, item in value.items()}
+        return {key: _writable(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [writable(item) for item in value]
+        return [_writable(item) for item in value]
     return "" if value is None else value
 
 
 def _without_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: writable(value) for key, value in values.items() if value != _DEFAULTS[key]}
+    return {key: _writable(value) for key, value in values.items() if value != _DEFAULTS[key]}
 
 
 def export_policies() -> str:
     """The file that, imported here, would change nothing."""
-    document: dict[str, Any] = {}
+    document = {}
     if tiers := stored_tiers():
         document["tiers"] = {name: _without_defaults(tiers[name]) for name in sorted(tiers)}
-    stored = stored_policies()
-    document["policies"] = {
-        name: _without_defaults(policy_values(name, stored[name].fields)) for name in sorted(stored)
-    }
-    if (rule := LockoutRule.current()).pk or is_on():
-        document["lockout"] = _lockout_values(rule)
+    policies = sorted(stored_policies().items())
+    document["policies"] = {name: _without_defaults(policy_values(name, row.fields)) for name, row in policies}
+    rule = LockoutRule.current()
+    if rule.pk or is_on():
+        document["lockout"] = lockout_values(rule)
     return tomli_w.dumps(document)
 
 
@@ -90,7 +88,7 @@ def _parse_toml(text: str) -> dict[str, Any]:
     if _ENDLESS_KEY.search(text):
         raise too_deep
     try:
-        return tomllib.loads(text)
+        return tomllib.loads(text.removeprefix("\ufeff"))
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -102,8 +100,7 @@ def _parse_toml(text: str) -> dict[str, Any]:
 class Document:
     """A file's three tables, and what is wrong with them, apart from the policies' fields. This touches no database."""
 
-    def __init__(self, text: str) -> None:
-        given = _parse_toml(text.removeprefix("\ufeff"))
+    def __init__(self, given: dict[str, Any]) -> None:
         self.is_blank = not given
         self.faults: list[str] = []
         self.policies = self._named_tables("policies", given.pop("policies", {}))
@@ -120,7 +117,7 @@ class Document:
         self.faults += [f"{quote(key)} = {quote(value)}: {message}" for key, value in given.items()]
 
     def _read_lockout(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        values = _lockout_values(LockoutRule())
+        values = lockout_values(LockoutRule())
         for key, value in given.items():
             try:
                 if key not in values:
@@ -169,27 +166,23 @@ def _listed(faults: list[Any]) -> str:
 
 def validate_policies(text: str) -> None:
     """Raise `InvalidValue` if a site with no policies and no tiers could not import the file. It needs no database."""
-    document = Document(text)
+    document = Document(_parse_toml(text))
     _specs, faults = validate(document.policies, document.tiers)
     if all_faults := [*document.faults, *check_names(document.tiers, "Tier"), *faults]:
         raise InvalidValue(_listed(all_faults))
 
 
-def import_policies(
-    text: str, *, dry_run: bool = False, prune: bool = False, user: Any = None, imported: bool = True
-) -> list[Difference]:
-    """Apply a whole file and return what differed, or change nothing and raise `InvalidValue` with every fault.
+def plan_import(text: str, *, prune: bool = False) -> "ImportPlan":
+    """Raises `InvalidValue` with every fault of the file."""
+    plan = ImportPlan(Document(_parse_toml(text)), prune=prune, from_file=True)
+    if plan.faults:
+        raise InvalidValue(_("Nothing was imported.") + " " + _listed(plan.faults))
+    return plan
 
-    With ``prune``, policies and tiers that the file leaves out are deleted. ``imported`` is for the history.
-    """
-    document = Document(text)
-    with nullcontext() if dry_run else one_change():
-        plan = _Plan(document, prune=prune)
-        if plan.faults:
-            raise InvalidValue(_("Nothing was imported.") + " " + _listed(plan.faults))
-        if plan.differences and not dry_run:
-            _save(plan.differences, plan.specs, user, imported)
-    return plan.differences
+
+def import_policies(text: str) -> None:
+    with one_change():
+        plan_import(text).save()
 
 
 def _last_changes() -> dict[str, Change]:
@@ -201,8 +194,15 @@ def _last_changes() -> dict[str, Change]:
     return changes
 
 
-class _Plan:
-    def __init__(self, document: Document, *, prune: bool) -> None:
+class ImportPlan:
+    """How a document differs from the site. One that is to be saved must be made and saved inside `one_change`.
+
+    With ``prune``, the policies and tiers that the document leaves out are deleted.
+    """
+
+    def __init__(self, document: Document, *, prune: bool, from_file: bool) -> None:
+        self.document = document
+        self.from_file = from_file
         self.faults = list(document.faults)
         self.differences: list[Difference] = []
         stored = stored_policies()
@@ -236,9 +236,10 @@ class _Plan:
                 after[new] = {"name": new} | after[new]
             self._compare(Policy, before, after, pruned)
 
-        self.faults += self._still_needed(set(pruned), set(pruned_tiers))
+        advice = _(", or keep it in the file.") if from_file else "."
+        self.faults += [reason + advice for reason in self._still_needed(set(pruned), set(pruned_tiers))]
         if document.lockout:
-            self._compare(LockoutRule, {"": _lockout_values(LockoutRule.current())}, {"": document.lockout}, [])
+            self._compare(LockoutRule, {"": lockout_values(LockoutRule.current())}, {"": document.lockout}, [])
 
     def _recognize(self, document: Document, *, prune: bool) -> dict[str, str]:
         """Give each name that the site lacks the uid that its counts are under. Returns the new names by the old."""
@@ -270,25 +271,59 @@ class _Plan:
                 self.differences.append(Difference(model, name, before.get(name, {}), after.get(name, {}), uid))
 
     def _still_needed(self, policies: Collection[str], tiers: Collection[str]) -> Iterator[str]:
-        def refusal(kind: str, name: str, reason: str) -> str:
-            values = {"name": quote(name), "reason": reason}
-            if kind == "Tier":
-                return _("Tier %(name)s cannot be deleted: %(reason)s, or keep it in the file.", **values)
-            return _("Policy %(name)s cannot be deleted: %(reason)s, or keep it in the file.", **values)
-
+        """Why some of these cannot be deleted."""
+        policy_stays = _("Policy %(name)r cannot be deleted: ")
+        tier_stays = _("Tier %(name)r cannot be deleted: ")
         for name in named_policies() if policies else ():
             if name in policies:
-                yield refusal("Policy", name, _("a view names it in the site's code. Change that first"))
-        for kind, names in (("Policy", policies), ("Tier", tiers)):
-            overrides = Override.objects.exclude(expires_at__lte=now()).order_by().values_list(f"{kind.lower()}__name")
-            for name, count in overrides.annotate(Count("pk")) if names else ():
-                if name in names:
-                    yield refusal(kind, name, _("it has overrides (%(count)s). Delete them first", count=f"{count:,}"))
+                yield policy_stays % {"name": name} + _("a view names it in the site's code. Change that first")
+        overrides = Override.objects.exclude(expires_at__lte=now()).order_by()
+        for field, names, stays in ("policy__name", policies, policy_stays), ("tier__name", tiers, tier_stays):
+            for name, count in overrides.filter((f"{field}__in", names)).values_list(field).annotate(Count("pk")):
+                yield stays % {"name": name} + _("it has overrides (%(count)s). Delete them first", count=f"{count:,}")
         for spec in self.specs.values():
             for name in spec.tiers:
                 if name in tiers:
-                    reason = _("policy %(name)s has limits for it. Remove them", name=quote(spec.name))
-                    yield refusal("Tier", name, reason)
+                    reason = _("policy %(name)r has limits for it. Remove them", name=spec.name)
+                    yield tier_stays % {"name": name} + reason
+
+    def save(self, user: Any = None) -> None:
+        """In a number of queries that hardly grows with the document."""
+        if not self.differences:
+            return
+        policies = [each for each in self.differences if each.model is Policy]
+        tiers = [each for each in self.differences if each.model is Tier]
+        pks = {Policy: _pks(Policy), Tier: _pks(Tier), LockoutRule: {}}
+
+        # Deleting comes first, since a database may take a new name for a pruned one that differs in case.
+        touched = Policy.objects.filter(uid__in=[each.uid for each in policies])
+        Limit.objects.filter(policy__in=touched).delete()
+        Policy.replaced_by.through.objects.filter(from_policy__in=touched).delete()
+        touched.update(capped_by=None)
+        for model, changes in (Policy, policies), (Tier, tiers):
+            pruned = [pks[model][each.name] for each in changes if not each.after]
+            ended = Override.objects.filter((f"{model._meta.model_name}__in", pruned))
+            delete_overrides(ended, user)
+            model.objects.filter(pk__in=pruned).delete()
+
+        _upsert(Tier, [Tier(name=each.name, **each.after) for each in tiers if each.after], ["groups", "priority"])
+        rows = []
+        for each in policies:
+            if "name" in each.after:
+                Policy.objects.filter(uid=each.uid).update(name=each.name)
+            if each.after:
+                rows.append(Policy(name=each.name, uid=each.uid, **{key: each.after[key] for key in COLUMNS}))
+        _upsert(Policy, rows, list(COLUMNS))
+        pks[Policy] |= _pks(Policy)
+        pks[Tier] |= _pks(Tier)
+        _relate([self.specs[row.name] for row in rows], pks[Policy], pks[Tier])
+
+        for each in self.differences:
+            if each.model is LockoutRule:
+                rule = LockoutRule(**each.after)
+                rule.save()
+                pks[LockoutRule][each.name] = rule.pk
+        record_changes(user, ((pks[each.model][each.name], each) for each in self.differences), imported=self.from_file)
 
 
 def _pks(model: Any) -> dict[str, int]:
@@ -303,49 +338,12 @@ def _upsert(model: Any, rows: list[Any], fields: list[str]) -> None:
     )
 
 
-def _save(differences: list[Difference], specs: Mapping[str, PolicySpec], user: Any, imported: bool) -> None:
-    """In a number of queries that hardly grows with the file."""
-    policies = {each.name: each.after for each in differences if each.model is Policy}
-    tiers = {each.name: each.after for each in differences if each.model is Tier}
-    pks: dict[Any, dict[str, int]] = {Policy: _pks(Policy), Tier: _pks(Tier)}
-
-    # Deleting comes first, since a database may take a new name for a pruned one that differs in case.
-    uids = {each.name: each.uid for each in differences if each.model is Policy}
-    pks_by_uid = dict(Policy.objects.values_list("uid", "pk"))
-    touched = [pks_by_uid[uid] for uid in uids.values() if uid in pks_by_uid]
-    Limit.objects.filter(policy__in=touched).delete()
-    Policy.replaced_by.through.objects.filter(from_policy__in=touched).delete()
-    Policy.objects.filter(pk__in=touched).update(capped_by=None)
-    for model, changes in ((Policy, policies), (Tier, tiers)):
-        pruned = [pks[model][name] for name, after in changes.items() if not after]
-        delete_overrides(Override.objects.filter((f"{model._meta.model_name}__in", pruned)), user)  # All have ended.
-        model.objects.filter(pk__in=pruned).delete()
-
-    _upsert(Tier, [Tier(name=name, **after) for name, after in tiers.items() if after], ["groups", "priority"])
-    rows = []
-    for name, after in policies.items():
-        if "name" in after:
-            Policy.objects.filter(uid=uids[name]).update(name=name)
-        if after:
-            rows.append(Policy(name=name, uid=uids[name], **{key: after[key] for key in COLUMNS}))
-    _upsert(Policy, rows, list(COLUMNS))
-    for model in pks:
-        pks[model] |= _pks(model)
-    _relate([specs[row.name] for row in rows], pks[Policy], pks[Tier])
-
-    for each in differences:
-        if each.model is LockoutRule:
-            rule = LockoutRule(**each.after)
-            rule.save()
-            pks[LockoutRule] = {each.name: rule.pk}
-    record_changes(user, ((pks[each.model][each.name], each) for each in differences), imported=imported)
-
-
 def _relate(specs: list[PolicySpec], policies: Mapping[str, int], tiers: Mapping[str, int]) -> None:
     """Write what points from these policies to other rows, now that all have keys."""
     through: Any = Policy.replaced_by.through
     limits: list[Limit] = []
-    replacements, capped = [], []
+    replacements = []
+    capped = []
     for spec in specs:
         policy = Policy(pk=policies[spec.name], capped_by_id=policies.get(spec.capped_by))
         limits += (Limit.of(rate, policy) for rate in spec.limits)

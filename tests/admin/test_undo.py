@@ -148,3 +148,12 @@ def test_a_restored_policy_keeps_its_history(admin_client):
     assert link(bad) in admin_client.get(f"{url('policy_changelist')}{Policy.objects.get().pk}/history/").text
     undo(admin_client, bad)
     assert Policy.objects.get(name="new").limits.get().amount == 9
+
+
+def test_a_policy_in_use_stays_and_no_file_is_mentioned(admin_client):
+    import_policies(SITE)
+    run("override", "192.0.2.8", "--block", "--policy", "wide")
+    policy_page = unescape(admin_client.get(link(latest(name="wide"))).text)
+    assert "<li>Policy 'wide' cannot be deleted: it has overrides (1). Delete them first.</li>" in policy_page
+    tier_page = unescape(admin_client.get(link(latest(name="pro"))).text)
+    assert "<li>Tier 'pro' cannot be deleted: policy 'api' has limits for it. Remove them.</li>" in tier_page

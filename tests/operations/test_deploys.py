@@ -2,7 +2,9 @@
 
 import shlex
 import subprocess
+import tomllib
 from datetime import timedelta
+from unittest.mock import patch
 
 import pytest
 from django.core.management import CommandError
@@ -211,3 +213,9 @@ def test_the_manuals_pipeline(tmp_path):
     deploy(quota("words"))
     run("git revert")
     site.python(code % 40)
+
+
+def test_an_import_reads_its_file_once():
+    with patch("tomllib.loads", wraps=tomllib.loads) as loads:
+        assert "Imported: 1 change." in import_policies(RENAMED)
+    assert loads.call_count == 1

@@ -9,7 +9,7 @@ from ratelimits.conf import get_conf
 from ratelimits.core.addresses import Address
 from ratelimits.core.decision import Budget, Decision
 from ratelimits.core.orders import Action
-from ratelimits.core.policies import ANONYMOUS, ANYONE, BAD_CREDENTIALS, ENFORCE, OFF, PLAIN_PARTS, parse_policy
+from ratelimits.core.policies import ANONYMOUS, ANYONE, BAD_CREDENTIALS, ENFORCE, OFF, PLAIN_PARTS
 from ratelimits.core.rates import Rate
 from ratelimits.core.translation import gettext as _
 from ratelimits.engine.attempts import charges_for_refusal, owed_for_refusal
@@ -17,7 +17,7 @@ from ratelimits.engine.charges import Charges, applicable
 from ratelimits.engine.limiter import Limiter
 from ratelimits.engine.reservations import Reservation, is_counted, outcomes_of
 from ratelimits.models.policies import StoredPolicy
-from ratelimits.operations.policy_file import Document, import_policies
+from ratelimits.operations.policy_file import plan_import
 from ratelimits.operations.replay.traffic import IN_THE_URL, Page, Traffic
 from ratelimits.rules.cache import get_cache
 from ratelimits.rules.loading import RuleSet, load, with_policies
@@ -34,8 +34,8 @@ def rules_to_replay(policy_file: str | None) -> RuleSet:
     live = load(RuleSet.empty(replace(get_conf(), tier=None), enabled=True), get_cache().schemas)
     specs = [policy.spec for policy in live.policies.values()]
     if policy_file is not None:
-        import_policies(policy_file, dry_run=True)  # For its faults.
-        specs = [parse_policy(name, fields)[0] for name, fields in Document(policy_file).policies.items()]
+        plan = plan_import(policy_file)
+        specs = [plan.specs[name] for name in plan.document.policies]
     stored = {}
     for number, spec in enumerate(spec for spec in specs if spec.mode != OFF):
         pk = live.policies[spec.name].pk if spec.name in live.policies else 2**63 + number  # Overrides go by this.
