@@ -7,11 +7,12 @@ PORT ?= 8000
 WORKERS ?= 4
 SITES := controlpanel monitoring hosting
 SETTINGS = testproject.$(or $(filter $(SITES),$(SITE)),$(error SITE must be one of: $(SITES))).settings
+PYTEST = $(VENV)/bin/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 # The tests start Python hundreds of times. Without cached bytecode, each start would compile Django.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo traffic test lint docs bench
+.PHONY: demo traffic test test-all lint docs bench
 
 demo: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/python manage.py demo --settings $(SETTINGS) --port $(PORT)
@@ -20,7 +21,10 @@ traffic: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/python manage.py traffic --settings $(SETTINGS)
 
 test: $(VENV)/.installed-test
-	$(VENV)/bin/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.installed-test
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(VENV)/bin/ruff check .

@@ -18,7 +18,9 @@ from rest_framework.throttling import SimpleRateThrottle
 from rest_framework.views import APIView
 
 from ratelimits import testing
+from tests import servers
 from tests.databases import MariaDB, Postgres
+from tests.selection import mark_slow
 from tests.servers import Memcached, Redis, program
 from tests.sites import Site
 from tests.support import internals, views
@@ -44,8 +46,11 @@ CHROMIUM_ARGUMENTS = [
 ]
 
 
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    """Start with the files that have the most live tests, then the most tests, so that the last ones are short."""
+    mark_slow(items)
+    yield  # Here pytest applies -m.
+    # Start with the files that have the most live tests, then the most tests, so that the last ones are short.
     live = Counter(item.path for item in items if item.get_closest_marker("live"))
     total = Counter(item.path for item in items)
     items.sort(key=lambda item: (-live[item.path], -total[item.path]))
@@ -54,6 +59,11 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection walks all the imported modules and collected tests again.
     gc.set_threshold(20_000)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    servers.only_redis = not item.get_closest_marker("slow") and not os.environ.get("TEST_DATABASE")
 
 
 @pytest.fixture(autouse=True)

@@ -80,7 +80,7 @@ class MariaDB(Database):
 
     def __init__(self):
         server, port = program("mariadbd"), free_port()
-        if not find_spec("MySQLdb"):  # It needs a compiler, so `make test` does not install it.
+        if not find_spec("MySQLdb"):  # It needs a compiler, so the `test` extra leaves it out.
             missing("mysqlclient", "apt-get install libmariadb-dev && .venv/bin/pip install mysqlclient")
         self.folder = Path(tempfile.mkdtemp())
         common = ["--no-defaults", f"--datadir={self.folder}/data", f"--user={getpass.getuser()}"]

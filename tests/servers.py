@@ -26,14 +26,21 @@ INSTALL = {
     "valkey-server": "micromamba install -c conda-forge valkey-server",
 }
 AS_ROOT = os.geteuid() == 0
+only_redis = False  # True during the tests of `make test`, which must pass on a machine that has no other server.
 
 
 def program(name):
     """The program's path. Without it the test is skipped or, under CI, fails."""
+    is_redis = name == redis_program()
+    assert is_redis or not only_redis, f"A test that needs {name} must be marked slow."
     folders = [*sorted(glob("/usr/lib/postgresql/*/bin"), reverse=True), os.environ["PATH"], "/usr/sbin"]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
         return found
     return missing(name, INSTALL.get(name, f"apt-get install {name}"))
+
+
+def redis_program():
+    return os.environ.get("TEST_REDIS_SERVER", "redis-server")
 
 
 def missing(name, command):
@@ -114,7 +121,7 @@ class Redis(Server):
 
     def __init__(self, folder, *options, config=None):
         port = free_port()
-        server = program(os.environ.get("TEST_REDIS_SERVER", "redis-server"))
+        server = program(redis_program())
         command = [server, "--bind", "127.0.0.1", "--port", port, "--dir", folder, *options]
         if config is None:
             command += ["--save", "", "--dbfilename", f"{port}.rdb", "--repl-diskless-sync-delay", 0]

@@ -125,6 +125,7 @@ def test_the_draft_headers_say_when_one_more_fits(client, settings, clock):
     assert [client.get("/named")["RateLimit"] for _ in range(60)][-1] == '"p";r=0;t=60'
 
 
+@pytest.mark.slow
 def test_a_refusal_in_german(client, settings, tmp_path, clock):
     (folder := tmp_path / "de/LC_MESSAGES").mkdir(parents=True)
     (folder / "django.po").write_text(

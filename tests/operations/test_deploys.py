@@ -170,6 +170,7 @@ def test_a_policy_that_stays_in_force_is_named(admin_client, capsys):
         assert "not in the file, and stay in force: extra." in output
 
 
+@pytest.mark.live
 def test_validate_needs_no_database_and_no_store(tmp_path):
     database = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / "missing" / "db.sqlite3")}
     cache = {"BACKEND": "django.core.cache.backends.redis.RedisCache", "LOCATION": f"unix://{tmp_path}/missing.sock"}
@@ -184,6 +185,7 @@ def test_validate_needs_no_database_and_no_store(tmp_path):
     assert "The file has 3 errors" in result.stderr
 
 
+@pytest.mark.live
 def test_the_manuals_pipeline(tmp_path):
     site = Site(tmp_path / "site")
     file = tmp_path / "limits.toml"

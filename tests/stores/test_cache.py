@@ -139,6 +139,7 @@ def test_a_dead_server_is_never_passed_over_in_silence(memcached, backend):
         assert set(pool.map(lambda _: charge(store, new_key()).left, range(32))) == {99}
 
 
+@pytest.mark.slow
 def test_the_probe_reaches_every_server_of_a_pool(tmp_path):
     with Memcached(tmp_path) as one, Memcached(tmp_path) as two:
         store = open_store(one.cache | {"LOCATION": [one.cache["LOCATION"], two.cache["LOCATION"]]})
@@ -210,6 +211,7 @@ def test_one_budget_takes_one_command_unless_another_process_charged_it_last(mem
     assert charge(rival, "a", "9/hour").left == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_one_budget_and_several_budgets_are_exact_together(tmp_path, size):
     with Memcached(tmp_path) as one, Memcached(tmp_path) as two:
@@ -289,6 +291,7 @@ def test_only_one_of_the_waiting_threads_keeps_asking_for_a_busy_lock(memcached,
     assert (len(repeaters), sorted(call.result().left for call in calls)) == (1, [94, 95, 96, 97, 98, 99])
 
 
+@pytest.mark.slow
 def test_an_item_that_memcached_has_moved_to_disk_can_be_changed(tmp_path):
     server = Memcached(tmp_path)
     disk = f"ext_page_size=8,ext_path={tmp_path}/disk:64M,ext_item_age=0,ext_recache_rate=0,ext_max_sleep=10000"

@@ -395,6 +395,7 @@ def test_a_write_to_a_starved_pooler_is_certainly_not_carried_out(alias, route):
     assert_charged_once(store, "a")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("server", "route"), [(Postgres, "direct"), (Postgres, "pooled"), (MariaDB, "direct")], indirect=True
 )
