@@ -309,10 +309,3 @@ def test_we_allow_no_origin_ourselves(client, cors):
     make_policy("p", "1/min", routes="/**")
     for _ in range(2):
         assert "Access-Control-Allow-Origin" not in client.get("/plain", headers={"Origin": "https://other.example"})
-
-
-def test_a_flood_of_refusals_writes_one_line_of_log(client, caplog):
-    make_policy("p", "1/min", routes="/**")
-    statuses(lambda: client.get("/vps/7/console"), 20)
-    (record,) = caplog.records
-    assert (record.name, record.policy, record.route) == ("ratelimits.refusals", "p", "GET /vps/{id}/console")

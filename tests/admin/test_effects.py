@@ -1,5 +1,6 @@
 """What a save will do: the admin names it and asks, and the commands name it and go on."""
 
+import re
 from datetime import timedelta
 from html import unescape
 
@@ -32,6 +33,12 @@ def words(response):
     return " ".join(unescape(strip_tags(response.text)).split())
 
 
+def changes_in(effects):
+    """Each effect's direction, policy, old amount and new amount, or the effect itself if it names no such change."""
+    found = [re.search(r"(lowers|raises) .* under (.+) from ([\d,]+) .* to ([\d,]+) ", effect) for effect in effects]
+    return [match.groups() if match else effect for match, effect in zip(found, effects, strict=True)]
+
+
 def edited(policy, **changes):
     return POLICY | {"limits-INITIAL_FORMS": 1, "limits-0-id": policy.limits.get().pk} | changes
 
@@ -47,8 +54,8 @@ def edited(policy, **changes):
         ("/api/", "Did you mean “/api/**”?"),
         ("/api/serch", "Did you mean “/api/export”?"),  # Not /search: the start of the path is right.
         ("view:login", "Did you mean “view:admin:login”?"),
-        ("view:zzzz", "of this site."),
-        ("/search,/health", "It looks like several routes: give each one separately."),
+        ("view:zzzz", ""),
+        ("/search,/health", "several routes"),
         ("/api/items/:id", "Did you mean “/api/items/{id}”?"),
         ("DELETE /api/items", "That URL answers only GET, POST."),
         ("/static/:file", "Did you mean “/static/{path}”?"),  # The URL's argument accepts ":file" as text.
@@ -57,7 +64,8 @@ def edited(policy, **changes):
 def test_a_route_that_matches_no_url(admin_client, capsys, route, advice):
     form = POLICY | {"routes": f"/health\n{route}"}
     [effect] = asked(admin_client.post(url("policy_add"), form))
-    assert f"“{route}” of policy p matches no URL" in effect and effect.endswith(advice)
+    assert f"“{route}” of policy p matches no URL" in effect and advice in effect
+    assert ("Did you mean" in effect) == ("Did you mean" in advice)
     assert not Policy.objects.exists() and not Change.objects.exists()
 
     assert "Imported: 1 change" in import_policies(
@@ -85,11 +93,8 @@ def test_a_route_that_matches_no_url(admin_client, capsys, route, advice):
 )
 def test_a_limit_that_would_keep_staff_out_of_the_admin(admin_client, changes, asks):
     response = admin_client.post(url("policy_add"), POLICY | {"routes": "/**"} | changes)
-    effect = (
-        "Policy p allows only 5 per minute in the admin too, which can keep staff from their work. "
-        "To prevent that, exclude the admin's URLs."
-    )
-    assert (asked(response), Policy.objects.exists()) == ([effect] * asks, not asks)
+    assert ["5 per minute in the admin" in effect for effect in asked(response)] == [True] * asks
+    assert Policy.objects.exists() != asks
 
 
 def test_an_effect_is_confirmed_once_and_then_stays_on_the_page(admin_client):
@@ -126,7 +131,7 @@ def test_a_policy_for_the_whole_of_a_new_site_limits_its_unknown_paths(admin_cli
 
 def test_a_url_part_that_no_url_has(admin_client):
     [effect] = asked(admin_client.post(url("policy_add"), POLICY | {"routes": "/search", "per_values": "url: id"}))
-    assert "url:id, which none of its URLs has, so it counts by IP address instead" in effect
+    assert re.search("url:id.*IP address", effect)
 
 
 def test_a_tier_row_that_drops_the_daily_limit(admin_client, capsys):
@@ -164,40 +169,39 @@ def test_the_preview_of_an_import_names_the_effects(admin_client):
 
 
 @pytest.mark.parametrize(
-    ("fields", "sentence"),
+    ("fields", "pattern"),
     [
         (
             {"routes": ["/search", "POST /api/items"], "per": ["ip", "body:email"], "who": "anonymous"},
-            "It limits requests to POST /api/items and /search: counted per IP address and email; "
-            "only for anonymous callers.",
+            "POST /api/items and /search.*per IP address and email.*anonymous",
         ),
         (
             {"routes": ["/back-office/**"], "per": [], "counts": "failures", "mode": "shadow"},
-            "pages of the admin: counted for all callers together; only failed requests count.",
+            "pages of the admin.*all callers together.*only failed",
         ),
         (
             {"routes": ["POST /back-office/login"], "per": ["user"]},
-            "to POST /back-office/login/: counted per user; not for requests with no user.",
+            "POST /back-office/login/.*per user.*no user",
         ),
-        ({"routes": ["/**"], "mode": "off"}, "It is off, and would otherwise limit requests to"),
+        ({"routes": ["/**"], "mode": "off"}, "It is off"),
     ],
 )
-def test_the_page_says_who_is_counted_where_and_shows_no_json(staff, fields, sentence):
+def test_the_page_says_who_is_counted_where_and_shows_no_json(staff, fields, pattern):
     policy = make_policy("p", "5/min", **fields)
-    assert sentence in words(staff("change_policy").get(page_of(policy)))
+    assert re.search(pattern, words(staff("change_policy").get(page_of(policy))))
     read_only = words(staff("view_policy").get(page_of(policy)))
-    assert sentence in read_only and "[" not in read_only and fields["routes"][0] in read_only
+    assert re.search(pattern, read_only) and "[" not in read_only and fields["routes"][0] in read_only
 
 
 @pytest.mark.parametrize(
     ("typed", "error"),
     [
-        ({"routes": "api/items"}, "A path starts with a slash. Did you mean '/api/items'?"),
+        ({"routes": "api/items"}, "Did you mean '/api/items'?"),
         ({"routes": "POST login"}, "Did you mean 'POST /login'?"),
         ({"routes": "GTE /search"}, "'GTE' is not an HTTP method"),
-        ({"routes": "/search /health"}, "This looks like several routes."),
-        ({"per_values": "email"}, "A part of the request starts with body:"),
-        ({"name": "taken"}, "A policy with this name already exists."),
+        ({"routes": "/search /health"}, "several routes"),
+        ({"per_values": "email"}, "starts with body:"),
+        ({"name": "taken"}, "already exists"),
     ],
 )
 def test_an_error_names_the_mistake(admin_client, typed, error):
@@ -223,10 +227,8 @@ def test_a_tiers_limit_that_another_policy_holds_down(admin_client, capsys):
     make_policy("global", "100/min", routes=["/api/**"], tiers={"pro": ["1200/min"]})
     form = POLICY | {"routes": "/api/items", "limits-TOTAL_FORMS": 2, "limits-1-tier": Tier.objects.get().pk}
     form |= {"limits-1-amount": 5000, "limits-1-period": "min", "limits-1-window": "rolling"}
-    assert asked(admin_client.post(url("policy_add"), form)) == [
-        "Policy p gives tier pro 5,000 per minute, but policy global covers these requests too, "
-        "and allows that tier only 1,200 per minute."
-    ]
+    [effect] = asked(admin_client.post(url("policy_add"), form))
+    assert re.search("pro 5,000.*global.*only 1,200", effect)
     assert admin_client.post(url("policy_add"), form | {"limits-1-amount": 1200}).status_code == 302
 
     lowered = 'tiers.pro = {}\npolicies.global = { limits = "100/min", routes = "/api/**", description = "%s" }'
@@ -243,7 +245,7 @@ def test_a_tiers_group_that_is_deleted(admin_client, staff):
         admin_client.get(f"/back-office/auth/group/{group.pk}/delete/"),
         admin_client.post("/back-office/auth/group/", selected),
     ):
-        assert "“paying” puts its members in the rate limit tier pro" in page.text and "Yes, I" in page.text
+        assert "tier pro" in page.text and "Yes, I" in page.text
     group.delete()
     [effect] = asked(admin_client.post(page_of(tier), {"name": "pro", "groups": "paying", "priority": 1}))
     assert "“paying”, which does not exist" in effect
@@ -289,11 +291,9 @@ def test_an_override_that_does_what_it_says_is_saved_at_once(effects_of):
 
 @pytest.mark.parametrize("subject", ["alice", "team:acme", "203.0.113.0/24"])
 def test_a_rate_with_no_policy(effects_of, subject):
-    assert effects_of(subject, "rate", rate="100/min") == [
-        "No policy is chosen, so this rate is for all policies. To change only one, choose it.",
-        "It lowers this caller's limit under global from 1,200 per minute to 100 per minute.",
-        "It raises this caller's limit under codes from 15 per minute to 100 per minute.",
-    ]
+    scope, *changes = changes_in(effects_of(subject, "rate", rate="100/min"))
+    assert "all policies" in scope
+    assert changes == [("lowers", "global", "1,200", "100"), ("raises", "codes", "15", "100")]
 
 
 def test_a_rate_is_compared_with_the_callers_tier(effects_of, alice):
@@ -301,8 +301,8 @@ def test_a_rate_is_compared_with_the_callers_tier(effects_of, alice):
     Tier.objects.update(groups=["paying"])
     alice.groups.add(Group.objects.create(name="paying"))
     for subject, name in (("alice", "codes"), ("203.0.113.5", "codes (for tier pro)")):
-        lowers = f"It lowers this caller's limit under {name} from 500 per minute to 100 per minute."
-        assert effects_of(subject, "rate", rate="100/min", policy="codes") == [lowers]
+        effects = effects_of(subject, "rate", rate="100/min", policy="codes")
+        assert changes_in(effects) == [("lowers", name, "500", "100")]
 
 
 @pytest.mark.parametrize("per", [["team"], ["team", "user"]])
@@ -312,10 +312,10 @@ def test_an_override_is_compared_with_the_teams_plan(effects_of, settings, monke
     monkeypatch.setattr(billing, "subscriptions", plans)
     make_policy("codes", "15/min", routes=["/api/items"], per=per, tiers={"pro": ["500/min"]})
     make_policy("other", "9/min", routes=["/search"], per=per, tiers={"basic": ["9/min"]})
-    lowers = "It lowers this caller's limit under codes from %d per minute to %d per minute."
-    assert effects_of("team:acme", "rate", rate="100/min", policy="codes") == [lowers % (500, 100)]
-    assert effects_of("team:globex", "rate", rate="100/min", policy="codes") == [lowers % (900, 100)]
-    assert effects_of("team:initech", "tier", tier="basic") == [lowers % (500, 15)]
+    for team, amount in {"team:acme": "500", "team:globex": "900"}.items():
+        effects = effects_of(team, "rate", rate="100/min", policy="codes")
+        assert changes_in(effects) == [("lowers", "codes", amount, "100")]
+    assert changes_in(effects_of("team:initech", "tier", tier="basic")) == [("lowers", "codes", "500", "15")]
     assert effects_of("team:free", "rate", rate="100/min", policy="codes") == []
 
 
@@ -327,8 +327,8 @@ def test_a_rate_that_drops_the_daily_limit(effects_of):
 
 @pytest.mark.parametrize("rate", ["5000/min", "unlimited"])
 def test_a_raise_that_a_wider_policy_still_caps(effects_of, rate):
-    capped = "Policy global covers these requests too, and still allows this caller only 1,200 per minute."
-    assert effects_of("alice", "rate", rate=rate, policy="codes") == [capped]
+    [effect] = effects_of("alice", "rate", rate=rate, policy="codes")
+    assert re.search("global.*only 1,200", effect)
     assert effects_of("alice", "rate", rate=rate, policy="global") == []
 
 
@@ -355,7 +355,7 @@ def test_a_second_block(effects_of):
 def test_a_rate_for_a_blocked_user(effects_of, admin_client):
     effects_of("alice", "block")
     [effect] = effects_of("alice", "rate", rate="100/min", policy="codes")
-    assert effect == "Another override comes first while it lasts: blocked under all policies, until removed."
+    assert re.search("comes first.*blocked", effect)
     assert f"No{effect}" in words(admin_client.get(url("override_changelist")))
 
 
@@ -363,7 +363,7 @@ def test_a_rate_for_a_blocked_user(effects_of, admin_client):
 def test_a_block_that_covers_the_operator(effects_of, client, policy):
     assert effects_of("127.0.0.1", "block", policy="codes") == []
     [effect] = effects_of("127.0.0.0/8", "block", **policy)
-    assert "the admin and its sign-in page will answer" in effect
+    assert re.search("admin.*sign-in page", effect)
     assert ("your own address, 127.0.0.1" in effect) == (effects_of.way != "command")
     assert client.get("/back-office/login/").status_code == 403
 

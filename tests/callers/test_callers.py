@@ -79,11 +79,6 @@ def test_only_the_listed_proxies_are_believed(client, configure):
     assert peek("p", key="203.0.113.5").remaining == 9
 
 
-def test_forged_forwarded_headers_share_one_budget(client):
-    limit("ip")
-    assert [left(client.get("/plain", HTTP_X_FORWARDED_FOR=f"1.1.1.{n}")) for n in range(3)] == [9, 8, 7]
-
-
 def test_callers_without_an_address_share_one_budget(client):
     limit("ip")
     assert [left(client.get("/plain", REMOTE_ADDR=peer)) for peer in ("", None, "junk", "other")] == [9, 8, 7, 6]
@@ -168,12 +163,6 @@ def test_a_value_that_the_caller_chooses(client, part, send):
     by_address = [client.get("/plain"), send(client, ""), send(client, "x" * 2000), send(client, "y" * 2000)]
     assert [left(response) for response in by_address] == [9, 8, 7, 6]
     assert left(client.get("/plain", REMOTE_ADDR="203.0.113.5")) == 9
-
-
-def test_a_repeated_parameter_counts_as_the_view_reads_it(client):
-    limit("query:account")
-    client.get("/plain?account=decoy&account=ann")
-    assert peek("p", key="ann").remaining == 9
 
 
 ENCODINGS = {

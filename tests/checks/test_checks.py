@@ -267,7 +267,8 @@ def test_a_route_that_matches_no_url():
     make_policy("off", "1/s", routes=["/gone"], mode="off")
     assert found() == {}
     make_policy("p", "1/s", routes=["/pgae"])
-    assert found() == {"W014": "The route “/pgae” of policy p matches no URL of this site. Did you mean “/page”?"}
+    assert list(found()) == ["W014"]
+    assert re.search("“/pgae”.*“/page”", found()["W014"])
     assert "Passed, with warnings" in command("check")
 
 

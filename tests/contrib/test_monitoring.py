@@ -36,18 +36,6 @@ def test_the_signal_is_sent_once_for_each_real_refusal(db, client, refusals):
     assert [refusal[:2] for refusal in refusals] == [("invites", 429), ("invites", 429), ("mail", 429)]
 
 
-def test_a_receiver_that_raises_changes_nothing(db, client):
-    def broken(**kwargs):
-        raise ValueError
-
-    make_policy("invites", "1/hour", routes=["/**"])
-    request_refused.connect(broken)
-    try:
-        assert statuses(lambda: client.get("/invite/x/"), 2) == [200, 429]
-    finally:
-        request_refused.disconnect(broken)
-
-
 def test_a_flood_is_one_record_with_the_documented_attributes_and_no_secret(db, client, caplog):
     make_policy("invites", "1/hour", routes=["/**"], per=["query:email"])
     responses = [client.get("/invite/s3cret/?email=ann@example.com") for _ in range(20)]

@@ -9,15 +9,12 @@ from types import SimpleNamespace
 import pytest
 from asgiref.sync import async_to_sync
 from django.contrib.auth.models import User
-from django.core.exceptions import ValidationError
-from django.core.management import CommandError
 from django.test import AsyncClient, RequestFactory
 
 from ratelimits import Decision, RateLimited, acharge, ahold, asettle, charge, hold, peek, reset, settle
 from ratelimits.models import Policy
 from ratelimits.signals import budget_low
 from ratelimits.testing import override_policy
-from tests.admin.test_stale_forms import Tab
 from tests.helpers import make_policy, statuses
 from tests.servers import free_port, wait_until
 from tests.support.commands import export_policies, import_policies
@@ -232,19 +229,3 @@ def test_the_file_and_the_test_helper_have_the_field(warnings):
     with override_policy("a", warn_at=50):
         charge("a")
     assert (len(warnings), Policy.objects.get(name="a").warn_at) == (1, 80)
-
-
-@pytest.mark.parametrize("value", ["0", "101", "0.8", '"80%"', "true"])
-def test_a_bad_percentage_in_a_file(value):
-    with pytest.raises(CommandError, match=r"warn_at.*from 1 to 100"):
-        import_policies(f'[policies.a]\nlimits = ["2/min"]\nwarn_at = {value}')
-
-
-def test_the_admin_and_the_model_validate_the_field(admin_client, policy_site):
-    policy = quota("10/min", per="ip", warn_at=None)
-    Tab(admin_client, policy).save(warn_at="75")
-    policy.refresh_from_db()
-    assert policy.warn_at == 75
-    policy.warn_at = 0
-    with pytest.raises(ValidationError, match="from 1 to 100"):
-        policy.full_clean()

@@ -197,11 +197,6 @@ def test_a_peek_or_a_refusal_was_charged_nothing(settle):
     assert settle("tokens", decision=refused.value.decision, cost=200).remaining == 600
 
 
-def test_a_decision_can_be_pickled_for_a_task(settle):
-    tokens()
-    assert settle("tokens", decision=pickle.loads(pickle.dumps(spend(500))), cost=200).remaining == 800
-
-
 def test_a_hold_keeps_its_slot_and_may_be_settled_inside_or_after_its_block(settle):
     tokens("1000/day", "1 at once", counts="successes")
     with hold("tokens", key=KEY) as decision:

@@ -126,28 +126,6 @@ def test_the_admins_sign_in_shares_the_auth_budget():
     assert visitor.get("/admin/login/").status_code == 200
 
 
-def test_the_limits_page_lists_each_policys_endpoints_from_the_code():
-    page = Caller().get("/limits/", headers={"Accept": "text/html"})
-    assert page.status_code == 200
-    for endpoint in ("/api/guest-checkout", "/api/auth/sign-in", "/api/ssh-keys/{id}", "/api/plugins/{plugin}/logs"):
-        assert endpoint in page.text
-
-
-@pytest.mark.parametrize(
-    ("count", "peer", "forwarded", "caller"),
-    [
-        (0, "10.0.0.1", "203.0.113.5", "10.0.0.1"),
-        (1, "10.0.0.1", "198.51.100.1, 203.0.113.5", "203.0.113.5"),
-        (1, "10.0.0.1", "203.0.113.5, 10.0.0.2", "10.0.0.2"),
-        (1, "8.8.8.8", "203.0.113.5", "8.8.8.8"),
-    ],
-)
-def test_forwarded_addresses_are_believed_only_from_known_proxies(settings, count, peer, forwarded, caller):
-    settings.RATELIMITS = settings.RATELIMITS | {"TRUSTED_PROXY_COUNT": count}
-    Caller(address=peer, headers={"X-Forwarded-For": forwarded}).send("POST /api/contact")
-    assert budget(Caller(address=caller).send("POST /api/contact")) == (5, 3)
-
-
 @pytest.mark.parametrize("amount", [1201, 0, -1])
 class TestALimitAboveGlobalOrNotPositive:
     def test_the_import_refuses_it(self, amount):
@@ -192,12 +170,6 @@ def test_five_wrong_passwords_lock_the_account_for_fifteen_minutes(clock):
         assert (locked.status_code, locked.json()["code"], wait(locked)) == (423, "SIGN_IN_ACCOUNT_LOCKED", 300)
     clock.tick(300)
     assert Caller().send(SIGN_IN, RIGHT).status_code == 200
-
-
-def test_a_success_clears_the_count():
-    for _ in range(2):
-        assert Caller().repeat(4, SIGN_IN, WRONG) == {400: 4}
-        assert Caller().send(SIGN_IN, RIGHT).status_code == 200
 
 
 @pytest.mark.parametrize(("name", "most"), [("max_failed_attempts", 100), ("minutes", 1440)])

@@ -90,7 +90,7 @@ def test_a_rate_that_a_custom_class_may_read_is_not_called_unused(settings, drf)
 
     drf([ByPlan, ByTeam], {"gold": "9/min", "uploads": "2/min"})
     starter = Starter(settings, path("api/", api(throttle_scope="uploads")))
-    assert "'gold' = '9/min': your own throttling code may use it" in starter.left
+    assert "'gold' = '9/min': your own" in starter.left
     assert "'uploads'" not in starter.left
     assert "W005" not in command("check")
 

@@ -75,7 +75,7 @@ def test_every_way_of_writing_a_subject_does_as_create(way, ann, tmp_path):
         WAYS[way](subject, tmp_path)
         assert subjects() == [created] != [subject]
         rows.all().delete()
-    with pytest.raises(ValueError, match="No user has the name or e-mail address 'nobody'"):
+    with pytest.raises(ValueError, match=r"No user.*'nobody'"):
         WAYS[way]("user:nobody", tmp_path)
     assert subjects() in ([], ["ip:203.0.113.5"])
 

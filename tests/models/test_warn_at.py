@@ -3,6 +3,7 @@
 import tomllib
 
 import pytest
+from django.core.exceptions import ValidationError
 from django.core.management import CommandError
 from django.db import connections
 from django.db.migrations.executor import MigrationExecutor
@@ -32,8 +33,10 @@ def test_the_file(written, stored, marks):
 
 
 @pytest.mark.django_db
-@pytest.mark.parametrize("written", ["[50, 101]", "[0]", "[[50]]", "[true]", "[50.0]"])
-def test_a_bad_list(written):
+@pytest.mark.parametrize(
+    "written", ["0", "101", "0.8", '"80%"', "true", "[50, 101]", "[0]", "[[50]]", "[true]", "[50.0]"]
+)
+def test_a_bad_value(written):
     with pytest.raises(CommandError, match=r"warn_at.*from 1 to 100"):
         import_policies(FILE.format(written))
 
@@ -47,6 +50,14 @@ def test_the_admin(admin_client, policy_site):
         page = admin_client.get(f"/admin/ratelimits/policy/{policy.pk}/change/").text
         assert ('value="50, 80, 100"' in page) == isinstance(stored, list)
     assert "[50, 80, 100]" in admin_client.get(f"/admin/ratelimits/policy/{policy.pk}/history/").text
+
+
+@pytest.mark.django_db
+def test_the_model_validates_the_field():
+    policy = make_policy("a", "10/min", per="ip")
+    policy.warn_at = 0
+    with pytest.raises(ValidationError, match="from 1 to 100"):
+        policy.full_clean()
 
 
 @pytest.mark.parametrize("server", ["sqlite", "postgres", "mariadb"])

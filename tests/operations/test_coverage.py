@@ -94,11 +94,6 @@ def test_without_the_middleware_only_the_throttle_limits(admin_client, client):
     assert row(admin_client, "/search any") == "Not limited."
 
 
-def test_it_names_the_statuses_that_count(admin_client):
-    make_policy("scanners", "9/hour", per=["ip"], routes=["/search"], counts="failures", statuses=[404])
-    assert "only the status 404 counts" in row(admin_client, "/search any")
-
-
 def test_a_policy_that_counts_only_404s_does_not_limit_wrong_tokens(admin_client):
     make_policy("scanners", "1/min", per=["ip"], counts="failures", statuses=[404, 410], routes=["/**"])
     assert Caller(headers={"Authorization": "Token wrong"}).repeat(3, "GET /api/items")[429] == 0

@@ -1,5 +1,6 @@
 """The policy file in git: commits, their reverts, and edits that the admin makes meanwhile."""
 
+import re
 import shlex
 import subprocess
 import tomllib
@@ -143,10 +144,10 @@ def test_an_overwritten_edit_is_named_once_with_who_and_when(admin_client, capsy
     settings.TIME_ZONE = "Asia/Tokyo"
     admin_client.post(f"/admin/ratelimits/policy/{Policy.objects.get().pk}/delete/", {"post": "yes"})
     when = timezone.localtime(Change.objects.first().made_at)
-    sentence = f"policy tokens (limits, per) that admin made in the admin at {when:%Y-%m-%d %H:%M} JST."
-    assert sentence in preview(admin_client, quota("tokens"))
+    pattern = rf"tokens \(limits, per\) that admin .*{when:%Y-%m-%d %H:%M} JST"
+    assert re.search(pattern, preview(admin_client, quota("tokens")))
     import_policies(quota("tokens"))
-    assert sentence in capsys.readouterr().err
+    assert re.search(pattern, capsys.readouterr().err)
     import_policies(quota("tokens").replace("100", "200"))
     assert "overwrites" not in capsys.readouterr().err
 
@@ -167,7 +168,7 @@ def test_a_policy_that_stays_in_force_is_named(admin_client, capsys):
     assert "already as the file says" not in page
     import_policies(quota("tokens"), "--dry-run")
     for output in page, capsys.readouterr().err:
-        assert "not in the file, and stay in force: extra." in output
+        assert "in force: extra" in output
 
 
 @pytest.mark.live

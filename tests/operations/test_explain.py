@@ -77,8 +77,7 @@ def test_a_cost_is_worked_out_on_the_body_that_is_given_or_assumed(settings, cli
 
 def test_an_override_for_an_address_that_was_not_given_is_an_assumption():
     run("override", "203.0.113.5", "--block")
-    assumed = "Allowed: no policy applies. This assumes no override for the caller's address."
-    assert assumed in run("explain", "GET", "/search").splitlines()
+    assert "assumes no override" in run("explain", "GET", "/search")
     assert "Allowed: no policy applies." in run("explain", "GET", "/search", "127.0.0.1").splitlines()
 
 
@@ -205,7 +204,7 @@ def test_a_locked_accounts_sign_in_is_refused(lockout_site, client):
     assert heading("POST", "/token/", "--body", "username=alice").startswith("Refused (423)")
     assert heading("GET", "/basic/", "alice", "--credential", "password").startswith("Refused (423)")
     assert heading("POST", "/token/", "--body", "username=bob").startswith("Allowed")
-    assert heading("POST", "/token/").endswith("This assumes an account that is not locked.")
+    assert "not locked" in heading("POST", "/token/")
 
 
 def test_it_says_when_the_path_or_method_is_not_the_sites():

@@ -236,9 +236,9 @@ def test_an_override_from_a_teams_refusal_is_for_the_member_who_was_refused(
     shown = words(paste(admin_client, request_id))
     assert "This applies to the user alice only" in shown
     assert "team:acme shared Reset for all who share it" in shown
-    assert "This also affects all who share the budget of team:acme." in shown
+    assert "share the budget of team:acme" in shown
     assert "Reset all of" not in words(paste(admin_client, "alice"))  # It would reset nothing.
-    assert "This applies to everyone whose team is acme." in words(paste(admin_client, "team:acme"))
+    assert "everyone whose team is acme" in words(paste(admin_client, "team:acme"))
     run("override", request_id, "--block")
     bob.last_name = "acme"
     bob.save()

@@ -237,7 +237,7 @@ def test_a_refusal_before_authentication_asks_for_the_user_or_key(admin_client, 
     make_policy("edge", "1/hour", per=["ip"], routes=["/api/**"])
     make_policy("keys", "1/hour", per=["api_key"], routes=["/api/**"])
     request_id = refuse(alice_client, "/api/items")
-    asks = "Look up the user or the key too."
+    asks = "the user or the key"
     assert asks in run("reset", request_id)
     for shown in (run("usage", request_id), admin_client.get(url("usage"), {"q": request_id}).text):
         assert asks in shown

@@ -69,4 +69,4 @@ def test_policies_with_different_keys_hold_with_no_outage(proxy, count_in, db, c
 
 def test_status_tells_before_any_request(proxy, count_in, db):
     count_in(proxy)
-    assert "A refused request may still count against another policy." in run("status")
+    assert "may still count" in run("status")

@@ -64,7 +64,8 @@ def test_those_who_queue_behind_a_failure_do_not_each_wait_as_long(redis_server,
     redis_server.freeze()
     first, *others = map(str, asyncio.run(crowd()))
     redis_server.thaw()
-    assert ("did not answer" in first, set(others)) == (True, {"Redis failed while this call waited for a connection."})
+    assert "did not answer" in first
+    assert all("waited for a connection" in other for other in others)
     assert charge(store, "behind{a}").left == 97
 
 

@@ -23,8 +23,4 @@ def state(request):
     return JsonResponse({"pid": os.getpid(), **internals.worker_state()})
 
 
-def broken(request):
-    raise RuntimeError("A site's function failed.")
-
-
 urlpatterns = [path("state", state), path("named", ratelimit("named")(page)), path("<kind>/<key>", page)]

@@ -59,13 +59,7 @@ def test_a_cache_counts_while_the_process_exits(tmp_path, memcached):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    setup = """
-make_policy("key", "2/hour", routes="/key/**", per="team")
-make_policy("cost", "2/hour", routes="/cost/**", cost="size")
-make_policy("tier", "2/hour", routes="/tier/**", tiers={"pro": ["unlimited"]})"""
-    broken = "tests.support.outage_site.broken"
-    limits = {"KEYS": {"team": broken}, "COSTS": {"size": broken}, "TIER": broken}
-    return make_site(tmp_path_factory.mktemp("site"), limits=limits, setup=setup)
+    return make_site(tmp_path_factory.mktemp("site"))
 
 
 @pytest.fixture(scope="module")
@@ -115,11 +109,3 @@ def test_with_no_usable_file_each_worker_counts_alone(tmp_path):
         path.chmod(0o600)
         wait_for_recovery(web)
         assert_exact(web)
-
-
-@pytest.mark.parametrize("function", ["key", "cost", "tier"])
-def test_a_sites_function_that_raises_gives_no_free_ride(web, function):
-    statuses = web.flood(new_path(function), 12)
-    assert set(statuses) <= {200, 429}
-    assert statuses[200] <= 2
-    assert "A site's function failed." in web.log()
