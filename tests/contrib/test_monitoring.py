@@ -96,6 +96,7 @@ def test_metrics_add_up_over_workers_and_follow_an_outage(tmp_path, redis_server
         wait_until(lambda: server.get("/api") and scrape(server)["ratelimits_store_down",] == 0)
 
 
+@pytest.mark.quick
 @pytest.mark.live
 def test_one_process_needs_no_folder_and_shows_each_series_before_any_request(tmp_path):
     site = Site(tmp_path, ROOT_URLCONF="own_urls", ALLOWED_HOSTS=["*"])

@@ -163,6 +163,7 @@ def test_a_client_that_waits_for_each_answer_always_finds_its_slot_free(server):
     assert all(caller.has_slot() for _ in range(30))
 
 
+@pytest.mark.quick
 def test_a_slot_comes_back_when_an_asgi_client_leaves_an_async_view(uvicorn):
     caller = Caller(uvicorn)
     caller.connect("/slot/wait_async").close()
@@ -209,6 +210,7 @@ def test_every_key_expires(module_redis, server):
     assert -1 not in expiries
 
 
+@pytest.mark.quick
 def test_parallel_requests_to_an_async_view(server):
     assert server.flood("/async", 20, 20, headers={"X-Caller": uuid.uuid4().hex}) == {200: 5, 429: 15}
 
@@ -238,6 +240,7 @@ def test_parallel_requests_cannot_overshoot_a_count_by_outcome(server, path, sta
     assert (after.status, int(after.headers.get("Retry-After", 0)) > 3000) == (429 if counted else status, counted)
 
 
+@pytest.mark.quick
 def test_the_event_loop_serves_others_while_the_store_is_slow(uvicorn, module_redis):
     caller = Caller(uvicorn)
     with ThreadPoolExecutor(3) as pool:

@@ -11,6 +11,7 @@ from tests.support.lockout import LOCKOUT, MODEL
 pytestmark = pytest.mark.live
 
 
+@pytest.mark.quick
 def test_allauth(tmp_path):
     site = Site(
         tmp_path,

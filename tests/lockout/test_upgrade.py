@@ -44,6 +44,7 @@ STORY = f"""
 """
 
 
+@pytest.mark.quick
 def test_they_still_count(tmp_path):
     site = Site(tmp_path, AUTHENTICATION_BACKENDS=[LOCKOUT, MODEL], ROOT_URLCONF="tests.support.lockout_site")
     assert site.python(STORY) == "423 200 423 423"

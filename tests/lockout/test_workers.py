@@ -84,7 +84,13 @@ def checked(site, password):
 
 
 @pytest.mark.parametrize(
-    ("path", "wrong"), [("/token/", 400), ("/own/", 401), ("/lingering/?write", 401), ("/login/", 200)]
+    ("path", "wrong"),
+    [
+        pytest.param("/token/", 400, marks=pytest.mark.quick),
+        ("/own/", 401),
+        ("/lingering/?write", 401),
+        ("/login/", 200),
+    ],
 )
 def test_fifty_wrong_passwords_at_once_are_five_checks(server, name, path, wrong):
     assert at_once(50, server, name, f"not-{name}", path) == {wrong: 4, 423: 46}
@@ -122,6 +128,7 @@ def test_odd_names(server):
         assert server.request("POST", "/own/", body=body, headers={"Content-Type": "application/json"}).status == 401
 
 
+@pytest.mark.quick
 def test_under_asgi(database, tmp_path, name):
     site = make_site(tmp_path, database)
     with site.uvicorn() as server:

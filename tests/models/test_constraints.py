@@ -29,6 +29,7 @@ def test_a_policy_is_deleted_together_with_its_cap_but_not_without_it():
     assert (Policy.objects.count(), Limit.objects.count()) == (0, 0)
 
 
+@pytest.mark.quick
 @pytest.mark.live
 def test_the_migration_passes_rows_that_break_the_constraint(tmp_path):
     printed = Site(tmp_path).python(

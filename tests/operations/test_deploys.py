@@ -171,6 +171,7 @@ def test_a_policy_that_stays_in_force_is_named(admin_client, capsys):
         assert "in force: extra" in output
 
 
+@pytest.mark.quick
 @pytest.mark.live
 def test_validate_needs_no_database_and_no_store(tmp_path):
     database = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / "missing" / "db.sqlite3")}

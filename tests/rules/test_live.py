@@ -36,6 +36,7 @@ def sql(site, statement):
     site.python(f"from django.db import connection\nconnection.cursor().execute({statement!r})")
 
 
+@pytest.mark.quick
 def test_a_committed_change_is_live_everywhere_after_2_s(tmp_path):
     site = make_site(tmp_path)
     with site.gunicorn(*THREADS, workers=WORKERS) as web:

@@ -69,7 +69,7 @@ def go_through(web, server, failure, workers=WORKERS, budgets=2):
     assert (log.count("has failed"), log.count("is back"), log.count("Traceback")) == (workers, workers, 0), log
 
 
-@pytest.mark.parametrize("way", ways.WAYS)
+@pytest.mark.parametrize("way", [pytest.param(ways.stopped, marks=pytest.mark.quick), *ways.WAYS[1:]])
 def test_limits_hold_through_an_outage(web, server, way):
     go_through(web, server, way(server), budgets=3 if way is ways.stopped else 2)
 

@@ -22,7 +22,17 @@ from tests.support.outages import (
 pytestmark = pytest.mark.live
 
 
-@pytest.mark.parametrize("store", ["local", "django-redis", "RedisCache", "memcached", "postgres", "mariadb"])
+@pytest.mark.parametrize(
+    "store",
+    [
+        pytest.param("local", marks=pytest.mark.quick),
+        pytest.param("django-redis", marks=pytest.mark.quick),
+        "RedisCache",
+        "memcached",
+        "postgres",
+        "mariadb",
+    ],
+)
 def test_1000_requests_from_32_clients_on_4_workers_pass_exactly_100(request, tmp_path, store):
     cache, limits, settings = None, {"TIMEOUT": 20, "LOCAL_PATH": None}, {}
     if store in ("postgres", "mariadb"):
