@@ -133,6 +133,13 @@ class Redis(Server):
         self.client = redis.Redis("127.0.0.1", port, retry=Retry(NoBackoff(), 1))
         self.cache = {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": self.url}
 
+    def is_ready(self):
+        """It opens its ports one by one, and answers only once all are open."""
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port), 30) as probe:
+            probe.sendall(b"PING\r\n")
+            return bool(probe.recv(100))
+        return False
+
     @contextmanager
     def commands(self):
         """Yields a list that, after the block, holds the commands that clients sent during it."""

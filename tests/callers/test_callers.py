@@ -17,7 +17,7 @@ from tests.helpers import make_policy, statuses
 from tests.support.clients import left, token
 from tests.support.commands import run
 
-pytestmark = [pytest.mark.usefixtures("site"), pytest.mark.filterwarnings("ignore:The HMAC key")]
+pytestmark = pytest.mark.usefixtures("site")
 JSON, FORM = "application/json", "application/x-www-form-urlencoded"
 
 

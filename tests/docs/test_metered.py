@@ -129,6 +129,7 @@ def test_calls_to_a_partner_reach_its_rate(billing, clock, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_celery_worker_waits_for_a_near_turn_and_retries_for_a_far_one(module, mailoutbox, monkeypatch):
     def note_retry(reason, **arguments):
         countdowns.append(reason.when)

@@ -246,6 +246,7 @@ def test_customers_are_not_taken_for_scanners(follow):
     assert [each.send("GET /api/messages").status_code for each in customers] == [200, 200]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heading", [*WITH_ROUTES, "init"])
 def test_an_office_behind_one_address_is_never_refused(follow, settings, clock, heading):
     settings.MEDIA_URL = "/uploads/"

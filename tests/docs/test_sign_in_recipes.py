@@ -108,6 +108,7 @@ def test_an_invented_name_gets_the_same_pages(solve):
     assert guess("alice", "192.0.2.1") == guess("nobody", "192.0.2.2")
 
 
+@pytest.mark.slow
 def test_an_address_and_then_the_site_come_under_attack(solve, clock):
     for number in range(10):
         sign_in(f"user{number}", "wrong")

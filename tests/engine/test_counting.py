@@ -10,7 +10,7 @@ from tests.helpers import make_policy, statuses
 from tests.support import views
 from tests.support.clients import T0, left, token, wrong_token
 
-pytestmark = [pytest.mark.usefixtures("site"), pytest.mark.filterwarnings("ignore:The HMAC key")]
+pytestmark = pytest.mark.usefixtures("site")
 JSON = "application/json"
 WRONG = {"headers": {"Authorization": "Token wrong"}}
 WINDOWS = ["rolling", "sliding", "fixed", "calendar", "bucket"]

@@ -268,6 +268,7 @@ def test_counts_that_could_not_be_moved_are_moved_by_migrate(both, change, monke
     assert left() == 7
 
 
+@pytest.mark.slow
 def test_a_long_ledger_is_moved_whole(both, change):
     change("9000/month rolling", durable=False)
     [limit], start = get_rules().policies["quota"].limits, int(time.time() * 1000) - 10**9

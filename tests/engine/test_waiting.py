@@ -154,6 +154,7 @@ def test_a_waiter_gets_what_work_in_progress_gives_back():
         assert waiter.result().allowed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", ["9/min", "1 at once"])
 def test_a_waiter_outlasts_a_short_outage(count_in, redis_server, caplog, limit):
     def work():

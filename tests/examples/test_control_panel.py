@@ -26,6 +26,7 @@ def check_refusal(response, policy, limit, seconds):
     assert (budget(response), wait(response)) == ((limit, 0), seconds)
 
 
+@pytest.mark.slow
 def test_global_covers_every_request_but_the_health_probe():
     visitor = Caller()
     assert visitor.send("GET /no-such-page").status_code == 404

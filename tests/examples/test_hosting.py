@@ -29,6 +29,7 @@ def code(response):
     return response.json()["code"]
 
 
+@pytest.mark.slow
 def test_a_key_has_300_in_five_minutes_and_shows_in_the_headers_only_when_it_refuses(clock):
     assert Caller("alice").repeat(299, DOMAINS) == {200: 299}
     clock.tick(100)
@@ -45,6 +46,7 @@ def test_a_key_has_300_in_five_minutes_and_shows_in_the_headers_only_when_it_ref
     assert alice.repeat(300, DOMAINS) == {200: 300}
 
 
+@pytest.mark.slow
 def test_a_key_has_300_orders_a_minute(clock):
     assert Caller("alice").repeat(299, ORDER) == {200: 299}
     clock.tick(20)
@@ -65,6 +67,7 @@ def test_an_address_has_a_rolling_300_a_minute_for_all_requests(clock):
     assert wait(Caller("carol").drain(1, DOMAINS)) == 11
 
 
+@pytest.mark.slow
 def test_an_address_has_a_rolling_2500_in_fifteen_minutes_for_all_but_orders(clock):
     visitor = Caller()
     for _ in range(8):
@@ -108,6 +111,7 @@ def test_a_lookup_may_have_50_names():
     assert (never.status_code, never["X-RateLimit-Limit"], "Retry-After" in never) == (429, "300", False)
 
 
+@pytest.mark.slow
 def test_a_refused_caller_can_read_the_limits():
     Caller().drain(300, DOMAINS, status=401)
     assert Caller().send("GET /limits/").status_code == 200
@@ -118,6 +122,7 @@ def test_a_malformed_lookup_is_the_views_to_refuse(body):
     assert Caller("alice").send(LOOKUP, body).status_code == 422
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("endpoint", "limit", "seconds", "sibling"),
     [
@@ -167,6 +172,7 @@ def test_the_address_counts_what_an_endpoint_limit_refuses():
     assert budget(alice.send(DOMAINS)) == (300, 284)
 
 
+@pytest.mark.slow
 def test_the_key_counts_what_an_endpoint_limit_refuses():
     assert Caller("alice").repeat(299, CONSOLE) == {200: 10, 429: 289}
     assert code(Caller("alice", ELSEWHERE).drain(1, DOMAINS)) == "API_KEY_RATE_LIMIT_EXCEEDED"

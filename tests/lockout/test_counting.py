@@ -197,6 +197,7 @@ def test_an_odd_name_is_counted(client, name, alice):
     assert lock_status(alice).failures == 0
 
 
+@pytest.mark.slow
 def test_a_flood_of_names_drops_only_invented_ones(client):
     fail(client, 4)
     fail(client, 5, "locked-ghost")

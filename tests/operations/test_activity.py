@@ -227,6 +227,7 @@ def test_what_is_recorded_expires(client, count_in, redis_server):
     assert 0 < min(lifetimes) <= max(lifetimes) < 9 * 86_400
 
 
+@pytest.mark.slow
 def test_a_flood_is_bounded_and_keeps_no_raw_value(client, count_in, redis_server):
     count_in(redis_server)
     make_policy("all", "1/hour", per=["header:x-key"], routes=["/**"])

@@ -263,6 +263,7 @@ def test_files_gzip_and_standard_input_are_merged_by_time(log, everything):
     assert [each["first"] for each in report["policies"]["p"]["callers"]] == ["2030-01-01T12:03:50Z"]
 
 
+@pytest.mark.slow
 def test_a_long_log_may_be_newest_first_and_a_wrong_year_spoils_nothing(log):
     make_policy("p", "1/s", routes=["/plain"], per=["ip"])
     report = replay(log([*map(line, range(30_000, 0, -1)), line(10**9), line(0)]))

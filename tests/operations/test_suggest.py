@@ -92,6 +92,7 @@ def test_too_little_traffic_is_said(suggest, lines):
         suggest(lines)
 
 
+@pytest.mark.slow
 def test_outliers_are_found_among_more_callers_than_are_kept_by_name(suggest):
     passing = [line(n, "11." + ".".join(map(str, n.to_bytes(3)))) for n in range(21_000)]
     text, policies = suggest(calls(ANN, 100, 1) + passing)

@@ -113,6 +113,7 @@ def test_counts_follow_a_slot_that_moves(cluster):
     assert charge(store, key).left == 97
 
 
+@pytest.mark.slow
 def test_a_replica_takes_over_from_the_node_in_the_url(tmp_path):
     with Cluster(tmp_path) as cluster:
         replica = cluster.add_replica(cluster.nodes[0])

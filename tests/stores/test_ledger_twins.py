@@ -207,6 +207,7 @@ def test_charges_that_wait_keep_their_order_and_every_limit(twins, other, seed):
         assert all(not refused or wait <= 1 for refused, _, wait, _, _ in twins.run(start, *late))
 
 
+@pytest.mark.slow
 def test_a_long_ledger_is_settled_anywhere(twins):
     order, dice = Order.of(Rate.parse("10000000/hour")), random.Random(0)
     costs = {twins.run(START + 97 * step, ("k", order))[0][4]: 1 for step in range(700)}
@@ -217,6 +218,7 @@ def test_a_long_ledger_is_settled_anywhere(twins):
         assert twins.run(START + 70_000, ("k", settling))[0][1] == order.amount - sum(costs.values())
 
 
+@pytest.mark.slow
 def test_a_rolling_ledger_is_exact_to_5000_charges_and_never_generous_past_them(twins):
     order = Order.of(Rate.parse("9000/hour"))
     times = [START + 97 * step for step in range(9000)]
@@ -238,6 +240,7 @@ def test_months_end_where_the_calendar_says(twins):
                 assert twins.run(now, (str(now), Order.of(rate)))[0][3] == next_calendar(rate, now)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["min", "hour", "day", "week", "month"])
 def test_the_twins_agree_while_billing_days_come_and_go(twins, unit):
     rate, dice, now = Rate.parse(f"70000/{unit} calendar"), random.Random(unit), START
@@ -281,6 +284,7 @@ def test_a_worker_whose_clock_is_wrong_gains_nothing_on_billing_day(twins, skew)
     assert charge(turn - 5000, turn - 5000) == (7, ms(3, 31))  # A store that has no clock of its own.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "charges", "most"),
     [
@@ -299,6 +303,7 @@ def test_a_budget_is_small_and_expires(twins, redis_server, text, charges, most)
     assert redis_server.client.pttl(f"rl1:{key}") > 0
 
 
+@pytest.mark.slow
 def test_a_smaller_tier_does_not_empty_a_bucket_that_it_shares(twins):
     large, small = Order.of(Rate.parse("100/min bucket")), Order.of(Rate.parse("10/min bucket"))
     passed = 0

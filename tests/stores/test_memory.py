@@ -2,10 +2,13 @@
 
 import sys
 
+import pytest
+
 from ratelimits.stores.memory import MemoryStore
 from tests.support.stores import charge
 
 
+@pytest.mark.slow
 def test_expired_budgets_take_no_memory_and_live_ones_stay():
     now = 1
     store, before = MemoryStore(lambda: now), sys.getallocatedblocks()

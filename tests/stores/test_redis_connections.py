@@ -45,6 +45,7 @@ def test_threads_and_tasks_are_served_in_the_order_that_they_came(redis_server, 
         assert asyncio.run(queue(threads)) == list(range(99, 91, -1))
 
 
+@pytest.mark.slow
 def test_a_long_queue_that_moves_is_no_failure(redis_server, one_connection):
     async def crowd(store):
         return await asyncio.gather(*(acharge(store, "long{a}") for _ in range(70)))
@@ -85,6 +86,7 @@ def test_cancelled_calls_give_their_connections_back(redis_server, one_connectio
     asyncio.run(cancel_at_every_step())
 
 
+@pytest.mark.slow
 def test_sync_code_that_blocks_the_holders_event_loop_gives_up(redis_server, one_connection):
     async def block(store):
         holder = asyncio.create_task(acharge(store, "held{a}"))
@@ -155,6 +157,7 @@ print(100 - verdict.used, charge(store, "key{a}").left)
 """
 
 
+@pytest.mark.slow
 def test_it_counts_without_the_calls_that_windows_lacks(redis_server):
     with Relay(redis_server, delay=0.01) as relay:
         command = [sys.executable, "-c", WITHOUT_UNIX, relay.cache["LOCATION"]]
