@@ -83,6 +83,7 @@ def test_the_way_back_in_from_a_shell(client):
     assert client.get("/back-office/login/").status_code == 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "junk", ["<script>x", "team:<script>x", "\x00", "9" * 5000, "user:pk=" + "9" * 30, "²", "%ff", "::/0"]
 )

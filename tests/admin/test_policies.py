@@ -312,6 +312,7 @@ def test_an_override_that_cannot_reach_an_early_policy_says_so(admin_client):
     assert "No effect: early" in text(admin_client.get(OVERRIDES))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("url", [POLICIES, TIERS, OVERRIDES, "/admin/ratelimits/change/"])
 def test_lists_make_a_constant_number_of_queries(admin_client, django_user_model, url):
     def queries_after_adding(numbers):

@@ -87,6 +87,7 @@ def test_every_field_of_a_policy_takes_the_new_value(admin_client):
 ADD = {"limits__TOTAL_FORMS": 3, "limits__2__amount": 1, "limits__2__period": "s", "limits__2__window": "rolling"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("meanwhile", "typed", "result", "clash"),
     [
@@ -207,6 +208,7 @@ def test_an_unreadable_hidden_field_undoes_nothing_silently(admin_client, opened
     assert limits() == ["600/min"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "junk",
     [{"limits__TOTAL_FORMS": "x"}, {"limits__INITIAL_FORMS": 5}, {"limits__0__id": "x"}, {"limits__0__tier": "\x00"}],

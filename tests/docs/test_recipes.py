@@ -218,6 +218,7 @@ def test_banning_scanners(follow, clock):
         clock.tick(length)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("who", ["anonymous", "anyone"], ids=["as it is", "as it was in 0.2"])
 def test_what_browsers_fetch_bans_nobody(follow, settings, who):
     settings.MEDIA_URL = "/uploads/"
@@ -283,6 +284,7 @@ def test_each_address_in_a_listed_country_has_a_budget(follow):
     assert budget(Caller(address="192.0.2.2", headers={"Cf-Ipcountry": "AQ"}).get("/api/messages")) == (30, 29)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "headers",
     [

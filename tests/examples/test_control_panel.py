@@ -86,6 +86,7 @@ def test_global_counts_what_a_named_policy_refuses():
     assert budget(alice.send("GET /api/servers")) == (1200, 1189)
 
 
+@pytest.mark.slow
 def test_plugins_have_a_budget_each_and_a_named_tier_replaces_the_default():
     alice = Caller("alice")
     alice.drain(6, "POST /api/plugins/backup/reindex")
@@ -108,6 +109,7 @@ def test_five_exports_and_migrations_run_at_once():
     hang_up(*running)
 
 
+@pytest.mark.slow
 def test_three_streams_per_plugin_on_top_of_the_routes_tier():
     alice = Caller("alice")
     streams = [alice.send("GET /api/plugins/backup/logs") for _ in range(3)]
@@ -134,6 +136,7 @@ class TestALimitAboveGlobalOrNotPositive:
             import_policies(f'[policies.strict]\ncapped_by = "global"\nlimits = ["{amount}/60s sliding"]')
         assert budget(Caller().send("POST /api/contact")) == (5, 4)
 
+    @pytest.mark.slow
     def test_the_admin_refuses_it(self, amount, admin_client):
         assert set_amount(admin_client, "strict", amount).context["errors"]
         assert budget(Caller().send("POST /api/contact")) == (5, 4)

@@ -55,6 +55,7 @@ def test_a_key_has_300_orders_a_minute(clock):
     assert Caller("alice", ELSEWHERE).send(DOMAINS).status_code == 200
 
 
+@pytest.mark.slow
 def test_an_address_has_a_rolling_300_a_minute_for_all_requests(clock):
     assert Caller("alice").send(ORDER).status_code == 200
     clock.tick(10.5)
@@ -188,6 +189,7 @@ def test_every_response_has_the_three_headers():
     assert {each["X-RateLimit-Reset"] for each in answers} == {"2030-01-01T12:01:00.000Z"}
 
 
+@pytest.mark.slow
 def test_the_headers_show_the_limit_closest_to_running_out():
     Caller().repeat(295, DOMAINS)
     assert budget(Caller("alice").send(CONSOLE)) == (300, 4)
@@ -218,6 +220,7 @@ def test_a_refusal_is_problem_json():
     }
 
 
+@pytest.mark.slow
 def test_jobs_and_mcp_refuse_with_the_same_headers_and_other_bodies():
     alice = Caller("alice")
     job = alice.drain(300, "GET /api/jobs/1")

@@ -238,6 +238,7 @@ def test_a_file_that_cannot_be_read(tmp_path, content, cause):
         command("import", tmp_path / "p.toml")
 
 
+@pytest.mark.slow
 def test_queries_are_batched():
     def text(amount):
         return "".join(f'[policies.p{n}]\nlimits = ["{amount}/min"]\n' for n in range(300))
@@ -279,6 +280,7 @@ def test_text_gives_a_difference_or_our_error(text):
         assert str(error).replace("\n", "").isprintable()
 
 
+@pytest.mark.slow
 @given(st.dictionaries(st.sampled_from("abcde"), st.lists(st.sampled_from("abcde"), max_size=2)))
 def test_exactly_the_links_in_a_circle_are_faults(settings, links):
     settings.ROOT_URLCONF = urlconf()  # An import looks at every URL, and the admin has many.

@@ -112,6 +112,7 @@ def test_django_valkey_with_its_own_scheme_and_a_password(tmp_path, backend):
         assert counts(open_store(cache | {"OPTIONS": {"PASSWORD": "secret"}}))
 
 
+@pytest.mark.slow
 def test_a_nat_that_resets_idle_connections_causes_no_failure(redis_server, monkeypatch):
     monkeypatch.setattr(connections, "MAX_IDLE_SECONDS", 0.2)
     with Relay(redis_server, forgets_after=0.5) as relay:
@@ -138,6 +139,7 @@ def test_connections_have_keep_alive_and_the_sites_name_and_connect_function(tmp
     assert seen == [(b"shop", True)]
 
 
+@pytest.mark.slow
 def test_the_acl_in_the_docs_is_enough(tmp_path):
     [rule] = [line for line in (ROOT / "docs/stores.md").read_text().splitlines() if line.startswith("ACL SETUSER")]
     with Cluster(tmp_path) as cluster, Redis(tmp_path) as single:
