@@ -42,7 +42,7 @@ class SignInEvent(models.Model):
     route = models.CharField(_("route"), max_length=255, blank=True)
     count = models.IntegerField(_("count"), default=1)
     first_at = models.DateTimeField(_("first"))
-    last_at = models.DateTimeField(_("last"), db_index=True)
+    last_at = models.DateTimeField(_("last"))
 
     objects = SignInEventQuerySet.as_manager()
 
@@ -52,7 +52,9 @@ class SignInEvent(models.Model):
         default_permissions = ("view",)
         indexes = [
             models.Index(fields=["user_pk", "last_at"], name="ratelimits_signin_user"),
-            models.Index(fields=["address", "last_at"], name="ratelimits_signin_address"),
+            # These two have all that the Activity page asks of most rows, so that it need not read the table.
+            models.Index(fields=["address", "last_at", "outcome", "tenant", "user_pk"], name="ratelimits_signin_from"),
+            models.Index(fields=["last_at", "outcome", "tenant", "count"], name="ratelimits_signin_time"),
         ]
 
     def __str__(self) -> str:

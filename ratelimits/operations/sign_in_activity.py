@@ -1,8 +1,9 @@
 """The whole site's sign-ins, from the sign-in log."""
 
 from collections import Counter, defaultdict
+from datetime import datetime
 
-from django.db.models import Q, Sum
+from django.db.models import Q, QuerySet, Sum
 
 from ratelimits.conf import get_conf
 from ratelimits.engine.activity_documents import HOUR
@@ -21,11 +22,15 @@ def is_logged() -> bool:
     return is_on() and get_conf().sign_in_log_days > 0
 
 
-def _tally(hour: int) -> Tally:
+def _events_since(start: datetime) -> QuerySet[SignInEvent]:
+    # This bound comes before that of `current()`, because SQLite searches its index by the first that it finds.
+    return SignInEvent.objects.filter(last_at__gte=start).current()
+
+
+def _tally(start: datetime, end: datetime) -> Tally:
     """A query for each hour is faster than one that works out the hour of each row."""
-    # These bounds come before that of `current()`, because SQLite searches its index by the first that it finds.
-    events = SignInEvent.objects.filter(last_at__gte=as_stored(hour * HOUR), last_at__lt=as_stored((hour + 1) * HOUR))
-    sums = events.current().aggregate(
+    events = _events_since(start).filter(last_at__lt=end)
+    sums = events.aggregate(
         allowed=Sum("count", filter=_SUCCEEDED, default=0), refused=Sum("count", filter=_FAILED, default=0)
     )
     return Tally(**sums)
@@ -36,13 +41,13 @@ class SignInActivity:
 
     def __init__(self, span: Span, most: int | None) -> None:
         self.span = span if span.step == HOUR else SPANS["day"]  # The log has no minutes.
-        self.hours = [(as_stored(hour * HOUR), _tally(hour)) for hour in self.span.numbers()]
+        bounds = [(as_stored(hour * HOUR), as_stored((hour + 1) * HOUR)) for hour in self.span.numbers()]
+        self.hours = [(start, _tally(start, end)) for start, end in bounds]
         self.series = [tally for _start, tally in self.hours]
         self.total = Tally.total(self.series)
 
-        start, _first = self.hours[0]
-        events = SignInEvent.objects.filter(last_at__gte=start).current().exclude(address="")
-        failed = events.filter(_FAILED)
+        start, _end = bounds[0]
+        failed = _events_since(start).filter(_FAILED).exclude(address="")
         failures = failed.values_list("address", "user_pk", "count")[:MOST_EVENTS]
         self.failures = Counter[str]()  # By address.
         tried = defaultdict[str, Counter[str]](Counter)  # By address, then by account. An unknown name's is empty.
@@ -55,7 +60,9 @@ class SignInActivity:
             for address, count in self.failures.most_common(most)
         ]
 
-        succeeded = events.filter(_SUCCEEDED, address__in=failed.values("address"))
+        if first_unread := failed[MOST_EVENTS:].first():  # Older failures would only make the next query slow.
+            failed = _events_since(first_unread.last_at).filter(_FAILED)
+        succeeded = _events_since(start).filter(_SUCCEEDED, address__in=failed.values("address")).exclude(address="")
         successes = succeeded.values_list("user_pk", "address")[:MOST_EVENTS]
         self.is_partial = MOST_EVENTS in (len(failures), len(successes))
         suspects = {}  # By the pair of an account and an address.
