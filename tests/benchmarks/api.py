@@ -1,11 +1,11 @@
-"""``charge()`` beside the plain Python limiters, each returning what is left and when it resets. Then metering."""
+"""``charge()`` beside the plain Python limiters, each returning what is left and when it resets. Then quotas."""
 
 import asyncio
 import itertools
 from datetime import UTC, datetime
 from time import perf_counter_ns
 
-from tests.benchmarks.harness import Contender, print_table, race, site_on_redis
+from tests.benchmarks.harness import ROUNDS, Contender, print_table, race, site_on_redis
 
 
 def team(request):
@@ -72,6 +72,41 @@ def metering():
         ]
 
 
+def quotas():
+    """Pairs of contenders: a quota with usage records, and one with none, since an address is a part of its key."""
+    from ratelimits import acharge, charge
+    from tests.benchmarks.contenders import Traffic, timed
+    from tests.helpers import make_policy
+
+    keys, loop = itertools.cycle(map(str, range(1000))), asyncio.new_event_loop()
+    kinds = {"recorded": ["no_plan"], "unrecorded": ["no_plan", "ip"]}
+
+    def key_for(policy):
+        return next(keys) if policy == "recorded" else (next(keys), "192.0.2.1")
+
+    async def awaited(policy, count):
+        times = []
+        for _ in range(count):
+            started = perf_counter_ns()
+            await acharge(policy, key=key_for(policy))
+            times.append(perf_counter_ns() - started)
+        return times
+
+    for policy, per in kinds.items():
+        make_policy(policy, "100000/month", per=per)
+    yield [
+        Contender("`charge`, outside a request", timed(lambda policy=policy: charge(policy, key=key_for(policy))))
+        for policy in kinds
+    ]
+    yield [
+        Contender("`acharge`, outside a request", lambda n, policy=policy: loop.run_until_complete(awaited(policy, n)))
+        for policy in kinds
+    ]
+    for entry in "middleware", "throttle":
+        policies = [{"limits": ["100000/month"], "per": per} for per in kinds.values()]
+        yield [Traffic().ours(entry, [fields], f"The {entry}, added") for fields in policies]
+
+
 def main():
     hooks = {"KEYS": dict.fromkeys(["team", "no_plan"], f"{__name__}.team"), "PLANS": {"team": f"{__name__}.plan"}}
     with site_on_redis(RATELIMITS=hooks) as (server, _):
@@ -121,6 +156,12 @@ def main():
             rows += [(each.name, each.added, each.p99) for each in contenders]
             Policy.objects.all().delete()
         print_table(("Metering", "Median µs", "p99 µs"), rows)
+
+        rows = []
+        for recorded, unrecorded in quotas():
+            race([recorded, unrecorded], ROUNDS // 3)
+            rows.append((recorded.name, recorded.added, recorded.p99, unrecorded.added, unrecorded.p99))
+        print_table(("Quota", "With records, median µs", "p99 µs", "Without, median µs", "p99 µs"), rows)
 
 
 if __name__ == "__main__":
