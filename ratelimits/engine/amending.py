@@ -9,9 +9,8 @@ from ratelimits.core.decision import Budget
 from ratelimits.core.orders import Action, Order, Window
 from ratelimits.core.policies import LOCAL
 from ratelimits.engine import outages, records
-from ratelimits.engine.record_rows import Correction
 from ratelimits.engine.reporting import follow, peeks_beside
-from ratelimits.engine.resets import peek_at_resets
+from ratelimits.engine.resets import resets_key
 from ratelimits.stores.base import StoreDown, StoreError
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.utils.aio import run_sync
@@ -55,7 +54,7 @@ def amend(budget: Budget, cost: int, *, provisional: bool) -> Amendment:
 
 
 def _leave_in_ended_period(budget: Budget, order: Order, cost: int) -> None:
-    records.correct(budget, order.receipt, Correction(order.old_cost, order.was_provisional, cost))
+    records.correct(budget, order, cost)
     if budget.charge:
         budget.charge.expired_cost += cost
         budget.charge.cost -= cost
@@ -104,9 +103,9 @@ async def _send_to(store: FailoverStore, amendments: list[Amendment], *, aio: bo
         if budget.is_slot:
             continue  # A response's headers show its slot as taken.
         budget.verdict = verdicts[budget.key]
-        if budget.watches_resets and verdicts[peek_at_resets(budget, order)[0]].refused:
+        if budget.watches_resets and verdicts[resets_key(budget.key)].refused:
             final_cost = 0 if order.provisional else order.cost
-            records.correct(budget, order.receipt, Correction(order.old_cost, order.was_provisional, final_cost))
+            records.correct(budget, order, final_cost)
             continue
         if budget.has_periods and order.old_cost and 0 < order.receipt <= now:  # It ended while the order was sent.
             _leave_in_ended_period(budget, order, min(order.cost, order.old_cost))

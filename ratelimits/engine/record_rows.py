@@ -1,9 +1,11 @@
 """Writing figures into `UsageRecord` rows. Times are Unix milliseconds."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from django.conf import settings
@@ -13,7 +15,7 @@ from django.utils import timezone
 
 from ratelimits.core.decision import Budget, as_datetime
 from ratelimits.core.ledger import DAY_MS
-from ratelimits.core.orders import Window
+from ratelimits.core.orders import Order, Window
 from ratelimits.core.rates import billing_period
 from ratelimits.models import UsageRecord
 from ratelimits.utils.clock import now_ms
@@ -24,7 +26,7 @@ CLOCK_ERROR_MS = 50  # Two figures that are nearer in time than this may have co
 _KEEP_DAYS = 400
 _FIRST_MONDAY = datetime(2001, 1, 1, tzinfo=UTC)  # Periods that are counted from here are those of the calendar.
 _UPDATED = ["policy", "customer", "used", "provisional", "limit", "plan", "as_of_ms"]
-_schemas: set[str] = set()  # Those in which this process has written.
+_budget_of = attrgetter("policy_uid", "idents", "period", "resets")
 
 
 class Recording(NamedTuple):
@@ -38,24 +40,18 @@ class Recording(NamedTuple):
     is_in_request: bool
 
 
-class Correction(NamedTuple):
-    old_cost: int
-    was_provisional: bool
-    cost: int  # What the record is to hold of the charge.
-
-
 @dataclass(slots=True)
 class Figure:
     budget: Budget  # As it stood.
     as_of: int
     ends: int
     is_final: bool = False  # Its period has ended or been reset, so the budget could not be looked at again.
-    correction: Correction | None = None  # In place of the budget's verdict.
+    # In place of the budget's verdict, an amendment whose cost is what the record is to hold of the charge.
+    correction: Order | None = None
 
 
 def write(figures: list[Figure]) -> None:
     for schema, group in groupby(figures, lambda figure: figure.budget.recording.schema):
-        _schemas.add(schema)
         with use_schema(schema), transaction.atomic(router.db_for_write(UsageRecord)):
             _write([(figure, _blank_row(figure)) for figure in group])
 
@@ -65,7 +61,7 @@ def _write(pairs: list[tuple[Figure, UsageRecord]]) -> None:
     table = UsageRecord.objects.using(using)
     pairs.sort(key=lambda pair: pair[1].pk)  # All workers lock in one order.
     # A row has to exist to be locked. What is only provisional gets none yet.
-    table.bulk_create([row for figure, row in pairs if _has_use(figure)], ignore_conflicts=True)
+    table.bulk_create([row for figure, row in pairs if _used(figure)], ignore_conflicts=True)
     own = Q(pk__in=[row.pk for _, row in pairs])
     running = Q(idents__in=[row.idents for _, row in pairs], ends__gt=as_stored(now_ms()))
     rows = {row.pk: row for row in table.filter(own | running).select_for_update().order_by("pk")}
@@ -78,29 +74,29 @@ def _write(pairs: list[tuple[Figure, UsageRecord]]) -> None:
             _correct(row, figure.correction)
         elif _is_later(figure, row):
             _set(row, figure, blank)
-            _allow_for_new_billing_day(row, list(rows.values()))
+            if row.period:
+                _allow_for_new_billing_day(row, rows.values())
         changed[row.pk] = row
     unique = ["id"] if connections[using].features.supports_update_conflicts_with_target else None
     table.bulk_create(changed.values(), update_conflicts=True, update_fields=_UPDATED, unique_fields=unique)
 
 
-def _has_use(figure: Figure) -> bool:
+def _used(figure: Figure) -> int:
+    """Without what is provisional."""
     verdict = figure.budget.verdict
-    return bool(figure.correction.cost if figure.correction else verdict.used - verdict.provisional_used)
+    return figure.correction.cost if figure.correction else verdict.used - verdict.provisional_used
 
 
 def _is_later(figure: Figure, row: UsageRecord) -> bool:
     if figure.is_final and abs(figure.as_of - row.as_of_ms) < CLOCK_ERROR_MS:
-        verdict = figure.budget.verdict
-        settled = verdict.used - verdict.provisional_used
-        return (settled, verdict.provisional_used) >= (row.used, row.provisional)  # Settled use mostly grows.
+        # Settled use mostly grows.
+        return (_used(figure), figure.budget.verdict.provisional_used) >= (row.used, row.provisional)
     return figure.as_of >= row.as_of_ms
 
 
 def _set(row: UsageRecord, figure: Figure, blank: UsageRecord) -> None:
-    verdict = figure.budget.verdict
-    row.used = verdict.used - verdict.provisional_used
-    row.provisional = verdict.provisional_used
+    row.used = _used(figure)
+    row.provisional = figure.budget.verdict.provisional_used
     row.as_of_ms = figure.as_of
     row.policy = blank.policy
     row.limit = blank.limit
@@ -109,19 +105,18 @@ def _set(row: UsageRecord, figure: Figure, blank: UsageRecord) -> None:
         row.customer = blank.customer
 
 
-def _correct(row: UsageRecord, correction: Correction) -> None:
+def _correct(row: UsageRecord, correction: Order) -> None:
     """An estimate whose lease had lapsed is no longer among the row's provisional use."""
     uncounted = min(row.provisional, correction.old_cost) if correction.was_provisional else 0
     row.provisional -= uncounted
     row.used = max(row.used - (correction.old_cost - uncounted), 0) + correction.cost
 
 
-def _allow_for_new_billing_day(row: UsageRecord, rows: list[UsageRecord]) -> None:
+def _allow_for_new_billing_day(row: UsageRecord, rows: Iterable[UsageRecord]) -> None:
     """The budget still holds what was used under the old billing day, and no use may be in two records."""
+    taken_at = as_stored(row.as_of_ms)
     for other in rows:
-        is_same_budget = (other.policy_uid, other.idents, other.period) == (row.policy_uid, row.idents, row.period)
-        is_running = other.ends > as_stored(row.as_of_ms)
-        if other is row or not (row.period and is_same_budget and other.resets == row.resets and is_running):
+        if other is row or other.ends <= taken_at or _budget_of(other) != _budget_of(row):
             continue
         if other.ends < row.ends:
             row.used = max(row.used - other.used, 0)
@@ -158,13 +153,8 @@ def as_stored(milliseconds: int) -> datetime:
     return moment if settings.USE_TZ else timezone.make_naive(moment, timezone.get_default_timezone())
 
 
-def delete_old() -> None:
-    for schema in _schemas.copy():
-        _delete_before(schema, now_ms() // DAY_MS - _KEEP_DAYS)
-
-
 @lru_cache(maxsize=10_000)
-def _delete_before(schema: str, day: int) -> None:
+def delete_old(schema: str, today: int) -> None:
     """The cache makes this happen once a day."""
     with use_schema(schema):
-        UsageRecord.objects.filter(ends__lt=as_stored(day * DAY_MS)).delete()
+        UsageRecord.objects.filter(ends__lt=as_stored((today - _KEEP_DAYS) * DAY_MS)).delete()

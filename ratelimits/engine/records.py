@@ -19,8 +19,8 @@ from ratelimits.core.decision import Budget
 from ratelimits.core.ledger import DAY_MS
 from ratelimits.core.orders import Action, Order
 from ratelimits.engine.evaluator import Applies
-from ratelimits.engine.record_rows import CLOCK_ERROR_MS, Correction, Figure, Recording, delete_old, write
-from ratelimits.engine.resets import peek_at_resets
+from ratelimits.engine.record_rows import CLOCK_ERROR_MS, Figure, Recording, delete_old, write
+from ratelimits.engine.resets import peek_at_resets, resets_key
 from ratelimits.models import UsageRecord
 from ratelimits.models.usage import SITE_WIDE
 from ratelimits.rules.policies import LiveLimit
@@ -63,10 +63,13 @@ def note(budget: Budget, now: int, receipt: int) -> None:
         _ask_for(budget, figure)
 
 
-def correct(budget: Budget, receipt: int, correction: Correction) -> None:
-    """A charge has changed after its period ended or was reset, so no verdict will bring its record up to date."""
-    if budget.recording and budget.has_periods and receipt:
-        figure = Figure(budget.snapshot(), now_ms(), receipt, correction=correction)
+def correct(budget: Budget, amendment: Order, cost: int) -> None:
+    """A charge has changed after its period ended or was reset, so no verdict will bring its record up to date.
+
+    ``cost`` is what that record is to hold of it.
+    """
+    if budget.recording and budget.has_periods and amendment.receipt:
+        figure = Figure(budget.snapshot(), now_ms(), amendment.receipt, correction=amendment._replace(cost=cost))
         _corrections.append(figure)
         _ask_for(budget, figure)
 
@@ -85,7 +88,10 @@ def _ask_for(budget: Budget, figure: Figure) -> None:
 
 
 def write_now(budget: Budget) -> None:
-    """Inside the site's transaction it is left to the job, which neither holds rows locked nor is rolled back."""
+    """Inside the site's transaction it is left to the job, which neither holds rows locked nor is rolled back.
+
+    The job looks again in any case, since another worker may be writing a figure of the same moment.
+    """
     figures = [figure for figure in budget.unwritten if not figure.correction]
     budget.unwritten = ()
     using = router.db_for_write(UsageRecord)
@@ -97,7 +103,7 @@ def write_now(budget: Budget) -> None:
 
 def _write_corrections(delay_ms: int = 0) -> None:
     with suppress(IndexError):
-        while not delay_ms or abs(now_ms() - _corrections[0].as_of) >= delay_ms:
+        while abs(now_ms() - _corrections[0].as_of) >= delay_ms:
             figure = _corrections.popleft()
             try:
                 write([figure])
@@ -111,13 +117,15 @@ def flush(correction_delay_ms: int = _CORRECTION_DELAY_MS) -> bool:
     if not (_noted or _corrections):
         return False
     figures = sorted((_noted.pop(place) for place in list(_noted)), key=lambda figure: id(figure.budget.store))
+    schemas = {figure.budget.recording.schema for figure in figures}
     time.sleep(CLOCK_ERROR_MS / 1000)  # So that, on any worker's clock, our look comes after our last verdict.
     try:
         while figures:
             write(list(_look_again(figures[:_BATCH])))
             del figures[:_BATCH]
         _write_corrections(correction_delay_ms)
-        delete_old()
+        for schema in schemas:
+            delete_old(schema, now_ms() // DAY_MS)
     except (StoreError, Error) as error:
         report("Usage records cannot be written yet: %s. They are kept meanwhile.", type(error).__name__)
         for figure in figures:
@@ -138,8 +146,7 @@ def _look_again(figures: list[Figure]) -> Iterator[Figure]:
         verdicts = dict(zip(peeks, answered, strict=True))
         for figure in own:
             budget = figure.budget.snapshot()
-            resets_key, _ = peek_at_resets(budget, budget.order)
-            if now >= figure.ends or verdicts[resets_key].used != budget.resets:
+            if now >= figure.ends or verdicts[resets_key(budget.key)].used != budget.resets:
                 yield replace(figure, is_final=True)
             else:
                 budget.verdict = verdicts[budget.key]

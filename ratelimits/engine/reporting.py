@@ -8,7 +8,7 @@ from ratelimits.core.decision import Budget, Decision
 from ratelimits.core.orders import Entry, Order, Verdict
 from ratelimits.engine import records
 from ratelimits.engine.low_budgets import peeks_at_notes, signal_low, update_notes
-from ratelimits.engine.resets import peek_at_resets
+from ratelimits.engine.resets import peek_at_resets, resets_key
 from ratelimits.utils.aio import run_to_the_end
 from ratelimits.utils.clock import now_ms
 
@@ -22,8 +22,7 @@ def peeks_beside(budget: Budget, order: Order) -> list[Entry]:
 async def follow(budget: Budget, order: Order, verdicts: dict[str, Verdict], now: int, *, aio: bool) -> None:
     """Called once the budget has its verdict on the order."""
     if budget.watches_resets:
-        resets_key, _ = peek_at_resets(budget, order)
-        budget.resets = verdicts[resets_key].used
+        budget.resets = verdicts[resets_key(budget.key)].used
     if budget.origin and order.cost:
         final_cost = order.cost if budget.verdict.receipt and not order.provisional else 0
         old_final_cost = 0 if order.was_provisional else order.old_cost

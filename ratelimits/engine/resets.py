@@ -7,9 +7,13 @@ from ratelimits.core.orders import Action, Entry, Order, Window
 _QUOTA_LIFE = 3650 * DAY_MS  # A quota's number is part of each record's identity, so it must not fall.
 
 
+def resets_key(key: str) -> str:
+    return f"resets:{key}"
+
+
 def count_reset(key: str, order: Order, *, is_quota: bool) -> Entry:
     life = _QUOTA_LIFE if is_quota else order.period + DAY_MS
-    return f"resets:{key}", Order(Action.CHARGE, Window.FIXED, MOST_USED, MOST_USED, life, stage=order.stage)
+    return resets_key(key), Order(Action.CHARGE, Window.FIXED, MOST_USED, MOST_USED, life, stage=order.stage)
 
 
 def peek_at_resets(budget: Budget, order: Order) -> Entry:
@@ -17,4 +21,4 @@ def peek_at_resets(budget: Budget, order: Order) -> Entry:
     is_guard = order.action is Action.AMEND and budget.resets is not None
     capacity = (budget.resets or 0) + 1 if is_guard else MOST_USED
     peek = Order(Action.PEEK, Window.FIXED, 1, capacity, DAY_MS, stage=order.stage, policy=order.policy, shadow=True)
-    return f"resets:{budget.key}", peek
+    return resets_key(budget.key), peek

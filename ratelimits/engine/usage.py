@@ -15,7 +15,7 @@ from ratelimits.core.policies import API_KEY, PLAIN_PARTS
 from ratelimits.core.rates import Rate
 from ratelimits.engine.charges import Charges
 from ratelimits.engine.evaluator import Applies, evaluate, terms
-from ratelimits.engine.limiter import aget_limiter, get_limiter
+from ratelimits.engine.limiter import get_limiter
 from ratelimits.exceptions import PolicyMissing
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.policies import LivePolicy
@@ -43,14 +43,11 @@ def usage(*policies: str, request: Any = None, key: Any = None) -> list[Usage]:
     limiter = get_limiter()
     peeks = _peeks(limiter.rules, policies, request, key)
     now = run_sync(limiter.read(peeks, aio=False))
-    return _report(peeks.budgets, now)
+    found = [_describe(budget, now) for budget in peeks.budgets]
+    return sorted(found, key=lambda each: (each.policy, each.rate.seconds))
 
 
-async def ausage(*policies: str, request: Any = None, key: Any = None) -> list[Usage]:
-    limiter = await aget_limiter()
-    peeks = await sync_to_async(_peeks)(limiter.rules, policies, request, key)
-    now = await limiter.read(peeks, aio=True)
-    return _report(peeks.budgets, now)
+ausage = sync_to_async(usage)
 
 
 class _Viewer(Caller):
@@ -62,7 +59,6 @@ class _Viewer(Caller):
 
 
 def _peeks(rules: RuleSet, names: Collection[str], request: Any, key: Any) -> Charges:
-    """This may load the user and run the site's functions."""
     missing = set(names) - rules.policies.keys()
     if rules.enabled and missing:
         raise PolicyMissing(min(missing))
@@ -115,11 +111,6 @@ def _is_replaced(policy: LivePolicy, own: Collection[LivePolicy], caller: Caller
         and (set(spec.routes) <= set(other.routes) or "/**" in map(str, other.routes))
         for other in (each.spec for each in own if each.name in spec.replaced_by)
     )
-
-
-def _report(budgets: list[Budget], now: int) -> list[Usage]:
-    found = [_describe(budget, now) for budget in budgets]
-    return sorted(found, key=lambda each: (each.policy, each.rate.seconds))
 
 
 def _describe(budget: Budget, now: int) -> Usage:

@@ -26,9 +26,10 @@ from django.views.decorators.debug import sensitive_variables
 
 from ratelimits.conf import get_conf
 from ratelimits.lockout.browsers import password_target
-from ratelimits.lockout.counters import Target, unique_key
+from ratelimits.lockout.counters import Target
 from ratelimits.utils import hooks
 from ratelimits.utils.log import report
+from ratelimits.utils.tenants import user_key
 
 LONGEST_NAME = 1000
 MOST_MATCHES = 20
@@ -46,11 +47,7 @@ def site_backends() -> dict[str, Any]:
 
 def name_fields() -> list[Any]:
     """The user name's field, then the e-mail address's if that is another."""
-    return _name_fields(get_user_model())
-
-
-@cache
-def _name_fields(model: Any) -> list[Any]:
+    model: Any = get_user_model()
     names = dict.fromkeys([model.USERNAME_FIELD, model.get_email_field_name()])
     return [field for name in names for field in model._meta.fields if field.name == name]
 
@@ -64,7 +61,7 @@ def _unknown_account(name: str, *, exact: bool) -> str:
     spelling = name[:LONGEST_NAME] if exact else _tidy(name).casefold()
     # People type passwords into the name field, so the hash's key is not in the database.
     digest = salted_hmac("ratelimits.lockout.accounts", spelling.encode(errors="surrogatepass"), algorithm="sha256")
-    return "name:" + unique_key(digest.hexdigest()[:32])
+    return "name:" + user_key(digest.hexdigest()[:32])
 
 
 def name_accounts(name: str) -> list[str]:

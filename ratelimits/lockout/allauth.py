@@ -17,11 +17,11 @@ from django.utils.module_loading import import_string
 from django.views.decorators.debug import sensitive_variables
 
 from ratelimits.lockout.accounts import name_fields
-from ratelimits.lockout.counters import unique_key
 from ratelimits.stores import get_store
 from ratelimits.stores.base import StoreError
 from ratelimits.utils import hooks
 from ratelimits.utils.log import report
+from ratelimits.utils.tenants import user_key
 
 # allauth's counts: of one login, of one address, and of a user's second-factor codes.
 LOGIN = "login"
@@ -35,7 +35,7 @@ def is_installed() -> bool:
 
 
 def _note_name(count: str, login: str) -> str:
-    text = unique_key(f"{count} {login.lower()}").encode(errors="surrogatepass")
+    text = user_key(f"{count} {login.lower()}").encode(errors="surrogatepass")
     return f"unlock:{salted_hmac('ratelimits.lockout.allauth', text, algorithm='sha256').hexdigest()[:32]}"
 
 

@@ -10,7 +10,7 @@ import re
 import secrets
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NoReturn, Self
@@ -38,6 +38,7 @@ from ratelimits.utils import hooks
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.internals import unwrap
 from ratelimits.utils.log import Quota, logger, report
+from ratelimits.utils.tenants import local_key, user_key
 
 MOST_WAIT_SECONDS = 10.0
 # HTTP and LDAP clients each have classes of their own for these, which do not derive from Python's.
@@ -205,7 +206,7 @@ class Attempt:
     def _log(self, outcome: str, rows: list[Row]) -> None:
         """Once for each account, though a code is counted on two counters of one user."""
         for row in {row.user_pk: row for row in rows}.values():
-            events.add(outcome, Target(row.account, row.user_pk), self._request, self._state)
+            events.add(outcome, row, self._request, self._state)
 
     def _give_up(self) -> None:
         """There is no verdict, so nothing is counted."""
@@ -215,7 +216,7 @@ class Attempt:
             self._guess.apply_outcome(())
 
     def _record_success(self) -> None:
-        user_pk = counters.unique_key(getattr(self.user, "pk", None))
+        user_pk = user_key(getattr(self.user, "pk", None))
         if self._guess:
             self._guess.apply_outcome(())
         for row in self._held:
@@ -224,7 +225,7 @@ class Attempt:
             method = Progress.release if is_anothers else Progress.succeed
             saved_failures = progress.update(row.account, method, self._id, row)
             if saved_failures:
-                self._save(self._save_success, row, saved_failures)
+                saving.save(self._state, self._save_success, row, saved_failures)
         own_rows = [row for row in self._held if row.user_pk == user_pk]
         self._log(Outcome.SUCCEEDED, own_rows)
         if any(row.rule.trust_devices for row in own_rows) and self._state:
@@ -237,25 +238,21 @@ class Attempt:
         new_locks: dict[str, tuple[Row, Failure]] = {}  # By user: a code is on two counters, and may lock both.
         for row in self._held:
             failure = progress.update(row.account, Progress.fail, self._id, row)
-            self._save(self._save_failure, row, failure, now_ms())
+            saving.save(self._state, self._save_failure, row, failure, now_ms())
             if failure.began_lock:
                 new_locks.setdefault(row.user_pk, (row, failure))
             if pruning.is_due(row):
-                self._save(pruning.drop_spent)
+                saving.save(self._state, pruning.drop_spent)
             if failure.locked_until_ms:
                 locks.append((row, failure.locked_until_ms))
         self._log(Outcome.FAILED, self._held)
-        recent.add([Target(row.account, row.user_pk) for row in self._held], self._request)
+        recent.add(self._held, self._request)
         for row, failure in new_locks.values():
             self._log(Outcome.LOCKED, [row])
-            self._save(self._announce_lock, row, failure)
+            saving.save(self._state, self._announce_lock, row, failure)
         if locks:
             row, until_ms = max(locks, key=lambda lock: lock[1])
             raise _locked(row, until_ms)
-
-    def _save(self, write: Callable[..., Any], *args: Any) -> None:
-        """Call ``write`` once the site's transaction has ended."""
-        saving.save(partial(write, *args), self._state)
 
     def _save_success(self, row: Row, failures: int) -> None:
         counters.subtract_failures(row, failures)
@@ -284,7 +281,7 @@ class Attempt:
                 self._address or "no address",
             )
         if row.user_pk and account_locked.has_listeners(SignInCounter):
-            users = get_user_model()._base_manager.filter(pk=str(counters.primary_key(row.user_pk)))
+            users = get_user_model()._base_manager.filter(pk=str(local_key(row.user_pk)))
             with hooks.own_queries(users.db):
                 user = users.first()
             if user is not None:

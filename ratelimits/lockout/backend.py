@@ -20,8 +20,9 @@ from ratelimits.http.state import state_of
 from ratelimits.lockout.accounts import Search, is_possible, site_backends
 from ratelimits.lockout.attempts import Attempt, http_request, unavailable
 from ratelimits.lockout.browsers import password_target
-from ratelimits.lockout.counters import site_connection, unique_key
+from ratelimits.lockout.counters import site_connection
 from ratelimits.utils import hooks
+from ratelimits.utils.tenants import user_key
 
 if sys.version_info >= (3, 14):
     from annotationlib import Format
@@ -151,7 +152,7 @@ class _SignIn:
         if user is None:
             raise PermissionDenied
         pk = getattr(user, "pk", None)
-        if pk is not None and unique_key(pk) not in self._counted_users:
+        if pk is not None and user_key(pk) not in self._counted_users:
             # A backend knows this account by a name that we do not. Its lock holds all the same.
             target = password_target(pk, getattr(user, "password", ""), self._http)
             with Attempt([target], self._http, user) as attempt:

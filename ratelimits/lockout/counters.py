@@ -2,11 +2,10 @@
 
 The two statements of a failed sign-in are SQL, because the ORM has no upsert that adds to the old row and needs two
 queries for the row and the rule.
-
 """
 
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -61,26 +60,9 @@ class Row(NamedTuple):
     snapshot_ms: int | None
 
 
-# Turns a user's primary key, or a name, into text that stands for nobody in any other tenant.
-unique_key = tenants.user_key
-# Turns a counter's ``user_pk`` back into the primary key. It gives None for a user of another tenant.
-primary_key = tenants.local_key
-
-
 def user_target(pk: Any, kind: str = "user") -> Target:
-    key = unique_key(pk)
+    key = tenants.user_key(pk)
     return Target(f"{kind}:{key}", key)
-
-
-def for_this_tenant(write: Callable[[], None]) -> Callable[[], None]:
-    """Make ``write`` run in the present tenant, whenever it is called and on whichever thread."""
-    schema = tenants.current_schema()
-
-    def wrapper() -> None:
-        with tenants.use_schema(schema):
-            write()
-
-    return wrapper
 
 
 def site_connection() -> Any:

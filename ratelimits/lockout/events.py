@@ -20,9 +20,10 @@ from django.utils import timezone
 
 from ratelimits.callers import client_address
 from ratelimits.conf import get_conf
+from ratelimits.engine.activity_documents import HOUR
 from ratelimits.http.state import RequestState, state_of
 from ratelimits.lockout import saving
-from ratelimits.lockout.counters import Target, counters_table, on_conflict, site_connection
+from ratelimits.lockout.counters import Row, Target, counters_table, on_conflict, site_connection
 from ratelimits.models import SignInEvent
 from ratelimits.utils import hooks, tenants
 from ratelimits.utils.caches import BoundedDict
@@ -32,7 +33,6 @@ from ratelimits.utils.log import report
 from ratelimits.utils.threads import Job, after_fork
 
 Outcome = SignInEvent.Outcome
-HOUR_MS = 3_600_000
 # How many sources one process tells apart in an hour, for each outcome.
 MOST_FOR_ACCOUNT = 50
 MOST_FOR_UNKNOWN_NAMES = 1000
@@ -65,7 +65,9 @@ class _Event:
     tenant: str
     user_pk: str
     outcome: str
-    source: Source
+    address: str
+    user_agent: str
+    route: str
     first_at: datetime
     last_at: datetime
     count: int = 1
@@ -77,16 +79,15 @@ _repeats: dict[int, _Event] = {}
 _schemas: set[str] = set()  # Those in which this process has logged.
 
 
-def add(outcome: str, target: Target, request: HttpRequest | None, state: RequestState | None = None) -> None:
+def add(outcome: str, target: Target | Row, request: HttpRequest | None, state: RequestState | None = None) -> None:
     for observe in observers:
         observe(outcome)
     schema = tenants.current_schema()
     _schemas.add(schema)
-    if not job.due:
-        job.ask()
+    job.ask()
     if not get_conf().sign_in_log_days:
         return
-    hour = now_ms() // HOUR_MS
+    hour = now_ms() // HOUR
     tenant = tenants.tenant_suffix()
     account = target.user_pk or target.account
     source, is_repeat = _admit((account, outcome, hour), _source_of(request), MOST_FOR_ACCOUNT)
@@ -97,7 +98,7 @@ def add(outcome: str, target: Target, request: HttpRequest | None, state: Reques
             source = shared
     event_id = row_id(f"{schema} {target.user_pk} {outcome} {hour} {shared}")
     now = timezone.now()
-    event = _Event(event_id, schema, tenant, target.user_pk, outcome, source, now, now)
+    event = _Event(event_id, schema, tenant, target.user_pk, str(outcome), *source, now, now)
     # A test has no job, and may look at the table at once.
     may_wait = outcome == Outcome.SUCCEEDED or (outcome == Outcome.REFUSED and not hooks.under_test)
     if is_repeat and may_wait:
@@ -105,7 +106,7 @@ def add(outcome: str, target: Target, request: HttpRequest | None, state: Reques
     elif outcome == Outcome.UNLOCKED:  # An unlock is a part of the site's transaction.
         _write(event)
     else:
-        saving.save(partial(_write, event), state)
+        saving.save(state, _write, event)
 
 
 def _source_of(request: HttpRequest | None) -> Source:
@@ -156,16 +157,14 @@ def _change(schema: str, change: Callable[[], object]) -> None:
 def _write(event: _Event) -> None:
     _change(event.schema, partial(_upsert, event))
     if hooks.under_test:
-        _delete_old(event.schema, now_ms() // HOUR_MS)
+        _delete_old(event.schema, now_ms() // HOUR)
 
 
 def _upsert(event: _Event) -> None:
     connection = site_connection()
-    values = vars(event) | event.source._asdict()
-    values["outcome"] = str(event.outcome)
+    values = vars(event).copy()
     for name in ("first_at", "last_at"):
         values[name] = connection.ops.adapt_datetimefield_value(values[name])
-    del values["source"]
     with connection.cursor() as cursor:
         cursor.execute(_ADD.format(on_conflict(connection, "id")), values)
 
@@ -175,7 +174,7 @@ def flush() -> None:
         events = list(_repeats.values())
         _repeats.clear()
     for event in events:
-        saving.save(partial(_write, event), None)
+        saving.save(None, _write, event)
 
 
 def flush_before_reading() -> None:
@@ -218,7 +217,7 @@ def delete_for(user_pk: str) -> None:
 def _flush_and_trim() -> None:
     flush()
     for schema in _schemas.copy():
-        saving.save(partial(_delete_old, schema, now_ms() // HOUR_MS), None)
+        saving.save(None, _delete_old, schema, now_ms() // HOUR)
     connections.close_all()
 
 

@@ -178,7 +178,7 @@ def store_name(account: str) -> str:
     return f"sign-in:{salted_hmac('ratelimits.sign-in', account, algorithm='sha256').hexdigest()[:32]}"
 
 
-def _in_store(work: Callable[[Store], T]) -> T:
+def in_store(work: Callable[[Store], T]) -> T:
     """In the first store that answers. The last is this process's memory."""
     for store in all_stores():
         with suppress(StoreError):
@@ -188,7 +188,7 @@ def _in_store(work: Callable[[Store], T]) -> T:
 
 def read(*accounts: str) -> list[Progress]:
     names = [store_name(account) for account in accounts]
-    return [Progress.load(data) for data in _in_store(lambda store: store.read(names))]
+    return [Progress.load(data) for data in in_store(lambda store: store.read(names))]
 
 
 def update(account: str, method: Callable[..., T], *args: Any) -> T:
@@ -203,7 +203,7 @@ def update(account: str, method: Callable[..., T], *args: Any) -> T:
         calls.append((progress, method(progress, *args)))
         return json.dumps(vars(progress)).encode()
 
-    _in_store(lambda store: store.edit(store_name(account), edit, KEEP_SECONDS))
+    in_store(lambda store: store.edit(store_name(account), edit, KEEP_SECONDS))
     progress, result = calls[-1]
     last_saves[account] = (progress.saves, progress.saved_ms)
     return result

@@ -7,8 +7,9 @@ from django.contrib.auth import get_user_model
 from django.db import router
 from django.db.models import Q
 
-from ratelimits.lockout.counters import Row, all_counters, counters_table, primary_key
+from ratelimits.lockout.counters import Row, all_counters, counters_table
 from ratelimits.utils.clock import now_ms
+from ratelimits.utils.tenants import local_key
 
 # Names that match no account: this many locked ones are kept, and as many that are not.
 MOST_UNKNOWN = 10_000
@@ -34,9 +35,9 @@ def prune() -> int:
     model: Any = get_user_model()
     users = model._base_manager.using(router.db_for_write(model))
     all_keys = all_counters().exclude(user_pk="").values_list("user_pk", flat=True).distinct()
-    keys = [key for key in all_keys if primary_key(key)]  # Other tenants' users are not in this table.
+    keys = [key for key in all_keys if local_key(key)]  # Other tenants' users are not in this table.
     for start in range(0, len(keys), _CHUNK):
-        chunk = {primary_key(key): key for key in keys[start : start + _CHUNK]}
+        chunk = {local_key(key): key for key in keys[start : start + _CHUNK]}
         present = {str(pk) for pk in users.filter(pk__in=chunk).values_list("pk", flat=True)}
         gone = [key for pk, key in chunk.items() if pk not in present]
         dropped += all_counters().filter(user_pk__in=gone).delete()[0]

@@ -5,6 +5,7 @@ A background job sends them, or every failure on the site would queue for one ke
 """
 
 from collections import Counter, deque
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,17 +14,16 @@ from django.http import HttpRequest
 from ratelimits.callers import client_address
 from ratelimits.core.ledger import MOST_USED
 from ratelimits.core.orders import Action, Order, Window
-from ratelimits.lockout.counters import Target, unique_key
-from ratelimits.lockout.events import HOUR_MS
-from ratelimits.lockout.progress import store_name
-from ratelimits.stores import all_stores
-from ratelimits.stores.base import StoreError
+from ratelimits.engine.activity_documents import HOUR
+from ratelimits.lockout.counters import Row, Target
+from ratelimits.lockout.progress import in_store, store_name
 from ratelimits.utils import hooks
 from ratelimits.utils.aio import run_sync
+from ratelimits.utils.tenants import user_key
 from ratelimits.utils.threads import Job, after_fork
 
 _BATCH = 25
-_PEEK = Order(Action.PEEK, Window.ROLLING, MOST_USED, MOST_USED, HOUR_MS)
+_PEEK = Order(Action.PEEK, Window.ROLLING, MOST_USED, MOST_USED, HOUR)
 _unsent: deque[str] = deque(maxlen=100_000)  # The name of a count, for each failure that it is to have.
 
 
@@ -34,18 +34,18 @@ class RecentFailures:
     site: int = 0
 
 
-def _names(targets: list[Target], request: HttpRequest | None) -> list[str]:
+def _names(targets: Sequence[Target | Row], request: HttpRequest | None) -> list[str]:
     """Those of the site's count, the address's, and each account's."""
     address = client_address(request).caller if request else ""
     accounts = {f"account {target.user_pk or target.account}" for target in targets}
-    return [unique_key("site"), f"address {address}", *accounts]
+    return [user_key("site"), f"address {address}", *accounts]
 
 
-def add(targets: list[Target], request: HttpRequest | None) -> None:
+def add(targets: list[Row], request: HttpRequest | None) -> None:
     _unsent.extend(_names(targets, request))
     if hooks.under_test:
         flush()
-    elif not job.due:
+    else:
         job.ask()
 
 
@@ -67,13 +67,10 @@ def flush() -> None:
 
 
 def _run(orders: list[tuple[str, Order]]) -> list[int]:
-    """In the first store that answers. Returns what each count holds."""
+    """Returns what each count holds."""
     entries = [(store_name(name), order) for name, order in orders]
-    for store in all_stores():
-        with suppress(StoreError):
-            _, verdicts = run_sync(store.run(entries, False))
-            return [verdict.used for verdict in verdicts]
-    return [0] * len(orders)
+    _, verdicts = in_store(lambda store: run_sync(store.run(entries, False)))
+    return [verdict.used for verdict in verdicts]
 
 
 job = Job("recent failures", 0.1, flush)

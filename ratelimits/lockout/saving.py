@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from django.db import Error, connections
 
 from ratelimits.http.state import RequestState
-from ratelimits.lockout.counters import for_this_tenant, site_connection
-from ratelimits.utils import hooks
+from ratelimits.lockout.counters import site_connection
+from ratelimits.utils import hooks, tenants
 from ratelimits.utils.log import report
 from ratelimits.utils.threads import Job, after_fork
 
@@ -19,17 +20,19 @@ MOST_TRIES = 900  # One a second, for 15 minutes.
 @dataclass(eq=False)
 class _Write:
     run: Callable[[], None]
+    schema: str  # The tenant in which it runs, on whichever thread.
     connection: Any  # The one whose transaction it waits for.
     tries: int = 0
 
 
 _waiting: list[_Write] = []
+discard = _waiting.clear
 
 
-def save(write: Callable[[], None], state: RequestState | None) -> None:
+def save(state: RequestState | None, write: Callable[..., None], *args: Any) -> None:
     """Call ``write`` as soon as this thread is outside a transaction."""
     connection = site_connection()
-    pending = _Write(for_this_tenant(write), connection)
+    pending = _Write(partial(write, *args), tenants.current_schema(), connection)
     if not hooks.in_transaction(connection):
         _run(pending)
         return
@@ -51,14 +54,11 @@ def save_waiting() -> None:
         _run_waiting([write for write in _waiting.copy() if write.connection is connection and not write.tries])
 
 
-def discard() -> None:
-    _waiting.clear()
-
-
 def _run(write: _Write) -> bool:
     """False if the database has refused it. It is then tried again later."""
     try:
-        write.run()
+        with tenants.use_schema(write.schema):
+            write.run()
     except Error:
         report("A sign-in's count cannot be saved yet. The store keeps it meanwhile.", exc_info=True)
         write.tries += 1

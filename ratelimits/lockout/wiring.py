@@ -27,10 +27,11 @@ from ratelimits.lockout.accounts import site_backends
 from ratelimits.lockout.attempts import Attempt, http_request
 from ratelimits.lockout.backend import first_with_sessions
 from ratelimits.lockout.browsers import password_target
-from ratelimits.lockout.counters import site_connection, unique_key
+from ratelimits.lockout.counters import site_connection
 from ratelimits.lockout.service import clear_counts, is_on, is_wired
 from ratelimits.utils import hooks
 from ratelimits.utils.log import report
+from ratelimits.utils.tenants import user_key
 
 _patches = ExitStack()
 
@@ -104,7 +105,7 @@ def _user_saved(instance: Any, created: bool, **kwargs: Any) -> None:
 
 
 def _user_deleted(instance: Any, **kwargs: Any) -> None:
-    events.delete_for(unique_key(instance.pk))
+    events.delete_for(user_key(instance.pk))
 
 
 def _unlocking(password_changed: Callable[..., None]) -> Any:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from hashlib import blake2b
 from secrets import token_hex
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from zlib import crc32
 
 from django.conf import settings
@@ -21,10 +21,8 @@ from django.utils.module_loading import import_string
 from django.utils.translation import gettext_noop
 
 from ratelimits.core.translation import Translatable
-from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreDown, StoreError
+from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreDown, StoreError, T
 from ratelimits.utils.clock import now_ms
-
-T = TypeVar("T")
 
 LOCK_SECONDS = 600  # Only to tidy up: whoever waits for an abandoned lock breaks it long before.
 _LONGEST_QUEUE_SECONDS = 3.0

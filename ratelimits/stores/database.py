@@ -6,20 +6,18 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from django.db import connections
 from django.utils.translation import gettext_noop
 
 from ratelimits.core.translation import Translatable
 from ratelimits.stores import short_ledger
-from ratelimits.stores.base import Change, LastSeen, LockingStore, StoreError
+from ratelimits.stores.base import Change, LastSeen, LockingStore, StoreError, T
 from ratelimits.stores.database_queue import Call, CallQueue
 from ratelimits.stores.database_table import ABSENT, SWEEP_ROWS, MySQLTable, PostgresTable, Row, Table
 from ratelimits.utils.clock import next_minute
 from ratelimits.utils.threads import Job
-
-T = TypeVar("T")
 
 TABLES = {"postgresql": PostgresTable, "mysql": MySQLTable}
 SWEEP_EVERY = 60.0

@@ -5,16 +5,14 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from django.core.cache import caches
 
-from ratelimits.stores.base import FORMAT, Change, LastSeen
+from ratelimits.stores.base import FORMAT, Change, LastSeen, T
 from ratelimits.stores.cache import CacheStore, Conflict, Overran, held_locks, only_bytes
 from ratelimits.stores.memcached_protocol import ABSENT, Client, Item
 from ratelimits.utils.clock import now_ms
-
-T = TypeVar("T")
 
 _MAX_CONNECTIONS = 16
 _CLOCK_TRUSTED_MS = 500

@@ -1,16 +1,13 @@
 """Counts in a dictionary, on a clock that the caller keeps."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from django.utils.translation import gettext_noop
 
 from ratelimits.core import ledger
 from ratelimits.core.orders import Entry
 from ratelimits.core.translation import Translatable
-from ratelimits.stores.base import Answer, Change, LockingStore
-
-T = TypeVar("T")
+from ratelimits.stores.base import Answer, Change, LockingStore, T
 
 _NOTHING = None, 0
 _FEWEST_SWEPT = 10_000

@@ -7,18 +7,15 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 from weakref import WeakSet
 
 from django.utils.translation import gettext_noop
 
 from ratelimits.core.translation import Translatable
-from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreDown
+from ratelimits.stores.base import FORMAT, Change, LockingStore, StoreDown, T
 from ratelimits.stores.sqlite_file import inode, parts, prepare
-from ratelimits.utils.clock import next_minute, now_ms
+from ratelimits.utils.clock import is_within, next_minute, now_ms
 from ratelimits.utils.log import logger
-
-T = TypeVar("T")
 
 _BUSY_SECONDS = 2.0
 _DAMAGED = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_IOERR_SHORT_READ")
@@ -104,8 +101,7 @@ class LocalStore(LockingStore):
         with self._lock:
             self._give_up_if_failed(failures)
             try:
-                was_just_checked = 0 <= time.monotonic() - self._checked_at < 1
-                if self._cursor and not was_just_checked:
+                if self._cursor and not is_within(1, self._checked_at):
                     self._checked_at = time.monotonic()
                     if self._current_inodes() != self._inodes:
                         # Other processes have moved on to a new file, or soon will.
