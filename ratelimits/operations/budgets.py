@@ -7,6 +7,7 @@ from itertools import product
 
 from django.utils.timesince import timesince
 from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy
 
 from ratelimits.callers.caller import UNKNOWN, Caller
 from ratelimits.core.decision import as_datetime, whole_seconds
@@ -29,6 +30,13 @@ from ratelimits.utils.aio import run_sync
 # The cache store locks each key of a call in turn, and all within one timeout.
 BATCH = 25
 _MOST_BANS = 5000
+_BASES = {
+    BLOCK: gettext_lazy("blocked"),
+    EXEMPT: gettext_lazy("exempt"),
+    RATE: gettext_lazy("own rate"),
+    PLAN: gettext_lazy("the plan's own limits"),
+    UNKNOWN: gettext_lazy("tier unknown"),
+}
 
 Pairs = list[tuple[LivePolicy, str]]  # Policies, each with the idents of a budget.
 
@@ -103,10 +111,7 @@ class Gauge:
 def terms_in_words(held: Terms) -> str:
     if held.basis == TIER:
         return (_("tier %s") if held.limits else _("unlimited in tier %s")) % held.tier
-    if held.basis == PLAN:
-        return _("the plan's own limits")
-    words = {BLOCK: _("blocked"), EXEMPT: _("exempt"), RATE: _("own rate"), UNKNOWN: _("tier unknown")}
-    return words.get(held.basis, "")
+    return str(_BASES.get(held.basis, ""))
 
 
 class Stores:

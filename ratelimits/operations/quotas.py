@@ -14,7 +14,7 @@ from django.utils.translation import gettext as _
 from ratelimits.callers.caller import Caller
 from ratelimits.callers.plans import UNKNOWN_PLAN
 from ratelimits.core.errors import InvalidValue, quote
-from ratelimits.engine.evaluator import terms
+from ratelimits.engine.evaluator import plans_for, terms
 from ratelimits.engine.record_rows import as_stored
 from ratelimits.models import UsageRecord
 from ratelimits.operations.activity import subjects_of, user_names
@@ -112,12 +112,11 @@ class QuotaUsage:
         customer.subjects = subjects_of(policy, record.idents, ChainMap(names, users))
         if record.ends <= self._now:
             return
-        idents = record.idents.split(",")
-        if any(caller.plan(name, idents[position]) is UNKNOWN_PLAN for name, position in policy.plans.items()):
+        if any(plan is UNKNOWN_PLAN for plan in plans_for(policy, caller, record.idents)):
             return
         held = terms(policy, caller, record.idents)
         customer.plan = held.tier or terms_in_words(held)
         customer.limit = 0 if held.basis == BLOCK else None
-        if held.longest:
-            customer.gauge = Gauge(policy, record.idents, held.longest, held)
+        if longest := held.longest:
+            customer.gauge = Gauge(policy, record.idents, longest, held)
             customer.limit = customer.gauge.capacity

@@ -2,6 +2,7 @@
 
 import csv
 from datetime import UTC, datetime
+from unittest.mock import patch
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
@@ -156,3 +157,16 @@ def test_readable_keys_must_be_from_keys(configure, value):
     configure(READABLE_KEYS=value)
     with pytest.raises(ImproperlyConfigured, match=r"READABLE_KEYS.*from KEYS"):
         charge("tokens", key="acme")
+
+
+def test_the_csv_translates_nothing_for_each_customer():
+    def translations():
+        with patch("django.utils.translation._trans.gettext", side_effect=str) as gettext:
+            rows()
+        return gettext.call_count
+
+    charge("tokens", key="acme")
+    rows()  # The first run imports modules, which translate too.
+    for_one = translations()
+    charge("tokens", key="small co")
+    assert translations() == for_one
