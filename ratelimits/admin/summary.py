@@ -7,7 +7,7 @@ from django.utils.translation import gettext as _
 from ratelimits.core import policies as fields
 from ratelimits.models.policies import stored_policies
 from ratelimits.operations.coverage import part_in_words, whom_it_counts
-from ratelimits.operations.policy_effects import Reach, covers_unknown_paths, policy_effects
+from ratelimits.operations.policy_effects import covers_unknown_paths, policy_effects, reach_of
 from ratelimits.rules.policies import LivePolicy
 
 _MOST_IN_SENTENCE = 5
@@ -17,7 +17,7 @@ _IN_EVERY_REQUEST = ("ip", "user_or_ip", "route")
 def summary(pk: int) -> str:
     """With all of its endpoints where they are many, and then whatever is amiss."""
     spec = next(fields.parse_policy(name, row.fields)[0] for name, row in stored_policies().items() if row.pk == pk)
-    rows = Reach.of([spec]).endpoints[spec.name]
+    rows = reach_of([spec]).by_policy[spec.name]
     places, in_admin = [str(row) for row in rows if not row.in_admin], [str(row) for row in rows if row.in_admin]
     if len(in_admin) > _MOST_IN_SENTENCE:
         in_admin = [_("%d pages of the admin") % len(in_admin)]

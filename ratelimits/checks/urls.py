@@ -12,7 +12,7 @@ from ratelimits.conf import has_middleware
 from ratelimits.core.errors import quote
 from ratelimits.core.policies import OFF, PolicySpec
 from ratelimits.operations.coverage import limits_itself
-from ratelimits.operations.policy_effects import Reach, missing_url_parts, stray_routes
+from ratelimits.operations.policy_effects import missing_url_parts, reach_of, stray_routes
 from ratelimits.utils.urlconf import Endpoint, decorated, named_policies
 
 
@@ -21,13 +21,13 @@ def check_against_urls(specs: Mapping[str, PolicySpec]) -> Findings:
         if name not in specs:
             yield from _missing(name, endpoints)
     live = {name: spec for name, spec in specs.items() if spec.mode != OFF}
-    reach = Reach.of(live.values())
+    reach = reach_of(live.values())
     for effect in stray_routes(reach):
         yield checks.Warning(effect, hint="Correct or remove the route.", id="ratelimits.W014")
     for effect in missing_url_parts(live.values(), reach):
         yield checks.Warning(effect, id="ratelimits.W008")
     for name, spec in live.items() if not has_middleware() else ():
-        covered = [row.endpoint for row in reach.endpoints[name]]
+        covered = [row.endpoint for row in reach.by_policy[name]]
         if (spec.routes or covered) and not any(map(limits_itself, covered)):
             yield checks.Warning(
                 f"Policy {quote(name)} is not enforced: none of its views has PolicyThrottle or @ratelimit.",

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from uuid import UUID
 from django.apps import apps
 from django.conf import settings
 from django.http import HttpRequest
-from django.urls import resolve
+from django.urls import ResolverMatch, resolve
 from django.utils import translation
 from django.utils.text import get_text_list
 from django.utils.translation import gettext as _
@@ -69,6 +69,7 @@ _SAMPLE_CALLERS = {NONE: (None, None), SESSION: ("1", None), TOKEN: ("1", "key")
 Counting = dict[str, set[LivePolicy]]  # By sample caller, the policies that count it.
 # Each credential, with the enforced policies that may count a caller who sends it.
 Callers = tuple[tuple[str, Policies], ...]
+Places = list[tuple[Endpoint, str]]  # Endpoints, each with its path or a part of it.
 
 
 class Covered(NamedTuple):
@@ -134,6 +135,7 @@ class Covered(NamedTuple):
 
 class Coverage(NamedTuple):
     rows: list[Covered]
+    by_policy: defaultdict[str, list[Covered]]
     stray_routes: list[tuple[LivePolicy, Route]]  # They match no URL.
     missing: dict[str, list[str]]  # Policies that do not exist, with the paths of the views that name them.
 
@@ -225,9 +227,19 @@ def _site_keys(policy: LivePolicy) -> set[str]:
     return {part for part in policy.parts if part not in fields.PLAIN_PARTS and ":" not in part}
 
 
-def _counting(rules: RuleSet, policies: Policies) -> Counting:
+def matcher_of(specs: Iterable[fields.PolicySpec]) -> Matcher:
+    """For policies that need not have been saved."""
+    return Matcher({spec.name: LivePolicy(0, "", spec) for spec in specs}, Conf())
+
+
+def bare_rules(matcher: Matcher) -> RuleSet:
+    """With no settings and no overrides, so that none of the site's functions is called."""
+    return RuleSet(Conf(), matcher, Overrides(b""), policies=matcher.policies)
+
+
+def _counting(matcher: Matcher, policies: Policies) -> Counting:
     """Ask the evaluator about each sample caller. A key function may or may not find a value, so both are tried."""
-    caller = Caller(rules)
+    caller = Caller(bare_rules(matcher))
     caller.request = HttpRequest()  # With no request, a policy's `who` would not be asked.
     every_part = {part: "sample" for policy in policies for part in policy.parts}
     site_keys = {frozenset(_site_keys(policy)) for policy in policies}
@@ -257,32 +269,51 @@ def _cover(endpoint: Endpoint, method: str, matched: Policies, counting: Countin
 
 @lru_cache(maxsize=1)
 def coverage(matcher: Matcher) -> Coverage:
-    """A matcher lasts as long as the policies and the URLs do."""
-    # With no settings and no overrides, none of the site's functions is called.
-    rules = RuleSet(Conf(), matcher, Overrides(b""), policies=matcher.policies)
-    counting = cache(partial(_counting, rules))  # Many endpoints have the same policies.
-    found, strays = _places(matcher)
-    rows: dict[tuple[str, tuple[str, ...]], Covered] = {}
-    for endpoint, path in found:
+    """Of the whole site. A matcher lasts as long as the policies and the URLs do."""
+    return find_coverage(matcher)
+
+
+def find_coverage(matcher: Matcher, only: set[str] | None = None) -> Coverage:
+    """With ``only``, the rows that none of those policies can be in are left out, which saves most of the time."""
+    counting = cache(partial(_counting, matcher))  # Many endpoints have the same policies.
+    places, strays = _places(matcher)
+    named = named_policies()
+    if only is not None:
+        naming = {endpoint for name in only for endpoint in named.get(name, ())}
+        paths = {path for endpoint, path in places if endpoint in naming or only & _routed(matcher, endpoint, path)}
+        places = [(endpoint, path) for endpoint, path in places if path in paths]
+    distinct: dict[tuple[str, tuple[str, ...]], Covered] = {}
+    for endpoint, path in places:
         by_policies = defaultdict(list)
         for method in endpoint.methods or _ANY_METHOD:
-            match = RouteMatch(matcher, request := endpoint.pretend_request(method, path))
+            request = endpoint.pretend_request(method, path)
+            match = RouteMatch(matcher, request)
             if match.likely_names:  # A view that picks its scope at run time is taken to pick its usual one.
                 match = RouteMatch(matcher, request, match.likely_names)
             matched = match.policies if has_middleware() or limits_itself(endpoint, method) else ()
             by_policies[_cover(endpoint, method, matched, counting(matched))].append((method, match))
         for (policies, callers), alike in by_policies.items():
-            methods = tuple(method for method, _match in alike)
-            row = Covered(endpoint, path, () if methods == _ANY_METHOD else methods, alike[0][1], policies, callers)
-            rows.setdefault((path, row.methods), row)  # Format suffixes repeat a path.
-    named = named_policies().items()
-    missing = {name: [each.path for each in endpoints] for name, endpoints in named if name not in matcher.policies}
-    return Coverage(sorted(rows.values(), key=lambda row: (row.in_admin, row.path, row.methods)), strays, missing)
+            methods, matches = zip(*alike, strict=True)
+            row = Covered(endpoint, path, () if methods == _ANY_METHOD else methods, matches[0], policies, callers)
+            distinct.setdefault((path, row.methods), row)  # Format suffixes repeat a path.
+    rows = sorted(distinct.values(), key=lambda row: (row.in_admin, row.path, row.methods))
+    by_policy = defaultdict(list)
+    for row in rows:
+        for policy in row.policies:
+            by_policy[policy.name].append(row)
+    missing = {name: [each.path for each in named[name]] for name in named if name not in matcher.policies}
+    return Coverage(rows, by_policy, strays, missing)
 
 
-def _places(matcher: Matcher) -> tuple[list[tuple[Endpoint, str]], list[tuple[LivePolicy, Route]]]:
+def _routed(matcher: Matcher, endpoint: Endpoint, path: str) -> set[str]:
+    """The names of the policies that have a route to this place, for any method."""
+    paths = endpoint.paths(path, ResolverMatch(endpoint.view, (), {}))
+    return {name for _route, name in matcher.routes.find(METHODS, paths, endpoint.url_names)}
+
+
+def _places(matcher: Matcher) -> tuple[Places, list[tuple[LivePolicy, Route]]]:
     """Each endpoint with its path, then the parts of them that routes single out; and the routes that match none."""
-    found: list[tuple[Endpoint, str]] = []
+    found: Places = []
     reached: set[Route] = set()
 
     def add(endpoint: Endpoint, path: str) -> None:

@@ -1,7 +1,6 @@
 """The public page of limits. It tells of enforced policies only, and of no override or admin URL."""
 
 import json
-import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +19,7 @@ from ratelimits.core.decision import Budget, Decision, Refusal
 from ratelimits.core.orders import Verdict
 from ratelimits.http.headers import add_headers, refusal_response
 from ratelimits.models import LockoutRule
-from ratelimits.operations.coverage import Covered, coverage, covers_site, whom_it_counts
+from ratelimits.operations.coverage import Covered, coverage, covers_site, sample_paths, whom_it_counts
 from ratelimits.operations.simulation import pretend_request
 from ratelimits.responses import Responder, iso_time
 from ratelimits.rules.loading import RuleSet
@@ -55,15 +54,12 @@ def as_page(rules: RuleSet) -> str:
 
 
 def _context(rules: RuleSet) -> dict[str, Any]:
-    rows = coverage(rules.matcher).rows
-    covered = defaultdict(list)
-    for row in rows:
-        for policy in row.policies:
-            covered[policy].append(row)
+    found = coverage(rules.matcher)
     public = {}
     for policy in rules.policies.values():
-        outside = [row for row in covered[policy] if not row.in_admin]
-        is_for_code = not (covered[policy] or policy.spec.routes)
+        covered = found.by_policy[policy.name]
+        outside = [row for row in covered if not row.in_admin]
+        is_for_code = not (covered or policy.spec.routes)
         if policy.enforced and (outside or is_for_code):
             public[policy] = outside
     names = {policy.name for policy in public}
@@ -72,7 +68,7 @@ def _context(rules: RuleSet) -> dict[str, Any]:
     for policy, endpoints in public.items():
         # Saying "every endpoint" is shorter than the list, and gives away no URL that was never published.
         if covers_site(policy.spec):
-            endpoints = [row for row in rows if not row.in_admin and policy not in row.policies]
+            endpoints = [row for row in found.rows if not row.in_admin and policy not in row.policies]
             lead = _("It covers every endpoint but:") if endpoints else _("It covers every endpoint.")
         else:
             lead = _("It covers:") if endpoints else ""
@@ -129,7 +125,7 @@ class _Sample:
         self.responder = responder
         self.policies = dict.fromkeys(place.policy for place in places)
         policy, method, path = max(places, key=lambda place: place.policy.spec.show_in_headers)
-        self.request = pretend_request(method, re.sub(r"\{[\w-]+\}|\*\*", "1", path))
+        self.request = pretend_request(method, sample_paths(path)[0])
         limit = policy.limits[0]
         wait = min(limit.rate.seconds or 1, 30) * 1000
         self.budget = Budget(policy.spec, limit.rate, "", limit.order, verdict=Verdict(used=1, reset_at=_NOW + wait))

@@ -20,9 +20,10 @@ from ratelimits.core.subjects import Subject
 from ratelimits.engine.evaluator import deciding_override
 from ratelimits.models import Override, Policy, Tier
 from ratelimits.models.overrides import USER_KEY, find_user, timestamp
+from ratelimits.operations.coverage import coverage
 from ratelimits.operations.identity import Identity, PretendCaller, identify, typed_key
 from ratelimits.operations.overrides import in_words
-from ratelimits.operations.policy_effects import Reach, dropped_rates, rates_in_words
+from ratelimits.operations.policy_effects import dropped_rates, rates_in_words, reach_of
 from ratelimits.operations.wider_policies import known_terms, most_allowed, rates_of, tighter_policies
 from ratelimits.rules.cache import get_cache, get_rules
 from ratelimits.rules.loading import RuleSet
@@ -157,11 +158,14 @@ def _unknown_key(typed: str) -> str:
 
 
 def _blocks_operator(override: Override, row: Row, rules: RuleSet, request: Any) -> str:
-    policy, few_pages = None, ""
+    policy = None
+    few_pages = ""
     if override.policy:
-        if not (policy := rules.policies.get(override.policy.name)) or not policy.enforced:
+        policy = rules.policies.get(override.policy.name)
+        if not (policy and policy.enforced):
             return ""
-        if not (pages := [row for row in Reach.of([policy.spec]).endpoints[policy.name] if row.in_admin]):
+        pages = [each for each in reach_of([policy.spec]).by_policy[policy.name] if each.in_admin]
+        if not pages:
             return ""
         few_pages = ", ".join(map(str, pages)) if len(pages) <= _MOST_NAMED else ""
     where = few_pages or _("the admin and its sign-in page")
@@ -227,6 +231,7 @@ def _limit_changes(override: Override, pk: int, before: PretendCaller, after: Pr
         effects.insert(0, _("No policy is chosen, so this rate is for all policies. To change only one, choose it."))
     held = _("Policy %(policy)s covers these requests too, and still allows this caller only %(rates)s.")
     for policy, rates in raised.items():
-        for name, allowed in tighter_policies(policy, rates, after, is_signed_in=bool(after.who.user)):
+        found = coverage(after.rules.matcher)
+        for name, allowed in tighter_policies(found, policy, rates, after, is_signed_in=bool(after.who.user)):
             effects.append(held % {"policy": name, "rates": rates_in_words(allowed)})
     return effects

@@ -1,10 +1,8 @@
 """What a valid change to policies and tiers will do that its author may not expect, in sentences."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
-from typing import NamedTuple
 
 from django.db.models import Count
 from django.utils import timezone
@@ -12,41 +10,40 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ratelimits.callers.caller import Caller
-from ratelimits.conf import Conf, has_middleware
+from ratelimits.conf import has_middleware
 from ratelimits.core.policies import ENFORCE, PolicySpec, parse_policy
 from ratelimits.core.rates import Rate
 from ratelimits.core.routes import REST, Route
 from ratelimits.models import Override, Policy, Tier
 from ratelimits.models.policies import stored_policies
-from ratelimits.operations.coverage import COLON_ARGUMENT, SECOND_ROUTE, SESSION, Covered, coverage, covers_site
+from ratelimits.operations.coverage import (
+    COLON_ARGUMENT,
+    SECOND_ROUTE,
+    SESSION,
+    Coverage,
+    Covered,
+    bare_rules,
+    covers_site,
+    find_coverage,
+    matcher_of,
+)
 from ratelimits.operations.groups import group_names
 from ratelimits.operations.history import Difference
 from ratelimits.operations.wider_policies import tighter_policies
-from ratelimits.rules.loading import RuleSet
-from ratelimits.rules.matching import Matcher
-from ratelimits.rules.overrides import Overrides
-from ratelimits.rules.policies import LivePolicy
+from ratelimits.rules.overrides import BLOCK
 from ratelimits.utils.urlconf import Endpoint, all_endpoints, named_policies
 
 _MOST_SUGGESTIONS = 50  # Each compares a route with every URL of the site.
 _REQUESTS_TO_UNDO = 10  # Signing in to the admin, opening a policy and saving it takes about this many.
 _PAGES_TO_UNDO = {"admin:index", "admin:ratelimits_policy_changelist", "admin:ratelimits_policy_change"}
 
+Specs = list[PolicySpec]
 
-class Reach(NamedTuple):
-    """By policy, what it covers when it is on and nothing replaces it."""
 
-    endpoints: defaultdict[str, list[Covered]]
-    stray_routes: list[tuple[str, Route]]
-
-    @staticmethod
-    def of(specs: Iterable[PolicySpec]) -> "Reach":
-        policies = {spec.name: LivePolicy(0, "", replace(spec, mode=ENFORCE, replaced_by=())) for spec in specs}
-        found, endpoints = coverage(Matcher(policies, Conf())), defaultdict(list)
-        for row in found.rows:
-            for policy in row.policies:
-                endpoints[policy.name].append(row)
-        return Reach(endpoints, [(policy.name, route) for policy, route in found.stray_routes])
+def reach_of(specs: Iterable[PolicySpec]) -> Coverage:
+    """What each of these policies covers when it is on and nothing replaces it."""
+    matcher = matcher_of(replace(spec, mode=ENFORCE, replaced_by=()) for spec in specs)
+    return find_coverage(matcher, only=set(matcher.policies))
 
 
 def covers_unknown_paths(spec: PolicySpec) -> bool:
@@ -63,39 +60,37 @@ def dropped_rates(old: Iterable[Rate], new: Collection[Rate]) -> list[Rate]:
 
 
 def change_effects(differences: Sequence[Difference]) -> list[str]:
-    """Of a policy, only what the change brings about: what was so before has been named then."""
-    changed = [each for each in differences if each.model is Policy and each.after]
-    before = [parse_policy(each.name, each.before)[0] for each in changed if each.before]
-    after = [parse_policy(each.name, each.after)[0] for each in changed]
-    effects = [*policy_effects(after, before), *_lifted_blocks(changed)]
-    if changed:
-        # An import has been saved by now and a form has not, so both states start from the policies that it leaves.
-        rows = [each for each in differences if each.model is Policy]
-        touched = {name for each in rows for name in (each.name, each.before.get("name"))}
+    effects = []
+    policies = [each for each in differences if each.model is Policy]
+    if changed := [each for each in policies if each.after]:
+        before = [parse_policy(each.name, each.before)[0] for each in changed if each.before]
+        after = [parse_policy(each.name, each.after)[0] for each in changed]
+        touched = {each.before.get("name", each.name) for each in policies}
         others = [parse_policy(name, row.fields)[0] for name, row in stored_policies().items() if name not in touched]
-        held_before = set(_tiers_held_down(others + before))
-        effects += [each for each in _tiers_held_down(others + after) if each not in held_before]
+        effects += _only_new(policy_effects, before, after)
+        effects += _lifted_blocks(changed)
+        effects += _only_new(_tiers_held_down, others + before, others + after)
     tiers = {each.name: each.after["groups"] for each in differences if each.model is Tier and each.after}
-    return effects + list(missing_groups(tiers))
+    return [*effects, *missing_groups(tiers)]
 
 
-def policy_effects(specs: Collection[PolicySpec], before: Collection[PolicySpec] = ()) -> list[str]:
-    if not specs:
-        return []
-    reach, old = Reach.of(specs), Reach.of(before) if before else Reach(defaultdict(list), [])
-    named_then = set(_surprises(before, old))
-    reach = reach._replace(stray_routes=[each for each in reach.stray_routes if each not in old.stray_routes])
-    return [*stray_routes(reach), *(each for each in _surprises(specs, reach) if each not in named_then)]
+def _only_new(find_effects: Callable[[Specs], Iterator[str]], before: Specs, after: Specs) -> list[str]:
+    """What was so before the change has been named then."""
+    effects = list(find_effects(after))
+    known = set(find_effects(before)) if effects else ()
+    return [each for each in effects if each not in known]
 
 
-def _surprises(specs: Collection[PolicySpec], reach: Reach) -> Iterator[str]:
+def policy_effects(specs: Specs) -> Iterator[str]:
+    reach = reach_of(specs)
     named = named_policies()
+    yield from stray_routes(reach)
     for spec in specs:
-        if not (reach.endpoints[spec.name] or covers_unknown_paths(spec)) and (spec.routes or spec.name not in named):
+        if not (reach.by_policy[spec.name] or covers_unknown_paths(spec)) and (spec.routes or spec.name not in named):
             effect = _("Policy %s covers no URL, so it limits nothing unless the site's code uses it by name.")
             yield effect % spec.name
         yield from missing_url_parts([spec], reach)
-        yield from _keeping_staff_out(spec, reach.endpoints[spec.name])
+        yield from _keeping_staff_out(spec, reach.by_policy[spec.name])
         for tier, rates in spec.tiers.items():
             if dropped := dropped_rates(spec.limits, rates):
                 effect = _(
@@ -114,18 +109,19 @@ class _InTier(Caller):
         return self.tier_name, ""
 
 
-def _tiers_held_down(specs: Iterable[PolicySpec]) -> Iterator[str]:
-    policies = {spec.name: LivePolicy(0, "", spec) for spec in specs}
-    caller = _InTier(RuleSet(Conf(), Matcher(policies, Conf()), Overrides(b""), policies=policies))
+def _tiers_held_down(specs: Specs) -> Iterator[str]:
+    matcher = matcher_of(specs)
+    found = find_coverage(matcher, only={spec.name for spec in specs if spec.tiers})
+    caller = _InTier(bare_rules(matcher))
     effect = _(
         "Policy %(policy)s gives tier %(tier)s %(rates)s, but policy %(other)s covers these requests too, "
         "and allows that tier only %(allowed)s."
     )
-    for policy in policies.values():
+    for policy in matcher.policies.values():
         for tier, rates in policy.spec.tiers.items():
             caller.tier_name = tier
             values = {"policy": policy.name, "tier": tier, "rates": rates_in_words(rates)}
-            for other, allowed in tighter_policies(policy, rates, caller, is_signed_in=True):
+            for other, allowed in tighter_policies(found, policy, rates, caller, is_signed_in=True):
                 yield effect % (values | {"other": other, "allowed": rates_in_words(allowed)})
 
 
@@ -141,10 +137,10 @@ def _keeping_staff_out(spec: PolicySpec, rows: list[Covered]) -> Iterator[str]:
         yield effect % {"policy": spec.name, "rates": rates_in_words(tight)}
 
 
-def stray_routes(reach: Reach) -> Iterator[str]:
+def stray_routes(reach: Coverage) -> Iterator[str]:
     endpoints = list(all_endpoints())
-    for number, (name, route) in enumerate(reach.stray_routes if endpoints else ()):
-        values = {"policy": name, "route": route}
+    for number, (policy, route) in enumerate(reach.stray_routes if endpoints else ()):
+        values = {"policy": policy.name, "route": route}
         effect = _("The route “%(route)s” of policy %(policy)s matches no URL of this site.") % values
         yield f"{effect} {_advice(route, endpoints) if number < _MOST_SUGGESTIONS else ''}".rstrip()
 
@@ -173,10 +169,10 @@ def _advice(route: Route, endpoints: list[Endpoint]) -> str:
     return _("Write {name} for a part of the path that varies.") if COLON_ARGUMENT.search(route.path) else ""
 
 
-def missing_url_parts(specs: Iterable[PolicySpec], reach: Reach) -> Iterator[str]:
+def missing_url_parts(specs: Iterable[PolicySpec], reach: Coverage) -> Iterator[str]:
     """Of the policies that cover a URL. Code that uses any other gives the values itself."""
     for spec in specs:
-        rows = reach.endpoints[spec.name]
+        rows = reach.by_policy[spec.name]
         for name in (part.removeprefix("url:") for part in spec.per if part.startswith("url:") and rows):
             in_route = any(route.position(name) is not None for route in spec.routes)
             if not in_route and not any(_takes(row.endpoint, name) for row in rows):
@@ -196,17 +192,16 @@ def _takes(endpoint: Endpoint, argument: str) -> bool:
 
 
 def _lifted_blocks(changed: Iterable[Difference]) -> Iterator[str]:
-    enforced = [each for each in changed if each.before.get("mode") == ENFORCE != each.after["mode"]]
-    stopped = {each.before.get("name", each.name) for each in enforced}
-    blocks = Override.objects.filter(action=Override.Action.BLOCK).exclude(expires_at__lte=timezone.now())
+    stopped = [each for each in changed if each.before.get("mode") == ENFORCE != each.after["mode"]]
+    names = [each.before.get("name", each.name) for each in stopped]
+    blocks = Override.objects.filter(action=BLOCK, policy__name__in=names).exclude(expires_at__lte=timezone.now())
     for name, count in blocks.order_by("policy__name").values_list("policy__name").annotate(Count("pk")):
-        if name in stopped:
-            effect = ngettext(
-                "Policy %(policy)s stops being enforced, and so the %(count)d block under it blocks nothing.",
-                "Policy %(policy)s stops being enforced, and so the %(count)d blocks under it block nothing.",
-                count,
-            )
-            yield effect % {"policy": name, "count": count}
+        effect = ngettext(
+            "Policy %(policy)s stops being enforced, and so the %(count)d block under it blocks nothing.",
+            "Policy %(policy)s stops being enforced, and so the %(count)d blocks under it block nothing.",
+            count,
+        )
+        yield effect % {"policy": name, "count": count}
 
 
 def missing_groups(tiers: dict[str, list[str]]) -> Iterator[str]:

@@ -248,8 +248,8 @@ class ImportPlan:
         new_names = {old: new for new, old in document.old_names.items() if new in added and old in self.uids}
         for old, new in new_names.items():
             self.uids[new] = self.uids.pop(old)
-        last_changes = _last_changes()
-        for name in document.policies:
+        last_changes = _last_changes() if added else {}
+        for name in added:
             if name in self.uids or name not in last_changes:
                 continue
             change = last_changes[name]

@@ -6,7 +6,7 @@ from math import inf
 from ratelimits.callers.caller import Caller
 from ratelimits.core.rates import Rate
 from ratelimits.engine.evaluator import terms
-from ratelimits.operations.coverage import NONE, WRONG, coverage
+from ratelimits.operations.coverage import NONE, WRONG, Coverage
 from ratelimits.operations.identity import UNKNOWN_ADDRESS
 from ratelimits.rules.policies import LiveLimit, LivePolicy, Terms
 
@@ -26,15 +26,14 @@ def known_terms(policy: LivePolicy, caller: Caller) -> Terms:
 
 
 def tighter_policies(
-    policy: LivePolicy, rates: Sequence[Rate], caller: Caller, *, is_signed_in: bool
+    found: Coverage, policy: LivePolicy, rates: Sequence[Rate], caller: Caller, *, is_signed_in: bool
 ) -> Iterator[tuple[str, list[Rate]]]:
     """Each policy that counts all that this one does and allows less than ``rates``, with what it does allow."""
-    rules = caller.rules
-    samples = {sample for row in coverage(rules.matcher).rows for sample in row.callers}
-    together = [set(each) for credential, each in samples if not (is_signed_in and credential in (NONE, WRONG))]
-    with_policy = [each for each in together if policy in each]
-    wider = set.intersection(*with_policy) - {policy} if with_policy else set()
-    if cap := rules.policies.get(policy.spec.capped_by):
+    samples = {sample for row in found.by_policy[policy.name] for sample in row.callers}
+    left_out = (NONE, WRONG) if is_signed_in else ()
+    together = [set(each) for credential, each in samples if policy in each and credential not in left_out]
+    wider = set.intersection(*together) - {policy} if together else set()
+    if cap := caller.rules.policies.get(policy.spec.capped_by):
         wider.add(cap)
     for other in sorted(wider, key=lambda each: each.name):
         allowed = rates_of(known_terms(other, caller).limits)

@@ -1,10 +1,12 @@
 import re
 from datetime import timedelta
 from html import unescape
+from unittest.mock import patch
 
 import pytest
 from django.contrib.auth.models import Permission
 from django.db.models import F
+from django.http import HttpRequest
 
 import ratelimits
 from ratelimits.models import Change, LockoutRule, Override, Policy, Tier
@@ -157,3 +159,12 @@ def test_a_policy_in_use_stays_and_no_file_is_mentioned(admin_client):
     assert "<li>Policy 'wide' cannot be deleted: it has overrides (1). Delete them first.</li>" in policy_page
     tier_page = unescape(admin_client.get(link(latest(name="pro"))).text)
     assert "<li>Tier 'pro' cannot be deleted: policy 'api' has limits for it. Remove them.</li>" in tier_page
+
+
+def test_a_revert_tries_only_the_urls_that_it_concerns(admin_client):
+    file = 'tiers.pro = {}\npolicies.p = {routes = "/api/items", limits = "9/s", tiers.pro = "20/s"}'
+    import_policies(file)
+    import_policies(file.replace("9/s", "1/s"))
+    with patch.object(HttpRequest, "__init__", autospec=True, side_effect=HttpRequest.__init__) as made_up:
+        shown(admin_client, latest())
+    assert 0 < made_up.call_count < 30  # The admin alone has more URLs than that.
