@@ -11,7 +11,7 @@ from django.db import connection, connections
 from django.db.backends.signals import connection_created
 from django.test import Client
 from freezegun import freeze_time
-from hypothesis import HealthCheck
+from hypothesis import HealthCheck, find, strategies
 from hypothesis import settings as hypothesis_settings
 from playwright.sync_api import expect, sync_playwright
 from rest_framework.throttling import SimpleRateThrottle
@@ -57,6 +57,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
+    # At its first run Hypothesis looks for what refers to its random generator, and would not see a frozen object.
+    find(strategies.none(), lambda value: True)
     gc.freeze()  # Or each full collection walks all the imported modules and collected tests again.
     gc.set_threshold(20_000)
 

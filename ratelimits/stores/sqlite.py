@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 from django.utils.translation import gettext_noop
 
@@ -82,6 +82,8 @@ class LocalStore(LockingStore):
                 self._inodes[:-1] = self._current_inodes()[:-1]  # The log and its index exist only now.
                 if self.path and self._database:  # SQLite has made its log, in our group and not the database's.
                     prepare(self.path, self._database)
+                # Python warns of a connection that is collected while open. Exit handlers may still count, though.
+                finalize(cursor, connection.close).atexit = False
                 return cursor
 
     def _close(self) -> None:

@@ -47,6 +47,8 @@ def digest(stream):
 class Renaming(MultiPartParser):
     def parse(self, *args):
         parsed = super().parse(*args)
+        for file in parsed.files.values():
+            file.close()
         return DataAndFiles({"email": parsed.data["eMail"]}, {})
 
 

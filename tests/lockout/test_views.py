@@ -98,7 +98,7 @@ class TestTransactionsOutsideARequest:
         with transaction.atomic():
             if writes_first:
                 Group.objects.create(name="before")
-            savepoint = transaction.savepoint()
+            savepoint = transaction.get_connection().savepoint()
             with suppress(KeyError), transaction.atomic():
                 authenticate(username="alice", password="wrong")
                 Group.objects.create(name="inner")

@@ -24,6 +24,8 @@ from tests.servers import AS_ROOT, wait_until
 from tests.support.stores import charge, order
 
 SITE, STRANGER, COLLEAGUE, GROUP = 60_001, 60_002, 60_003, 60_004
+# Some of these tests fork while other threads run, as a site's server may, to see that the store survives it.
+pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 needs_root = pytest.mark.skipif(not AS_ROOT, reason="Only root can act as other users.")
 
 
