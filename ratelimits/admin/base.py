@@ -26,6 +26,8 @@ class BaseInline(TabularInline):  # type: ignore[type-arg]
 
 
 class BaseAdmin(ModelAdmin):  # type: ignore[type-arg]
+    list_title: Any = None  # In place of Django's "Select ... to change".
+
     class Media:
         css = {"all": ["ratelimits/policies.css"]}
         js = ["ratelimits/forms.js"]
@@ -35,17 +37,21 @@ class BaseAdmin(ModelAdmin):  # type: ignore[type-arg]
 
     def get_changelist_instance(self, request: HttpRequest) -> Any:
         changelist = super().get_changelist_instance(request)
+        changelist.title = self.list_title or changelist.title
         self.prepare_rows(list(changelist.result_list))
         warn_of_proxies(request)
         return changelist
 
-    def own_page(self, request: HttpRequest, template: str, title: str, context: dict[str, Any]) -> TemplateResponse:
-        """For a template that extends ``admin/ratelimits/page.html``."""
+    def render(self, request: HttpRequest, template: str, context: dict[str, Any]) -> TemplateResponse:
         request.current_app = self.admin_site.name
         context = self.admin_site.each_context(request) | context
+        return TemplateResponse(request, f"admin/ratelimits/{template}", context)
+
+    def own_page(self, request: HttpRequest, template: str, title: str, context: dict[str, Any]) -> TemplateResponse:
+        """For a template that extends ``admin/ratelimits/page.html``."""
         context |= {"title": title, "opts": self.opts, "media": self.media}
         context |= {"original": title, "has_view_permission": True}  # For the admin's own breadcrumbs.
-        return TemplateResponse(request, f"admin/ratelimits/{template}", context)
+        return self.render(request, template, context)
 
 
 def warn_of_proxies(request: HttpRequest) -> None:

@@ -118,6 +118,13 @@ class AmountField(forms.IntegerField):
             return super().to_python(value)
 
 
+class LimitForm(forms.ModelForm):  # type: ignore[type-arg]
+    class Meta:
+        field_classes = {"amount": AmountField, "burst": AmountField}
+        labels = {"period": _("Per (min, hour, day…)")}
+        widgets = {"period": forms.TextInput({"size": 10})}
+
+
 class LimitFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
     natural_key = ("tier", "period")  # By these a limit is known again after an import has given it a new key.
     limits: Sequence[Limit] = ()  # All that the policy will have, once they are valid.

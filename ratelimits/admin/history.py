@@ -38,20 +38,18 @@ from ratelimits.utils.times import time_with_zone
 _ROW_KEY = re.compile(r"[0-9]{1,18}")
 _USER = re.compile(rf'{USER_KEY}[^\s":]+')
 _FIELD = re.compile(r"^\w+(?=: )", re.MULTILINE)
-_KINDS = {
-    "policy": _("Policy"),
-    "tier": _("Tier"),
-    "override": _("Override"),
-    "lockoutrule": _("Lockout rule"),
-    "signincounter": _("Account"),
-}
 
 
-def _in_words(values: str, kind: str, users: Mapping[str, str]) -> str:
-    """The lines of a `Difference`, with the fields' labels and the users' names."""
-    fields = apps.get_model("ratelimits", kind)._meta.get_fields() if kind in _KINDS else ()
+def _with_labels(values: str, kind: str) -> str:
+    """The lines of a `Difference`, with the fields' labels in place of their names."""
+    fields = apps.get_model("ratelimits", kind)._meta.get_fields()
     labels = {field.name: str(getattr(field, "verbose_name", field.name)) for field in fields}
-    return _USER.sub(lambda key: users[key[0]], _FIELD.sub(lambda name: labels.get(name[0], name[0]), values))
+    return _FIELD.sub(lambda name: labels.get(name[0], name[0]), values)
+
+
+def _with_users(text: str, shown: Mapping[str, str]) -> str:
+    """With the users' names in place of their keys."""
+    return _USER.sub(lambda key: shown[key[0]], text)
 
 
 def _describe(changes: Iterable[Any]) -> None:
@@ -66,8 +64,8 @@ def _describe(changes: Iterable[Any]) -> None:
         else:
             change.who = shown[change.author].removeprefix("user:")
         change.how = (gettext("%s by import") if change.imported else "%s") % change.get_action_display()
-        change.name = _USER.sub(lambda key: shown[key[0]], change.name)
-        change.values = _in_words(change.values, change.kind, shown)
+        change.name = _with_users(change.name, shown)
+        change.values = _with_users(_with_labels(change.values, change.kind), shown)
 
 
 def _undo_link(change: Change, site: admin.AdminSite) -> str:
@@ -95,8 +93,7 @@ class HistoryAdmin(BaseAdmin):
 
     def read_values(self, rows: Any) -> dict[Any, Values]:
         """By primary key, what the database holds for the rows of a queryset."""
-        names = [field.name for field in self.opts.concrete_fields if field.editable and not field.primary_key]
-        return {values.pop("pk"): values for values in rows.values("pk", *names)}
+        return {row.pk: model_to_dict(row, exclude=["id"]) for row in rows}
 
     def _saved(self, *pks: Any) -> Any:
         return self.model._default_manager.using(primary_database()).filter(pk__in=pks)
@@ -108,7 +105,8 @@ class HistoryAdmin(BaseAdmin):
     def recording(self, request: HttpRequest, queryset: Any) -> Iterator[None]:
         """Keep in the history whatever the block does to these rows."""
         with one_change():
-            rows, before = list(queryset), self.read_values(queryset)
+            rows = list(queryset)
+            before = self.read_values(queryset)
             yield
             after = self.read_values(self._saved(*before))
             changes = [(row.pk, Difference.of(row, before[row.pk], after.get(row.pk, {}))) for row in rows]
@@ -151,14 +149,15 @@ class HistoryAdmin(BaseAdmin):
             # A form that holds just what is saved, as after a double click, can undo nothing.
             if (lines or clashes) and not Page.of(*bound).holds_the_same(now):
                 request.ratelimits_stale = True
-                changes = _in_words(lines, obj._meta.model_name, shown_subjects(_USER.findall(lines))).splitlines()
+                users = shown_subjects(_USER.findall(lines))
+                changes = _with_users(_with_labels(lines, obj._meta.model_name), users).splitlines()
                 context |= {"stale": True, "changed_meanwhile": changes, "clashes": clashes}
         return context
 
-    def _shown_values(self, obj: Any) -> Values:
+    def _shown_values(self, obj: Any) -> Any:
         """The row's values as they come back from a page. The lockout rule has them before it is first saved."""
-        values: Values = json.loads(json.dumps(self._values_of(obj) or model_to_dict(obj, exclude=["id"]), default=str))
-        return values
+        values = self._values_of(obj) or model_to_dict(obj, exclude=["id"])
+        return json.loads(json.dumps(values, default=str))
 
     def get_form(self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:
         form = super().get_form(request, obj, change, **kwargs)
@@ -205,23 +204,13 @@ class HistoryAdmin(BaseAdmin):
         return super().history_view(request, object_id, context | (extra_context or {}))
 
 
-class KindFilter(admin.SimpleListFilter):
-    title = _("type")
-    parameter_name = "kind"
-
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
-        return list(_KINDS.items())
-
-    def queryset(self, request: HttpRequest, queryset: Any) -> Any:
-        return queryset.filter(kind=self.value()) if self.value() in _KINDS else queryset
-
-
 class ChangeAdmin(BaseAdmin):
     """Every change, deletions and unlocks too. Nobody can edit it."""
 
-    list_display = ["time", "who", "how", "what", "name", "difference", "undo"]
+    list_title = _("History")
+    list_display = ["time", "who", "how", "kind", "name", "difference", "undo"]
     list_display_links = None
-    list_filter = [KindFilter, "action"]
+    list_filter = ["kind", "action"]
     search_fields = ["name", "values"]
     search_help_text = _("Who made the change, or the policy, tier, user or address that it concerns.")
     fields = ["time", "action", "kind", "name", "values"]
@@ -233,9 +222,6 @@ class ChangeAdmin(BaseAdmin):
     def prepare_rows(self, rows: list[Any]) -> None:
         _describe(rows)
 
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
-        return super().changelist_view(request, {"title": _("History"), **(extra_context or {})})
-
     def get_urls(self) -> list[URLPattern]:
         view = self.admin_site.admin_view(self.undo_view)
         return [path("<int:pk>/undo/", view, name="ratelimits_change_undo"), *super().get_urls()]
@@ -244,20 +230,18 @@ class ChangeAdmin(BaseAdmin):
         change = get_object_or_404(visible_changes(), pk=pk)
         if not (self.has_view_permission(request) and change.undo_label):
             raise PermissionDenied
-        confirmed = request.POST.get("apply")
         try:
-            with one_change() if confirmed else nullcontext():
+            with one_change() if "apply" in request.POST else nullcontext():
                 plans = plan_undo(change)
                 differences = [each for plan in plans for each in plan.differences]
                 context = preview(request, differences, change_effects(differences))
-                # The second click of a double click finds nothing left to do.
-                if confirmed == context["digest"] or (confirmed and not differences):
+                if context["confirmed"]:
                     for plan in plans:
                         plan.save(request.user)
                     messages.success(request, gettext("The change has been undone."))
                     return redirect(f"{self.admin_site.name}:ratelimits_change_changelist")
             users = shown_subjects(_USER.findall(" ".join(each.name for each in differences)))
-            context["differences"] = [each._replace(name=_in_words(each.name, "", users)) for each in differences]
+            context["differences"] = [each._replace(name=_with_users(each.name, users)) for each in differences]
         except InvalidValue as error:
             context = {"faults": [error]}
         except ValidationError as error:
@@ -278,10 +262,6 @@ class ChangeAdmin(BaseAdmin):
     @admin.display(description=_("time"), ordering="made_at")
     def time(self, change: Change) -> str:
         return time_with_zone(change.made_at)
-
-    @admin.display(description=_("type"), ordering="kind")
-    def what(self, change: Change) -> Any:
-        return _KINDS.get(change.kind, change.kind)
 
     @admin.display(description=_("made by"))
     def who(self, change: Any) -> Any:

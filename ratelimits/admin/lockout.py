@@ -50,9 +50,6 @@ class LockoutRuleAdmin(HistoryAdmin):
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
         return self.change_view(request, "1", extra_context=extra_context)
 
-    def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> Any:
-        return self.change_view(request, "1", form_url, extra_context)
-
     def change_view(self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None) -> Any:
         _warn_if_off(request)
         context = {"subtitle": None, "show_save_and_continue": False, **(extra_context or {})}
@@ -89,6 +86,7 @@ class StateFilter(admin.SimpleListFilter):
 
 
 class SignInCounterAdmin(BaseAdmin):
+    list_title = _("Locked accounts and failed sign-ins")
     list_display = ("who", "what_failed", "failures", "time_left", "last_attempt", "address")
     list_display_links = None
     list_filter = (StateFilter,)
@@ -113,6 +111,7 @@ class SignInCounterAdmin(BaseAdmin):
     def get_changelist_instance(self, request: Any) -> Any:
         """The index calls these rows locked accounts, but the list must not count them as such: some are not."""
         changelist = super().get_changelist_instance(request)
+        _warn_if_off(request)
         may_look_up = opens_for_sign_in_log(request) or request.user.has_perm("ratelimits.view_policy")
         for counter in changelist.result_list:
             counter.may_look_up = may_look_up
@@ -120,12 +119,6 @@ class SignInCounterAdmin(BaseAdmin):
         opts.verbose_name = _("account with failed sign-ins")
         opts.verbose_name_plural = _("accounts with failed sign-ins")
         return changelist
-
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
-        _warn_if_off(request)
-        return super().changelist_view(
-            request, {"title": _("Locked accounts and failed sign-ins"), **(extra_context or {})}
-        )
 
     def change_view(self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None) -> Any:
         """The list shows all there is."""

@@ -1,5 +1,6 @@
 """A three-way merge of a form: as it was opened, as it was posted, and as it would open now."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -88,18 +89,13 @@ def _merge_rows(data: QueryDict, formset: Any, opened: Mapping[str, Fields], now
             added.append(typed)
             clashed |= bool(before)  # It was edited here, and deleted meanwhile.
     prefix = formset.prefix
-    for name in [name for name in data if name.startswith(f"{prefix}-")]:
+    for name in [name for name in data if re.match(rf"{prefix}-\d", name)]:
         del data[name]
     for number, fields in enumerate([*rows.values(), *added]):
         for name, texts in fields.items():
             data.setlist(f"{prefix}-{number}-{name}", texts)
-    counts = {
-        "INITIAL": len(rows),
-        "TOTAL": len(rows) + len(added),
-        "MIN_NUM": formset.min_num,
-        "MAX_NUM": formset.max_num,
-    }
-    data.update({f"{prefix}-{name}_FORMS": str(count) for name, count in counts.items()})
+    data[f"{prefix}-INITIAL_FORMS"] = str(len(rows))
+    data[f"{prefix}-TOTAL_FORMS"] = str(len(rows) + len(added))
     return clashed
 
 

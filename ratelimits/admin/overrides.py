@@ -4,7 +4,7 @@ from contextlib import suppress
 from copy import copy
 from datetime import datetime
 from ipaddress import ip_network
-from typing import Any, cast
+from typing import Any
 
 from django import forms
 from django.contrib import admin
@@ -54,25 +54,26 @@ class OverrideForm(ConfirmedForm, forms.ModelForm):  # type: ignore[type-arg]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if "subject" not in self.fields:  # The operator may only view it.
+            return
         if self.instance.pk:
             self.initial["subject"] = self.instance.shown_subject
+        fields: Any = self.fields
+        zone = gettext("The time zone is %s.") % timezone.get_current_timezone_name()
+        fields["expires_at"].help_text = f"{zone} {fields['expires_at'].help_text}"
+        fields["policy"].empty_label = gettext("All policies")
+        # A grant is made on the customer's page, which knows their period.
+        offered = [choice for choice in Override.Action.choices if choice[0] != Override.Action.GRANT]
+        fields["action"].choices = BLANK_CHOICE_DASH + offered  # django-unfold would preselect a block.
         self.typed = self.data.get("subject", "")
-        if field := self.fields.get("expires_at"):
-            zone = gettext("The time zone is %s.") % timezone.get_current_timezone_name()
-            field.help_text = f"{zone} {field.help_text}"
-        action: Any = self.fields.get("action")
-        if action:  # A grant is made on the customer's page, which knows their period.
-            offered = [choice for choice in Override.Action.choices if choice[0] != Override.Action.GRANT]
-            action.choices = BLANK_CHOICE_DASH + offered  # django-unfold has no blank, and so would preselect a block.
-        if field := self.fields.get("policy"):
-            cast("forms.ModelChoiceField[Any]", field).empty_label = gettext("All policies")
-        if self.typed and (field := self.fields.get("subject")):  # The form may be shown again.
+        if self.typed:  # The form may be shown again, and must not hold an API key then.
             data: Any = copy(self.data)
             self.data = data
             try:
                 data["subject"] = without_secret(self.typed)
             except InvalidValue as error:
-                data["subject"], field.error_messages["required"] = "", str(error)
+                data["subject"] = ""
+                fields["subject"].error_messages["required"] = str(error)
 
     def clean_subject(self) -> Any:
         if "subject" not in self.changed_data:

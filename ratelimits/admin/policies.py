@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from django import forms
 from django.contrib import admin, messages
 from django.db.models import prefetch_related_objects
 from django.forms import model_to_dict
@@ -16,7 +15,7 @@ from django.utils.translation import gettext_lazy as _
 from ratelimits.admin.base import BaseInline
 from ratelimits.admin.console.charts import sparklines
 from ratelimits.admin.console.views import ConsoleMixin
-from ratelimits.admin.forms import AmountField, LimitFormSet, PolicyForm, as_texts, confirmation, is_confirmed
+from ratelimits.admin.forms import LimitForm, LimitFormSet, PolicyForm, as_texts, confirmation, is_confirmed
 from ratelimits.admin.history import HistoryAdmin
 from ratelimits.admin.summary import summary
 from ratelimits.admin.transfer import TransferMixin
@@ -55,16 +54,12 @@ def _in_words(limit: Limit) -> str:
 
 class LimitInline(BaseInline):
     model = Limit
+    form = LimitForm
     formset = LimitFormSet
     fields = ["amount", "period", "window", "burst", "tier"]
     extra, min_num = 0, 1
 
     def formfield_for_dbfield(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
-        if db_field.name == "period":
-            kwargs["widget"] = forms.TextInput({"size": 10})
-            kwargs["label"] = _("Per (min, hour, day…)")
-        if db_field.name in ("amount", "burst"):
-            kwargs["form_class"] = AmountField
         field: Any = super().formfield_for_dbfield(db_field, request, **kwargs)
         if db_field.name == "tier":  # The cross would seem to remove the row, but deletes the tier.
             field.widget.can_change_related = field.widget.can_delete_related = field.widget.can_view_related = False

@@ -43,6 +43,20 @@ class ImportForm(forms.Form):
         help_text=_("Also delete the policies and tiers that are not in the file. The preview lists them first."),
     )
 
+    def file_text(self: Any) -> str:
+        """What was uploaded, or else what was pasted."""
+        text: str = self.cleaned_data["text"]
+        if file := self.cleaned_data["file"]:
+            # The text comes back in a field of the preview's form, where a line end may take two bytes.
+            text = read_text(file)
+            most = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
+            if most and file.size + text.count("\n") + _OTHER_FIELDS > most:
+                raise InvalidValue(gettext("This file is too large for a form. Use manage.py ratelimits import."))
+            self.data["text"] = text
+        if not text.strip():
+            raise InvalidValue(gettext("Choose a file, or paste its text."))
+        return text
+
 
 def preview(request: Any, differences: list[Difference], effects: list[str]) -> dict[str, Any]:
     """What ``difference.html`` shows. Apply sends the digest, so that only what the operator has seen is applied."""
@@ -50,7 +64,16 @@ def preview(request: Any, differences: list[Difference], effects: list[str]) -> 
     if lacking := sorted(name for name in needed if not request.user.has_perm(f"ratelimits.{name}")):
         raise InvalidValue(gettext("This needs permissions that you lack: %s.") % ", ".join(lacking))
     digest = sha256("\n".join([*map(str, differences), *effects]).encode()).hexdigest()
-    return {"differences": differences, "effects": effects, "digest": digest, "stale": "apply" in request.POST}
+    applied = request.POST.get("apply")
+    is_second_click = applied and not differences
+    is_confirmed = applied == digest or is_second_click
+    return {
+        "differences": differences,
+        "effects": effects,
+        "digest": digest,
+        "stale": applied,
+        "confirmed": is_confirmed,
+    }
 
 
 class TransferMixin(BaseAdmin):
@@ -61,10 +84,6 @@ class TransferMixin(BaseAdmin):
             path("export/", view(self.export_view), name="ratelimits_policy_export"),
             *super().get_urls(),
         ]
-
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        context = {"may_import": self.has_change_permission(request), **(extra_context or {})}
-        return super().changelist_view(request, context)
 
     def export_view(self, request: HttpRequest) -> HttpResponse:
         if not self.has_view_permission(request):
@@ -79,33 +98,19 @@ class TransferMixin(BaseAdmin):
         context: dict[str, Any] = {}
         if request.method == "POST":
             form = ImportForm(request.POST.copy(), request.FILES)
+        if form.is_valid():
             try:
-                context = self._preview_or_apply(request, form) if form.is_valid() else {}
+                with one_change() if "apply" in request.POST else nullcontext():
+                    plan = plan_import(form.file_text(), prune=form.cleaned_data["prune"])
+                    context = preview(request, plan.differences, import_effects(plan))
+                    if context["confirmed"]:
+                        plan.save(request.user)
+                        return self._imported(request, len(plan.differences))
             except InvalidValue as error:
-                context["faults"] = str(error).split("\n")
-            if context.get("applied"):
-                return redirect(f"{self.admin_site.name}:ratelimits_policy_changelist")
+                context = {"faults": str(error).split("\n")}
         return self.own_page(request, "import.html", gettext("Import policies"), context | {"form": form})
 
-    def _preview_or_apply(self, request: Any, form: Any) -> dict[str, Any]:
-        file, text, prune = (form.cleaned_data[name] for name in ("file", "text", "prune"))
-        if file:
-            # The text comes back in a field of the preview's form, where a line end may take two bytes.
-            text, most = read_text(file), settings.DATA_UPLOAD_MAX_MEMORY_SIZE
-            if most and file.size + text.count("\n") + _OTHER_FIELDS > most:
-                raise InvalidValue(gettext("This file is too large for a form. Use manage.py ratelimits import."))
-            form.data["text"] = text
-        if not text.strip():
-            raise InvalidValue(gettext("Choose a file, or paste its text."))
-        confirmed = request.POST.get("apply")
-        with one_change() if confirmed else nullcontext():
-            plan = plan_import(text, prune=prune)
-            context = preview(request, plan.differences, import_effects(plan))
-            is_second_click = confirmed and not context["differences"]
-            if confirmed != context["digest"] and not is_second_click:
-                return context
-            plan.save(request.user)
-        count = len(plan.differences)
+    def _imported(self, request: HttpRequest, count: int) -> HttpResponse:
         message = ngettext("Imported: %d change.", "Imported: %d changes.", count) % count
         messages.success(request, message if count else gettext("The file has already been imported."))
-        return {"applied": True}
+        return redirect(f"{self.admin_site.name}:ratelimits_policy_changelist")

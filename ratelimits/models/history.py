@@ -21,7 +21,17 @@ class Change(models.Model):
     user_pk = models.CharField(max_length=255, blank=True)
     imported = models.BooleanField(_("by import"), default=False)
     action = models.CharField(_("action"), max_length=10, choices=Action.choices)
-    kind = models.CharField(_("kind"), max_length=100)
+    kind = models.CharField(
+        _("type"),
+        max_length=100,
+        choices=[
+            ("policy", _("Policy")),
+            ("tier", _("Tier")),
+            ("override", _("Override")),
+            ("lockoutrule", _("Lockout rule")),
+            ("signincounter", _("Account")),
+        ],
+    )
     object_pk = models.CharField(max_length=255)
     # A policy's, so that an import that puts the policy back finds its counts.
     uid = models.CharField(max_length=10, default="", db_default="", editable=False)

@@ -23,9 +23,11 @@ from ratelimits.operations.unlocking import unlock_user
 from ratelimits.operations.usage import Usage, reset
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER
 
+_NARROW = forms.TextInput({"size": 12})
+
 
 def _names(model: type[Policy | Tier]) -> list[tuple[str, str]]:
-    return [(name, name) for name in model.objects.values_list("name", flat=True)]
+    return list(model.objects.values_list("name", "name"))
 
 
 class OverrideForm(ConfirmedForm, forms.Form):
@@ -34,30 +36,34 @@ class OverrideForm(ConfirmedForm, forms.Form):
     subject = forms.CharField(widget=forms.HiddenInput)
     q = forms.CharField(widget=forms.HiddenInput, required=False)
     action = forms.ChoiceField(label=gettext_lazy("Action"))
-    rate = forms.CharField(label=gettext_lazy("Rate, such as 1000/min"), required=False)
+    rate = forms.CharField(label=gettext_lazy("Rate, such as 1000/min"), required=False, widget=_NARROW)
     tier = forms.ChoiceField(label=gettext_lazy("Tier"), required=False)
     policy = forms.ChoiceField(label=gettext_lazy("Policy"), required=False)
-    until = forms.CharField(label=gettext_lazy("Ends"), required=False, initial="1 day")
-    reason = forms.CharField(label=gettext_lazy("Reason"), required=False, max_length=500)
+    until = forms.CharField(label=gettext_lazy("Ends"), required=False, initial="1 day", widget=_NARROW)
+    reason = forms.CharField(label=gettext_lazy("Reason"), required=False, max_length=500, widget=_NARROW)
 
     def __init__(self, request: HttpRequest, action: str, data: Any = None, **initial: str) -> None:
-        changes_limit = action in (RATE, TIER)
-        ids = "rl-limit-%s" if changes_limit else "rl-block-%s"
-        super().__init__(data, initial={"action": action, **initial}, auto_id=ids, label_suffix="")
-        self.request, self.title = request, _("Change a limit") if changes_limit else _("Block or exempt")
-        fields, tiers = dict[str, Any](self.fields), _names(Tier)
-        actions = [RATE, *([TIER] if tiers else [])] if changes_limit else [BLOCK, EXEMPT]
-        fields["action"].choices = [(each, Override.Action(each).label) for each in actions]
-        if not changes_limit:  # Or pressing Enter would block the caller.
-            fields["action"].choices = [("", "-"), *fields["action"].choices]
-        fields["tier"].choices = [("", "-"), *tiers]
+        super().__init__(data, initial={"action": action, **initial}, label_suffix="")
+        self.request = request
+        fields: Any = self.fields
         fields["policy"].choices = [("", _("All policies")), *_names(Policy)]
         ends = _("Ends: write 1 hour, 1 day, or a time such as 2031-01-31 18:00 (%s). If empty, it never ends.")
         fields["until"].help_text = ends % timezone.get_current_timezone_name()
-        for name in {RATE, TIER} - {*actions}:
-            del self.fields[name]
-        for name in {"rate", "until", "reason"} & {*self.fields}:
-            fields[name].widget.attrs["size"] = 12
+        if action in (RATE, TIER):
+            self.title = _("Change a limit")
+            self.auto_id = "rl-limit-%s"
+            actions = [RATE]
+        else:
+            self.title = _("Block or exempt")
+            self.auto_id = "rl-block-%s"
+            actions = ["", BLOCK, EXEMPT]  # With no blank, pressing Enter would block the caller.
+            del fields["rate"]
+        if RATE in actions and (tiers := _names(Tier)):
+            actions.append(TIER)
+            fields["tier"].choices = [("", "-"), *tiers]
+        else:
+            del fields["tier"]
+        fields["action"].choices = [(each, Override.Action(each).label if each else "-") for each in actions]
 
     def clean(self) -> None:
         if self.errors:

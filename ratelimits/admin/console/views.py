@@ -6,7 +6,6 @@ from django.contrib import messages
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
-from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
@@ -70,7 +69,7 @@ class ConsoleMixin(BaseAdmin):
             context["error"] = _reason(error)
         if name != "status":  # It has the advice in its table.
             warn_of_proxies(request)
-        return self._render(request, name, {"title": title, "only_sign_ins": only_sign_ins, **context})
+        return self.render(request, f"console/{name}.html", {"title": title, "only_sign_ins": only_sign_ins, **context})
 
     def _console_action(self, request: Any, name: str) -> HttpResponse:
         permission, act = _ACTIONS[name]
@@ -83,16 +82,11 @@ class ConsoleMixin(BaseAdmin):
         else:
             if isinstance(outcome, actions.OverrideForm):
                 title = _("Override for %s") % request.POST.get("subject", "")
-                return self._render(request, "override", {"title": title, "form": outcome})
+                return self.render(request, "console/override.html", {"title": title, "form": outcome})
             messages.success(request, _("Done. %s") % outcome[0])
             for warning in outcome[1:]:
                 messages.warning(request, warning)
         return self._to_look_up(request.POST.get("q", "")[:MAX_SUBJECT_LENGTH])
-
-    def _render(self, request: HttpRequest, name: str, context: dict[str, Any]) -> HttpResponse:
-        request.current_app = self.admin_site.name
-        template = f"admin/ratelimits/console/{name}.html"
-        return TemplateResponse(request, template, self.admin_site.each_context(request) | context)
 
     def _to_look_up(self, subject: str) -> HttpResponse:
         return redirect(reverse("admin:ratelimits_usage", current_app=self.admin_site.name, query={"q": subject}))
