@@ -95,7 +95,7 @@ def _get_typed_signature(get_typed_signature: Any) -> Any:
 def _run(run: Any) -> Any:
     """An operation returns data, so its ``@ratelimit`` needs the response from here to put the headers on."""
 
-    def wrapper(operation: Operation, request: HttpRequest, **kwargs: Any) -> Any:
+    def wrapper(operation: Operation, /, request: HttpRequest, **kwargs: Any) -> Any:
         get_response = partial(run, operation, **kwargs)
         return flow.serve(request, get_response) if _names(operation) else get_response(request)
 
@@ -103,7 +103,7 @@ def _run(run: Any) -> Any:
 
 
 def _arun(run: Any) -> Any:
-    async def wrapper(operation: Operation, request: HttpRequest, **kwargs: Any) -> Any:
+    async def wrapper(operation: Operation, /, request: HttpRequest, **kwargs: Any) -> Any:
         get_response = partial(run, operation, **kwargs)
         return await (flow.aserve(request, get_response) if _names(operation) else get_response(request))
 
@@ -154,7 +154,8 @@ def _noting_secrets(operation: Operation, request: Any) -> Operation:
 
 class _Noting:
     def __init__(self, callback: Any) -> None:
-        self._callback, self.is_async = callback, getattr(callback, "is_async", False) or is_async_callable(callback)
+        self._callback = callback
+        self.is_async = getattr(callback, "is_async", False) or is_async_callable(callback)
 
     def __call__(self, request: HttpRequest) -> Any:
         # Ninja stops at the first that accepts, so the last note is the right one.

@@ -33,6 +33,11 @@ def test_token_users_have_a_budget_each(get, path, per):
     assert (responses[1].json()["policy"], responses[2]["X-RateLimit-Remaining"], len(ninja_site.ran)) == ("p", "0", 2)
 
 
+@pytest.mark.parametrize("path", ["sums/add", "async-sums/add"])
+def test_a_path_parameter_may_be_called_operation(get, path):
+    assert get(path, "alice").status_code == 200
+
+
 @pytest.mark.parametrize("path", ["sync", "async"])
 def test_they_have_their_tiers_and_overrides(get, alice, path):
     make_policy("p", "1/min", routes=["/api/**"], tiers={"pro": ["7/min"]})

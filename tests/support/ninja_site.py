@@ -75,6 +75,16 @@ async def aread(request):
     return {}
 
 
+@api.get("/sums/{operation}")
+def calculate(request, operation: str):
+    return {}
+
+
+@api.get("/async-sums/{operation}", auth=AsyncBearer())
+async def acalculate(request, operation: str):
+    return {}
+
+
 @api.get("/session", auth=django_auth)
 def session(request):
     return {}
