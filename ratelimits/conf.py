@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from inspect import iscoroutinefunction
 from os import PathLike, fspath
 from os.path import expanduser, isdir
@@ -96,21 +96,17 @@ def _timeout(value: Any) -> Any:
     return value
 
 
-def _proxy_count(value: Any) -> Any:
-    _require(type(value) is int and 0 <= value <= MAX_PROXIES, f"a whole number from 0 to {MAX_PROXIES}")
+def _whole_number(most: int, value: Any) -> Any:
+    _require(type(value) is int and 0 <= value <= most, f"a whole number from 0 to {most}")
     return value
 
 
-def _days(value: Any) -> Any:
-    _require(type(value) is int and 0 <= value <= 3650, "a whole number from 0 to 3650")
-    return value
+def _is_list_of_texts(value: Any) -> bool:
+    return isinstance(value, list | tuple | set | frozenset) and all(isinstance(item, str) for item in value)
 
 
 def _proxies(value: Any) -> Any:
-    _require(
-        isinstance(value, list | tuple | set) and all(isinstance(item, str) for item in value),
-        f"a list of addresses, networks and {UNIX!r}",
-    )
+    _require(_is_list_of_texts(value), f"a list of addresses, networks and {UNIX!r}")
     Proxies(0, value)
     return tuple(value)
 
@@ -145,8 +141,7 @@ def _keys(value: Any) -> Any:
 
 
 def _names(value: Any) -> Any:
-    is_list = isinstance(value, list | tuple | set | frozenset)
-    _require(is_list and all(isinstance(item, str) for item in value), "a list of names from KEYS")
+    _require(_is_list_of_texts(value), "a list of names from KEYS")
     return frozenset(value)
 
 
@@ -164,7 +159,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "CLUSTER": _cluster,
     "LOCAL_PATH": _local_path,
     "TIMEOUT": _timeout,
-    "TRUSTED_PROXY_COUNT": _proxy_count,
+    "TRUSTED_PROXY_COUNT": partial(_whole_number, MAX_PROXIES),
     "TRUSTED_PROXIES": _proxies,
     "KEYS": _keys,
     "READABLE_KEYS": _names,
@@ -172,7 +167,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "TIER": _function,
     "PLANS": _functions,
     "FIND_ACCOUNT": _function,
-    "SIGN_IN_LOG_DAYS": _days,
+    "SIGN_IN_LOG_DAYS": partial(_whole_number, 3650),
     "RESPONDERS": _responders,
 }
 _OPTIONAL = ("CACHE", "CLUSTER", "LOCAL_PATH", "TIER", "FIND_ACCOUNT")
@@ -206,7 +201,7 @@ def read_settings() -> tuple[Conf, list[str]]:
     drf_count = getattr(settings, "REST_FRAMEWORK", {}).get("NUM_PROXIES")
     if "TRUSTED_PROXY_COUNT" not in given and drf_count is not None:
         try:
-            values["trusted_proxy_count"] = _proxy_count(drf_count)
+            values["trusted_proxy_count"] = _whole_number(MAX_PROXIES, drf_count)
         except InvalidValue as error:
             problems.append(
                 f"REST_FRAMEWORK['NUM_PROXIES'], which stands in for TRUSTED_PROXY_COUNT, is not valid. {error}"

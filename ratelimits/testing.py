@@ -58,9 +58,9 @@ class _Import(TestContextDecorator):
         if transaction.get_connection(self._using).needs_rollback:  # The test's own rollback will do it.
             return
         with transaction.atomic(self._using):
-            Policy.objects.using(self._using).update(capped_by=None)
+            Policy.objects.update(capped_by=None)
             _, tiers = self._before[0]
-            Override.objects.using(self._using).filter(tier__isnull=False).exclude(tier__in=tiers).delete()
+            Override.objects.filter(tier__isnull=False).exclude(tier__in=tiers).delete()
             for table, rows in reversed(self._before):
                 table.exclude(pk__in=[row.pk for row in rows]).delete()
             for _, rows in self._before:
@@ -73,7 +73,8 @@ class override_policy(_Import):
 
     def __init__(self, name: str, /, *limits: str, **fields: Any) -> None:
         super().__init__()
-        self.name, self.fields = name, {"limits": limits, **fields} if limits else fields
+        self.name = name
+        self.fields = {"limits": limits, **fields} if limits else fields
 
     def text(self) -> str:
         from ratelimits.models import Tier
@@ -82,7 +83,7 @@ class override_policy(_Import):
         stored = stored_policies().get(self.name)
         fields = (stored.fields if stored else {}) | self.fields
         fields = {name: value for name, value in fields.items() if value is not None}  # TOML has no null.
-        known = set(Tier.objects.using(self._using).values_list("name", flat=True))
+        known = set(Tier.objects.values_list("name", flat=True))
         tiers: dict[str, Any] = {tier: {} for tier in fields.get("tiers", ()) if tier not in known}
         return tomli_w.dumps({"tiers": tiers, "policies": {self.name: fields}})
 

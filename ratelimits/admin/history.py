@@ -160,7 +160,8 @@ class HistoryAdmin(BaseAdmin):
         return json.loads(json.dumps(values, default=str))
 
     def get_form(self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:
-        form = super().get_form(request, obj, change, **kwargs)
+        form: Any = super().get_form(request, obj, change, **kwargs)
+        form.request = request  # The class is made for this request.
         if not hasattr(request, "ratelimits_stale"):
             return form
         # The admin shows it again, with whatever errors it has, and saves nothing.

@@ -39,7 +39,7 @@ def _has_expired(moment: datetime | None) -> bool:
 
 
 class OverrideForm(ConfirmedForm, forms.ModelForm):  # type: ignore[type-arg]
-    request: HttpRequest
+    request: HttpRequest  # `HistoryAdmin` sets it.
     lasts = forms.ChoiceField(
         label=_("Ends"),
         required=False,
@@ -139,11 +139,6 @@ class OverrideAdmin(HistoryAdmin):
         if obj and not self.has_change_permission(request, obj):  # There is no form to put the user's name in.
             return ["who", "effect", "scope", "reason", "end", *(["grant_id"] if obj.grant_id else [])]
         return ["subject", "action", "rate", "tier", "policy", "reason", "lasts", "expires_at"]
-
-    def get_form(self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:
-        form = super().get_form(request, obj, change, **kwargs)
-        form.request = request  # The class is made for this request.
-        return form
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
         found, duplicates = super().get_search_results(request, queryset, search_term)

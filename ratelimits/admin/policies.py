@@ -121,7 +121,7 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
 
     def prepare_rows(self, rows: list[Any]) -> None:
         prefetch_related_objects(rows, "limits__tier")
-        lines = sparklines(rows, noted={policy.pk for policy in rows if policy.mode != OFF})
+        lines = sparklines(rows, with_notes=True)
         named = named_policies()
         for policy in rows:
             policy.sparkline = lines.get(policy.pk, "")

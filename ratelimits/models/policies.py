@@ -481,28 +481,23 @@ class StoredPolicy(NamedTuple):
 COLUMNS = tuple(name for name in spec.FIELDS if name not in ("limits", "tiers", "replaced_by", "capped_by"))
 
 
-def stored_policies(using: str | None = None) -> dict[str, StoredPolicy]:
+def stored_policies() -> dict[str, StoredPolicy]:
     """Every policy by name, in three queries."""
-    using = using or primary_database()
-    rows = list(Policy.objects.using(using).values("pk", "uid", "name", "capped_by__name", *COLUMNS))
-    limits, replacements = defaultdict(list), defaultdict(list)
-    for pk, tier, amount, period, window, burst in Limit.objects.using(using).values_list(
-        "policy", "tier__name", "amount", "period", "window", "burst"
-    ):
-        limits[pk].append((tier, rate_text(amount, period, window, burst)))
-    pairs = Policy.replaced_by.through.objects.using(using).order_by("pk")
+    rows = list(Policy.objects.values("pk", "uid", "name", "capped_by__name", *COLUMNS))
+    limits = defaultdict(list)
+    for pk, tier, *columns in Limit.objects.values_list("policy", "tier__name", "amount", "period", "window", "burst"):
+        limits[pk].append((tier, rate_text(*columns)))
+    replacements = defaultdict(list)
+    pairs = Policy.replaced_by.through.objects.using(primary_database()).order_by("pk")
     for pk, name in pairs.values_list("from_policy", "to_policy__name"):
         replacements[pk].append(name)
-    return {
-        row["name"]: StoredPolicy(
-            row["pk"],
-            row["uid"],
-            {column: row[column] for column in COLUMNS}
-            | limit_fields(limits[row["pk"]])
-            | {"capped_by": row["capped_by__name"] or "", "replaced_by": replacements[row["pk"]]},
-        )
-        for row in rows
-    }
+    stored = {}
+    for row in rows:
+        pk = row["pk"]
+        fields = {column: row[column] for column in COLUMNS} | limit_fields(limits[pk])
+        fields |= {"capped_by": row["capped_by__name"] or "", "replaced_by": replacements[pk]}
+        stored[row["name"]] = StoredPolicy(pk, row["uid"], fields)
+    return stored
 
 
 def stored_tiers() -> dict[str, dict[str, Any]]:

@@ -1,6 +1,6 @@
 """Charts as SVG, drawn on the server and coloured by ``console.css``."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from django.utils.html import format_html, format_html_join
@@ -39,10 +39,10 @@ def chart(series: Sequence[Tally], kind: str, label: str, words: str = "") -> Sa
     )
 
 
-def sparklines(policies: Iterable[Any], noted: Container[int] = ()) -> dict[int, SafeString]:
+def sparklines(policies: Iterable[Any], *, with_notes: bool = False) -> dict[int, SafeString]:
     """By primary key, each policy's last hour, in one read of the store. While that is unavailable, a dash.
 
-    Those in ``noted`` say so in place of an empty chart, if they never found their key.
+    ``with_notes``, one that never found its key says so in place of an empty chart.
     """
     pks = {policy.uid: policy.pk for policy in policies}
     try:
@@ -50,7 +50,7 @@ def sparklines(policies: Iterable[Any], noted: Container[int] = ()) -> dict[int,
     except StoreError:
         return dict.fromkeys(pks.values(), SafeString("&ndash;"))
     lines = {pk: chart(hour.series_of(uid), "sparkline", _("Last hour")) for uid, pk in pks.items()}
-    for policy, words in hour.uncounted.items():
-        if policy.pk in noted:
+    if with_notes:
+        for policy, words in hour.uncounted.items():
             lines[policy.pk] = format_html('<div class="ratelimits-uncounted">{}: {}</div>', _("Last hour"), words)
     return lines
