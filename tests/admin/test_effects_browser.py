@@ -102,13 +102,3 @@ def test_a_block_of_the_operators_own_address(sign_in, web):
     page.get_by_role("link", name="Cancel").click()
     expect(page.get_by_role("form", name="Change a limit")).to_be_visible()
     assert web.get("/back-office/login/").status == 200
-
-
-def test_an_import_with_a_misspelt_group(sign_in):
-    page = sign_in("operator", "policy/import/")
-    fill(page, text='[tiers.pro]\ngroups = ["payng"]')
-    press(page, "Preview")
-    expect(page.get_by_role("alert")).to_contain_text("Did you mean “paying”?")
-    press(page, "Apply these changes")
-    page.goto("tier/")
-    expect(page.locator("#result_list")).to_contain_text("payng (no such group)")

@@ -21,6 +21,7 @@ from tests.support.commands import run
 pytestmark = pytest.mark.usefixtures("console_site")
 
 
+@pytest.mark.quick
 @pytest.mark.live
 def test_a_site_with_the_api_key_and_oauth_packages():
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}

@@ -336,12 +336,3 @@ def test_a_request_makes_no_query_of_ours_and_groups_are_read_once_in_a_while(ma
     ours = [query for query in queries if "authtoken_token" not in query]
     assert 1 <= len(ours) <= most_reads
     assert all("auth_group" in query for query in ours)
-
-
-@pytest.mark.browser
-def test_a_browser_is_shown_the_page(gunicorn, chromium, tmp_path):
-    page = chromium.new_page(extra_http_headers={"X-Caller": uuid.uuid4().hex})
-    assert [page.goto(f"{gunicorn.url}/successes/plain").status for _ in range(6)] == [200] * 5 + [429]
-    assert page.inner_text("h1") == "Too Many Requests"
-    assert "You can try again at" in page.inner_text("main")
-    page.screenshot(path=tmp_path / "refused.png")

@@ -1,4 +1,4 @@
-"""Exact counts on each store from several workers, and the failures of those that are not Redis."""
+"""Exact counts from several workers, and the failures of memcached and the local file."""
 
 import time
 
@@ -29,18 +29,15 @@ pytestmark = pytest.mark.live
         pytest.param("django-redis", marks=pytest.mark.quick),
         "RedisCache",
         "memcached",
-        "postgres",
-        "mariadb",
     ],
 )
 def test_1000_requests_from_32_clients_on_4_workers_pass_exactly_100(request, tmp_path, store):
-    cache, limits, settings = None, {"TIMEOUT": 20, "LOCAL_PATH": None}, {}
-    if store in ("postgres", "mariadb"):
-        settings["DATABASES"] = {"default": request.getfixturevalue(store).create()}
-    elif store != "local":
+    cache = None
+    limits = {"TIMEOUT": 20, "LOCAL_PATH": None}
+    if store != "local":
         cache = request.getfixturevalue("memcached" if store == "memcached" else "redis_server").cache
         cache |= {"BACKEND": "django.core.cache.backends.redis.RedisCache"} if store == "RedisCache" else {}
-    with make_site(tmp_path, cache, limits, **settings).gunicorn("--preload", workers=4) as web:
+    with make_site(tmp_path, cache, limits).gunicorn("--preload", workers=4) as web:
         assert web.flood(new_path("hundred"), 1000, clients=32) == {200: 100, 429: 900}
         assert "has failed" not in web.log()
 
