@@ -72,9 +72,13 @@ class Responder:
         if len(decision.budgets) == 1:
             [only] = decision.budgets
             return only if only.policy.show_in_headers else None
-        visible = [budget for budget in decision.budgets if budget.policy.show_in_headers]
-        # Slots come back and faults are rare, so neither tells callers how to pace themselves.
-        rates = [budget for budget in visible if budget.rate.period and not budget.policy.counts_faults]
+        visible = []
+        rates = []  # Slots come back and faults are rare, so neither tells callers how to pace themselves.
+        for budget in decision.budgets:
+            if budget.policy.show_in_headers:
+                visible.append(budget)
+                if budget.rate.period and not budget.policy.counts_faults:
+                    rates.append(budget)
         return fewest_left(rates or visible)
 
     def reset(self, decision: Decision, budget: Budget) -> str:

@@ -56,6 +56,7 @@ def _logged_response(module: Any) -> HttpResponse:
 # By module, a way to make an object, and the attributes that it must then have.
 _ATTRIBUTES: dict[str, tuple[Callable[[Any], object], list[str]]] = {
     "django.core.handlers.wsgi": (_read_request, ["_post", "_stream"]),
+    "django.http.response": (lambda module: module.ResponseHeaders({}), ["_store"]),
     "django.utils.functional": (lambda module: module.SimpleLazyObject(object), ["_setupfunc"]),
     "django.utils.log": (_logged_response, ["_has_been_logged"]),
     "pymemcache.client.base": (lambda module: module.Client("localhost"), ["sock"]),

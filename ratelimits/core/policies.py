@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -99,7 +100,7 @@ class PolicySpec:
         """The policy's own and those of every tier."""
         return chain(self.limits, *self.tiers.values())
 
-    @property
+    @cached_property
     def is_durable(self) -> bool:
         if self.durable is not None:
             return self.durable
@@ -119,7 +120,7 @@ class PolicySpec:
         """Whether it takes the view's answer to tell if a request counts."""
         return self.counts not in (REQUESTS, ATTEMPTS)
 
-    @property
+    @cached_property
     def counts_faults(self) -> bool:
         """Whether a caller who does nothing wrong spends none of it."""
         return self.counts in (FAILURES, BAD_CREDENTIALS)

@@ -8,7 +8,7 @@ from django.http.response import ResponseHeaders
 
 from ratelimits.core.decision import Decision, Refusal
 from ratelimits.responses import Responder
-from ratelimits.utils.internals import call_when_closed, keep_out_of_log
+from ratelimits.utils.internals import call_when_closed, keep_out_of_log, set_headers_unchecked
 from ratelimits.utils.log import report
 
 REQUEST_ID_HEADER = "X-Refused-Request-Id"  # Not X-Request-Id, which proxies and sites set to ids of their own.
@@ -39,8 +39,11 @@ def add_headers(responder: Responder, request: HttpRequest, decision: Decision, 
         headers = responder.headers(request, decision)
         if decision.refusal and decision.refusal.request_id:
             headers = {**headers, REQUEST_ID_HEADER: decision.refusal.request_id}
-        for name, value in headers.items():
-            response.headers[name] = value
+        if type(responder) is Responder:
+            set_headers_unchecked(response, headers)
+        else:
+            for name, value in headers.items():
+                response.headers[name] = value
     except Exception:  # A site's responder must not turn a response into a 500.
         if type(responder) is _PlainResponder:
             raise
@@ -62,9 +65,10 @@ def refusal_response(responder: Responder, request: HttpRequest, decision: Decis
     except Exception:  # A site's responder or template must not turn a refusal into a 500.
         report(_FAILED, type(responder).__name__, exc_info=True)
         response = _PlainResponder().refuse(request, decision, refusal)
-    response.headers["Cache-Control"] = "no-store"
+    headers = {"Cache-Control": "no-store"}
     if wait := decision.retry_after:
-        response.headers["Retry-After"] = str(wait)
+        headers["Retry-After"] = str(wait)
+    set_headers_unchecked(response, headers)
     keep_out_of_log(response)  # Django would log each refusal with its raw path. Ours are logged within bounds.
     return response
 

@@ -1,6 +1,6 @@
 """What we need of Django and DRF that they do not make public. Check these when supporting a new version."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 from django.http import HttpRequest, HttpResponseBase
@@ -50,6 +50,13 @@ def call_when_closed(request: HttpRequest, callback: Callable[[], object]) -> No
         close()
 
     request.close = close_both  # type: ignore[method-assign]
+
+
+def set_headers_unchecked(response: HttpResponseBase, headers: Mapping[str, str]) -> None:
+    """Only for ASCII text of our own making. Django's checks of it would add a tenth to the cost of a refusal."""
+    store = response.headers._store  # type: ignore[attr-defined]
+    for name, value in headers.items():
+        store[name.lower()] = name, value
 
 
 def keep_out_of_log(response: HttpResponseBase) -> None:
