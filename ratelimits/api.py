@@ -304,9 +304,8 @@ class _Call:
                 budget.origin.key = self.key
         if charges.needs_reservation and self.action is not Action.PEEK and not self.reservation:
             state = state_of(self.request) if self.request is not None else None
-            if (
-                state and state.will_close and not self.is_estimate
-            ):  # A cost function's estimate ends with the response.
+            # A cost function's estimate ends with the response.
+            if state and state.will_close and not self.is_estimate:
                 self.reservation = state.reservation = state.reservation or Reservation()
             charges.expect_no_outcome(keep_estimates=self.is_estimate or bool(self.reservation))
             if self.action is Action.CHARGE and not (charges.budgets or charges.refusal):

@@ -54,7 +54,7 @@ def call_when_closed(request: HttpRequest, callback: Callable[[], object]) -> No
 
 def set_headers_unchecked(response: HttpResponseBase, headers: Mapping[str, str]) -> None:
     """Only for ASCII text of our own making. Django's checks of it would add a tenth to the cost of a refusal."""
-    store = response.headers._store  # type: ignore[attr-defined]
+    store = response.headers._store
     for name, value in headers.items():
         store[name.lower()] = name, value
 

@@ -31,6 +31,7 @@ _STUCK_SECONDS = 2.0  # How long past the timeout the queue for a connection may
 _BUSY_SECONDS = 0.002  # A connection is busy if its commands come closer together than this.
 _NEAR_SECONDS = 0.0004  # A server is near if it last answered within this.
 _POLL_SECONDS = 0.0001
+_INCOMPLETE = False  # This is how hiredis says that a reply has not all arrived.
 _MOST_POLLS = 200  # This ends the polling even on a frozen clock.
 
 
@@ -75,6 +76,7 @@ class Connection:
         self.close()
         self.redis = await asyncio.wrap_future(self._threads.submit(self._connect)) if aio else self._connect()
         self._socket = self.redis._sock  # redis-py has no public name for it.
+        self._buffer: Any = bytearray(65_536)  # hiredis takes one, though its stubs say otherwise.
         self._replies = hiredis.Reader(replyError=DefaultParser.parse_error)
         self._poller = None
         if isbuiltin(getattr(select, "poll", None)):  # Windows has no `poll`, and gevent's always sleeps.
@@ -93,21 +95,20 @@ class Connection:
         self._used_at = sent_at
         # Sleeping costs more on an event loop, so there polling pays on a quieter connection too.
         is_readable = self._is_near and (is_busy or aio) and self._poll_for_reply()
+        reply: Any = _INCOMPLETE
+        if not aio:
+            reply = self._read_reply()
+        elif is_readable:
+            reply = self._read_if_arrived()
         deadline = sent_at + self._timeout
-        if aio:
-            while time.monotonic() < deadline:
-                if not is_readable:
-                    await self._wait_until_readable(deadline - time.monotonic())
-                with suppress(TimeoutError):
-                    return self._read_if_arrived()
-                is_readable = False
-        else:
-            with suppress(TimeoutError):
-                return self._read_reply()
-        try:
-            return self._read_if_arrived()  # It may be this process that was slow, and not the server.
-        except TimeoutError:
-            raise TimeoutError(f"Redis did not answer within {self._timeout} s.") from None
+        while reply is _INCOMPLETE and aio and time.monotonic() < deadline:
+            await self._wait_until_readable(deadline - time.monotonic())
+            reply = self._read_if_arrived()
+        if reply is _INCOMPLETE:
+            reply = self._read_if_arrived()  # It may be this process that was slow, and not the server.
+        if reply is _INCOMPLETE:
+            raise TimeoutError(f"Redis did not answer within {self._timeout} s.")
+        return reply
 
     def _poll_for_reply(self) -> bool:
         """Look for the reply without sleeping: a server that is near answers in less time than waking up takes."""
@@ -121,12 +122,15 @@ class Connection:
 
     def _read_reply(self) -> Any:
         """A quicker ``read_response``. If the socket times out, the part of the reply that has arrived is kept."""
-        reply: Any = False  # This is how hiredis says that it needs more.
-        while reply is False:
-            data = self._socket.recv(65_536)
-            if not data:
+        reply: Any = _INCOMPLETE
+        while reply is _INCOMPLETE:
+            try:
+                length = self._socket.recv_into(self._buffer)
+            except TimeoutError:
+                return _INCOMPLETE
+            if not length:
                 raise redis.ConnectionError("Connection closed by server.")
-            self._replies.feed(data)
+            self._replies.feed(self._buffer, 0, length)
             reply = self._replies.gets()
         self._is_near = time.monotonic() - self._used_at < _NEAR_SECONDS
         if isinstance(reply, Exception):
@@ -134,7 +138,6 @@ class Connection:
         return reply
 
     def _read_if_arrived(self) -> Any:
-        """Raises `TimeoutError` unless the whole reply is there."""
         self._socket.settimeout(0.001)
         try:
             return self._read_reply()
