@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from django.conf import settings
 from django.core.exceptions import RequestDataTooBig
-from django.core.files.uploadhandler import FileUploadHandler
+from django.core.files.uploadhandler import FileUploadHandler, MemoryFileUploadHandler, TemporaryFileUploadHandler
 from django.http import HttpRequest, QueryDict, RawPostDataException, UnreadablePostError
 from django.http.multipartparser import MultiPartParser
 from django.utils.datastructures import MultiValueDict
@@ -198,7 +198,8 @@ def _as_drf(request: HttpRequest, given: Any, endpoint: Any, body: IO[bytes]) ->
         view.setup(request, *match.args, **match.kwargs)
         options = view.get_parsers(), (), view.get_content_negotiator(), view.get_parser_context(request)
     wrapper: Any = Request(copy(request), *options)
-    wrapper.upload_handlers = [_DiscardFiles()]
+    # The site's parser may read the files. The site's upload handlers may store them, so those are not used.
+    wrapper.upload_handlers = [MemoryFileUploadHandler(), TemporaryFileUploadHandler()]
     parser = wrapper.negotiator.select_parser(wrapper, wrapper.parsers)
     if parser is None or isinstance(parser, parsers.FileUploadParser):
         return []

@@ -47,8 +47,8 @@ def digest(stream):
 class Renaming(MultiPartParser):
     def parse(self, *args):
         parsed = super().parse(*args)
-        for file in parsed.files.values():
-            file.close()
+        with parsed.files["file"] as file:
+            assert file.read(1) == b"x"
         return DataAndFiles({"email": parsed.data["eMail"]}, {})
 
 
