@@ -19,6 +19,7 @@ from ratelimits.signals import budget_low
 from ratelimits.stores import config
 from ratelimits.stores.base import FORMAT
 from tests.helpers import make_policy
+from tests.support.internals import saved_amount
 from tests.support.stores import database_alias
 
 pytestmark = pytest.mark.django_db
@@ -123,6 +124,21 @@ def test_quotas_leave_redis_at_migrate_and_none_counts_twice(keys, database, set
     assert used("hour") == [3]
     redis_server.client.flushall()
     assert (used("month"), peek("ban", key=KEY).allowed) == ([3], False)
+
+
+RULES = (
+    b'["9af08399dc5a63c5356f9196fa99aae5", {"site": [1, "2d242a46fa", {"description": "", "mode": "enforce", '
+    b'"routes": ["/**"], "exclude": [], "replaced_by": [], "per": ["user_or_ip"], "who": "anyone", '
+    b'"counts": "requests", "statuses": [], "count_refused": false, "cost": "", "capped_by": "", "limits": ["20/min"], '
+    b'"tiers": {}, "code": "rate_limit_exceeded", "message": "", "show_in_headers": true, "on_outage": "local", '
+    b'"durable": null, "warn_at": null, "ban": []}]}, [], [[1, "ip:192.0.2.1", "block", null, "", null, null]]]'
+)
+
+
+def test_the_copy_of_the_rules_that_0_2_left_in_the_local_file_is_read():
+    name = "rules:{HOST}:{PORT}:{NAME}:".format_map(connections["default"].settings_dict)
+    stores.get_store().store.edit(name, lambda _: RULES, 3600)
+    assert saved_amount("site") == 20
 
 
 @pytest.mark.parametrize("layout", ["python", "lua"])
