@@ -23,6 +23,7 @@ def metering():
     from django.test import RequestFactory
 
     from ratelimits import acharge, asettle, charge, settle, usage
+    from ratelimits.models import Tier
     from ratelimits.views import my_usage
     from tests.benchmarks.contenders import Traffic, timed
     from tests.helpers import make_policy
@@ -53,6 +54,7 @@ def metering():
         Contender("`asettle` of a decision", lambda count: loop.run_until_complete(awaited(count, settling=True))),
     ]
 
+    Tier.objects.create(name="pro")
     daily = {"limits": ["100000/day calendar"], "per": ["team"]}
     kinds = {
         "": daily | {"per": ["no_plan"]},
