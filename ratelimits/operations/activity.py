@@ -132,12 +132,12 @@ class Activity:
         self.span, self._live, self._whole_site = span, policies, whole_site
         self._labels: dict[str, Any] = {**NOT_POLICIES, **policies} if whole_site else {**policies}
         numbers = span.numbers()
-        self._since, last = numbers[0] * span.step, numbers[-1] * span.step
+        self._since = numbers[0] * span.step
         self.times = [as_datetime(number * span.step) for number in numbers]
         self.most_refused_since = as_datetime(self._since // HOUR * HOUR)  # Callers are kept by the clock hour.
         self.unlisted = 0  # Refusals since then whose callers were too many to keep.
 
-        hours = [document_name(HOUR, number) for number in range(self._since // HOUR, last // HOUR + 1)]
+        hours = [document_name(HOUR, number * span.step // HOUR) for number in numbers]
         steps = [document_name(span.step, number) for number in numbers]
         names = [*dict.fromkeys(hours + steps)]
         documents = read_documents([RECENT, *names])
@@ -217,12 +217,21 @@ def split_key(key: str) -> tuple[str, str]:
     return key.partition(":")[0], key.partition("{")[2].removesuffix("}")
 
 
+def _users_in(idents: str) -> dict[str, str]:
+    """By ident, each user in a budget's key as the database keeps that subject."""
+    return {ident: ident.replace("user:", USER_KEY, 1) for ident in idents.split(",") if ident.startswith("user:")}
+
+
 def user_names(keys: Iterable[str]) -> dict[str, str]:
     """Each user in these budgets' idents, as the subject that an operator would type. One query at most."""
-    users = [ident for idents in keys for ident in idents.split(",") if ident.startswith("user:")]
-    subjects = {ident: ident.replace("user:", USER_KEY, 1) for ident in users}
+    subjects = _users_in(",".join(keys))
     shown = shown_subjects(subjects.values())
     return {ident: shown[subject] for ident, subject in subjects.items()}
+
+
+def stored_name(policy: LivePolicy, idents: str, values: dict[str, str]) -> str:
+    """Whose budget it is, as a grant and the history keep that. ``values`` are those behind fingerprints."""
+    return " ".join(subjects_of(policy, idents, ChainMap(values, _users_in(idents)))) or "everyone"
 
 
 def subjects_of(policy: LivePolicy | None, idents: str, names: Mapping[str, str]) -> list[str]:
@@ -241,11 +250,13 @@ def subjects_of(policy: LivePolicy | None, idents: str, names: Mapping[str, str]
 
 
 def describe(rules: RuleSet, records: Sequence[Refused]) -> list[RefusedCaller]:
-    policies, described = by_uid(rules), []
-    users = user_names([*(each.idents for each in records), *(f"user:{r.user_pk}" for r in records if r.user_pk)])
+    policies = by_uid(rules)
+    users = user_names(f"{each.idents},user:{each.user_pk}" if each.user_pk else each.idents for each in records)
+    described = []
     for each in records:
-        policy, user = policies.get(each.policy), users.get(f"user:{each.user_pk}", "")
+        policy = policies.get(each.policy)
         # A block is noted under the caller, whatever the policy counts by.
         subjects = subjects_of(policy if each.status == 429 else None, each.idents, ChainMap(each.values, users))
-        described.append(RefusedCaller(each, policy, subjects, user, as_datetime(each.last_ms)))
+        sender = users.get(f"user:{each.user_pk}", "")
+        described.append(RefusedCaller(each, policy, subjects, sender, as_datetime(each.last_ms)))
     return described

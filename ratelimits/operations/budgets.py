@@ -171,8 +171,12 @@ class Stores:
 
 def bans_in_force(rules: RuleSet, only: LivePolicy | None = None) -> list[Gauge]:
     """One budget of each banned caller. The caller who was refused last comes first."""
-    among = by_uid(rules, only).values()
-    if not (policies := {each.uid: each for each in among if each.spec.ban and each.spec.mode != OFF and each.limits}):
+    policies = {
+        uid: policy
+        for uid, policy in by_uid(rules, only).items()
+        if policy.spec.ban and policy.spec.mode != OFF and policy.limits
+    }
+    if not policies:
         return []
     # A ban's refusal has the caller's readable values, and is all there is where a store cannot list its keys.
     longest = min(max(each.spec.ban[-1].seconds for each in policies.values()), KEEP_SECONDS[HOUR])
@@ -180,7 +184,8 @@ def bans_in_force(rules: RuleSet, only: LivePolicy | None = None) -> list[Gauge]
     stores = Stores(rules)
     callers = dict.fromkeys([(each.policy, each.idents) for each in refusals] + stores.search(["ban{"], _MOST_BANS)[0])
     asked = [(policies[uid], idents) for uid, idents in callers if uid in policies][:_MOST_BANS]
-    stores.read(gauges := [Gauge(policy, idents, policy.limits[0], Terms(ORDINARY)) for policy, idents in asked])
+    gauges = [Gauge(policy, idents, policy.limits[0], Terms(ORDINARY)) for policy, idents in asked]
+    stores.read(gauges)
     banned = [gauge for gauge in gauges if gauge.banned_until]
     name_gauges(banned, values_in(refusals))
     return banned

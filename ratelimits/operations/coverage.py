@@ -342,14 +342,21 @@ def sample_paths(pattern: str) -> list[str]:
     return [re.sub(r"\{[\w-]+\}|\*\*", sample, pattern) for sample in _SAMPLES]
 
 
+def resolve_or_none(path: str) -> ResolverMatch | None:
+    """In the language that the path begins with, if any."""
+    language = translation.get_language_from_path(path) or settings.LANGUAGE_CODE
+    # No such URL, or the site's own converter balks at a value.
+    with translation.override(language), suppress(Exception):
+        return resolve(path)
+    return None
+
+
 def _singled_out(route: Route) -> tuple[Endpoint, str] | None:
     """The endpoint of a route that spells out one of its arguments, as ``/plugins/mail/**`` may."""
     path = route.path.removesuffix("/")
     for filled in sample_paths(path) if path else ():
-        for attempt in (filled, f"{filled}/"):
-            with suppress(Exception):  # No such URL, or the site's own converter balks at a made-up value.
-                if endpoint := endpoint_of(resolve(attempt)):
-                    return endpoint, path
+        if endpoint := endpoint_of(resolve_or_none(filled) or resolve_or_none(f"{filled}/")):
+            return endpoint, path
     wanted = [segment for segment in route.segments if segment != REST]
     for endpoint in all_endpoints() if path.endswith(REST) else ():
         segments = endpoint.path.split("/")[1:]

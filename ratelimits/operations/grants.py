@@ -20,9 +20,8 @@ from ratelimits.engine.limiter import get_limiter
 from ratelimits.engine.record_rows import as_stored
 from ratelimits.exceptions import PolicyMissing
 from ratelimits.models import Override
-from ratelimits.models.overrides import USER_KEY
 from ratelimits.models.revision import one_change
-from ratelimits.operations.activity import subjects_of
+from ratelimits.operations.activity import stored_name
 from ratelimits.operations.history import record_change
 from ratelimits.rules.cache import get_rules
 from ratelimits.rules.overrides import GRANT
@@ -61,8 +60,7 @@ def add_grant(
         if not text:
             raise InvalidValue(_("A grant's id must not be empty."))
         new.grant_id = text + suffix
-    names = {ident: ident.replace("user:", USER_KEY, 1) for ident in idents.split(",")} | dict(readable_values(caller))
-    new.subject = " ".join(subjects_of(policy, idents, names))[:MAX_SUBJECT_LENGTH] or "everyone"
+    new.subject = stored_name(policy, idents, dict(readable_values(caller)))[:MAX_SUBJECT_LENGTH]
     new.expires_at = as_stored(_period_end(policy, caller, idents))
 
     # A policy that tenants share has a negative key, and its grants are beside it. Workers that race take turns here.

@@ -114,8 +114,15 @@ def new_override(
 ) -> Override:
     """A valid, unsaved override from what an operator typed."""
     stored, shown = _subject(subject)
-    new = Override(subject=stored, action=action, rate=rate.strip(), reason=parse_text(reason))
-    new.tier, new.policy, new.expires_at = find_named(Tier, tier), find_named(Policy, policy), parse_until(until)
+    new = Override(
+        subject=stored,
+        action=action,
+        rate=rate.strip(),
+        reason=parse_text(reason),
+        tier=find_named(Tier, tier),
+        policy=find_named(Policy, policy),
+        expires_at=parse_until(until),
+    )
     try:
         new.full_clean()
     except ValidationError as error:
@@ -141,20 +148,21 @@ def replaced_overrides(new: Override, user: Any = None) -> list[Override]:
 
 def set_override(new: Override, replaced: list[Override], user: Any = None) -> str:
     """Save it in place of the others, and say what was done."""
-    done = f"{new.shown_subject}: {in_words(new)}."
     with transaction.atomic(primary_database()):
         new.save()
         record_change(user, new, {}, new.history_values())
         delete_overrides(Override.objects.filter(pk__in=[old.pk for old in replaced]), user)
-    return done
+    return f"{new.shown_subject}: {in_words(new)}."
 
 
-def remove_overrides(subject: str, policy: str = "", user: Any = None) -> list[str]:
+def remove_overrides(subject: str, policy: str) -> list[str]:
     """Remove the subject's overrides: those for one policy, or else all. Grants stay, since they may be paid for."""
     key = parse_text(subject)  # A user who has been deleted has only that left.
     stored, shown = (key, key) if key.startswith(USER_KEY) else _subject(subject)
     rows = Override.objects.filter(subject__in=[stored, *former_subjects(key)]).exclude(action=GRANT)
-    found = delete_overrides(rows.filter(policy=find_named(Policy, policy)) if policy else rows, user)
+    if policy:
+        rows = rows.filter(policy=find_named(Policy, policy))
+    found = delete_overrides(rows, None)
     if not found:
         raise InvalidValue(_("%s has no such override. `usage` lists those in force, a range's too.") % shown)
     return [_("Removed from %(subject)s: %(what)s.") % {"subject": shown, "what": in_words(each)} for each in found]

@@ -13,8 +13,7 @@ from django.contrib.auth.models import AnonymousUser
 from django.core.exceptions import BadRequest
 from django.core.handlers.wsgi import WSGIRequest
 from django.http.request import HttpHeaders
-from django.urls import ResolverMatch, get_script_prefix, resolve
-from django.utils import translation
+from django.urls import ResolverMatch, get_script_prefix
 from django.utils.translation import gettext as _
 from rest_framework.permissions import SAFE_METHODS
 from rest_framework.request import Request
@@ -26,7 +25,7 @@ from ratelimits.core.addresses import NO_ADDRESS, Address
 from ratelimits.core.errors import InvalidValue, quote
 from ratelimits.core.policies import parse_text
 from ratelimits.core.routes import METHODS
-from ratelimits.operations.coverage import sample_paths
+from ratelimits.operations.coverage import resolve_or_none, sample_paths
 from ratelimits.rules.cache import get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.matching import RouteMatch
@@ -111,9 +110,10 @@ class Simulation:
 
 def simulate(method: str, path: str, headers: str, body: str) -> Simulation:
     """From what an operator typed. As with curl, a header without a value is one that the request does not have."""
-    method, path = method.strip().upper(), parse_text(path, _LONGEST_PATH)
+    path = parse_text(path, _LONGEST_PATH)
     if logged := _REQUEST_LINE.match(path):  # As it was copied from a log.
-        method, path = logged[1].upper(), logged[2]
+        method, path = logged.groups()
+    method = method.strip().upper()
     if method not in METHODS:
         raise InvalidValue(_("%s is not a method. Give the method first, as in GET /api/items.") % quote(method))
     if _HOST.match(path):
@@ -132,11 +132,9 @@ def simulate(method: str, path: str, headers: str, body: str) -> Simulation:
         raise InvalidValue(_("%s is not a path or a URL.") % quote(path)) from error
     except BadRequest as error:
         raise InvalidValue(str(error)) from error
-    language = translation.get_language_from_path(path) or settings.LANGUAGE_CODE
     for url, sample in zip(sample_paths(simulation.url), sample_paths(path), strict=True):
-        # No such URL, or the site's own converter balks at the value.
-        with translation.override(language), suppress(Exception):
-            return replace(simulation, url=url, resolved=resolve(sample), is_sample=sample != path)
+        if resolved := resolve_or_none(sample):
+            return replace(simulation, url=url, resolved=resolved, is_sample=sample != path)
     return simulation
 
 

@@ -22,8 +22,8 @@ from ratelimits.engine.limiter import get_limiter
 from ratelimits.lockout.accounts import name_accounts, name_fields
 from ratelimits.lockout.service import failing_counters, is_on, user_accounts
 from ratelimits.models import Override, Policy, UsageRecord
-from ratelimits.models.overrides import USER_KEY, name_subjects, user_subject
-from ratelimits.operations.activity import by_uid, kept_refusals, subjects_of
+from ratelimits.models.overrides import name_subjects, user_subject
+from ratelimits.operations.activity import by_uid, kept_refusals, stored_name
 from ratelimits.operations.budgets import BATCH, Gauge, Pairs, Stores, name_gauges
 from ratelimits.operations.history import Difference, record_changes
 from ratelimits.operations.identity import (
@@ -93,7 +93,8 @@ class _Search:
         parts = {part for policy in rules.policies.values() for part in policy.parts if part not in PLAIN_PARTS}
         for part, name in product(sorted(parts), filter(None, names)):
             if "@" in name or (":" in part and _names_a_user(part)):
-                (supplied := Caller(rules)).supply(part, name)
+                supplied = Caller(rules)
+                supplied.supply(part, name)
                 [(ident, _part, who.values[ident])] = supplied.values
                 who.fields[ident] = part
         who.own.update(who.fields)
@@ -117,18 +118,15 @@ class _Search:
 
     def find_refusals(self, *, with_users: bool) -> list[Refused]:
         """Those of the caller's budgets or requests. ``with_users`` adds those of an address's signed-in users."""
-        policies, owns = by_uid(self.rules), self.caller.owns
-        asked = [self.who.refusal.record] if self.who.refusal else []
-        return asked + [
-            each
-            for each in kept_refusals(self.rules)
-            if not (asked and each.id == asked[0].id)
-            and (
-                owns(policies.get(each.policy), each.idents)
-                or owns(None, f"user:{each.user_pk}" if each.user_pk else f"ip:{each.address}")
-                or (with_users and owns(None, f"ip:{each.address}"))
-            )
-        ]
+        policies = by_uid(self.rules)
+        owns = self.caller.owns
+        found = {self.who.refusal.record.id: self.who.refusal.record} if self.who.refusal else {}
+        for each in kept_refusals(self.rules):
+            is_own = owns(policies.get(each.policy), each.idents) or owns(None, f"user:{each.user_pk}")
+            counts_by_address = with_users or not each.user_pk
+            if is_own or (counts_by_address and owns(None, f"ip:{each.address}")):
+                found.setdefault(each.id, each)
+        return list(found.values())
 
     def find_budgets(self, refusals: list[Refused], most: int, only: LivePolicy | None = None) -> Pairs:
         """Those that the caller owns or shares."""
@@ -142,7 +140,8 @@ class _Search:
             # A plan function is asked only about a value that its key function has given.
             pairs += [(policy, ident) for ident in guesses if not policy.plans or self._is_used(policy, ident)]
         keys, note = self.stores.search(self._search_texts(policies.values()), most)
-        self.notes += [note] if note else []
+        if note:
+            self.notes.append(note)
         pairs += [(policies[uid], key) for uid, key in keys if uid in policies and caller.owns(policies[uid], key)]
         # A refusal also tells of budgets that no search finds, such as that of a key which only a request gives.
         for each in refusals:
@@ -153,7 +152,8 @@ class _Search:
 
     def _is_used(self, policy: LivePolicy, idents: str) -> bool:
         limits = {limit.key(idents): limit for limit in chain(policy.limits, *policy.tiers.values())}
-        self.stores.read(gauges := [Gauge(policy, idents, limit, Terms(ORDINARY)) for limit in limits.values()])
+        gauges = [Gauge(policy, idents, limit, Terms(ORDINARY)) for limit in limits.values()]
+        self.stores.read(gauges)
         return any(gauge.used for gauge in gauges)
 
     def _search_texts(self, policies: Collection[LivePolicy]) -> list[str]:
@@ -212,13 +212,17 @@ class Usage(_Search):
         self.overrides = list(in_force.select_related("policy", "tier"))
         name_subjects(self.overrides)
         self.obstacles = list(self._obstacles())
-        (self.obstacles if who.refusal else self.notes).extend(self.unseen)
+        if who.refusal:
+            self.obstacles += self.unseen
+        else:
+            self.notes += self.unseen
         self.is_stranger = self._is_stranger()
         self.similar = self._similar_subjects() if self.is_stranger else []
         if self.is_stranger and (self.similar or not self._has_plan()):
             self.gauges = []
 
-        self.notes += [str(self.unknown)] if self.unknown else []
+        if self.unknown:
+            self.notes.append(str(self.unknown))
         unanswered = _("The site's function for %s needs a real request, so what depends on it may be missing here.")
         self.notes += [unanswered % name for name in sorted(caller.unanswered) if who.user]
         if not who.network:
@@ -379,8 +383,7 @@ def _record_reset(who: Identity, cleared: list[Gauge], values: dict[str, str], u
         asked = asked.replace(f"user:{who.user.get_username()}", user_subject(who.user.pk))
     by_policy: defaultdict[LivePolicy, list[str]] = defaultdict(list)
     for gauge in cleared:
-        names = {ident: values.get(ident, ident.replace("user:", USER_KEY, 1)) for ident in gauge.idents.split(",")}
-        name = " ".join(subjects_of(gauge.policy, gauge.idents, names)) or "everyone"
+        name = stored_name(gauge.policy, gauge.idents, values)
         for kind, ident in () if who.refusal else who.idents.items():  # As it was typed, in place of its fingerprint.
             name = name.replace(f"{kind}:{ident}", asked)
         what = f"{'ban and ' if gauge.banned_until else ''}budget of {name} ({gauge.limit.rate})"

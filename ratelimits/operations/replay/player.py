@@ -91,7 +91,8 @@ class Tally:
 
     def refuse(self, caller: str, page: Page, budget: Budget, now: int) -> None:
         record = self.refused.get(caller) or self.refused.setdefault(caller, Refused(page.match.route, now))
-        record.count, record.last_ms = record.count + 1, now
+        record.count += 1
+        record.last_ms = now
         self.peaks.pop(caller, None)
         if budget.banned_until > self.banned_until.get(budget.ban_key, 0):
             record.bans += 1
@@ -157,9 +158,11 @@ class Player:
                 if budget.policy is last:
                     continue
                 if budget.refused:
-                    self.tallies[(last := budget.policy).name].refuse(address.caller, page, budget, self.now)
+                    self.tallies[budget.policy.name].refuse(address.caller, page, budget, self.now)
+                    last = budget.policy
                 elif not refusal or budget.receipt or budget.order.stage < last_stage:
-                    self.tallies[(last := budget.policy).name].allowed += 1
+                    self.tallies[budget.policy.name].allowed += 1
+                    last = budget.policy
             if reservation:
                 answered = None if refusal else status
                 reservation.close(

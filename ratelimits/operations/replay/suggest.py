@@ -104,24 +104,32 @@ def suggest(traffic: Traffic) -> Draft:
         )
         raise InvalidValue(message % {"requests": requests, "callers": minute.callers})
 
-    draft, site, figures = Draft(), SiteMap(), [ceiling := minute.figure(60)]
+    site = SiteMap()
+    draft = Draft()
     # Importing the file must not put an enforced policy in shadow mode.
-    taken = frozenset(name.lower() for name in Policy.objects.filter(mode=ENFORCE).values_list("name", flat=True))
+    draft.taken.update(policy.name.lower() for policy in Policy.objects.filter(mode=ENFORCE))
+    ceiling = minute.figure(60)
+    figures = [ceiling]
     hourly = hour.figure(10 * ceiling.amount)
     if traffic.logs.last_ms - traffic.logs.first_ms >= _HOUR and hourly.amount < 60 * ceiling.amount:
         figures.append(hourly)
     why, limits = " ".join(each.evidence for each in figures), [each.rate for each in figures]
-    draft.add(draft.claim("site-wide", taken), why, mode=SHADOW, routes=["/**"], per=["ip"], limits=limits)
+    draft.add(draft.claim("site-wide"), why, mode=SHADOW, routes=["/**"], per=["ip"], limits=limits)
     for route, peaks in sorted(routes.items()):
         method, path = route.split(" ", 1)
         if peaks.callers < FEWEST_CALLERS or method not in METHODS:
             continue
-        figure, views = peaks.figure(30 if method == "GET" else 10), [e for e in site.endpoints if e.path == path]
+        figure, views = (
+            peaks.figure(30 if method == "GET" else 10),
+            [each for each in site.endpoints if each.path == path],
+        )
         takes_passwords = method == "POST" and any(signs_in(view) or resets_or_signs_up(view) for view in views)
         # A flood of writes needs a tighter limit even if the site's would catch it.
         caught = figure.refused - ceiling.refused if method == "GET" else figure.refused
         if (caught or takes_passwords) and 2 * figure.amount <= ceiling.amount:
-            name, why = draft.claim("-".join(re.findall(r"\w+", route.lower())), taken), f"{route}, {figure.evidence}"
+            name = draft.claim("-".join(re.findall(r"\w+", route.lower())))
             covering = [f"{method} {each}" for each in site.cover(views)[0] or [path]]
-            draft.add(name, why, mode=SHADOW, routes=covering, per=["ip"], limits=[figure.rate])
+            draft.add(
+                name, f"{route}, {figure.evidence}", mode=SHADOW, routes=covering, per=["ip"], limits=[figure.rate]
+            )
     return draft

@@ -22,9 +22,9 @@ def starter_file() -> str:
     site, draft = SiteMap(), Draft()
     _check_wiring(draft)
     carried = carry_throttles(site, draft)
-    in_code = frozenset(name.lower() for name in named_policies())
+    draft.taken.update(name.lower() for name in named_policies())
     draft.add(
-        draft.claim("site-wide", in_code),
+        draft.claim("site-wide"),
         'A ceiling that no person reaches. Leave out health probes with exclude = ["/health"].'
         + (" It stands aside where one of the rates above applies." if carried else ""),
         description="All requests.",
@@ -32,7 +32,7 @@ def starter_file() -> str:
         replaced_by=carried,
         limits=["1200/min"],
     )
-    _guard_credentials(site, draft, in_code)
+    _guard_credentials(site, draft)
     carry_axes(draft)
     if "django_ratelimit.decorators" in sys.modules:
         draft.left.append("django-ratelimit's decorators, whose rates are in the code. They keep working.")
@@ -49,12 +49,13 @@ def _check_wiring(draft: Draft) -> None:
         draft.steps.append("To lock accounts, list ratelimits.lockout.LockoutBackend first in AUTHENTICATION_BACKENDS.")
 
 
-def _guard_credentials(site: SiteMap, draft: Draft, in_code: frozenset[str]) -> None:
+def _guard_credentials(site: SiteMap, draft: Draft) -> None:
     sign_in = list(filter(signs_in, site.endpoints))
     if forms := sign_in + list(filter(resets_or_signs_up, site.endpoints)):
-        name = draft.claim("sign-in", in_code)
+        name = draft.claim("sign-in")
         routes, exclude, wrong = site.cover(forms)
-        draft.left += [misrouted(name, wrong)] if wrong else []
+        if wrong:
+            draft.left.append(misrouted(name, wrong))
         draft.add(
             name,
             "The sign-in, second-factor, token, sign-up and password-reset views that were found. Add any others.",
@@ -70,7 +71,7 @@ def _guard_credentials(site: SiteMap, draft: Draft, in_code: frozenset[str]) -> 
     routes, exclude, _ = site.cover([*sign_in, *filter(takes_tokens, apis)], within=apis)
     if routes and has_middleware():
         draft.add(
-            draft.claim("bad-credentials", in_code),
+            draft.claim("bad-credentials"),
             "Stops guessing. Once an address has spent this, its requests here are refused unchecked.",
             description="Wrong passwords and tokens.",
             routes=routes,
@@ -83,20 +84,20 @@ def _guard_credentials(site: SiteMap, draft: Draft, in_code: frozenset[str]) -> 
 
 
 def _proxy_advice() -> str:
-    told, theirs = read_settings()[0].trusted_proxy_count, api_settings.NUM_PROXIES
-    count = told or 0
-    if told is not None:
-        clash = (
-            "" if theirs is None else ", as NUM_PROXIES says" if theirs == told else f", though NUM_PROXIES is {theirs}"
-        )
-        text = f"Proxies: this setting is in effect{clash}:"
-    else:
+    count = read_settings()[0].trusted_proxy_count
+    if count is None:
         text = (
             "Proxies: behind one that we were not told of, all callers have its address and share one budget. "
             "If nginx, a load balancer or a CDN is in front of the site, put their number in place of the 0:"
         )
+    elif api_settings.NUM_PROXIES is None:
+        text = "Proxies: this setting is in effect:"
+    elif count == api_settings.NUM_PROXIES:
+        text = "Proxies: this setting is in effect, as NUM_PROXIES says:"
+    else:
+        text = f"Proxies: this setting is in effect, though NUM_PROXIES is {api_settings.NUM_PROXIES}:"
     return (
         comment(text)
-        + f'#     RATELIMITS = {{"TRUSTED_PROXY_COUNT": {count}}}\n'
+        + f'#     RATELIMITS = {{"TRUSTED_PROXY_COUNT": {count or 0}}}\n'
         + comment("A proxy with a public address must be in RATELIMITS['TRUSTED_PROXIES'] too.")
     )

@@ -22,16 +22,16 @@ class Draft:
         self.tables: list[str] = []
         self.steps: list[str] = []  # What the site must still do.
         self.left: list[str] = []  # What could not be carried over.
-        self._names: set[str] = set()
+        self.taken: set[str] = set()  # The names that are not to be given, in lower case.
 
-    def claim(self, wish: str, avoid: frozenset[str] = frozenset()) -> str:
-        """A valid name that no other policy of the file has, as near to the wish as can be."""
+    def claim(self, wish: str) -> str:
+        """A valid name that is not taken, as near to the wish as can be."""
         name = base = re.sub(r"[^\w.:-]+", "-", wish, flags=re.ASCII).lstrip(".:-")[:100] or "policy"
         number = 1
-        while name.lower() in self._names or name.lower() in avoid:
+        while name.lower() in self.taken:
             number += 1
             name = f"{base[:90]}-{number}"
-        self._names.add(name.lower())
+        self.taken.add(name.lower())
         return name
 
     def add(self, name: str, why: str, **fields: Any) -> bool:
