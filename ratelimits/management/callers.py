@@ -154,7 +154,8 @@ def override(command: BaseCommand, subject: str, policy: str, until: str, reason
         say(command, *remove_overrides(subject, policy))
         return
     action = next(name for name in ("block", "exempt", "rate", "tier") if options[name] not in (None, False))
-    rate, tier = options["rate"] or "", options["tier"] or ""
+    rate = options["rate"] or ""
+    tier = options["tier"] or ""
     new = new_override(subject, action, rate=rate, tier=tier, policy=policy, until=until, reason=reason)
     replaced = replaced_overrides(new)
     effects = override_effects(new, subject, replaced=replaced)

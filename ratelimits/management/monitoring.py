@@ -47,12 +47,14 @@ def run_checks(command: BaseCommand, *, strict: bool, **options: Any) -> None:
 
 def show_status(command: BaseCommand, **options: Any) -> None:
     """Show where counts are kept, whether that store is healthy, and what the checks find."""
-    facts, findings = status(), all_findings()
+    facts = status()
+    findings = all_findings()
     say(command, *(f"{fact.label}: {fact.text}" for fact in facts))
     checks = [_("Check %(id)s: %(message)s", id=each.id, message=each.msg) for each in findings]
     say(command, *(checks or [_("Checks: all pass")]))
     failing = [fact.label for fact in facts if fact.level == FAILING]
-    if failing := failing + [str(each.id) for each in findings if is_failure(each)]:
+    failing += [str(each.id) for each in findings if is_failure(each)]
+    if failing:
         raise CommandError(_("Not healthy: %(parts)s.", parts=", ".join(failing)))
 
 

@@ -19,7 +19,9 @@ from ratelimits.rules.cache import get_rules
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.utils.times import time_with_zone
 
-MOST_REFUSALS, MOST_BUDGETS = 25, 200  # Rows, without --all.
+# Rows, without --all.
+MOST_REFUSALS = 25
+MOST_BUDGETS = 200
 # Where a spreadsheet would start a formula. In some countries it splits cells at semicolons.
 _FORMULA = re.compile(r"(^|;)(?= *[-=+@])")
 

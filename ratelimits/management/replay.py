@@ -40,14 +40,16 @@ def replay(command: BaseCommand, *, paths: list[str], policies: str | None, **op
             stack.callback(command.stderr.write, "\r\x1b[K", style_func=str, ending="")
         gc.freeze()  # Or the collector would walk all of the site's modules again and again.
         stack.callback(gc.unfreeze)
-        traffic, player = Traffic(logs, rules), Player(rules)
+        traffic = Traffic(logs, rules)
+        player = Player(rules)
         if options["suggest"]:
             draft = suggest(traffic)
         elif not rules.policies:
             raise CommandError(_("There is no policy to replay. Give a file with --policies, or use --suggest."))
         else:
             player.play(traffic)
-    notes, reports = [*_notes(traffic, player)], {name: _report(player, name) for name in sorted(rules.policies)}
+    notes = [*_notes(traffic, player)]
+    reports = {name: _report(player, name) for name in sorted(rules.policies)}
     if options["suggest"]:
         advice = _(
             "A log shows no users, so each limit is per address. These policies are in shadow mode and refuse nobody: "
@@ -72,7 +74,8 @@ def _show_progress(command: BaseCommand, logs: Logs) -> None:
 
 
 def _summary(logs: Logs) -> str:
-    first, last = local_time(as_datetime(logs.first_ms)), local_time(as_datetime(logs.last_ms))
+    first = local_time(as_datetime(logs.first_ms))
+    last = local_time(as_datetime(logs.last_ms))
     return _("Requests: %(n)s, from %(first)s to %(last)s.", n=f"{logs.requests:,}", first=first, last=last)
 
 
@@ -90,7 +93,8 @@ def _notes(traffic: Traffic, player: Player) -> Iterator[str]:
 
 
 def _report(player: Player, name: str) -> dict[str, Any]:
-    policy, tally = player.rules.policies[name], player.tallies[name]
+    policy = player.rules.policies[name]
+    tally = player.tallies[name]
     return {
         "limits": [str(limit.rate) for limit in policy.limits],
         "allowed": tally.allowed,

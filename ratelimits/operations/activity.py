@@ -119,7 +119,8 @@ def kept_refusals(rules: RuleSet, span: Span = SPANS["day"]) -> list[Refused]:
 
 
 def _tally(answers: Mapping[str, int]) -> Tally:
-    allowed, would_refuse = answers.get(str(ALLOWED), 0), answers.get(str(WOULD_REFUSE), 0)
+    allowed = answers.get(str(ALLOWED), 0)
+    would_refuse = answers.get(str(WOULD_REFUSE), 0)
     # A count that is taken back may have been lost in an outage.
     return Tally(max(allowed, 0), sum(answers.values()) - allowed - would_refuse, max(would_refuse, 0))
 
@@ -129,7 +130,9 @@ class Activity:
 
     def __init__(self, policies: dict[str, LivePolicy], span: Span = SPANS["hour"], *, whole_site: bool = True) -> None:
         """``policies`` are by uid. The whole site's totals count requests, and the refusals that no policy makes."""
-        self.span, self._live, self._whole_site = span, policies, whole_site
+        self.span = span
+        self._live = policies
+        self._whole_site = whole_site
         self._labels: dict[str, Any] = {**NOT_POLICIES, **policies} if whole_site else {**policies}
         numbers = span.numbers()
         self._since = numbers[0] * span.step
@@ -149,7 +152,8 @@ class Activity:
         for name, document in zip(names, documents, strict=True):
             counts = {uid: point for uid, point in document.get("counts", {}).items() if uid in self._labels}
             if name in hours:
-                records, total = self._records(document), Tally.total(counts.values())
+                records = self._records(document)
+                total = Tally.total(counts.values())
                 self.unlisted += max(total.refused + total.would_refuse - sum(each.count for each in records), 0)
                 callers += (each for each in records if each.last_ms >= self._since)
             if name in steps:
@@ -238,7 +242,8 @@ def subjects_of(policy: LivePolicy | None, idents: str, names: Mapping[str, str]
     """A budget's key as the subjects that an operator would type. ``names`` has users, and fingerprints' values."""
     if policy and not policy.parts:
         return []
-    each, subjects = idents.split(","), []
+    each = idents.split(",")
+    subjects = []
     parts = policy.parts if policy and len(policy.parts) == len(each) else ("user",) * len(each)
     for part, ident in zip(parts, each, strict=True):
         name = names.get(ident, ident)

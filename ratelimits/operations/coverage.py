@@ -38,7 +38,11 @@ _SAMPLES = ("1", "a", str(UUID(int=0)))
 COLON_ARGUMENT = re.compile(r"(?<=/):(\w+)")
 SECOND_ROUTE = re.compile(r"[,;|](?=/|view:)")
 
-NONE, WRONG, SESSION, TOKEN, PASSWORD = "none", "wrong", "session", "token", "password"
+NONE = "none"
+WRONG = "wrong"
+SESSION = "session"
+TOKEN = "token"
+PASSWORD = "password"
 CREDENTIALS = {
     SESSION: gettext_lazy("Browser session"),
     TOKEN: gettext_lazy("Token or API key"),

@@ -216,17 +216,16 @@ class Explanation:
         caller = self._new_caller()
         evaluate(caller, [policy], set())  # So that `unknown` has what this policy alone needs.
         needs = caller.unknown
+        facts = [terms_in_words(held)]
         if held.limits:
+            rates = ", ".join(limit.rate.in_words() for limit in held.limits)
+            facts = [rates, coverage.counted_per(policy), *coverage.statuses_and_ban(policy), *facts]
             needs.update(self.simulation.not_given(policy.parts))
             # The address also stands in for a value that is missing, and then it is the value to ask for.
             if not self.simulation.address and UNKNOWN_ADDRESS in key and ("ip" in policy.parts or not needs):
                 needs.add(ADDRESS)
         gauges = [Gauge(policy, key, limit, held) for limit in held.limits if key and not needs]
 
-        facts = [terms_in_words(held)]
-        if held.limits:
-            rates = ", ".join(limit.rate.in_words() for limit in held.limits)
-            facts = [rates, coverage.counted_per(policy), *coverage.statuses_and_ban(policy), *facts]
         if held.limits and policy.spec.cost:
             cost = caller.cost(policy.spec.cost)  # If it fails, that adds to the needs.
             facts.append("" if needs else _("this request counts as %d") % cost)

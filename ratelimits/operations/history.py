@@ -64,7 +64,8 @@ class Difference(NamedTuple):
 
     @property
     def lines(self) -> list[str]:
-        before, after = self.before, self.after
+        before = self.before
+        after = self.after
         if not (before and after):
             defaults = {field.name: field.get_default() for field in self.model._meta.fields if field.has_default()}
             return [

@@ -32,7 +32,8 @@ _REQUEST_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
 _KEY_AND_USER = re.compile(rf"(api_key:#\S{{12}}) ({USER_KEY}\S+)")  # What `without_secret` makes of a user's token.
 _WORD = re.compile(r"""[^\s"'`<>()\[\]{},;=\\]+""")
 _MAY_BE_KEY = re.compile(r"[\w.-]{20,255}")
-_LONGEST_PASTE, _MOST_TRIED = 100_000, 20
+_LONGEST_PASTE = 100_000
+_MOST_TRIED = 20
 
 
 def current_rules() -> RuleSet:
@@ -108,7 +109,8 @@ def identify(rules: RuleSet, *texts: str) -> Identity:
 
 def subject_in(pasted: str) -> str:
     """The subject in whatever a customer sent, such as a whole response or a message. It may be an API key."""
-    rules, text = current_rules(), pasted[:_LONGEST_PASTE].strip()
+    rules = current_rules()
+    text = pasted[:_LONGEST_PASTE].strip()
     request_ids = _REQUEST_ID.findall(text.lower())[:_MOST_TRIED]
     if text.lower() in request_ids or typed_key(text):
         return text
@@ -191,7 +193,8 @@ def _add_subject(who: Identity, rules: RuleSet, subject: Subject) -> None:
                 who.key = _refused_token(rules, value)
         else:
             row = credentials.find_key(value) if kind == "api_key" else None
-            who.key, who.user = row or who.key, who.user or credentials.user_of(row)
+            who.key = row or who.key
+            who.user = who.user or credentials.user_of(row)
             supplied = Caller(rules)
             try:
                 supplied.supply(kind, row or value)
@@ -244,7 +247,8 @@ def _add_refusal(who: Identity, rules: RuleSet, request_id: str) -> None:
     if not (found := _find_refusal(rules, [request_id])):
         raise _not_on_record()
     [refusal] = describe(rules, [found[1]])
-    record, who.refusal = refusal.record, refusal
+    record = refusal.record
+    who.refusal = refusal
     who.user = user_or_none(f"pk={record.user_pk}") if record.user_pk else None
     who.network = record.address if record.address != NO_ADDRESS.caller else ""
     policy = refusal.policy if record.status == 429 else None  # A block is noted under the caller.
@@ -272,7 +276,8 @@ class PretendCaller(SimulatedCaller):
     """The site's functions are asked about a request that has the identity's user and address, and no more."""
 
     def __init__(self, rules: RuleSet, who: Identity) -> None:
-        idents, self.oauth_tokens = who.idents, _oauth_tokens(rules, who.user)
+        idents = who.idents
+        self.oauth_tokens = _oauth_tokens(rules, who.user)
         key = who.key or self.oauth_tokens.get(idents.get("api_key", ""))
         # A user stands for the user's token too.
         auth = key or credentials.sign_in_token(who.user) or idents.get("api_key")
@@ -285,7 +290,8 @@ class PretendCaller(SimulatedCaller):
             self.ident(name)  # A refusal has only the key's fingerprint, but its user may give the value again.
         self.unanswered.clear()
         self.idents |= idents
-        self.who, self.own = who, set(who.own)
+        self.who = who
+        self.own = set(who.own)
         self.token_idents = set(self.oauth_tokens)  # Of the user's keys, whose budgets only a search can find.
         if who.user:
             self.token_idents |= credentials.sign_in_idents(who.user, rules.salt) - {self.ident("api_key")}
@@ -321,12 +327,15 @@ class PretendCaller(SimulatedCaller):
 
     def holding(self, policy: LivePolicy, key: str) -> Self:
         """This caller with a budget's address, OAuth token and values of the site's keys, whose overrides count too."""
-        moved, idents = copy(self), key.split(",")
-        moved.address, moved._overrides = next(_addresses(idents), self.address), None
+        moved = copy(self)
+        idents = key.split(",")
+        moved.address = next(_addresses(idents), self.address)
+        moved._overrides = None
         parts = zip(policy.parts, idents, strict=False)
         moved.idents = self.idents | {part: ident for part, ident in parts if part in self.rules.conf.keys}
         for ident in self.oauth_tokens.keys() & idents:
-            moved.auth, moved.idents["api_key"] = self.oauth_tokens[ident], ident
+            moved.auth = self.oauth_tokens[ident]
+            moved.idents["api_key"] = ident
         return moved
 
 

@@ -26,7 +26,9 @@ from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.policies import LivePolicy
 
 _NOW = 1_893_456_000_000  # Fixed, so that the page changes only when the limits do.
-_LIMIT, _REMAINING, _RESET = "X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"
+_LIMIT = "X-RateLimit-Limit"
+_REMAINING = "X-RateLimit-Remaining"
+_RESET = "X-RateLimit-Reset"
 
 
 # Our own, since a site that is all API may have no template engine.
@@ -140,7 +142,8 @@ class _Sample:
 
     def headers(self, *budgets: Budget) -> dict[str, str]:
         """Of an allowed response."""
-        add_headers(self.responder, self.request, Decision(_NOW, list(budgets)), response := HttpResponseBase())
+        response = HttpResponseBase()
+        add_headers(self.responder, self.request, Decision(_NOW, list(budgets)), response)
         return {name: value for name, value in response.items() if name != "Content-Type"}
 
     def left_out(self) -> str:
@@ -150,7 +153,8 @@ class _Sample:
         )
 
     def meanings(self) -> list[str]:
-        tight, meanings = self.budget, []
+        tight = self.budget
+        meanings = []
         roomy = replace(tight, order=tight.order._replace(capacity=tight.limit + 9))
         sent = self.headers(roomy, tight, roomy)
         if (sent.get(_LIMIT), sent.get(_REMAINING)) == (str(tight.limit), str(tight.remaining)):

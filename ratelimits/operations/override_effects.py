@@ -40,7 +40,8 @@ def override_effects(
     get_cache().expire()  # Another worker may have saved a policy a moment ago.
     if not (before := get_rules()).enabled:
         return []
-    pk, end = override.pk or sys.maxsize, timestamp(override.expires_at) if override.expires_at else None
+    pk = override.pk or sys.maxsize
+    end = timestamp(override.expires_at) if override.expires_at else None
     row = pk, override.subject, override.action, override.policy_id, override.rate, override.tier_id, end
     after = replace(before, overrides=before.overrides.updated([row], [pk, *(each.pk for each in replaced)]))
     who = _identity(Subject.parse(override.subject), before)

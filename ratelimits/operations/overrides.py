@@ -137,10 +137,10 @@ def replaced_overrides(new: Override, user: Any = None) -> list[Override]:
     alike = list(Override.objects.filter(subject__in=subjects, action=new.action, policy=new.policy))
     longer = [old for old in alike if _end(old) > _end(new)]
     if new.action in (RATE, TIER):
-        alike, longer = [old for old in alike if old not in longer], []
+        alike = [old for old in alike if old not in longer]
     if user is None or user.has_perm("ratelimits.change_override"):
         return alike
-    if longer:
+    if longer and new.action in (BLOCK, EXEMPT):
         message = _("This caller is already %s. To shorten that, you need the permission to change overrides.")
         raise InvalidValue(message % in_words(longer[0]))
     return []  # The new one outlasts them, so they can stay.

@@ -154,7 +154,8 @@ def _advice(route: Route, endpoints: list[Endpoint]) -> str:
         near = [replace(route, view=name) for name in unqualified or get_close_matches(route.view, names, 1)]
         same = [endpoint for endpoint in endpoints if route.view in endpoint.url_names]
     else:
-        paths, folder = {endpoint.path for endpoint in endpoints}, "/".join(route.path.split("/")[:2]) + "/"
+        paths = {endpoint.path for endpoint in endpoints}
+        folder = "/".join(route.path.split("/")[:2]) + "/"
         paths = {path for path in paths if path.startswith(folder)} or paths
         if route.path.endswith(REST):
             paths = {"/".join([*path.split("/")[: len(route.segments)], REST]) for path in paths}

@@ -20,7 +20,9 @@ from ratelimits.stores import all_stores, get_durable_store, get_store
 from ratelimits.stores.base import StoreError
 from ratelimits.stores.failover import FailoverStore
 
-FINE, WARNING, FAILING = "fine", "warning", "failing"
+FINE = "fine"
+WARNING = "warning"
+FAILING = "failing"
 
 
 class Fact(NamedTuple):
@@ -47,7 +49,8 @@ def separate_durable_store() -> FailoverStore | None:
 
 def _store(first: FailoverStore, title: str) -> Iterator[Fact]:
     for each in all_stores(first):
-        store, label = each.store, title if each is first else _("Until it is back, counts are kept in")
+        store = each.store
+        label = title if each is first else _("Until it is back, counts are kept in")
         try:
             latency = statistics.median(timeit.repeat(store.probe, number=1, repeat=3))
         except StoreError as error:

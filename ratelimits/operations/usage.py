@@ -13,7 +13,7 @@ from ratelimits.callers.caller import UNKNOWN, Caller
 from ratelimits.callers.plans import NO_PLAN, UNKNOWN_PLAN
 from ratelimits.callers.readable import names_a_secret, readable_values
 from ratelimits.core.errors import InvalidValue
-from ratelimits.core.policies import NAMED_PARTS, OFF, PLAIN_PARTS, parse_text
+from ratelimits.core.policies import OFF, PLAIN_PARTS, parse_text
 from ratelimits.core.routes import METHODS
 from ratelimits.core.subjects import MAX_SUBJECT_LENGTH, Subject
 from ratelimits.engine.activity_documents import Refused, values_in
@@ -45,7 +45,9 @@ from ratelimits.utils.aio import run_sync
 from ratelimits.utils.tenants import tenant_suffix
 from ratelimits.utils.urlconf import all_endpoints
 
-_MOST_KEYS, _MOST_RESET, _MOST_IN_HISTORY = 2000, 1_000_000, 20
+_MOST_KEYS = 2000
+_MOST_RESET = 1_000_000
+_MOST_IN_HISTORY = 20
 _names_a_user = re.compile("user|login|mail|account|identifier", re.IGNORECASE).search
 # By how a sign-in counter's account begins.
 SIGN_IN_KINDS: dict[str, Any] = {
@@ -88,7 +90,9 @@ class _Search:
         except InvalidValue as error:
             if ":" in text or not text.strip():
                 raise
-            who, self.unknown, names = Identity(), error, [parse_text(text, MAX_SUBJECT_LENGTH)]
+            who = Identity()
+            self.unknown = error
+            names = [parse_text(text, MAX_SUBJECT_LENGTH)]
         # A budget per body:email is that person's, although the requests that spend it are anonymous.
         parts = {part for policy in rules.policies.values() for part in policy.parts if part not in PLAIN_PARTS}
         for part, name in product(sorted(parts), filter(None, names)):
@@ -98,7 +102,9 @@ class _Search:
                 [(ident, _part, who.values[ident])] = supplied.values
                 who.fields[ident] = part
         who.own.update(who.fields)
-        self.who, self.caller, self.stores = who, PretendCaller(rules, who), Stores(rules)
+        self.who = who
+        self.caller = PretendCaller(rules, who)
+        self.stores = Stores(rules)
         self.notes = [*self.stores.notes]
         # An address tells nothing of who sends from it, and neither does a refusal that came before authentication.
         policy = who.refusal and who.refusal.policy
@@ -130,7 +136,9 @@ class _Search:
 
     def find_budgets(self, refusals: list[Refused], most: int, only: LivePolicy | None = None) -> Pairs:
         """Those that the caller owns or shares."""
-        caller, policies, pairs = self.caller, by_uid(self.rules, only), []
+        caller = self.caller
+        policies = by_uid(self.rules, only)
+        pairs = []
         for policy in policies.values() if not self.who.is_range else ():
             idents = caller.key(policy) or ""
             applying, _skipped = evaluate(caller, [policy], set())
@@ -189,7 +197,8 @@ class Usage(_Search):
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        who, caller = self.who, self.caller
+        who = self.who
+        caller = self.caller
         self.refusals = [] if self.stores.outage else self.find_refusals(with_users=not who.refusal)
         self.gauges = self._read_gauges()
         accounts = user_accounts(who.user) if who.user else name_accounts(text.strip()) if self.unknown else []
@@ -206,7 +215,8 @@ class Usage(_Search):
         for record in self.refusals:
             record.values |= who.values
         self.to_reset = [gauge for gauge in self.gauges if gauge.used and self.resets(gauge)]
-        self.tier, self.can_be_locked = tier_in_words(caller), who.user and is_on()
+        self.tier = tier_in_words(caller)
+        self.can_be_locked = who.user and is_on()
         grants = [self.rules.overrides.grants(gauge.policy.pk, gauge.idents) for gauge in self.gauges]
         in_force = Override.objects.filter(pk__in=[each.pk for each in chain(caller.overrides(), *grants)])
         self.overrides = list(in_force.select_related("policy", "tier"))
@@ -275,17 +285,16 @@ class Usage(_Search):
 
     def _is_expected(self, gauge: Gauge) -> bool:
         """Whether an untouched budget is one that this caller would use, and no mere stand-in for a missing part."""
-        who, policy = self.who, gauge.policy
-        return (
-            not any(part.partition(":")[0] in (*NAMED_PARTS, "route") for part in policy.parts - who.idents.keys())
-            and (self.caller.is_among(policy.spec.who) or not (who.user or who.network))
-            and bool(policy.parts)
-            and who.fields.keys().isdisjoint(gauge.idents.split(","))
-        )
+        who = self.who
+        policy = gauge.policy
+        lacks_part = any(":" in part or part == "route" for part in policy.parts - who.idents.keys())
+        is_for_others = (who.user or who.network) and not self.caller.is_among(policy.spec.who)
+        is_guess = who.fields.keys() & gauge.idents.split(",")
+        return bool(policy.parts) and not (lacks_part or is_for_others or is_guess)
 
     def _obstacles(self) -> Iterator[str]:
         """What would refuse the caller now."""
-        caller, refusal = self.caller, self.who.refusal
+        refusal = self.who.refusal
         if refusal and refusal.record.status == 423 and not refusal.record.user_pk:
             yield _("The name that was typed to sign in matches no account. Ask the customer to check it.")
         if self.is_locked:
@@ -295,9 +304,9 @@ class Usage(_Search):
                 words = _("Signing in as %(spelling)s is locked. Ask the customer to sign in as %(name)s.")
                 yield words % {"spelling": spelling, "name": self.who.user.get_username()}
         enforced = [policy for policy in self.rules.policies.values() if policy.enforced]
-        if site_wide_block(caller):
+        if site_wide_block(self.caller):
             yield _("Blocked from the whole site.")
-        elif blocked := [policy.name for policy in enforced if terms(policy, caller).basis == BLOCK]:
+        elif blocked := [policy.name for policy in enforced if terms(policy, self.caller).basis == BLOCK]:
             words = ngettext("Blocked under the policy %s.", "Blocked under the policies %s.", len(blocked))
             yield words % ", ".join(blocked)
         used = [gauge for gauge in self.gauges if gauge.policy.enforced and gauge.used]
@@ -318,7 +327,8 @@ class Usage(_Search):
 
 def subject_for_url(pasted: str) -> str:
     """The subject in a pasted text, with no secret in it. A text that names nobody may be one, so it is an error."""
-    rules, subject = current_rules(), without_secret(subject_in(pasted), with_user=True)
+    rules = current_rules()
+    subject = without_secret(subject_in(pasted), with_user=True)
     try:
         who = identify(rules, subject)
     except InvalidValue:
@@ -338,7 +348,8 @@ def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = 
     With a ``key``, clear only that one of the budgets that `Usage` shows. A budget's ban ends with it.
     """
     search = _Search(text)
-    only, shown = find_policy(search.rules, policy_name) if policy_name else None, " ".join(search.subjects)
+    only = find_policy(search.rules, policy_name) if policy_name else None
+    shown = " ".join(search.subjects)
     if search.stores.outage:
         raise InvalidValue(_("Nothing was reset. %s") % search.stores.outage)
     refusals = search.find_refusals(with_users=key is not None)

@@ -111,7 +111,8 @@ class Tally:
 
 class Player:
     def __init__(self, rules: RuleSet) -> None:
-        self.rules, self.now = rules, 0
+        self.rules = rules
+        self.now = 0
         self.tallies = {name: Tally() for name in rules.policies}
         self.refused = self.blocked = self.logged_refusals = 0
         self._unlogged = {part for policy in rules.policies.values() for part in _unlogged(policy)}
@@ -120,11 +121,13 @@ class Player:
         """None of the site's functions is called, since the request that they would be given is not the real one."""
         caller = Caller(self.rules)
         caller.request = caller.http = page.request
-        caller.match, caller.address = page.match, address
+        caller.match = page.match
+        caller.address = address
         caller.idents = dict.fromkeys(self._unlogged, caller.ident("ip"))
         charges = Charges(caller, applicable(caller, page.match.policies, set()), cost=1)
         if charges.needs_reservation:  # The outcome is known, so a quicker peek replaces a charge that would come back.
-            charges.needs_reservation, happened = False, outcomes_of(status, wrong_credentials=status == 401)
+            charges.needs_reservation = False
+            happened = outcomes_of(status, wrong_credentials=status == 401)
             for budget in charges.budgets:
                 is_missing_asset = status == 404 and budget.policy.name in page.match.ignoring_asset
                 if budget.order.provisional and (is_missing_asset or not is_counted(budget.policy, happened, status)):
@@ -147,7 +150,8 @@ class Player:
                     budget.ban_key = ""
             reservation = Reservation() if charges.needs_reservation else None
             decision = limiter.decide(charges, reservation)
-            refusal, last = decision.refusal, None
+            refusal = decision.refusal
+            last = None
             if charges.refused:
                 _charge_refused_peeks(limiter, charges)
             last_stage = charges.budgets[-1].order.stage if charges.budgets else 0
@@ -169,7 +173,8 @@ class Player:
                     outcomes_of(answered, wrong_credentials=answered == 401), refusal.status if refusal else status
                 )
             for budget in charges.budgets:
-                tally, share = self.tallies[budget.policy.name], 1 - budget.remaining / budget.order.capacity
+                tally = self.tallies[budget.policy.name]
+                share = 1 - budget.remaining / budget.order.capacity
                 if share > tally.least_share:
                     tally.reach(address.caller, share, budget.rate, self.now)
             self.logged_refusals += status == 429

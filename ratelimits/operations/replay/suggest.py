@@ -16,12 +16,15 @@ from ratelimits.operations.scaffold.draft import Draft
 from ratelimits.operations.scaffold.routes import SiteMap
 from ratelimits.operations.scaffold.sign_in import resets_or_signs_up, signs_in
 
-FEWEST_CALLERS, FEWEST_REQUESTS = 10, 100
+FEWEST_CALLERS = 10
+FEWEST_REQUESTS = 100
 HEADROOM = 3
-_MOST_CALLERS, _MOST_ROUTES = 20_000, 2000
+_MOST_CALLERS = 20_000
+_MOST_ROUTES = 2000
 _ID_SEGMENT = re.compile(r"/(?:\d+|[^/]*(?:\d{3}|-[\da-f]{12})[^/]*)(?=/|$)")
 _ROUND = [step * 10**power for power in range(12) for step in (10, 15, 20, 30, 50, 60)]
-_MINUTE, _HOUR = 60_000, 3_600_000
+_MINUTE = 60_000
+_HOUR = 3_600_000
 
 
 class Figure(NamedTuple):
@@ -42,7 +45,9 @@ class Peaks:
     _nameless: Counter[int] = field(default_factory=Counter)  # The quieter callers' peaks, once there are too many.
 
     def add(self, caller: str, now: int) -> None:
-        steps, live, step = self._steps, self._live, now * 60 // self.period
+        steps = self._steps
+        live = self._live
+        step = now * 60 // self.period
         if not steps or steps[-1][0] != step:
             steps.append((step, defaultdict(int)))
             while steps[0][0] <= step - 60:
@@ -65,10 +70,12 @@ class Peaks:
     def figure(self, least: int) -> Figure:
         """The quietest 90% are ordinary. So is each next caller, up to 99%, whom the limit so far would allow."""
         peaks = sorted([*self._peaks.values(), *self._nameless.elements()])
-        ordinary, amount = 0, peaks[-len(peaks) // 10 - 1]
+        ordinary = 0
+        amount = peaks[-len(peaks) // 10 - 1]
         for peak in peaks[: len(peaks) - len(peaks) // 100]:
             if peak <= amount:
-                ordinary, amount = peak, max(amount, _ROUND[bisect_left(_ROUND, max(HEADROOM * peak, least))])
+                ordinary = peak
+                amount = max(amount, _ROUND[bisect_left(_ROUND, max(HEADROOM * peak, least))])
         rate = f"{amount}/{'min' if self.period == _MINUTE else 'hour'}"
         over = {caller: peak for caller, peak in self._peaks.most_common() if peak > amount}
         values = {"most": bisect_right(peaks, ordinary), "all": len(peaks), "peak": ordinary, "over": len(over)}
@@ -87,7 +94,8 @@ def _route(page: Page) -> str:
 
 
 def suggest(traffic: Traffic) -> Draft:
-    minute, hour = Peaks(_MINUTE), Peaks(_HOUR)
+    minute = Peaks(_MINUTE)
+    hour = Peaks(_HOUR)
     routes: dict[str, Peaks] = {}
     for now, address, page, status in traffic:
         minute.add(address.caller, now)
@@ -113,23 +121,21 @@ def suggest(traffic: Traffic) -> Draft:
     hourly = hour.figure(10 * ceiling.amount)
     if traffic.logs.last_ms - traffic.logs.first_ms >= _HOUR and hourly.amount < 60 * ceiling.amount:
         figures.append(hourly)
-    why, limits = " ".join(each.evidence for each in figures), [each.rate for each in figures]
+    why = " ".join(each.evidence for each in figures)
+    limits = [each.rate for each in figures]
     draft.add(draft.claim("site-wide"), why, mode=SHADOW, routes=["/**"], per=["ip"], limits=limits)
     for route, peaks in sorted(routes.items()):
         method, path = route.split(" ", 1)
         if peaks.callers < FEWEST_CALLERS or method not in METHODS:
             continue
-        figure, views = (
-            peaks.figure(30 if method == "GET" else 10),
-            [each for each in site.endpoints if each.path == path],
-        )
+        figure = peaks.figure(30 if method == "GET" else 10)
+        views = [each for each in site.endpoints if each.path == path]
         takes_passwords = method == "POST" and any(signs_in(view) or resets_or_signs_up(view) for view in views)
         # A flood of writes needs a tighter limit even if the site's would catch it.
         caught = figure.refused - ceiling.refused if method == "GET" else figure.refused
         if (caught or takes_passwords) and 2 * figure.amount <= ceiling.amount:
             name = draft.claim("-".join(re.findall(r"\w+", route.lower())))
-            covering = [f"{method} {each}" for each in site.cover(views)[0] or [path]]
-            draft.add(
-                name, f"{route}, {figure.evidence}", mode=SHADOW, routes=covering, per=["ip"], limits=[figure.rate]
-            )
+            covering = [f"{method} {each}" for each in site.cover(views).routes or [path]]
+            why = f"{route}, {figure.evidence}"
+            draft.add(name, why, mode=SHADOW, routes=covering, per=["ip"], limits=[figure.rate])
     return draft

@@ -35,7 +35,8 @@ class Page(NamedTuple):
 
 class Traffic:
     def __init__(self, logs: Logs, rules: RuleSet) -> None:
-        self.logs, self.rules = logs, rules
+        self.logs = logs
+        self.rules = rules
         self.left_out = self.from_proxies = 0
         self.proxies: set[str] = set()  # The counted addresses that have forwarded for others.
         self._pages: BoundedDict[tuple[str, str], Page] = BoundedDict()

@@ -19,7 +19,8 @@ _HEAD = (
 
 
 def starter_file() -> str:
-    site, draft = SiteMap(), Draft()
+    site = SiteMap()
+    draft = Draft()
     _check_wiring(draft)
     carried = carry_throttles(site, draft)
     draft.taken.update(name.lower() for name in named_policies())

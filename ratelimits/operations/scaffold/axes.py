@@ -69,10 +69,12 @@ def carry_axes(draft: Draft) -> None:
         if not getattr(settings, name, True):
             draft.left.append(f"django-axes's settings: {name} is off, so it locks nobody.")
             return
-    limit, cool_off = getattr(settings, "AXES_FAILURE_LIMIT", 3), getattr(settings, "AXES_COOLOFF_TIME", None)
+    limit = getattr(settings, "AXES_FAILURE_LIMIT", 3)
+    cool_off = getattr(settings, "AXES_COOLOFF_TIME", None)
     if tiers := getattr(settings, "AXES_LOCKOUT_TIERS", None):
         first = min(tiers, key=lambda tier: tier.failures)
-        limit, cool_off = first.failures, first.cooloff
+        limit = first.failures
+        cool_off = first.cooloff
     if cool_off is None:
         draft.left.append("Locks with no end (AXES_COOLOFF_TIME is not set). They last a day, the longest there is.")
         cool_off = 24

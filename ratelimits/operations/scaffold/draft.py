@@ -13,7 +13,8 @@ _SHORT_LIST = re.compile(r"\[\n +(.*),\n(?: +(.*),\n)?\]")  # tomli-w gives each
 
 def comment(text: str, bullet: str = "") -> str:
     plain = "".join(char if char.isprintable() else " " for char in text)
-    first, rest = f"# {bullet}", f"# {' ' * len(bullet)}"
+    first = f"# {bullet}"
+    rest = f"# {' ' * len(bullet)}"
     return fill(plain, 110, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False) + "\n"
 
 

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.routes import Route, RouteTable, split_path
@@ -51,6 +52,14 @@ def _matching(routes: list[Route], endpoints: Iterable[Endpoint]) -> set[Endpoin
     return {each for each in endpoints if any(table.find((), [each.path], each.url_names))}
 
 
+class Cover(NamedTuple):
+    """A policy's ``routes`` and ``exclude``, and the endpoints that those get wrong."""
+
+    routes: list[str]
+    exclude: list[str]
+    wrong: list[Endpoint]
+
+
 class SiteMap:
     def __init__(self) -> None:
         self.endpoints = list(all_endpoints())
@@ -74,21 +83,24 @@ class SiteMap:
 
     def cover(
         self, endpoints: Collection[Endpoint], named: Collection[Endpoint] = (), *, within: Collection[Endpoint] = ()
-    ) -> tuple[list[str], list[str], list[Endpoint]]:
-        """A policy's ``routes`` and ``exclude``, and the endpoints that those get wrong.
+    ) -> Cover:
+        """The routes for these endpoints.
 
         ``named`` name the policy themselves. A whole folder is preferred if all of it lies ``within``
         the API, since that will also cover the views that the site adds later.
         """
-        wanted, naming = set(endpoints), set(named)
+        wanted = set(endpoints)
+        naming = set(named)
         routes = self._routes(wanted - naming, within)
         reached = naming | _matching(routes, self.endpoints)
         exclude = self._routes(reached - wanted)
         covered = reached - _matching(exclude, reached)
         wrong = [each for each in self.endpoints if (each in covered) != (each in wanted)]
-        if wrong and within and len((exact := self.cover(endpoints, named))[2]) < len(wrong):
-            return exact
-        return [str(route) for route in routes], [str(route) for route in exclude], wrong
+        if wrong and within:
+            exact = self.cover(endpoints, named)
+            if len(exact.wrong) < len(wrong):
+                return exact
+        return Cover([str(route) for route in routes], [str(route) for route in exclude], wrong)
 
 
 def misrouted(name: str, endpoints: list[Endpoint]) -> str:

@@ -174,7 +174,8 @@ def carry_throttles(site: SiteMap, draft: Draft) -> list[str]:
     names = []
     # A scope goes first, because its views find its policy by name.
     for throttle in sorted(reading.views, key=lambda each: each not in reading.by_scope):
-        name, views = draft.claim(throttle.scope), reading.views[throttle]
+        name = draft.claim(throttle.scope)
+        views = reading.views[throttle]
         named = [each for each in site.api if name in as_names(each.option("throttle_scope"))]
         routes, exclude, wrong = site.cover(views, named, within=site.api if usual and usual.issubset(views) else ())
         if wrong:
