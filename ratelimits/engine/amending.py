@@ -1,6 +1,6 @@
 """Changing charges after they were made. Each change goes to the store that took the charge."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -79,7 +79,7 @@ async def give_back(budgets: Iterable[Budget], *, aio: bool) -> None:
 async def send(amendments: list[Amendment], *, aio: bool) -> None:
     """One call for each store, unless a budget comes twice."""
     calls: defaultdict[tuple[FailoverStore, int], list[Amendment]] = defaultdict(list)
-    times_seen: Counter[str] = Counter()
+    times_seen: defaultdict[str, int] = defaultdict(int)
     for budget, order in amendments:
         times_seen[budget.key] += 1
         calls[budget.store, times_seen[budget.key]].append((budget, order))

@@ -117,7 +117,7 @@ class Limiter:
             decision.refusal = Refusal.over_budget(worst, enforced, request_ids.get(worst.policy.name, ""), now)
         return decision
 
-    async def read(self, charges: Charges, *, aio: bool) -> int:
+    def read(self, charges: Charges) -> int:
         """Give each budget of these peeks its verdict, however many would refuse. Returns the time of the verdicts.
 
         During an outage, those that have no fallback are dropped.
@@ -128,7 +128,7 @@ class Limiter:
         answered = []
         for start in range(0, len(charges.budgets), _READ_BATCH):
             batch = charges.part(charges.budgets[start : start + _READ_BATCH])
-            now = await self.charge(batch, aio=aio)
+            now = run_sync(self.charge(batch, aio=False))
             answered += batch.budgets
         charges.budgets = answered
         return now

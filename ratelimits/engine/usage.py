@@ -19,7 +19,6 @@ from ratelimits.engine.limiter import get_limiter
 from ratelimits.exceptions import PolicyMissing
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.policies import LivePolicy
-from ratelimits.utils.aio import run_sync
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +41,7 @@ def usage(*policies: str, request: Any = None, key: Any = None) -> list[Usage]:
     """
     limiter = get_limiter()
     peeks = _peeks(limiter.rules, policies, request, key)
-    now = run_sync(limiter.read(peeks, aio=False))
+    now = limiter.read(peeks)
     found = [_describe(budget, now) for budget in peeks.budgets]
     return sorted(found, key=lambda each: (each.policy, each.rate.seconds))
 

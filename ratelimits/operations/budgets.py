@@ -25,7 +25,6 @@ from ratelimits.rules.policies import ORDINARY, PLAN, LiveLimit, LivePolicy, Ter
 from ratelimits.stores import all_stores, get_store
 from ratelimits.stores.base import Store, StoreError
 from ratelimits.stores.failover import FailoverStore
-from ratelimits.utils.aio import run_sync
 
 # The cache store locks each key of a call in turn, and all within one timeout.
 BATCH = 25
@@ -160,7 +159,7 @@ class Stores:
         asked = [Applies(each.policy, each.idents, Terms(ORDINARY, (each.limit,))) for each in gauges]
         peeks = Charges(Caller(self._limiter.rules), asked, cost=1, action=Action.PEEK)
         for start in range(0, len(asked), BATCH):
-            run_sync(self._limiter.read(peeks.part(peeks.budgets[start : start + BATCH]), aio=False))
+            self._limiter.read(peeks.part(peeks.budgets[start : start + BATCH]))
         for gauge, budget in zip(gauges, peeks.budgets, strict=True):
             gauge.left = budget.remaining
             gauge.amount_used = budget.verdict.used

@@ -26,7 +26,6 @@ from ratelimits.operations.history import record_change
 from ratelimits.rules.cache import get_rules
 from ratelimits.rules.overrides import GRANT
 from ratelimits.rules.policies import LivePolicy
-from ratelimits.utils.aio import run_sync
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.tenants import current_schema, tenant_suffix, use_schema
 
@@ -87,7 +86,7 @@ def _period_end(policy: LivePolicy, caller: Caller, idents: str) -> int:
         return calendar_end(order.period, order.anchor, now_ms())
     if order.window is Window.FIXED:
         peek = Charges(Caller(caller.rules), [Applies(policy, idents, held._replace(limits=(limit,)))], 0, Action.PEEK)
-        run_sync(get_limiter().read(peek, aio=False))
+        get_limiter().read(peek)
         for budget in peek.budgets:
             if budget.verdict.used:
                 return budget.verdict.reset_at
