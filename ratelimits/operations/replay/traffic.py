@@ -2,17 +2,20 @@
 
 import re
 from collections.abc import Hashable, Iterator
+from contextlib import nullcontext, suppress
 from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from django.conf import settings
+from django.conf.urls.i18n import is_language_prefix_patterns_used
 from django.http import HttpRequest, HttpResponseNotFound
+from django.urls import Resolver404, resolve
+from django.utils import translation
 
 from ratelimits.conf import is_listed
 from ratelimits.core.addresses import NO_ADDRESS, Address
 from ratelimits.http.unresolved import is_redirected_by_django
-from ratelimits.operations.coverage import resolve_or_none
 from ratelimits.operations.replay.logs import Logs
 from ratelimits.operations.simulation import pretend_request
 from ratelimits.rules.loading import RuleSet
@@ -44,6 +47,7 @@ class Traffic:
         files = (urlsplit(url or "").path for url in (settings.STATIC_URL, settings.MEDIA_URL))
         self._files = tuple(path for path in files if path.strip("/"))
         self._has_cors = is_listed("MIDDLEWARE", "corsheaders.middleware.CorsMiddleware")
+        self._has_languages = is_language_prefix_patterns_used(settings.ROOT_URLCONF)[0]
         patterns = [str(part.pattern) for endpoint in all_endpoints() for part in endpoint.chain]
         routes = [route.path for each in rules.policies.values() for route in each.spec.routes + each.spec.exclude]
         self._spelled_out = set(_ID.findall(" ".join(patterns + routes)))
@@ -82,7 +86,9 @@ class Traffic:
     def _page(self, method: str, target: str) -> Page:
         path = _ORIGIN.sub("", target).replace("\\x", "%")  # nginx and Apache write a raw byte as \xHH.
         request = pretend_request(method.upper(), f"//localhost/{path}")
-        request.resolver_match = resolve_or_none(request.path_info)
+        language = translation.get_language_from_path(request.path_info) if self._has_languages else None
+        with translation.override(language) if language else nullcontext(), suppress(Resolver404):
+            request.resolver_match = resolve(request.path_info)
         match = self.rules.matcher.match(request)
         if match.likely_names:
             match = self.rules.matcher.match(request, match.likely_names)
