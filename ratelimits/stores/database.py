@@ -1,9 +1,10 @@
 """Counts in a table of the site's PostgreSQL, MariaDB or MySQL database."""
 
 import asyncio
-import secrets
+import random
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, cast
@@ -53,6 +54,7 @@ class DatabaseStore(LockingStore):
         self._table: Table | None = None
         self._proven: Table | None = None  # The last connection on which a statement succeeded.
         self._queue = CallQueue(2 * self._patience)
+        self._versions = random.Random()  # Not the module's own, which a site may seed alike in all processes.
         self._seen = LastSeen[Row]()
         self._contested: set[str] = set()  # Keys that other processes write too, so that reading first is quicker.
         self._sweeping = Job("expiry", _SWEEP_DELAY, self._sweep)
@@ -62,17 +64,21 @@ class DatabaseStore(LockingStore):
         call = Call(keys, change, now)
         self._queue.add(call)
         self._work_until_answered(call)
-        return cast(T, call.future.result())
+        return cast(T, call.result())
 
     async def aupdate(self, keys: Sequence[str], change: Change[T], now: int = 0) -> T:
         """The call is queued at once, so that threads that wait for a hot budget can answer it meanwhile."""
+        answered: Future[None] = Future()
+        answered.set_running_or_notify_cancel()  # The call may share a statement, so it cannot be cancelled.
         call = Call(keys, change, now)
+        call.on_answer = partial(answered.set_result, None)
         self._queue.add(call)
         self._waiters.submit(self._work_until_answered, call)
-        return cast(T, await asyncio.wrap_future(call.future))
+        await asyncio.wrap_future(answered)
+        return cast(T, call.result())
 
     def _work_until_answered(self, call: Call) -> None:
-        while batch := self._queue.wait_for_turn(call):
+        while not call.is_answered and (batch := self._queue.wait_for_turn(call)):
             self._take_turn(batch)
 
     def _take_turn(self, calls: list[Call]) -> None:
@@ -81,7 +87,7 @@ class DatabaseStore(LockingStore):
         hot_keys: set[str] = set()
         try:
             for call, result in zip(calls, self._carry_out(calls), strict=True):
-                call.future.set_result(result)
+                call.answer(result)
         except _LostRace as race:
             hot_keys = race.keys
             for call in calls:
@@ -197,7 +203,7 @@ class DatabaseStore(LockingStore):
             for at, (value, expiry) in changed.items():
                 if value or old[at].value:
                     expires_ms = next_minute(expiry) if value else old[at].expires_ms
-                    version = 2 + secrets.randbits(62)  # 0 and 1 stand for rows that are absent.
+                    version = 2 + self._versions.getrandbits(62)  # 0 and 1 stand for rows that are absent.
                     writes[call.keys[at]] = Row(version, expires_ms, value)
         return results, writes
 

@@ -197,7 +197,7 @@ class Connection(ABC):
         return self.execute(self.fill(statement, *values))
 
     def fill(self, statement: str, *values: int | bytes) -> str:
-        literals = (self.BYTES.format(value.hex()) if isinstance(value, bytes) else value for value in values)
+        literals = [self.BYTES.format(value.hex()) if isinstance(value, bytes) else value for value in values]
         return statement.format(*literals)
 
 
@@ -271,7 +271,8 @@ class PostgresConnection(Connection):
 
     def execute(self, *statements: str) -> Any:
         # A pooler takes its server back only after the whole message, so the empty transaction can end first.
-        ending = ["COMMIT"] if self._backend.connection.info.transaction_status else []
+        is_in_transaction = self._local_settings and self._backend.connection.info.transaction_status
+        ending = ["COMMIT"] if is_in_transaction else []
         self._send("; ".join([*ending, *self._local_settings, *statements]))
         while self._driver == "psycopg" and self._cursor.nextset():
             pass  # psycopg 2 starts at the last statement's result, and psycopg 3 at the first.

@@ -3,8 +3,7 @@
 import random
 import threading
 import time
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ratelimits.stores.base import Change, StoreDown, StoreError
@@ -14,19 +13,31 @@ _HOT_SECONDS = 1.0
 
 
 class Call:
+    """One thread at a time has it: the one that has taken it from the queue."""
+
     def __init__(self, keys: Sequence[str], change: Change[Any], now: int) -> None:
         self.keys = keys
         self.change = change
         self.now = now
         self.made_at = time.monotonic()
         self.may_have_run = False
-        self.future = Future[Any]()
-        self.future.set_running_or_notify_cancel()  # It may share a statement, so it cannot be cancelled.
+        self.is_answered = False
+        self.on_answer: Callable[[], object] | None = None  # For an event loop. Threads wait in the queue.
+
+    def answer(self, outcome: object) -> None:
+        if not self.is_answered:
+            self._outcome = outcome
+            self.is_answered = True
+            if self.on_answer:
+                self.on_answer()
 
     def fail(self, reason: str) -> None:
-        kind = StoreError if self.may_have_run else StoreDown
-        if not self.future.done():
-            self.future.set_exception(kind(reason))
+        self.answer(StoreError(reason) if self.may_have_run else StoreDown(reason))
+
+    def result(self) -> Any:
+        if isinstance(self._outcome, StoreError):
+            raise self._outcome
+        return self._outcome
 
 
 class CallQueue:
@@ -53,7 +64,7 @@ class CallQueue:
     def wait_for_turn(self, call: Call) -> list[Call]:
         """A batch for this thread to carry out, which may be of other calls. Empty once this call is answered."""
         with self._changed:
-            while not call.future.done():
+            while not call.is_answered:
                 now = time.monotonic()
                 if not self._is_busy and (batch := self._take_batch(now)):
                     self._is_busy = True
