@@ -61,7 +61,8 @@ class Limiter:
         return decision if charges.is_plain else report(decision)
 
     async def adecide(self, charges: Charges, reservation: Reservation | None = None) -> Decision:
-        if charges.is_plain and not charges.needs_reservation:
+        must_finish = not charges.is_plain and any(map(_may_need_more_steps, charges.budgets))
+        if not (must_finish or charges.needs_reservation):
             return self.conclude(charges, await self.charge(charges, aio=True))
 
         async def decide() -> Decision:
@@ -151,6 +152,11 @@ class Limiter:
 
     def forget_refusals(self) -> None:
         self._refusals.clear()
+
+
+def _may_need_more_steps(budget: Budget) -> bool:
+    """Whether a warning, a usage record or a ban may have to follow its verdict."""
+    return bool(budget.origin or budget.is_quota or budget.ban_key)
 
 
 def _orders(charges: Charges) -> dict[str, Order]:
