@@ -1,6 +1,5 @@
-"""The code of "Metered APIs", and the recipe for task queues, do what their pages say."""
+"""The code of "Metered APIs", and the recipes for task queues, do what their pages say."""
 
-import re
 import sys
 from datetime import UTC, datetime, timedelta
 from types import ModuleType, SimpleNamespace
@@ -22,7 +21,6 @@ from ratelimits.models import UsageRecord
 from ratelimits.signals import budget_low
 from tests.helpers import make_policy
 from tests.servers import wait_until
-from tests.sites import ROOT
 from tests.support.clients import hang_up, left
 from tests.support.commands import import_policies
 from tests.support.internals import instead_of_waiting
@@ -161,11 +159,7 @@ def test_a_django_task_waits_for_a_near_turn_and_is_enqueued_for_a_far_one(
     package = "django.tasks" if django.VERSION >= (6,) else "django_tasks"
     settings.TASKS = {"default": {"BACKEND": f"{package}.backends.dummy.DummyBackend"}}
     instead_of_waiting(monkeypatch, clock.tick)
-    [enqueue] = re.findall(r"`(send_receipt\.using.*?)`", (ROOT / "docs/recipes.md").read_text(encoding="utf-8"))
-    code = block("docs/recipes.md", "python", "def send_receipt(self")
-    code = code.replace("from celery import shared_task", f"from {package} import task")
-    code = re.sub(r"@shared_task.*", "@task", code).replace("self, ", "")
-    code = re.sub(r"( +)raise self.retry.*", rf"\1{enqueue}\n\1return", code)
+    code = block("docs/recipes.md", "python", "django.tasks").replace("django.tasks", package)
     task = module("shop_tasks", code).send_receipt
     make_policy("mail-provider", "1/5s", "2/min", per=[])
     began = timezone.now()

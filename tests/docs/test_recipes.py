@@ -29,7 +29,7 @@ from tests.support.manual import read_blocks
 BLOCKS = read_blocks("docs/recipes.md")
 WITH_ROUTES = [
     *("Per-plan API limits", "A monthly quota", "Protecting sign-in and one-time codes"),
-    *("Banning scanners", "Limiting crawlers or a country", "A cooldown"),
+    *("Banning scanners", "Limiting crawlers or a country", "A cooldown", "GraphQL"),
 ]
 FIREFOX = "Mozilla/5.0 (X11; Linux x86_64; rv:140.0) Gecko/20100101 Firefox/140.0"
 BROWSERS_ASK_FOR = [
@@ -99,13 +99,15 @@ def customer(name, *groups, session=False):
     return Caller(name, session=session)
 
 
-def test_per_plan_api_limits(follow):
+def test_per_plan_api_limits(follow, monkeypatch):
     pro, both = customer("pro", "paying-customers"), customer("both", "paying-customers", "enterprise-customers")
     follow("Per-plan API limits")
     Caller().drain(60, "GET /api/messages")
     assert budget(customer("free").send("GET /api/messages")) == (60, 59)
     assert budget(pro.send("GET /api/messages")) == (600, 599)
     assert "X-RateLimit-Limit" not in both.send("GET /api/messages")
+    monkeypatch.setattr(User, "plan", "pro", raising=False)
+    assert budget(Caller("free").send("GET /api/messages")) == (600, 598)
 
 
 def test_graphql(follow):
@@ -116,11 +118,12 @@ def test_graphql(follow):
         answer = caller.send("POST /graphql", query).json()
         assert list(answer["data"].values()) == ["Query", *[["x"]] * 10, None]
         assert [error["extensions"] for error in answer["errors"]] == [{"retryAfter": 60}]
+    alice.drain(119, "POST /graphql", {"query": "{ __typename }"})
 
 
 @pytest.fixture
 def chat(transactional_db, follow):
-    """Opens a socket and sends messages. Returns the answers."""
+    """Opens a socket and sends messages. Returns the answers, or None if the connection is refused."""
     consumer = follow("WebSockets with Channels").Chat
     application = AuthMiddlewareStack(URLRouter([path("chat/<room>", consumer.as_asgi())]))
 
@@ -129,7 +132,9 @@ def chat(transactional_db, follow):
         lines = [(name.encode(), value.encode()) for name, value in (headers or {}).items()]
         socket = WebsocketCommunicator(application, f"/chat/{room}", lines)
         socket.scope |= {"client": ["192.0.2.1", 4000], **scope}
-        await socket.connect(30)
+        is_connected, _ = await socket.connect(30)
+        if not is_connected:
+            return None
         answers = []
         for _ in range(messages):
             await socket.send_json_to("hello")
@@ -147,6 +152,7 @@ def test_an_anonymous_socket_is_counted_by_its_address(chat, settings):
     assert chat(1, client=None) == ["hello"]
     settings.RATELIMITS = {"TRUSTED_PROXY_COUNT": 1}
     assert chat(1, client=["10.0.0.1", 1], headers={"x-forwarded-for": "192.0.2.1"}) == [refused]
+    assert [chat(0, client=["192.0.2.3", 1]) for _ in range(11)] == [[]] * 10 + [None]
 
 
 def test_a_signed_in_socket_is_counted_as_its_user(chat):
