@@ -82,7 +82,7 @@ def plan_undo(change: Change) -> list[ImportPlan | _RowPlan]:
     overrides = []
     for other in _part_of_deletion(change):
         if other.kind == "override":
-            overrides.append(_undo_override(other, restored=Policy(name=name)))
+            overrides.append(_undo_override(other, restored=row or Policy(name=name)))
         elif other.name in tables and name not in tables:
             changed[other.name] = tables[other.name]
             changed[other.name]["replaced_by"].append(name)
@@ -118,8 +118,8 @@ def _part_of_deletion(change: Change) -> Any:
     return Change.objects.filter(overrides | replaced, user_pk=change.user_pk, made_at__range=moments)
 
 
-def _undo_override(change: Change, restored: Policy | None = None) -> _RowPlan:
-    """``restored`` stands in for the override's policy, where that is not back yet."""
+def _undo_override(change: Change, restored: Any = None) -> _RowPlan:
+    """``restored`` is the override's policy, which is unsaved if it is not back yet."""
     saved = Override.objects.filter(pk=change.object_pk).first()
     now = saved.history_values() if saved else {}
     if change.action == Change.Action.ADD:

@@ -168,3 +168,15 @@ def test_a_revert_tries_only_the_urls_that_it_concerns(admin_client):
     with patch.object(HttpRequest, "__init__", autospec=True, side_effect=HttpRequest.__init__) as made_up:
         shown(admin_client, latest())
     assert 0 < made_up.call_count < 30  # The admin alone has more URLs than that.
+
+
+def test_a_grant_is_not_restored_once_it_has_been_made_again(admin_client):
+    import_policies(SITE)
+    ratelimits.grant("wide", key="192.0.2.9", amount=10, id="order-1")
+    deletion = delete(admin_client, "wide")
+    import_policies(SITE)
+    ratelimits.grant("wide", key="192.0.2.9", amount=10, id="order-1")
+    page = admin_client.get(link(deletion)).text
+    data = dict(re.findall('name="(apply)" value="([^"]+)"', page))
+    assert "already exists" in admin_client.post(link(deletion), data).text
+    assert Override.objects.count() == 1
