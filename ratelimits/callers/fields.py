@@ -5,7 +5,7 @@ import re
 import sys
 import unicodedata
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from copy import copy
 from functools import partial
 from io import SEEK_END, BufferedReader, BytesIO, RawIOBase
@@ -198,8 +198,6 @@ def _as_drf(request: HttpRequest, given: Any, endpoint: Any, body: IO[bytes]) ->
         view.setup(request, *match.args, **match.kwargs)
         options = view.get_parsers(), (), view.get_content_negotiator(), view.get_parser_context(request)
     wrapper: Any = Request(copy(request), *options)
-    # The site's parser may read the files. The site's upload handlers may store them, so those are not used.
-    wrapper.upload_handlers = [MemoryFileUploadHandler(), TemporaryFileUploadHandler()]
     parser = wrapper.negotiator.select_parser(wrapper, wrapper.parsers)
     if parser is None or isinstance(parser, parsers.FileUploadParser):
         return []
@@ -210,8 +208,23 @@ def _as_drf(request: HttpRequest, given: Any, endpoint: Any, body: IO[bytes]) ->
         if body.read(1):
             raise _TooLarge
         body = BytesIO(data)
-    parsed = parser.parse(body, wrapper.content_type, wrapper.parser_context)
-    return _fields(getattr(parsed, "data", parsed))
+    with ExitStack() as files:
+        # The site's parser may read the files. The site's upload handlers may store them, so those are not used.
+        wrapper.upload_handlers = [MemoryFileUploadHandler(), _TemporaryFiles(files)]
+        parsed = parser.parse(body, wrapper.content_type, wrapper.parser_context)
+        return _fields(getattr(parsed, "data", parsed))
+
+
+class _TemporaryFiles(TemporaryFileUploadHandler):
+    """They are deleted when the stack closes. Django deletes only those of the request itself."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        super().__init__()
+        self._stack = stack
+
+    def new_file(self, *args: Any, **kwargs: Any) -> None:
+        super().new_file(*args, **kwargs)
+        self._stack.enter_context(self.file)
 
 
 class _DiscardFiles(FileUploadHandler):

@@ -1,6 +1,7 @@
 """No way of writing a request escapes the budget of the value that the view sees, and the view reads it as ever."""
 
 import asyncio
+import gc
 import json
 import tracemalloc
 from hashlib import sha256
@@ -138,6 +139,17 @@ def test_the_value_that_the_view_sees_is_charged(client, way, late):
     charge("p", key="victim")
     first, second = (client.generic(*line.split(), body, kind, REMOTE_ADDR=f"192.0.2.{n}") for n in range(2))
     assert (first.text, second.status_code) == ("victim", 429)
+
+
+def test_a_refused_upload_leaves_no_file_behind(client, settings, tmp_path, request):
+    settings.FILE_UPLOAD_TEMP_DIR = tmp_path
+    limit()
+    charge("p", key="victim", cost=2)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    body = upload(3 * MB, eMail="victim", other=SimpleUploadedFile("b.bin", b"x"))
+    assert client.generic("POST", "/picks-parsers", body, MULTIPART).status_code == 429
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize(
