@@ -40,9 +40,9 @@ def iso_time(milliseconds: int) -> str:
 
 def _problem_to_json(body: dict[str, Any]) -> str:
     """In a flood only these two members change. Encoding the others anew would add a tenth to its cost."""
-    request_id = body.pop("requestId")  # Neither needs escaping.
+    request_id = _to_json(body.pop("requestId"))  # A site's responder may have put its own there.
     timestamp = body.pop("timestamp")
-    return f'{_open_object(*body.items())}, "requestId": "{request_id}", "timestamp": "{timestamp}"}}'
+    return f'{_open_object(*body.items())}, "requestId": {request_id}, "timestamp": "{timestamp}"}}'
 
 
 @lru_cache(maxsize=64)

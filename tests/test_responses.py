@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from asgiref.sync import async_to_sync
@@ -55,6 +56,17 @@ def test_the_default_headers_and_body(client, clock):
         "policy": "p",
         "timestamp": "2030-01-01T12:00:10.250Z",
     }
+
+
+class WithTraceId(Responder):
+    def refuse(self, request, decision, refusal):
+        return super().refuse(request, decision, replace(refusal, request_id=request.headers["X-Trace"]))
+
+
+def test_a_request_id_of_the_sites_own_stays_text(client, respond_with):
+    respond_with("WithTraceId")
+    client.get("/plain")
+    assert client.get("/plain", headers={"X-Trace": 'a"\\'}).json()["requestId"] == 'a"\\'
 
 
 FEBRUARY = "You can try again at Feb. 1, 2030, midnight (UTC)."
