@@ -92,6 +92,16 @@ def test_a_tenants_staff_see_no_other_tenants_rows_in_the_shared_tables(tmp_path
     }
 
 
+def test_a_tenants_staff_can_name_only_their_own_callers(tmp_path, postgres):
+    assert story(tmp_path, postgres, [*USERS, "ratelimits"], USERS, tell="admin_forms") == {
+        "refused": 6,
+        "added": 0,
+        "with a tilde": [200, 200, 200, 429],
+        "listed": [[200, ["~acme"]]] * 2,
+        "deleting": [[200, []]] * 2,
+    }
+
+
 def test_a_shared_users_sign_ins_stay_in_their_tenant_and_go_with_the_user(tmp_path, postgres):
     seen = story(tmp_path, postgres, [*USERS, "ratelimits"], ["ratelimits"], tell="log_of_a_shared_user")
     assert seen == [[[3], [3]], [[], []]]

@@ -20,7 +20,7 @@ from django.views.decorators.debug import sensitive_post_parameters
 from ratelimits.admin.base import search_users
 from ratelimits.admin.forms import ConfirmedForm
 from ratelimits.admin.history import HistoryAdmin
-from ratelimits.admin.tenants import visible_overrides
+from ratelimits.admin.tenants import check_tenant, visible_overrides
 from ratelimits.core.addresses import parse_address
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.subjects import Subject
@@ -70,6 +70,7 @@ class OverrideForm(ConfirmedForm, forms.ModelForm):  # type: ignore[type-arg]
             data: Any = copy(self.data)
             self.data = data
             try:
+                check_tenant(self.typed)
                 data["subject"] = without_secret(self.typed)
             except InvalidValue as error:
                 data["subject"] = ""

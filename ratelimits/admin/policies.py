@@ -18,6 +18,7 @@ from ratelimits.admin.console.views import ConsoleMixin
 from ratelimits.admin.forms import LimitForm, LimitFormSet, PolicyForm, as_texts, confirmation, is_confirmed
 from ratelimits.admin.history import HistoryAdmin
 from ratelimits.admin.summary import summary
+from ratelimits.admin.tenants import has_hidden_overrides
 from ratelimits.admin.transfer import TransferMixin
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import ANYONE, ENFORCE, OFF, REQUESTS, SHADOW
@@ -145,6 +146,8 @@ class PolicyAdmin(TransferMixin, ConsoleMixin, HistoryAdmin):
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         deleted, counts, lacking, protected = super().get_deleted_objects(objs, request)
+        if has_hidden_overrides(policy__in=objs):  # The summary still counts them.
+            deleted = [policy.name for policy in objs]
         named = named_policies()
         reason = gettext("%(views)s names the policy %(name)s in the site's code. Change that first.")
         for name in (policy.name for policy in objs if policy.name in named):

@@ -11,6 +11,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ratelimits.admin.forms import ConfirmedForm, as_texts, described
 from ratelimits.admin.history import HistoryAdmin
+from ratelimits.admin.tenants import has_hidden_overrides
 from ratelimits.models import Tier
 from ratelimits.operations.groups import group_names
 from ratelimits.operations.policy_effects import missing_groups
@@ -51,6 +52,12 @@ class TierAdmin(HistoryAdmin):
 
     def get_queryset(self, request: HttpRequest) -> Any:
         return super().get_queryset(request).annotate(policy_count=Count("limits__policy", distinct=True))
+
+    def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
+        deleted, counts, lacking, protected = super().get_deleted_objects(objs, request)
+        if has_hidden_overrides(tier__in=objs):
+            protected = [gettext("Overrides of other tenants")]
+        return deleted, counts, lacking, protected
 
     @admin.display(description=_("groups"))
     def members(self, tier: Any) -> str:

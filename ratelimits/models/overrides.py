@@ -31,6 +31,7 @@ from ratelimits.utils.tenants import (
     has_table,
     is_tenants,
     local_key,
+    names_other_tenant,
     tenant_suffix,
     use_schema,
     user_key,
@@ -159,7 +160,8 @@ def former_subjects(text: str) -> list[str]:
 
 
 def _in_tenant(text: str) -> str:
-    return text if is_tenants(text) else text + tenant_suffix()
+    suffix = tenant_suffix()
+    return text if text.endswith(suffix) or names_other_tenant(text) else text + suffix
 
 
 def _stored_subjects(texts: Iterable[str]) -> dict[str, str]:

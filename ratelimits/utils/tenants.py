@@ -88,3 +88,8 @@ def local_key(key: str) -> str | None:
     if suffix := tenant_suffix():
         return key.removesuffix(suffix) if key.endswith(suffix) else None
     return None if is_tenants(key) else key
+
+
+def names_other_tenant(text: str) -> bool:
+    """Whether, inside a tenant, the text ends with another's suffix. A value may have a separator of its own."""
+    return is_tenants(text) and not text.endswith(tenant_suffix()) and text.rpartition(SEPARATOR)[2] in all_tenants()

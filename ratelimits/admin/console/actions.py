@@ -11,7 +11,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from ratelimits.admin.forms import ConfirmedForm
-from ratelimits.admin.tenants import visible_overrides
+from ratelimits.admin.tenants import check_tenant, visible_overrides
 from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import parse_text
 from ratelimits.models import Override, Policy, Tier
@@ -70,6 +70,7 @@ class OverrideForm(ConfirmedForm, forms.Form):
             return
         unused = {"q", RATE, TIER} - {self.cleaned_data["action"]}  # The form has a box for both.
         try:
+            check_tenant(self.cleaned_data["subject"])
             self.override = new_override(**{k: v for k, v in self.cleaned_data.items() if k not in unused})
             self.replaced = replaced_overrides(self.override, self.request.user)
         except InvalidValue as error:

@@ -141,6 +141,34 @@ def admin_lists():
     print(json.dumps(seen))
 
 
+def admin_forms():
+    set_up()
+    admin = Client(headers={"Host": "acme"})
+    with schema_context("acme"):
+        admin.force_login(User.objects.get())
+    seen = {"refused": 0}
+    for subject in ("user:pk=1~bolt", "pk=1~bolt", "team:red~bolt "):
+        for page in ("override/add/", "policy/set_override/"):
+            response = admin.post(f"/admin/ratelimits/{page}", {"subject": subject, "action": "exempt"})
+            seen["refused"] += "another tenant" in response.text
+    seen["added"] = Override.objects.count()
+
+    with override_settings(RATELIMITS=settings.RATELIMITS | {"READABLE_KEYS": ["team"]}):
+        command("acme", "override", "team:a~b", "--exempt", "--policy", "team")
+        seen["with a tilde"] = [send(firm, **{"X-Team": "a~b"}).status_code for firm in FIRMS * 2]
+        command("bolt", "override", "team:a~b", "--exempt", "--policy", "team")
+
+    def shown(page):
+        response = admin.get(f"/admin/ratelimits/{page}")
+        return response.status_code, sorted(set(re.findall("~(?:acme|bolt)", response.text)))
+
+    seen["listed"] = [shown("override/"), shown("change/")]
+    command("bolt", "override", "ann", "--tier", "pro")
+    pages = [f"policy/{Policy.objects.get(name='team').pk}/delete/", f"tier/{Tier.objects.get().pk}/delete/"]
+    seen["deleting"] = [shown(page) for page in pages]
+    print(json.dumps(seen))
+
+
 def log_of_a_shared_user():
     set_up()
     for firm in FIRMS * 3:
