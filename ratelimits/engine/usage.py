@@ -46,7 +46,8 @@ def usage(*policies: str, request: Any = None, key: Any = None) -> list[Usage]:
     return sorted(found, key=lambda each: (each.policy, each.rate.seconds))
 
 
-ausage = sync_to_async(usage)
+async def ausage(*policies: str, request: Any = None, key: Any = None) -> list[Usage]:
+    return await sync_to_async(usage)(*policies, request=request, key=key)
 
 
 class _Viewer(Caller):
