@@ -47,6 +47,7 @@ def test_the_page_needs_the_permission_and_lockout(takeover, alice, client, sett
     assert "?q=user%3Abob" in page
     assert "?q=ip%3A203.0.113.5" in page
     assert "Sign-ins: 2 succeeded, 4 failed" in page
+    assert "Sign-ins in the busiest hour: 6" in page
     backends = settings.AUTHENTICATION_BACKENDS
     settings.AUTHENTICATION_BACKENDS = [MODEL]
     assert 'id="sign-ins"' not in client.get(PAGE).text

@@ -83,7 +83,9 @@ def activity_page(request: HttpRequest) -> Context:
     if not only and is_logged() and request.user.has_perm("ratelimits.view_signinevent"):
         sign_ins = SignInActivity(span, _CALLERS_ON_A_PAGE)
         words = _("%(allowed)s succeeded, %(refused)s failed")
-        context |= {"sign_ins": sign_ins, "sign_in_chart": chart(sign_ins.series, "chart", _("Sign-ins"), words)}
+        context["sign_ins"] = sign_ins
+        context["sign_in_chart"] = chart(sign_ins.series, "chart", _("Sign-ins"), words)
+        context["sign_in_peak"] = max(map(sum, sign_ins.series))
     return context
 
 
