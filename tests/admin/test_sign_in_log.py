@@ -105,3 +105,11 @@ def test_a_name_that_was_locked_before_it_had_an_account_is_not_called_locked():
     attempt(OWNER, name="bea", times=5)
     User.objects.create_user("bea")
     assert "No lock" in command("usage", "bea")
+
+
+def test_the_page_does_not_deny_the_failures_that_it_lists(clock):
+    attempt(GUESSER, times=5)
+    clock.tick(timedelta(days=1))
+    response = staff("view_signinevent").get(LOOK_UP, {"q": "ann"})
+    assert "no failed sign-ins count towards a lock" in response.text
+    assert GUESSER in response.text

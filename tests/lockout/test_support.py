@@ -37,6 +37,12 @@ def listed(client, **query):
     return [str(each.user) for each in response.context["cl"].result_list]
 
 
+def test_the_list_does_not_call_an_open_account_locked(alice, admin_client):
+    sign_in(Client(), password="wrong")
+    assert "1 account with failed sign-ins" in " ".join(admin_client.get(LIST).text.split())
+    assert ">Locked accounts<" in admin_client.get("/admin/").text
+
+
 def test_the_list_shows_the_time_left_and_the_last_failure(alice, admin_client):
     with freeze_time("2020-01-01 10:00") as clock:
         fail(Client())

@@ -4,11 +4,13 @@ from pathlib import Path
 import pytest
 from django.urls import include, path, re_path
 
+from ratelimits.models import LockoutRule
 from ratelimits.responses import Responder
 from tests.helpers import make_policy
 from tests.support.clients import url
 from tests.support.commands import import_policies, run
 from tests.support.examples import install
+from tests.support.lockout import LOCKOUT, MODEL
 from tests.support.urlconfs import api, urlconf
 
 pytestmark = pytest.mark.usefixtures("console_site")
@@ -106,6 +108,15 @@ def test_it_says_of_the_headers_only_what_the_responder_does(settings, responder
     settings.RATELIMITS = {"RESPONDERS": {"/**": responder}}
     make_policy("api", "7/min", routes=["/api/items"])
     assert (true in run("docs"), untrue in run("docs")) == (True, False)
+
+
+def test_it_writes_words_and_not_names(settings):
+    settings.AUTHENTICATION_BACKENDS = [LOCKOUT, MODEL]
+    settings.RATELIMITS = {"KEYS": {"sales_team": "tests.support.console_site.team"}}
+    LockoutRule.objects.create(max_failed_attempts=1, minutes=1)
+    make_policy("api", "7/min", routes=["/api/items"], per=["sales_team", "ip", "header:x-agent"])
+    assert "Counted per sales team, IP address and X-Agent header" in run("docs")
+    assert "1 wrong password locks an account for 1 minute." in run("docs")
 
 
 def test_the_preview_says_when_a_policy_covers_the_page_itself(admin_client):
