@@ -1,11 +1,19 @@
 """After a graceful stop, uvicorn ends its process by raising SIGTERM again, so Python runs no exit handlers."""
 
+import asyncio
+import threading
 from typing import Any
 
-from asgiref.sync import sync_to_async
 from uvicorn import Server
 
 from ratelimits.utils.threads import exit_handlers
+
+_LONGEST_WAIT = 10  # Seconds. A database may never answer, and meanwhile uvicorn heeds no further signal.
+
+
+def _run_handlers() -> None:
+    for handler in exit_handlers:
+        handler()
 
 
 def install() -> None:
@@ -14,7 +22,8 @@ def install() -> None:
 
     async def wrapper(*args: Any, **kwargs: Any) -> None:
         await shutdown(*args, **kwargs)
-        for handler in exit_handlers:
-            await sync_to_async(handler)()
+        thread = threading.Thread(target=_run_handlers, daemon=True)
+        thread.start()
+        await asyncio.to_thread(thread.join, _LONGEST_WAIT)
 
     Server.shutdown = wrapper  # type: ignore[method-assign]

@@ -88,3 +88,18 @@ def test_a_graceful_stop_loses_no_usage(tmp_path, start):
         web.send(signal.SIGTERM)
         web.process.wait()
     assert site.python("print([record.used for record in UsageRecord.objects.all()])") == "[15]"
+
+
+def test_uvicorn_stops_although_the_database_does_not_answer(tmp_path, postgres):
+    settings = {"DATABASES": {"default": postgres.create()}, "RATELIMITS": metered_site.RATELIMITS}
+    site = Site(tmp_path, ROOT_URLCONF=metered_site.__name__, **settings)
+    site.set_up('make_policy("tokens", "1000/month", routes="/ask", per="team", cost="estimate")')
+    (tmp_path / "started").write_text("2024-01-01T00:00Z")
+    with site.uvicorn() as web:
+        assert web.get("/ask", headers={"X-Team": "acme"}).status == 200
+        postgres.freeze()
+        try:
+            web.send(signal.SIGTERM)
+            wait_until(lambda: "Finished server process" in web.log())
+        finally:
+            postgres.thaw()
