@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from django.apps import apps
 from django.contrib import messages
+from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.auth import get_user_model
 from django.db.models import Q
 from django.http import HttpRequest
@@ -36,6 +37,8 @@ class BaseAdmin(ModelAdmin):  # type: ignore[type-arg]
         """Give the rows on one page of the list what its columns need, without a query for each."""
 
     def get_changelist_instance(self, request: HttpRequest) -> Any:
+        if "%00" in request.GET.urlencode():  # Django would put it in a query, and PostgreSQL's drivers raise.
+            raise IncorrectLookupParameters
         changelist = super().get_changelist_instance(request)
         changelist.title = self.list_title or changelist.title
         self.prepare_rows(list(changelist.result_list))

@@ -74,6 +74,7 @@ def test_the_search_finds_what_a_user_did_and_what_was_done_to_them(fail, admin_
     assert history(admin_client, kind="signincounter") == [unlock]
     for junk in ("\x00", "user:", "%", "pk=" + "9" * 30):
         assert admin_client.get(url("change_changelist"), {"q": junk, "kind": junk}, follow=True).status_code == 200
+    assert admin_client.get(url("override_changelist"), {"action": "\x00"}).status_code == 302
 
 
 def test_a_group_that_is_renamed_in_the_admin_is_credited_to_the_operator(admin_client):
