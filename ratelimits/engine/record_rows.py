@@ -1,6 +1,7 @@
 """Writing figures into `UsageRecord` rows. Times are Unix milliseconds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -20,6 +21,7 @@ from ratelimits.core.rates import billing_period
 from ratelimits.models import UsageRecord
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.hashing import row_id
+from ratelimits.utils.sqlite_writes import after_other_transactions
 from ratelimits.utils.tenants import use_schema
 
 CLOCK_ERROR_MS = 50  # Two figures that are nearer in time than this may have come in either order.
@@ -52,8 +54,15 @@ class Figure:
 
 def write(figures: list[Figure]) -> None:
     for schema, group in groupby(figures, lambda figure: figure.budget.recording.schema):
-        with use_schema(schema), transaction.atomic(router.db_for_write(UsageRecord)):
+        with _writing(schema):
             _write([(figure, _blank_row(figure)) for figure in group])
+
+
+@contextmanager
+def _writing(schema: str) -> Iterator[None]:
+    using = router.db_for_write(UsageRecord)
+    with use_schema(schema), after_other_transactions(connections[using]), transaction.atomic(using):
+        yield
 
 
 def _write(pairs: list[tuple[Figure, UsageRecord]]) -> None:
@@ -156,5 +165,5 @@ def as_stored(milliseconds: int) -> datetime:
 @lru_cache(maxsize=10_000)
 def delete_old(schema: str, today: int) -> None:
     """The cache makes this happen once a day."""
-    with use_schema(schema):
+    with _writing(schema):
         UsageRecord.objects.filter(ends__lt=as_stored((today - _KEEP_DAYS) * DAY_MS)).delete()

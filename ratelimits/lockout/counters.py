@@ -4,20 +4,18 @@ The two statements of a failed sign-in are SQL, because the ORM has no upsert th
 queries for the row and the rule.
 """
 
-import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from django.contrib.auth import get_user_model
-from django.db import OperationalError, connections, router
+from django.db import connections, router
 from django.db.models import F, QuerySet
 
 from ratelimits.models import LockoutRule, SignInCounter
-from ratelimits.utils import hooks, tenants
+from ratelimits.utils import hooks, sqlite_writes, tenants
 from ratelimits.utils.clock import now_ms
 
-_POLL_MS = 20
 _TABLE = SignInCounter._meta.db_table
 _READ = f"""
     SELECT COALESCE(c.failures, 0), COALESCE(c.locked_until_ms, 0),
@@ -90,41 +88,14 @@ def all_counters() -> QuerySet[SignInCounter]:
 def counters_table(*, after_other_transactions: bool = False) -> Iterator[Any]:
     """Wraps our queries of the table, and gives the connection.
 
-    On SQLite, a write that waits for a transaction to end holds a lock, so that transaction's own write then fails.
-    With ``ATOMIC_REQUESTS``, every sign-in is such a transaction while its password is checked. So the writes that a
-    wrong password causes come ``after_other_transactions``.
+    With ``ATOMIC_REQUESTS``, every sign-in is a transaction while its password is checked. So the writes that a wrong
+    password causes come ``after_other_transactions``.
     """
     connection = site_connection()
-    with tenants.use_schema(counters_schema()), hooks.own_queries(connection.alias):
-        if after_other_transactions and _could_fail_a_transaction(connection):
-            _wait_without_lock(connection)
+    must_wait = after_other_transactions and connection.settings_dict["ATOMIC_REQUESTS"]
+    waiting = sqlite_writes.after_other_transactions(connection) if must_wait else nullcontext()
+    with tenants.use_schema(counters_schema()), hooks.own_queries(connection.alias), waiting:
         yield connection
-
-
-def _could_fail_a_transaction(connection: Any) -> bool:
-    database = connection.settings_dict
-    if connection.vendor != "sqlite" or not database["ATOMIC_REQUESTS"]:
-        return False
-    mode = database["OPTIONS"].get("transaction_mode") or "deferred"
-    return mode.lower() == "deferred" and connection.get_autocommit()
-
-
-def _wait_without_lock(connection: Any) -> None:
-    with connection.cursor() as cursor:
-        [timeout_ms] = cursor.execute("PRAGMA busy_timeout").fetchone()
-        cursor.execute("PRAGMA busy_timeout = 0")
-        try:
-            for left_ms in range(timeout_ms, 0, -_POLL_MS):
-                try:
-                    cursor.execute("BEGIN EXCLUSIVE")
-                    cursor.execute("COMMIT")
-                    return
-                except OperationalError as error:
-                    if left_ms <= _POLL_MS or "is locked" not in str(error):
-                        raise
-                time.sleep(_POLL_MS / 1000)
-        finally:
-            cursor.execute(f"PRAGMA busy_timeout = {timeout_ms}")
 
 
 def read(target: Target, request_began_ms: int) -> Row:

@@ -30,6 +30,7 @@ from ratelimits.utils.caches import BoundedDict
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.hashing import row_id
 from ratelimits.utils.log import report
+from ratelimits.utils.sqlite_writes import after_other_transactions
 from ratelimits.utils.threads import Job, after_fork
 
 Outcome = SignInEvent.Outcome
@@ -145,7 +146,8 @@ def _change(schema: str, change: Callable[[], object]) -> None:
     try:
         with (
             hooks.own_queries(connection.alias, optional=True),
-            counters_table(after_other_transactions=True),
+            counters_table(),
+            after_other_transactions(connection),
             tenants.use_schema(schema),
             savepoint,
         ):

@@ -103,3 +103,12 @@ def test_uvicorn_stops_although_the_database_does_not_answer(tmp_path, postgres)
             wait_until(lambda: "Finished server process" in web.log())
         finally:
             postgres.thaw()
+
+
+def test_on_sqlite_a_record_waits_for_the_sites_transaction(tmp_path):
+    site = Site(tmp_path, ROOT_URLCONF=metered_site.__name__)
+    site.set_up('make_policy("tokens", "100/month", routes="/slow", per=[])')
+    used = "from ratelimits.models import UsageRecord; print([each.used for each in UsageRecord.objects.all()])"
+    with site.gunicorn(workers=1) as web:
+        assert web.get("/slow").status == 200
+        wait_until(lambda: site.python(used) == "[1]")

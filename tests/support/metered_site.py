@@ -1,8 +1,11 @@
 """A metered API for real servers. A team's plan starts at the time in a file."""
 
+import time
 from datetime import datetime
 from pathlib import Path
 
+from django.contrib.auth.models import Group
+from django.db import transaction
 from django.http import HttpResponse
 from django.urls import path
 
@@ -32,4 +35,13 @@ def ask(request):
     return HttpResponse()
 
 
-urlpatterns = [path("ask", ask)]
+@transaction.atomic
+def slow(request):
+    """It reads, and writes only after the records' job has run."""
+    Group.objects.exists()
+    time.sleep(1.5)
+    Group.objects.create(name="answered")
+    return HttpResponse()
+
+
+urlpatterns = [path("ask", ask), path("slow", slow)]
