@@ -18,6 +18,7 @@ from ratelimits.utils.clock import now_ms
 
 Amendment = tuple[Budget, Order]
 _BATCH = 25
+_MOST_CLOCK_LAG_MS = 1000  # Except on Redis, each worker keeps the store's time for itself.
 
 
 def amend(budget: Budget, cost: int, *, provisional: bool) -> Amendment:
@@ -107,12 +108,21 @@ async def _send_to(store: FailoverStore, amendments: list[Amendment], *, aio: bo
             final_cost = 0 if order.provisional else order.cost
             records.correct(budget, order, final_cost)
             continue
-        if budget.has_periods and order.old_cost and 0 < order.receipt <= now:  # It ended while the order was sent.
-            _leave_in_ended_period(budget, order, min(order.cost, order.old_cost))
+        if order.old_cost and _ended_meanwhile(budget, order.receipt, now):
+            has_new_charge = budget.verdict.receipt != order.receipt  # That is for what it cost beyond the old one.
+            _leave_in_ended_period(budget, order, order.old_cost if has_new_charge else order.cost)
         if budget.charge and not budget.charge.is_given_back:
             budget.charge.take_receipt(budget.verdict.receipt, now_ms() - now)
         outages.remember(budget, verdicts)
         await follow(budget, order, verdicts, now, aio=aio)
+
+
+def _ended_meanwhile(budget: Budget, receipt: int, now: int) -> bool:
+    """Whether a charge's period ended while its amendment was sent, by our clock or by another worker's."""
+    if not (budget.has_periods and receipt):
+        return False
+    next_has_begun = receipt < budget.verdict.reset_at and receipt <= now + _MOST_CLOCK_LAG_MS
+    return receipt <= now or next_has_begun
 
 
 async def _follow_outage(budget: Budget, order: Order, error: StoreError, *, aio: bool) -> None:

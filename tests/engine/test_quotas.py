@@ -3,6 +3,7 @@
 import pickle
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from itertools import product
 
 import pytest
 from asgiref.sync import async_to_sync
@@ -138,6 +139,20 @@ def test_a_job_that_spans_a_months_end_is_recorded_once(clock, given, seconds, c
         settle("tokens", decision=decision, cost=cost)
         assert recorded() == expected
     assert left() == 10_000 - sum(expected[1:])
+
+
+@pytest.mark.parametrize(("given", "cost"), list(product(["estimate", "cost"], [100, 900])))
+def test_so_is_one_settled_on_a_slow_clock_just_after_the_month_has_ended(clock, given, cost):
+    tokens()
+    clock.move_to(FEBRUARY - timedelta(seconds=1))
+    decision = spend(**{given: 500})
+    clock.move_to(FEBRUARY + timedelta(milliseconds=10))
+    spend(cost=10)
+    clock.move_to(FEBRUARY - timedelta(milliseconds=10))
+    settle("tokens", decision=decision, cost=cost)
+    clock.move_to(FEBRUARY + timedelta(seconds=1))
+    spend(cost=1)
+    assert (recorded(), left()) == ([cost, 11], 10_000 - 11)
 
 
 def test_lowering_a_late_settlement_erases_no_other_charge(clock):
