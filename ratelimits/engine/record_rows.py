@@ -96,6 +96,11 @@ def _used(figure: Figure) -> int:
     return figure.correction.cost if figure.correction else verdict.used - verdict.provisional_used
 
 
+def lateness(figure: Figure) -> tuple[int, int, int]:
+    """For ordering one worker's figures. Within a millisecond, settled use mostly grows."""
+    return figure.as_of, _used(figure), figure.budget.verdict.provisional_used
+
+
 def _is_later(figure: Figure, row: UsageRecord) -> bool:
     if figure.is_final and abs(figure.as_of - row.as_of_ms) < CLOCK_ERROR_MS:
         # Settled use mostly grows.

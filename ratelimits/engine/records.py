@@ -4,6 +4,7 @@ A record is set, never added to, and the later figure wins. A request only notes
 looks at the budget again, because two workers' clocks cannot tell which of two verdicts a moment apart came last.
 """
 
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from ratelimits.core.decision import Budget
 from ratelimits.core.ledger import DAY_MS
 from ratelimits.core.orders import Action, Order
 from ratelimits.engine.evaluator import Applies
-from ratelimits.engine.record_rows import CLOCK_ERROR_MS, Figure, Recording, delete_old, write
+from ratelimits.engine.record_rows import CLOCK_ERROR_MS, Figure, Recording, delete_old, lateness, write
 from ratelimits.engine.resets import peek_at_resets, resets_key
 from ratelimits.models import UsageRecord
 from ratelimits.models.usage import SITE_WIDE
@@ -35,6 +36,7 @@ from ratelimits.utils.threads import Job, after_fork
 _BATCH = 50
 _CORRECTION_DELAY_MS = 1500  # By then, other workers have written their last figures, which would overwrite it.
 
+_lock = threading.RLock()
 _noted: dict[tuple[str, int, int | None], Figure] = {}  # The latest for each record.
 _corrections: deque[Figure] = deque()
 
@@ -59,8 +61,15 @@ def note(budget: Budget, now: int, receipt: int) -> None:
     """The budget has just been changed, by the charge with this receipt or by its amendment."""
     figure = Figure(budget.snapshot(), now, _period_end(budget, now, receipt))
     if figure.ends > now:
-        _noted[budget.key, figure.ends, budget.resets] = figure
+        _keep_if_latest(figure)
         _ask_for(budget, figure)
+
+
+def _keep_if_latest(figure: Figure) -> None:
+    """Threads note their verdicts in any order, and once a period has ended its last one cannot be asked for again."""
+    place = figure.budget.key, figure.ends, figure.budget.resets
+    with _lock:
+        _noted[place] = max(figure, _noted.get(place, figure), key=lateness)
 
 
 def correct(budget: Budget, amendment: Order, cost: int) -> None:
@@ -129,7 +138,7 @@ def flush(correction_delay_ms: int = _CORRECTION_DELAY_MS) -> bool:
     except (StoreError, Error) as error:
         report("Usage records cannot be written yet: %s. They are kept meanwhile.", type(error).__name__)
         for figure in figures:
-            _noted.setdefault((figure.budget.key, figure.ends, figure.budget.resets), figure)
+            _keep_if_latest(figure)
     finally:
         close_old_connections()
     return bool(_noted or _corrections)

@@ -155,6 +155,19 @@ def test_so_is_one_settled_on_a_slow_clock_just_after_the_month_has_ended(clock,
     assert (recorded(), left()) == ([cost, 11], 10_000 - 11)
 
 
+@pytest.mark.parametrize("apart", [0, 0.1])
+def test_a_periods_last_verdict_is_recorded_whichever_thread_notes_last(clock, apart):
+    tokens()
+    clock.move_to(FEBRUARY - timedelta(seconds=0.5))
+    with internals.verdicts_noted_last_first():
+        spend(cost=10)
+        clock.tick(apart)
+        spend(cost=5)
+    clock.tick(1)
+    internals.run_records_job()
+    assert recorded() == [15]
+
+
 def test_lowering_a_late_settlement_erases_no_other_charge(clock):
     tokens("1000/min fixed")
     decision = spend(cost=500)

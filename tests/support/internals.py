@@ -3,6 +3,7 @@
 Each function imports what it needs, so that a change inside the package breaks only the tests that depend on it.
 """
 
+from contextlib import contextmanager
 from unittest.mock import patch
 
 
@@ -93,6 +94,24 @@ def saved_amount(policy):
 
     policies = saved.restore(loading.RuleSet.empty(get_conf(), enabled=True), [""]).policies
     return policies[policy].spec.limits[0].amount if policies else None
+
+
+@contextmanager
+def verdicts_noted_last_first():
+    """As may happen among threads. Nothing is recorded until `run_records_job`."""
+    from ratelimits.engine import records
+
+    with patch.object(records, "note") as note:
+        yield
+    for call in reversed(note.call_args_list):
+        records.note(*call.args)
+
+
+def run_records_job():
+    from ratelimits.engine import records
+
+    with patch.object(records, "close_old_connections"):  # The test's transaction is open.
+        records.flush()
 
 
 def remember_100_plans():
