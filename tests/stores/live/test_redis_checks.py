@@ -50,4 +50,7 @@ def test_a_rejected_password_is_reported_but_not_shown(running):
         assert "W030" in text
         assert "rejects the user name or password" in text
         assert "hunter2" not in text
-    assert "W030" not in running[1].manage("check", "--deploy").stderr
+    # The test site is not fit to deploy, and from Django 6.1 its mailer makes this command fail.
+    deploy_check = running[1].manage("check", "--deploy", check=False).stderr
+    assert "security.W" in deploy_check
+    assert "W030" not in deploy_check
