@@ -20,6 +20,7 @@ from django.utils import timezone
 
 from ratelimits.callers import client_address
 from ratelimits.conf import get_conf
+from ratelimits.core.addresses import NO_ADDRESS
 from ratelimits.engine.activity_documents import HOUR
 from ratelimits.http.state import RequestState, state_of
 from ratelimits.lockout import saving
@@ -42,9 +43,9 @@ _UNPRINTABLE = re.compile(r"[\0-\x1f\x7f-\x9f\ud800-\U0010ffff]")
 _TABLE = SignInEvent._meta.db_table
 # The ORM has no upsert that adds to the old row.
 _ADD = f"""
-    INSERT INTO {_TABLE} (id, tenant, user_pk, outcome, address, user_agent, route, count, first_at, last_at)
-    VALUES (%(id)s, %(tenant)s, %(user_pk)s, %(outcome)s, %(address)s, %(user_agent)s, %(route)s, %(count)s,
-        %(first_at)s, %(last_at)s) {{}}
+    INSERT INTO {_TABLE} (id, tenant, user_pk, outcome, address, network, user_agent, route, count, first_at, last_at)
+    VALUES (%(id)s, %(tenant)s, %(user_pk)s, %(outcome)s, %(address)s, %(network)s, %(user_agent)s, %(route)s,
+        %(count)s, %(first_at)s, %(last_at)s) {{}}
     count = {_TABLE}.count + %(count)s,
     last_at = CASE WHEN {_TABLE}.last_at > %(last_at)s THEN {_TABLE}.last_at ELSE %(last_at)s END
 """
@@ -55,6 +56,7 @@ observers: list[Callable[[str], None]] = []
 
 class Source(NamedTuple):
     address: str = ""
+    network: str = ""
     user_agent: str = ""
     route: str = ""
 
@@ -67,6 +69,7 @@ class _Event:
     user_pk: str
     outcome: str
     address: str
+    network: str
     user_agent: str
     route: str
     first_at: datetime
@@ -93,9 +96,9 @@ def add(outcome: str, target: Target | Row, request: HttpRequest | None, state: 
     account = target.user_pk or target.account
     source, is_repeat = _admit((account, outcome, hour), _source_of(request), MOST_FOR_ACCOUNT)
     shared = source
-    if not target.user_pk:  # All such names share their address's row.
-        shared, _ = _admit((tenant, outcome, hour), Source(source.address), MOST_FOR_UNKNOWN_NAMES)
-        if shared.address != source.address:
+    if not target.user_pk:  # All such names share their network's row.
+        shared, _ = _admit((tenant, outcome, hour), Source(network=source.network), MOST_FOR_UNKNOWN_NAMES)
+        if shared.network != source.network:
             source = shared
     event_id = row_id(f"{schema} {target.user_pk} {outcome} {hour} {shared}")
     now = timezone.now()
@@ -115,7 +118,9 @@ def _source_of(request: HttpRequest | None) -> Source:
         return Source()
     user_agent = str(request.META.get("HTTP_USER_AGENT", ""))[:255]
     route = state_of(request).match.route  # Not the path, which may hold a secret.
-    return Source(client_address(request).text, _UNPRINTABLE.sub("?", user_agent), route[:255])
+    address = client_address(request)
+    network = "" if address is NO_ADDRESS else address.caller
+    return Source(address.text, network, _UNPRINTABLE.sub("?", user_agent), route[:255])
 
 
 def _admit(group: Hashable, source: Source, most: int) -> tuple[Source, bool]:

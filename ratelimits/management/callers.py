@@ -115,7 +115,7 @@ def show_usage(command: BaseCommand, subject: str | None, **options: Any) -> Non
         for kind, each in usage.sign_ins
     )
     table(command, _("Failed sign-ins"), (_("What failed"), _("Times in a row"), _("Locked until")), sign_ins)
-    for title, events in sign_in_log(usage.who, subject).items():
+    for title, events in sign_in_log(usage.who).items():
         _write_events(command, title, list(events), None if options["all"] else MOST_REFUSALS)
     overrides = ((each.shown_subject, in_words(each), each.reason) for each in usage.overrides)
     table(command, _("Overrides"), (_("Applies to"), _("Override"), _("Reason")), overrides)

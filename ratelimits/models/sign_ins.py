@@ -36,8 +36,10 @@ class SignInEvent(models.Model):
     # As in `SignInCounter`. It is empty for a name that matches no account.
     user_pk = models.CharField(max_length=240, blank=True)
     outcome = models.CharField(_("outcome"), max_length=10, choices=Outcome)
-    # These three are empty with no request, and in the row that takes the rest once there are too many.
+    # These four are empty with no request, and in the row that takes the rest once there are too many.
     address = models.CharField(_("address"), max_length=45, blank=True)
+    # What the limits count the address as, which for IPv6 is its /64. One person's address changes within that.
+    network = models.CharField(max_length=45, blank=True)
     user_agent = models.CharField(_("user agent"), max_length=255, blank=True)
     route = models.CharField(_("route"), max_length=255, blank=True)
     count = models.IntegerField(_("count"), default=1)
@@ -53,7 +55,7 @@ class SignInEvent(models.Model):
         indexes = [
             models.Index(fields=["user_pk", "last_at"], name="ratelimits_signin_user"),
             # These two have all that the Activity page asks of most rows, so that it need not read the table.
-            models.Index(fields=["address", "last_at", "outcome", "tenant", "user_pk"], name="ratelimits_signin_from"),
+            models.Index(fields=["network", "last_at", "outcome", "tenant", "user_pk"], name="ratelimits_signin_from"),
             models.Index(fields=["last_at", "outcome", "tenant", "count"], name="ratelimits_signin_time"),
         ]
 

@@ -37,7 +37,10 @@ def _tally(start: datetime, end: datetime) -> Tally:
 
 
 class SignInActivity:
-    """In its tallies, successes are ``allowed`` and failures are ``refused``. Each list has at most ``most`` rows."""
+    """In its tallies, successes are ``allowed`` and failures are ``refused``. Each list has at most ``most`` rows.
+
+    An IPv6 address is its /64 here, as it is to the limits.
+    """
 
     def __init__(self, span: Span, most: int | None) -> None:
         self.span = span if span.step == HOUR else SPANS["day"]  # The log has no minutes.
@@ -47,8 +50,8 @@ class SignInActivity:
         self.total = Tally.total(self.series)
 
         start, _end = bounds[0]
-        failed = _events_since(start).filter(_FAILED).exclude(address="")
-        failures = failed.values_list("address", "user_pk", "count")[:MOST_EVENTS]
+        failed = _events_since(start).filter(_FAILED).exclude(network="")
+        failures = failed.values_list("network", "user_pk", "count")[:MOST_EVENTS]
         self.failures = Counter[str]()  # By address.
         tried = defaultdict[str, Counter[str]](Counter)  # By address, then by account. An unknown name's is empty.
         for address, user_pk, count in failures:
@@ -62,8 +65,8 @@ class SignInActivity:
 
         if first_unread := failed[MOST_EVENTS:].first():  # Older failures would only make the next query slow.
             failed = _events_since(first_unread.last_at).filter(_FAILED)
-        succeeded = _events_since(start).filter(_SUCCEEDED, address__in=failed.values("address")).exclude(address="")
-        successes = succeeded.values_list("user_pk", "address")[:MOST_EVENTS]
+        succeeded = _events_since(start).filter(_SUCCEEDED, network__in=failed.values("network")).exclude(network="")
+        successes = succeeded.values_list("user_pk", "network")[:MOST_EVENTS]
         self.is_partial = MOST_EVENTS in (len(failures), len(successes))
         suspects = {}  # By the pair of an account and an address.
         for user_pk, address in successes:

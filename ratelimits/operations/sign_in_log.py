@@ -6,7 +6,6 @@ from typing import Any
 from django.db.models import Q
 from django.utils.translation import gettext as _
 
-from ratelimits.core.addresses import parse_address
 from ratelimits.models import SignInEvent
 from ratelimits.models.overrides import USER_KEY, shown_subjects
 from ratelimits.operations.identity import Identity
@@ -15,19 +14,18 @@ MOST_EVENTS = 1000
 _SUCCEEDED = Q(outcome=SignInEvent.Outcome.SUCCEEDED)
 
 
-def sign_in_log(who: Identity, text: str) -> dict[str, Any]:
+def sign_in_log(who: Identity) -> dict[str, Any]:
     """Two query sets by their titles, so that a flood of guesses cannot bury the rest. The guesses come first."""
     if who.user:
         events = SignInEvent.objects.for_user(who.user)
-        successes = events.filter(_SUCCEEDED).exclude(address="")
-        known = set(successes.values_list("address", flat=True)[:MOST_EVENTS])
+        successes = events.filter(_SUCCEEDED).exclude(network="")
+        known = set(successes.values_list("network", flat=True)[:MOST_EVENTS])
         # An unlock has the address of whoever made it, which is no guesser's.
-        apart = _SUCCEEDED | Q(address__in=known) | Q(outcome=SignInEvent.Outcome.UNLOCKED)
+        apart = _SUCCEEDED | Q(network__in=known) | Q(outcome=SignInEvent.Outcome.UNLOCKED)
         first_title = _("Attempts from addresses where this account has not signed in")
         second_title = _("Attempts from addresses where this account has signed in, and unlocks")
-    # The log has whole IPv6 addresses, of which an identity keeps only the /64.
-    elif address := parse_address(text.strip().removeprefix("ip:")) or parse_address(who.network):
-        events = SignInEvent.objects.current().filter(address=address.text)
+    elif who.network and not who.is_range:
+        events = SignInEvent.objects.current().filter(network=who.network)
         apart = _SUCCEEDED
         first_title = _("Accounts that this address tried")
         second_title = _("Accounts that this address signed in to")

@@ -72,6 +72,25 @@ def test_the_guesser_is_told_from_the_owner_a_day_later(clock):
     assert OWNER in own
 
 
+def test_an_owner_whose_ipv6_address_has_changed_is_no_guesser():
+    attempt("2001:db8:0:1::a", password="right")
+    attempt("2001:db8:0:1::b")
+    attempt(GUESSER)
+    assert lists(staff("view_signinevent").get(LOOK_UP, {"q": "ann"})) == [
+        {("user:ann", GUESSER, "failed", 1)},
+        {("user:ann", "2001:db8:0:1::a", "succeeded", 1), ("user:ann", "2001:db8:0:1::b", "failed", 1)},
+    ]
+
+
+@pytest.mark.parametrize("typed", ["ip:2001:db8::/64", GUESSER, " IP:2001:DB8::77 "])
+def test_an_ipv6_address_shows_all_that_its_network_tried(typed):
+    attempt(GUESSER)
+    attempt("2001:db8::6")
+    attempt("2001:db8:0:1::5")
+    tried = {("user:ann", GUESSER, "failed", 1), ("user:ann", "2001:db8::6", "failed", 1)}
+    assert lists(staff("view_signinevent").get(LOOK_UP, {"q": typed})) == [tried, set()]
+
+
 def test_the_log_and_the_limits_each_need_their_own_permission():
     attempt(GUESSER, times=5)
     without = staff("view_policy", "unlock_signincounter").get(LOOK_UP, {"q": "ann"}).text

@@ -40,6 +40,26 @@ def test_the_command_lists_takeovers_and_failing_addresses(request, settings, cl
     assert "user:bob" in run("activity", "--last", "week")
 
 
+@pytest.mark.parametrize(
+    ("addresses", "network"),
+    [
+        (["2001:db8::1", "2001:db8::2", "2001:db8::ffff:3"], "2001:db8::/64"),
+        (["64:ff9b::cb00:7105", "::ffff:203.0.113.5", "203.0.113.5"], "203.0.113.5"),
+    ],
+)
+def test_a_guesser_who_changes_their_ipv6_address_is_one_guesser(bob, addresses, network):
+    bob.set_password("right")
+    bob.save()
+    attempts = [("alice", "wrong"), ("nobody", "wrong"), ("bob", "right")]
+    for address, (name, password) in zip(addresses, attempts, strict=True):
+        sign_in(Client(), password, name, REMOTE_ADDR=address)
+    sign_in(Client(), "right", REMOTE_ADDR="2001:db8:0:1::1")
+    report = run("activity")
+    assert f"user:bob {network} 2\n" in report
+    assert f"{network} 2 1 1" in report
+    assert "user:alice" not in report
+
+
 def test_the_page_needs_the_permission_and_lockout(takeover, alice, client, settings):
     alice.user_permissions.set(Permission.objects.filter(content_type__app_label="ratelimits"))
     client.force_login(alice, MODEL)

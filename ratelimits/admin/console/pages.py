@@ -147,9 +147,9 @@ def _reach(subject: str) -> str:
     return words % {"kind": kind, "value": value}
 
 
-def _sign_in_log(request: Any, usage: Usage, text: str) -> Iterator[tuple[Any, ...]]:
+def _sign_in_log(request: Any, usage: Usage) -> Iterator[tuple[Any, ...]]:
     if request.user.has_perm("ratelimits.view_signinevent"):
-        for number, (title, events) in enumerate(sign_in_log(usage.who, text).items()):
+        for number, (title, events) in enumerate(sign_in_log(usage.who).items()):
             name = f"log{number}"
             page = _page(request, name, events, _CALLERS_ON_A_PAGE)
             yield name, title, page, with_accounts(page)
@@ -165,7 +165,7 @@ def usage_page(request: HttpRequest) -> Context:
     return {
         "usage": usage,
         "notes": usage.notes,
-        "sign_in_log": list(_sign_in_log(request, usage, text)),
+        "sign_in_log": list(_sign_in_log(request, usage)),
         "most_events": MOST_EVENTS,
         "budgets": _page(request, "budgets", usage.gauges, _BUDGETS_ON_A_PAGE),
         "refusals": _refusals(request, "recent", usage.refusals),

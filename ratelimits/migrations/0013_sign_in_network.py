@@ -11,6 +11,11 @@ class Migration(migrations.Migration):
             model_name="signinevent",
             name="ratelimits_signin_address",
         ),
+        migrations.AddField(
+            model_name="signinevent",
+            name="network",
+            field=models.CharField(blank=True, max_length=45),
+        ),
         migrations.AlterField(
             model_name="signinevent",
             name="last_at",
@@ -19,7 +24,7 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="signinevent",
             index=models.Index(
-                fields=["address", "last_at", "outcome", "tenant", "user_pk"], name="ratelimits_signin_from"
+                fields=["network", "last_at", "outcome", "tenant", "user_pk"], name="ratelimits_signin_from"
             ),
         ),
         migrations.AddIndex(
