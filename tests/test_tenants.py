@@ -92,6 +92,16 @@ def test_a_tenants_staff_see_no_other_tenants_rows_in_the_shared_tables(tmp_path
     }
 
 
+def test_a_tenants_staff_see_no_other_tenants_refused_callers(tmp_path, postgres):
+    assert story(tmp_path, postgres, [*USERS, "ratelimits"], USERS, tell="refused_callers") == {
+        "acme": ["192.0.2.1", "team:team-of-acme", "user:ann"],
+        "bolt": ["192.0.2.2", "team:team-of-bolt", "user:ann"],
+        "bolt's address in acme": False,
+        "under ASGI": ["user:ann"],
+        "public": ["user:pk=1~acme", "user:pk=1~bolt"],
+    }
+
+
 def test_a_tenants_staff_can_name_only_their_own_callers(tmp_path, postgres):
     assert story(tmp_path, postgres, [*USERS, "ratelimits"], USERS, tell="admin_forms") == {
         "refused": 6,

@@ -37,7 +37,7 @@ from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores import get_store
 from ratelimits.stores.base import StoreDown
 from ratelimits.utils.clock import now_ms
-from ratelimits.utils.tenants import local_key
+from ratelimits.utils.tenants import is_other_tenants, local_key
 
 NOT_POLICIES = {
     SITE_BLOCK: gettext_lazy("Site-wide block"),
@@ -110,12 +110,22 @@ def read_documents(names: Sequence[str]) -> Iterator[dict[str, Any]]:
     return map(parse_document, store.store.read(names))
 
 
+def is_visible(idents: str, *names: str) -> bool:
+    """A tenant's staff do not see a caller whom any of these shows to be another tenant's."""
+    return not any(map(is_other_tenants, (*idents.split(","), *names)))
+
+
+def _visible(records: Iterable[Refused]) -> list[Refused]:
+    return [each for each in records if is_visible(each.idents, each.user_pk or "", *each.values.values())]
+
+
 def kept_refusals(rules: RuleSet, span: Span = SPANS["day"]) -> list[Refused]:
     """The latest record for each caller, budget and answer, the newest first."""
     names = [document_name(HOUR, number) for number in span.numbers()]
     latest = {each.id: each for document in read_documents([*names, RECENT]) for each in records_in(document)}
     known = {*NOT_POLICIES, *by_uid(rules)}  # Without its policy, nothing tells what a record's idents stand for.
-    return sorted((each for each in latest.values() if each.policy in known), key=attrgetter("last_ms"), reverse=True)
+    records = _visible(each for each in latest.values() if each.policy in known)
+    return sorted(records, key=attrgetter("last_ms"), reverse=True)
 
 
 def _tally(answers: Mapping[str, int]) -> Tally:
@@ -144,7 +154,7 @@ class Activity:
         steps = [document_name(span.step, number) for number in numbers]
         names = [*dict.fromkeys(hours + steps)]
         documents = read_documents([RECENT, *names])
-        self.recent = [each for each in self._records(next(documents)) if each.last_ms >= self._since]
+        self.recent = _visible(each for each in self._records(next(documents)) if each.last_ms >= self._since)
         self._counts: list[dict[str, list[int]]] = []  # For each minute or hour, by uid.
         self._requests: list[dict[str, int]] = []  # For each minute or hour, by answer.
         self._missed: defaultdict[str, Counter[str]] = defaultdict(Counter)  # By uid and key part.
@@ -155,7 +165,7 @@ class Activity:
                 records = self._records(document)
                 total = Tally.total(counts.values())
                 self.unlisted += max(total.refused + total.would_refuse - sum(each.count for each in records), 0)
-                callers += (each for each in records if each.last_ms >= self._since)
+                callers += _visible(each for each in records if each.last_ms >= self._since)
             if name in steps:
                 self._counts.append(counts)
                 self._requests.append(requests_in(document) if whole_site else {})

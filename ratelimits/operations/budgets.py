@@ -18,7 +18,7 @@ from ratelimits.engine.bans import ban_key, peek_at_ban
 from ratelimits.engine.charges import Charges
 from ratelimits.engine.evaluator import Applies
 from ratelimits.engine.limiter import get_limiter
-from ratelimits.operations.activity import Span, by_uid, kept_refusals, split_key, subjects_of, user_names
+from ratelimits.operations.activity import Span, by_uid, is_visible, kept_refusals, split_key, subjects_of, user_names
 from ratelimits.rules.loading import RuleSet
 from ratelimits.rules.overrides import BLOCK, EXEMPT, RATE, TIER
 from ratelimits.rules.policies import ORDINARY, PLAN, LiveLimit, LivePolicy, Terms
@@ -182,7 +182,7 @@ def bans_in_force(rules: RuleSet, only: LivePolicy | None = None) -> list[Gauge]
     refusals = [each for each in kept_refusals(rules, Span("", HOUR, longest // 3600 + 2)) if each.status == 429]
     stores = Stores(rules)
     callers = dict.fromkeys([(each.policy, each.idents) for each in refusals] + stores.search(["ban{"], _MOST_BANS)[0])
-    asked = [(policies[uid], idents) for uid, idents in callers if uid in policies][:_MOST_BANS]
+    asked = [(policies[uid], idents) for uid, idents in callers if uid in policies and is_visible(idents)][:_MOST_BANS]
     gauges = [Gauge(policy, idents, policy.limits[0], Terms(ORDINARY)) for policy, idents in asked]
     stores.read(gauges)
     banned = [gauge for gauge in gauges if gauge.banned_until]

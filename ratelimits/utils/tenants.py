@@ -90,6 +90,11 @@ def local_key(key: str) -> str | None:
     return None if is_tenants(key) else key
 
 
+def is_other_tenants(key: str) -> bool:
+    """Whether, inside a tenant, a stored key has another's suffix."""
+    return is_tenants(key) and not key.endswith(tenant_suffix())
+
+
 def names_other_tenant(text: str) -> bool:
     """Whether, inside a tenant, the text ends with another's suffix. A value may have a separator of its own."""
-    return is_tenants(text) and not text.endswith(tenant_suffix()) and text.rpartition(SEPARATOR)[2] in all_tenants()
+    return is_other_tenants(text) and text.rpartition(SEPARATOR)[2] in all_tenants()

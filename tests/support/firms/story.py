@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from io import StringIO
 
 from asgiref.sync import async_to_sync
@@ -12,7 +13,7 @@ from django.db import connection
 from django.test import AsyncClient, Client, override_settings
 from django_tenants.utils import schema_context
 
-from ratelimits import charge, grant, peek
+from ratelimits import RateLimited, charge, grant, peek
 from ratelimits.lockout import lock_status
 from ratelimits.models import Change, Override, Policy, SignInEvent, Tier, UsageRecord
 from tests.helpers import make_policy
@@ -138,6 +139,38 @@ def admin_lists():
     seen["by its URL"] = [admins["acme"].get(f"/admin/ratelimits/{page}").status_code for page in pages]
     admins["acme"].post("/admin/ratelimits/policy/remove_override/", {"override": theirs.pk})
     seen["kept"] = Override.objects.filter(pk=theirs.pk).exists()
+    print(json.dumps(seen))
+
+
+def refused_callers():
+    """Each firm's callers come from an address of their own, so that a page shows whose refusals it has."""
+    set_up()
+    make_policy("pages", "1/hour", routes=["/login/"], per=["ip"], who="signed_in")
+    make_policy("strict", "2/hour", routes=["POST /basic/"], per=["user"], ban=["1h"])
+    admins = {}
+    for number, firm in enumerate(FIRMS, 1):
+        with schema_context(firm):
+            admins[firm] = Client(headers={"Host": firm})
+            admins[firm].force_login(User.objects.get())
+            visitor = AsyncClient()
+            visitor.force_login(User.objects.get())
+        client = Client(REMOTE_ADDR=f"192.0.2.{number}")
+        for password in ["right"] * 3 + ["wrong"] * 6:  # A policy refuses, and then the lockout does.
+            client.post("/basic/", headers=basic_header("ann", password) | {"Host": firm})
+        with schema_context(firm), suppress(RateLimited):
+            for _ in range(2):
+                charge("team", key=f"team-of-{firm}")
+        with schema_context("public"):
+            for _ in range(2):
+                async_to_sync(visitor.get)("/login/", headers={"X-Forwarded-Host": firm})
+
+    def shown(text):
+        return sorted(set(re.findall(r"user:(?:ann|pk=[\w~]+)|team:(?:#|[\w-]+)|192\.0\.2\.\d", text)))
+
+    seen = {firm: shown(admins[firm].get("/admin/ratelimits/activity/").text) for firm in FIRMS}
+    seen["bolt's address in acme"] = "~bolt" in admins["acme"].get("/admin/ratelimits/usage/?q=192.0.2.2").text
+    seen["under ASGI"] = shown(admins["bolt"].get("/admin/ratelimits/activity/?policy=pages").text)
+    seen["public"] = [each for each in shown(command("public", "activity")) if each.startswith("user:")]
     print(json.dumps(seen))
 
 
