@@ -26,6 +26,7 @@ from ratelimits.http.state import RequestState, state_of
 from ratelimits.lockout import saving
 from ratelimits.lockout.counters import Row, Target, counters_table, on_conflict, site_connection
 from ratelimits.models import SignInEvent
+from ratelimits.rules.matching import NO_MATCH
 from ratelimits.utils import hooks, tenants
 from ratelimits.utils.caches import BoundedDict
 from ratelimits.utils.clock import now_ms
@@ -117,7 +118,9 @@ def _source_of(request: HttpRequest | None) -> Source:
     if request is None:
         return Source()
     user_agent = str(request.META.get("HTTP_USER_AGENT", ""))[:255]
-    route = state_of(request).match.route  # Not the path, which may hold a secret.
+    match = state_of(request).match
+    # Not the path, which may hold a secret. Middleware signs users in before the URL is resolved.
+    route = "" if match is NO_MATCH else match.route
     address = client_address(request)
     network = "" if address is NO_ADDRESS else address.caller
     return Source(address.text, network, _UNPRINTABLE.sub("?", user_agent), route[:255])

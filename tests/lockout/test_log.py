@@ -42,6 +42,11 @@ def test_a_lock_can_be_told_a_day_after_it_ended(alice, clock):
     assert (failed.user_agent, failed.route) == ("curl/8?", "POST /token")
 
 
+def test_a_sign_in_before_the_url_is_resolved_names_no_route(alice, rf):
+    authenticate(rf.post("/token/"), username="alice", password="wrong")
+    assert SignInEvent.objects.get().route == ""
+
+
 def test_a_repeated_success_adds_no_query_and_is_counted(alice, clock):
     queries = []
 
