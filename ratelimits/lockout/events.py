@@ -95,12 +95,13 @@ def add(outcome: str, target: Target | Row, request: HttpRequest | None, state: 
     hour = now_ms() // HOUR
     tenant = tenants.tenant_suffix()
     account = target.user_pk or target.account
-    source, is_repeat = _admit((account, outcome, hour), _source_of(request), MOST_FOR_ACCOUNT)
-    shared = source
+    source = _source_of(request)
+    # A network's addresses share a row, which keeps the first of them.
+    shared, is_repeat = _admit((account, outcome, hour), source._replace(address=""), MOST_FOR_ACCOUNT)
     if not target.user_pk:  # All such names share their network's row.
-        shared, _ = _admit((tenant, outcome, hour), Source(network=source.network), MOST_FOR_UNKNOWN_NAMES)
-        if shared.network != source.network:
-            source = shared
+        shared, _ = _admit((tenant, outcome, hour), Source(network=shared.network), MOST_FOR_UNKNOWN_NAMES)
+    if shared.network != source.network:  # There were too many.
+        source = Source()
     event_id = row_id(f"{schema} {target.user_pk} {outcome} {hour} {shared}")
     now = timezone.now()
     event = _Event(event_id, schema, tenant, target.user_pk, str(outcome), *source, now, now)

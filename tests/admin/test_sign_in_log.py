@@ -85,9 +85,9 @@ def test_an_owner_whose_ipv6_address_has_changed_is_no_guesser():
 @pytest.mark.parametrize("typed", ["ip:2001:db8::/64", GUESSER, " IP:2001:DB8::77 "])
 def test_an_ipv6_address_shows_all_that_its_network_tried(typed):
     attempt(GUESSER)
-    attempt("2001:db8::6")
+    attempt("2001:db8::6", name="nobody")
     attempt("2001:db8:0:1::5")
-    tried = {("user:ann", GUESSER, "failed", 1), ("user:ann", "2001:db8::6", "failed", 1)}
+    tried = {("user:ann", GUESSER, "failed", 1), ("", "2001:db8::6", "failed", 1)}
     assert lists(staff("view_signinevent").get(LOOK_UP, {"q": typed})) == [tried, set()]
 
 

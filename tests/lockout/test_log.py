@@ -81,9 +81,10 @@ def test_a_flood_is_bounded_and_pushes_nothing_out(alice, monkeypatch):
     assert "invented" not in str(list(SignInEvent.objects.values()))
 
 
-def test_invented_names_from_one_ipv6_network_share_a_row(db):
+@pytest.mark.parametrize("name", ["alice", "invented-{}"])
+def test_an_ipv6_networks_failures_share_a_row(alice, name):
     for number in range(1, 4):
-        sign_in(Client(), name=f"invented-{number}", REMOTE_ADDR=f"2001:db8::{number}")
+        sign_in(Client(), name=name.format(number), REMOTE_ADDR=f"2001:db8::{number}")
     event = SignInEvent.objects.get()
     assert (event.address, event.network, event.count) == ("2001:db8::1", "2001:db8::/64", 3)
 
