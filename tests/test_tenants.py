@@ -98,6 +98,8 @@ def test_a_tenants_staff_see_no_other_tenants_refused_callers(tmp_path, postgres
         "bolt": ["192.0.2.2", "team:team-of-bolt", "user:ann"],
         "bolt's address in acme": False,
         "under ASGI": ["user:ann"],
+        "times": ["1", "2"],
+        "keys and routes": [2, 2],
         "public": ["user:pk=1~acme", "user:pk=1~bolt"],
     }
 

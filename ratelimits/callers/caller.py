@@ -59,7 +59,7 @@ class Caller:
         self.request = request  # As the entry point has it, which may be in DRF's wrapper.
         self.http = unwrap(request)  # Django's own.
         self.match = match
-        self._tenant_suffix = tenant_suffix()  # The decision may go on in an event loop, which knows no tenant.
+        self.tenant = tenant_suffix()  # The decision may go on in an event loop, which knows no tenant.
         self.address = None if request is None else client_address(self.http, rules.conf)
         self.idents: dict[str, str | None] = {}  # By key part, those that were supplied or are costly to read.
         self.identified = False
@@ -205,17 +205,17 @@ class Caller:
             return None
         # Code may give any key in a user's place. One that cannot be a user's may be a secret, so it is hashed.
         kind = "user" if _fits_primary_key(self.user_pk) else "key"
-        return ident(kind, self.user_pk + self._tenant_suffix, self.rules.salt)
+        return ident(kind, self.user_pk + self.tenant, self.rules.salt)
 
     @property
     def user_key(self) -> str | None:
-        return self.user_pk and self.user_pk + self._tenant_suffix
+        return self.user_pk and self.user_pk + self.tenant
 
     def _by_value(self, part: str, value: str | None) -> str:
         """The value's fingerprint. A request that gives no value is counted by its address."""
         if value is None:
             return self._by_address()
-        suffix = "" if part == "route" else self._tenant_suffix
+        suffix = "" if part == "route" else self.tenant
         if suffix:
             self._in_any_tenant += (ident(part, value, self.rules.salt),)
         found = ident(part, value + suffix, self.rules.salt)
@@ -226,7 +226,7 @@ class Caller:
         """The value that a fingerprint was made of, as the site's code gave it."""
         for found, _part, value in self.values:
             if found == fingerprint:
-                return value.removesuffix(self._tenant_suffix)
+                return value.removesuffix(self.tenant)
         return None
 
     def _is_field(self, part: str) -> bool:

@@ -21,6 +21,7 @@ from ratelimits.engine.refusal_log import log_refusal
 from ratelimits.rules.policies import LivePolicy
 from ratelimits.stores import get_store
 from ratelimits.stores.base import StoreError
+from ratelimits.utils.tenants import tenant_suffix
 from ratelimits.utils.threads import Job, after_fork
 
 if TYPE_CHECKING:  # That module imports this one.
@@ -134,7 +135,7 @@ class Recorder:
 
         batch = self.batches[now // MINUTE]
         batch.counts[policy or uid][WOULD_REFUSE if shadow else REFUSED] += times
-        key = uid, idents, user or address, shadow, status
+        key = uid, idents, user or address, shadow, status, caller.tenant
         ending = random.getrandbits(64).to_bytes(8).hex()
         if record := batch.refused.get(key):
             record.count += times
@@ -143,7 +144,9 @@ class Recorder:
             record.address = address
         else:
             record_id = blake2b(repr(key).encode(), digest_size=ID_LENGTH // 2).hexdigest()
-            record = Refused(record_id, uid, idents, address, user, route, shadow, status, times, now)
+            record = Refused(
+                record_id, uid, idents, address, user, route, shadow, status, times, now, tenant=caller.tenant
+            )
             if len(batch.refused) < _MOST_RECORDS:
                 record.values = {found: value for found, value in readable_values(caller) if found in idents}
                 batch.refused[key] = record
@@ -157,15 +160,16 @@ class Recorder:
         address = client_address(request).caller
         user = refusal.user_pk or None
         idents = f"user:{user}" if user else f"ip:{address}"
+        tenant = tenant_suffix()
         # The hash has a secret key, or the id would tell whether a name has an account, and which.
-        digest = salted_hmac(__name__, f"{refusal.code} {address} {refusal.account}", algorithm="sha256")
+        digest = salted_hmac(__name__, f"{refusal.code} {address} {tenant} {refusal.account}", algorithm="sha256")
         record_id = digest.hexdigest()[:ID_LENGTH]
         refusal.request_id = record_id + refusal.request_id[ID_LENGTH:]
 
         batch = self.batches[now // MINUTE]
         batch.counts[uid][REFUSED] += 1
         self._count_request(request, now // MINUTE, refusal.status)
-        record = Refused(record_id, uid, idents, address, user, route, False, refusal.status, 1, now)
+        record = Refused(record_id, uid, idents, address, user, route, False, refusal.status, 1, now, tenant=tenant)
         if earlier := batch.refused.get(record_id):
             record.count += earlier.count
         if earlier or len(batch.refused) < _MOST_RECORDS:

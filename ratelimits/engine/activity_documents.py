@@ -56,10 +56,11 @@ class Refused:
     last_ms: int
     values: dict[str, str] = field(default_factory=dict)  # What the fingerprints stand for, where that is no secret.
     cost: int = 1  # Of the latest request.
+    tenant: str = ""  # The suffix of the tenant in which they were made.
 
 
 # An hour's document sums the records that agree in these, and names the last caller.
-SAME_ANSWER = attrgetter("policy", "idents", "shadow", "status")
+SAME_ANSWER = attrgetter("policy", "idents", "shadow", "status", "tenant")
 
 
 def document_name(span: int, number: int) -> str:

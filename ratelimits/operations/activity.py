@@ -110,13 +110,13 @@ def read_documents(names: Sequence[str]) -> Iterator[dict[str, Any]]:
     return map(parse_document, store.store.read(names))
 
 
-def is_visible(idents: str, *names: str) -> bool:
-    """A tenant's staff do not see a caller whom any of these shows to be another tenant's."""
-    return not any(map(is_other_tenants, (*idents.split(","), *names)))
+def is_visible(idents: str) -> bool:
+    """A tenant's staff do not see the budgets of another tenant's users."""
+    return not any(map(is_other_tenants, idents.split(",")))
 
 
 def _visible(records: Iterable[Refused]) -> list[Refused]:
-    return [each for each in records if is_visible(each.idents, each.user_pk or "", *each.values.values())]
+    return [each for each in records if is_visible(each.idents) and not is_other_tenants(each.tenant)]
 
 
 def kept_refusals(rules: RuleSet, span: Span = SPANS["day"]) -> list[Refused]:

@@ -146,6 +146,8 @@ def refused_callers():
     """Each firm's callers come from an address of their own, so that a page shows whose refusals it has."""
     set_up()
     make_policy("pages", "1/hour", routes=["/login/"], per=["ip"], who="signed_in")
+    make_policy("pairs", "9/hour", routes=["POST /basic/"], per=["ip", "user"])
+    make_policy("routes", "1/hour", per=["route"])
     make_policy("strict", "2/hour", routes=["POST /basic/"], per=["user"], ban=["1h"])
     admins = {}
     for number, firm in enumerate(FIRMS, 1):
@@ -157,9 +159,10 @@ def refused_callers():
         client = Client(REMOTE_ADDR=f"192.0.2.{number}")
         for password in ["right"] * 3 + ["wrong"] * 6:  # A policy refuses, and then the lockout does.
             client.post("/basic/", headers=basic_header("ann", password) | {"Host": firm})
-        with schema_context(firm), suppress(RateLimited):
-            for _ in range(2):
-                charge("team", key=f"team-of-{firm}")
+        keys = {"team": f"team-of-{firm}", "keys": "a-secret", "routes": "/users/~update"}
+        for name, key in [*keys.items()] * 2:
+            with schema_context(firm), suppress(RateLimited):
+                charge(name, key=key)
         with schema_context("public"):
             for _ in range(2):
                 async_to_sync(visitor.get)("/login/", headers={"X-Forwarded-Host": firm})
@@ -170,6 +173,11 @@ def refused_callers():
     seen = {firm: shown(admins[firm].get("/admin/ratelimits/activity/").text) for firm in FIRMS}
     seen["bolt's address in acme"] = "~bolt" in admins["acme"].get("/admin/ratelimits/usage/?q=192.0.2.2").text
     seen["under ASGI"] = shown(admins["bolt"].get("/admin/ratelimits/activity/?policy=pages").text)
+    # Both firms have spent the budget of one address.
+    seen["times"] = [re.search(r"pages +(\d+)", command(firm, "activity"))[1] for firm in FIRMS]
+    seen["keys and routes"] = [
+        len(set(re.findall(r"api_key:#\S+|~update", command(firm, "activity")))) for firm in FIRMS
+    ]
     seen["public"] = [each for each in shown(command("public", "activity")) if each.startswith("user:")]
     print(json.dumps(seen))
 
