@@ -23,7 +23,7 @@ from ratelimits.lockout.accounts import name_accounts, name_fields
 from ratelimits.lockout.service import failing_counters, is_on, user_accounts
 from ratelimits.models import Override, Policy, UsageRecord
 from ratelimits.models.overrides import name_subjects, user_subject
-from ratelimits.operations.activity import by_uid, is_visible, kept_refusals, stored_name
+from ratelimits.operations.activity import by_uid, kept_refusals, stored_name
 from ratelimits.operations.budgets import BATCH, Gauge, Pairs, Stores, name_gauges
 from ratelimits.operations.history import Difference, record_changes
 from ratelimits.operations.identity import (
@@ -156,7 +156,6 @@ class _Search:
             found = policies.get(each.policy) if each.status == 429 else None
             if found and (caller.owns(found, each.idents) or not personal_idents(found, each.idents)):
                 pairs.append((found, each.idents))
-        pairs = [(policy, key) for policy, key in pairs if is_visible(key)]
         return [pair for pair in dict.fromkeys(pairs) if not self.unknown or caller.owns(*pair)]
 
     def _is_used(self, policy: LivePolicy, idents: str) -> bool:

@@ -146,7 +146,6 @@ def refused_callers():
     """Each firm's callers come from an address of their own, so that a page shows whose refusals it has."""
     set_up()
     make_policy("pages", "1/hour", routes=["/login/"], per=["ip"], who="signed_in")
-    make_policy("pairs", "9/hour", routes=["POST /basic/"], per=["ip", "user"])
     make_policy("routes", "1/hour", per=["route"])
     make_policy("strict", "2/hour", routes=["POST /basic/"], per=["user"], ban=["1h"])
     admins = {}
