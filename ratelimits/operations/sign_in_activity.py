@@ -63,7 +63,8 @@ class SignInActivity:
             for address, count in self.failures.most_common(most)
         ]
 
-        if first_unread := failed[MOST_EVENTS:].first():  # Older failures would only make the next query slow.
+        first_unread = failed[MOST_EVENTS:].first() if len(failures) == MOST_EVENTS else None
+        if first_unread:  # Older failures would only make the next query slow.
             failed = _events_since(first_unread.last_at).filter(_FAILED)
         succeeded = _events_since(start).filter(_SUCCEEDED, network__in=failed.values("network")).exclude(network="")
         successes = succeeded.values_list("user_pk", "network")[:MOST_EVENTS]

@@ -60,6 +60,20 @@ def test_a_guesser_who_changes_their_ipv6_address_is_one_guesser(bob, addresses,
     assert "user:alice" not in report
 
 
+def test_past_the_most_events_only_the_newest_failures_count(bob, clock, monkeypatch):
+    monkeypatch.setattr("ratelimits.operations.sign_in_activity.MOST_EVENTS", 2)
+    bob.set_password("right")
+    bob.save()
+    for number in range(1, 5):
+        sign_in(Client(), "wrong", "nobody", REMOTE_ADDR=f"203.0.113.{number}")
+        clock.tick(1)
+    for number in (4, 1, 1):  # The older failures' successes must not crowd out the takeover.
+        sign_in(Client(), "right", "bob", REMOTE_ADDR=f"203.0.113.{number}", HTTP_USER_AGENT=str(clock.tick(1)))
+    report = run("activity")
+    assert "user:bob 203.0.113.4 1\n" in report
+    assert "203.0.113.1" not in report
+
+
 def test_the_page_needs_the_permission_and_lockout(takeover, alice, client, settings):
     alice.user_permissions.set(Permission.objects.filter(content_type__app_label="ratelimits"))
     client.force_login(alice, MODEL)
