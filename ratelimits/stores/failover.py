@@ -7,14 +7,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from ratelimits.core.orders import Entry
-from ratelimits.stores.base import Answer, Change, Store, StoreDown, StoreError
+from ratelimits.stores.base import Answer, Change, Store, StoreDown, StoreError, T
 from ratelimits.utils.aio import run_sync
 from ratelimits.utils.log import logger
-
-T = TypeVar("T")
 
 # Called with the seconds that each store call took. Optional integrations add to this.
 latency_observers: list[Callable[[float], None]] = []

@@ -10,6 +10,7 @@ from ratelimits.core.errors import InvalidValue
 from ratelimits.core.policies import ENFORCE, SHADOW
 from ratelimits.core.routes import METHODS
 from ratelimits.core.translation import gettext as _
+from ratelimits.engine.activity_documents import HOUR, MINUTE
 from ratelimits.models import Policy
 from ratelimits.operations.replay.traffic import Page, Traffic
 from ratelimits.operations.scaffold.draft import Draft
@@ -23,8 +24,6 @@ _MOST_CALLERS = 20_000
 _MOST_ROUTES = 2000
 _ID_SEGMENT = re.compile(r"/(?:\d+|[^/]*(?:\d{3}|-[\da-f]{12})[^/]*)(?=/|$)")
 _ROUND = [step * 10**power for power in range(12) for step in (10, 15, 20, 30, 50, 60)]
-_MINUTE = 60_000
-_HOUR = 3_600_000
 
 
 class Figure(NamedTuple):
@@ -76,7 +75,7 @@ class Peaks:
             if peak <= amount:
                 ordinary = peak
                 amount = max(amount, _ROUND[bisect_left(_ROUND, max(HEADROOM * peak, least))])
-        rate = f"{amount}/{'min' if self.period == _MINUTE else 'hour'}"
+        rate = f"{amount}/{'min' if self.period == MINUTE else 'hour'}"
         over = {caller: peak for caller, peak in self._peaks.most_common() if peak > amount}
         values = {"most": bisect_right(peaks, ordinary), "all": len(peaks), "peak": ordinary, "over": len(over)}
         values["median"] = peaks[len(peaks) // 2]
@@ -94,8 +93,8 @@ def _route(page: Page) -> str:
 
 
 def suggest(traffic: Traffic) -> Draft:
-    minute = Peaks(_MINUTE)
-    hour = Peaks(_HOUR)
+    minute = Peaks(MINUTE)
+    hour = Peaks(HOUR)
     routes: dict[str, Peaks] = {}
     for now, address, page, status in traffic:
         minute.add(address.caller, now)
@@ -103,7 +102,7 @@ def suggest(traffic: Traffic) -> Draft:
         if (route := _route(page)) in routes:
             routes[route].add(address.caller, now)
         elif page.match.endpoint or (status < 400 and len(routes) < _MOST_ROUTES):
-            routes.setdefault(route, Peaks(_MINUTE)).add(address.caller, now)
+            routes.setdefault(route, Peaks(MINUTE)).add(address.caller, now)
     requests = traffic.logs.requests - traffic.left_out
     if minute.callers < FEWEST_CALLERS or requests < FEWEST_REQUESTS:
         message = _(
@@ -119,7 +118,7 @@ def suggest(traffic: Traffic) -> Draft:
     ceiling = minute.figure(60)
     figures = [ceiling]
     hourly = hour.figure(10 * ceiling.amount)
-    if traffic.logs.last_ms - traffic.logs.first_ms >= _HOUR and hourly.amount < 60 * ceiling.amount:
+    if traffic.logs.last_ms - traffic.logs.first_ms >= HOUR and hourly.amount < 60 * ceiling.amount:
         figures.append(hourly)
     why = " ".join(each.evidence for each in figures)
     limits = [each.rate for each in figures]

@@ -8,7 +8,6 @@ from functools import lru_cache
 from hashlib import sha1
 from importlib.resources import files
 from itertools import groupby
-from typing import TypeVar
 
 from django.utils.translation import gettext_noop
 from redis.exceptions import NoScriptError
@@ -16,7 +15,7 @@ from redis.exceptions import NoScriptError
 from ratelimits.core.ledger import Bucket, Ledger
 from ratelimits.core.orders import Entry, Order, Verdict
 from ratelimits.core.translation import Translatable
-from ratelimits.stores.base import FORMAT, PROBE, Answer, Change, Store, StoreDown, StoreError
+from ratelimits.stores.base import FORMAT, PROBE, Answer, Change, Store, StoreDown, StoreError, T
 from ratelimits.stores.redis.cluster import Cluster
 from ratelimits.stores.redis.connections import Command, CrossSlot, NotRun, Pool
 from ratelimits.utils.aio import run_sync
@@ -46,7 +45,6 @@ _TIME = struct.Struct("<q")
 _VERDICT = struct.Struct("<??6q")
 _LUA_LEDGER = struct.Struct("<5dHHHBB")
 _LUA_BUCKET = struct.Struct("<5d")
-T = TypeVar("T")
 
 
 def _from_lua(value: bytes | None) -> bytes | None:
