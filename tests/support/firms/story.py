@@ -57,6 +57,13 @@ def command(firm, *arguments):
     return out.getvalue()
 
 
+def admin_of(firm):
+    client = Client(headers={"Host": firm})
+    with schema_context(firm):
+        client.force_login(User.objects.get())
+    return client
+
+
 def limits():
     return [send(firm, method="post").get("X-RateLimit-Limit") for firm in FIRMS]
 
@@ -110,15 +117,13 @@ def quotas():
 def admin_lists():
     """Each firm gives its own name as every reason, so that a page shows whose rows it has."""
     set_up()
-    admins = {}
+    admins = {firm: admin_of(firm) for firm in FIRMS}
     for firm in FIRMS:
         command(firm, "override", "api_key:one", "--exempt", "--reason", f"key of {firm}")
         with schema_context(firm):
             Override.objects.create(subject="user:ann", action="exempt", reason=f"user of {firm}")
             grant("team", key=f"team-of-{firm}", amount=1, reason=f"grant of {firm}")
             charge("team", key=f"team-of-{firm}")
-            admins[firm] = Client(headers={"Host": firm})
-            admins[firm].force_login(User.objects.get())
         admins[firm].post("/admin/ratelimits/policy/reset/", {"q": f"team:team-of-{firm}"})
         send(firm, "wrong")
         command(firm, "unlock", "ann")
@@ -148,11 +153,9 @@ def refused_callers():
     make_policy("pages", "1/hour", routes=["/login/"], per=["ip"], who="signed_in")
     make_policy("routes", "1/hour", per=["route"])
     make_policy("strict", "2/hour", routes=["POST /basic/"], per=["user"], ban=["1h"])
-    admins = {}
+    admins = {firm: admin_of(firm) for firm in FIRMS}
     for number, firm in enumerate(FIRMS, 1):
         with schema_context(firm):
-            admins[firm] = Client(headers={"Host": firm})
-            admins[firm].force_login(User.objects.get())
             visitor = AsyncClient()
             visitor.force_login(User.objects.get())
         client = Client(REMOTE_ADDR=f"192.0.2.{number}")
@@ -183,9 +186,7 @@ def refused_callers():
 
 def admin_forms():
     set_up()
-    admin = Client(headers={"Host": "acme"})
-    with schema_context("acme"):
-        admin.force_login(User.objects.get())
+    admin = admin_of("acme")
     seen = {"refused": 0}
     for subject in ("user:pk=1~bolt", "pk=1~bolt", "team:red~bolt "):
         for page in ("override/add/", "policy/set_override/"):
@@ -262,8 +263,7 @@ def main():
             post("/basic/", headers=basic_header("ann", "right") | {"X-Forwarded-Host": firm}).get("X-RateLimit-Limit")
             for firm in FIRMS
         ]
-    with schema_context("acme"):
-        (admin := Client(headers={"Host": "acme"})).force_login(User.objects.get())
+    admin = admin_of("acme")
     pages = ["override/", "signincounter/", "change/", "policy/activity/", "policy/usage/?q=ann"]
     seen["admin"] = {admin.get(f"/admin/ratelimits/{page}").status_code for page in pages} == {200}
     seen["named"] = "user:ann" in admin.get("/admin/ratelimits/override/").text
