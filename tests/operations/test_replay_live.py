@@ -48,13 +48,21 @@ def test_a_replay_gives_the_verdicts_that_the_servers_gave(tmp_path):
     log_format = block("docs/replay.md", "python", "access_log_format")
     (tmp_path / "gunicorn.conf.py").write_text(f"accesslog = 'gunicorn.log'\n{log_format}")
     logs, live = [tmp_path / name for name in ("access.log", "access.json", "gunicorn.log")], Counter()
-    requests = sum(map(len, LOAD.values()))
+    requests = 0
+
+    def all_are_logged():
+        return all(len(log.read_bytes().splitlines()) == requests for log in logs)
+
     with site.gunicorn(workers=2) as app, nginx(tmp_path, app.port) as proxy:
         for address, paths in LOAD.items():
             with urllib3.HTTPConnectionPool("127.0.0.1", proxy.port, source_address=(address, 0), timeout=60) as pool:
-                answers = [pool.request("GET", path, retries=False) for path in paths]
-            live.update((answer.json()["policy"], address) for answer in answers if answer.status == 429)
-        wait_until(lambda: all(len(log.read_bytes().splitlines()) == requests for log in logs))
+                for path in paths:
+                    answer = pool.request("GET", path, retries=False)
+                    requests += 1
+                    # A worker logs after it has answered, so the other one could log the next request first.
+                    wait_until(all_are_logged)
+                    if answer.status == 429:
+                        live[answer.json()["policy"], address] += 1
     assert sorted(live.values()) == [2, 3, 3, 5, 10]
     for log in logs:
         report = json.loads(site.manage("ratelimits", "replay", log, "--json").stdout)
