@@ -165,8 +165,10 @@ def _listed(faults: list[Any]) -> str:
 
 
 def validate_policies(text: str) -> None:
-    """Raise `InvalidValue` if a site with no policies and no tiers could not import the file. It needs no database."""
+    """Raise `InvalidValue` if the file is empty, or a new site could not import it. It needs no database."""
     document = Document(_parse_toml(text))
+    if document.is_blank:  # What a failed command leaves in a pipe.
+        raise InvalidValue(_("The file is empty. For a site with no policies, give it the line [policies]."))
     _specs, faults = validate(document.policies, document.tiers)
     if all_faults := [*document.faults, *check_names(document.tiers, "Tier"), *faults]:
         raise InvalidValue(_listed(all_faults))

@@ -8,7 +8,7 @@ from datetime import timedelta
 from unittest.mock import patch
 
 import pytest
-from django.core.management import CommandError
+from django.core.management import CommandError, call_command
 from django.utils import timezone
 
 from ratelimits import charge
@@ -185,6 +185,16 @@ def test_validate_needs_no_database_and_no_store(tmp_path):
     result = site.manage("ratelimits", "validate", str(file), check=False)
     assert result.returncode == 1
     assert "The file has 3 errors" in result.stderr
+
+
+@pytest.mark.parametrize("text", ["", "\ufeff\r\n", "# Nothing yet.\n"])
+def test_validate_rejects_an_empty_file(tmp_path, text):
+    file = tmp_path / "limits.toml"
+    file.write_text(text, encoding="utf-8")
+    with pytest.raises(CommandError, match="The file is empty"):
+        call_command("ratelimits", "validate", file)
+    file.write_text(text + "[policies]", encoding="utf-8")
+    call_command("ratelimits", "validate", file)
 
 
 @pytest.mark.live
