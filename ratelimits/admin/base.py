@@ -1,5 +1,6 @@
 """What the admin's pages share."""
 
+from copy import copy
 from typing import TYPE_CHECKING, Any
 
 from django.apps import apps
@@ -28,6 +29,7 @@ class BaseInline(TabularInline):  # type: ignore[type-arg]
 
 class BaseAdmin(ModelAdmin):  # type: ignore[type-arg]
     list_title: Any = None  # In place of Django's "Select ... to change".
+    row_names: Any = None  # Singular and plural, where the list cannot count its rows by the name that the index has.
 
     class Media:
         css = {"all": ["ratelimits/policies.css"]}
@@ -41,6 +43,9 @@ class BaseAdmin(ModelAdmin):  # type: ignore[type-arg]
             raise IncorrectLookupParameters
         changelist = super().get_changelist_instance(request)
         changelist.title = self.list_title or changelist.title
+        if self.row_names:
+            opts = changelist.opts = copy(self.opts)
+            opts.verbose_name, opts.verbose_name_plural = self.row_names
         self.prepare_rows(list(changelist.result_list))
         warn_of_proxies(request)
         return changelist

@@ -209,6 +209,7 @@ class ChangeAdmin(BaseAdmin):
     """Every change, deletions and unlocks too. Nobody can edit it."""
 
     list_title = _("History")
+    row_names = _("change"), _("changes")
     list_display = ["time", "who", "how", "kind", "name", "difference", "undo"]
     list_display_links = None
     list_filter = ["kind", "action"]

@@ -1,7 +1,6 @@
 """The rule's form, and the list of locked and failing accounts for support staff."""
 
 from contextlib import suppress
-from copy import copy
 from typing import Any
 
 from django.contrib import admin, messages
@@ -87,6 +86,7 @@ class StateFilter(admin.SimpleListFilter):
 
 class SignInCounterAdmin(BaseAdmin):
     list_title = _("Locked accounts and failed sign-ins")
+    row_names = _("account with failed sign-ins"), _("accounts with failed sign-ins")
     list_display = ("who", "what_failed", "failures", "time_left", "last_attempt", "address")
     list_display_links = None
     list_filter = (StateFilter,)
@@ -109,15 +109,11 @@ class SignInCounterAdmin(BaseAdmin):
             each.user = users.get(each.user_pk)
 
     def get_changelist_instance(self, request: Any) -> Any:
-        """The index calls these rows locked accounts, but the list must not count them as such: some are not."""
         changelist = super().get_changelist_instance(request)
         _warn_if_off(request)
         may_look_up = opens_for_sign_in_log(request) or request.user.has_perm("ratelimits.view_policy")
         for counter in changelist.result_list:
             counter.may_look_up = may_look_up
-        opts = changelist.opts = copy(self.opts)
-        opts.verbose_name = _("account with failed sign-ins")
-        opts.verbose_name_plural = _("accounts with failed sign-ins")
         return changelist
 
     def change_view(self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None) -> Any:

@@ -84,6 +84,11 @@ def test_a_group_that_is_renamed_in_the_admin_is_credited_to_the_operator(admin_
     assert history(admin_client)[0].startswith("admin Changed Tier pro")
 
 
+def test_the_list_counts_its_rows_as_changes(admin_client):
+    import_policies("[tiers.pro]\n[tiers.team]")
+    assert "2 changes" in " ".join(admin_client.get(url("change_changelist")).text.split())
+
+
 def test_a_rows_history_goes_by_the_row_that_the_url_finds(admin_client):
     import_policies('policies.p = { limits = "1/s", description = "<b>bold</b>" }')
     rows, pk = url("policy_changelist"), Policy.objects.get().pk
