@@ -11,13 +11,12 @@ from ratelimits.core.policies import LOCAL
 from ratelimits.engine import outages, records
 from ratelimits.engine.reporting import follow, peeks_beside
 from ratelimits.engine.resets import resets_key
-from ratelimits.stores.base import StoreDown, StoreError
+from ratelimits.stores.base import BATCH_SIZE, StoreDown, StoreError
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.utils.aio import run_sync
 from ratelimits.utils.clock import now_ms
 
 Amendment = tuple[Budget, Order]
-_BATCH = 25
 _MOST_CLOCK_LAG_MS = 1000  # Except on Redis, each worker keeps the store's time for itself.
 
 
@@ -151,5 +150,5 @@ def keep_for_return(budget: Budget, amendment: Order) -> None:
 
 def _send_unsent(store: FailoverStore) -> None:
     amendments = outages.take_unsent(store)
-    for start in range(0, len(amendments), _BATCH):
-        run_sync(send(amendments[start : start + _BATCH], aio=False))
+    for start in range(0, len(amendments), BATCH_SIZE):
+        run_sync(send(amendments[start : start + BATCH_SIZE], aio=False))

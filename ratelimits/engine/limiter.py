@@ -21,12 +21,10 @@ from ratelimits.engine.two_stores import TwoStores
 from ratelimits.rules.cache import aget_rules, get_rules
 from ratelimits.rules.loading import RuleSet
 from ratelimits.stores import get_durable_store, get_store
-from ratelimits.stores.base import StoreDown, StoreError
+from ratelimits.stores.base import BATCH_SIZE, StoreDown, StoreError
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.utils.aio import run_sync, run_to_the_end
 from ratelimits.utils.clock import now_ms
-
-_READ_BATCH = 100  # A store that locks must lock all the keys of one call within its timeout.
 
 
 class Limiter:
@@ -127,8 +125,8 @@ class Limiter:
             budget.order = budget.order._replace(stage=0, shadow=True)  # A shadow's refusal stops nothing.
         now = self._clock()
         answered = []
-        for start in range(0, len(charges.budgets), _READ_BATCH):
-            batch = charges.part(charges.budgets[start : start + _READ_BATCH])
+        for start in range(0, len(charges.budgets), BATCH_SIZE):
+            batch = charges.part(charges.budgets[start : start + BATCH_SIZE])
             now = run_sync(self.charge(batch, aio=False))
             answered += batch.budgets
         charges.budgets = answered

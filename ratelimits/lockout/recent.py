@@ -17,12 +17,12 @@ from ratelimits.core.orders import Action, Order, Window
 from ratelimits.engine.activity_documents import HOUR
 from ratelimits.lockout.counters import Row, Target
 from ratelimits.lockout.progress import in_store, store_name
+from ratelimits.stores.base import BATCH_SIZE
 from ratelimits.utils import hooks
 from ratelimits.utils.aio import run_sync
 from ratelimits.utils.tenants import user_key
 from ratelimits.utils.threads import Job, after_fork
 
-_BATCH = 25
 _PEEK = Order(Action.PEEK, Window.ROLLING, MOST_USED, MOST_USED, HOUR)
 _unsent: deque[str] = deque(maxlen=100_000)  # The name of a count, for each failure that it is to have.
 
@@ -62,8 +62,8 @@ def flush() -> None:
         for _ in range(len(_unsent)):
             costs[_unsent.popleft()] += 1
     orders = [(name, _PEEK._replace(action=Action.AMEND, cost=cost)) for name, cost in costs.items()]
-    for start in range(0, len(orders), _BATCH):
-        _run(orders[start : start + _BATCH])
+    for start in range(0, len(orders), BATCH_SIZE):
+        _run(orders[start : start + BATCH_SIZE])
 
 
 def _run(orders: list[tuple[str, Order]]) -> list[int]:

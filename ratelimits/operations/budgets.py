@@ -26,8 +26,6 @@ from ratelimits.stores import all_stores, get_store
 from ratelimits.stores.base import Store, StoreError
 from ratelimits.stores.failover import FailoverStore
 
-# The cache store locks each key of a call in turn, and all within one timeout.
-BATCH = 25
 _MOST_BANS = 5000
 _BASES = {
     BLOCK: gettext_lazy("blocked"),
@@ -158,9 +156,9 @@ class Stores:
         assert self._limiter
         asked = [Applies(each.policy, each.idents, Terms(ORDINARY, (each.limit,))) for each in gauges]
         peeks = Charges(Caller(self._limiter.rules), asked, cost=1, action=Action.PEEK)
-        for start in range(0, len(asked), BATCH):
-            self._limiter.read(peeks.part(peeks.budgets[start : start + BATCH]))
-        for gauge, budget in zip(gauges, peeks.budgets, strict=True):
+        budgets = peeks.budgets  # In an outage, reading drops some from the peeks.
+        self._limiter.read(peeks)
+        for gauge, budget in zip(gauges, budgets, strict=True):
             gauge.left = budget.remaining
             gauge.amount_used = budget.verdict.used
             gauge.wait = whole_seconds(budget.wait_ms)

@@ -24,7 +24,7 @@ from ratelimits.lockout.service import failing_counters, is_on, user_accounts
 from ratelimits.models import Override, Policy, UsageRecord
 from ratelimits.models.overrides import name_subjects, user_subject
 from ratelimits.operations.activity import by_uid, kept_refusals, stored_name
-from ratelimits.operations.budgets import BATCH, Gauge, Pairs, Stores, name_gauges
+from ratelimits.operations.budgets import Gauge, Pairs, Stores, name_gauges
 from ratelimits.operations.history import Difference, record_changes
 from ratelimits.operations.identity import (
     UNKNOWN_ADDRESS,
@@ -40,7 +40,7 @@ from ratelimits.operations.identity import (
 from ratelimits.operations.unlocking import other_spellings
 from ratelimits.rules.overrides import BLOCK, TIER
 from ratelimits.rules.policies import ORDINARY, LivePolicy, Terms
-from ratelimits.stores.base import StoreError
+from ratelimits.stores.base import BATCH_SIZE, StoreError
 from ratelimits.utils.aio import run_sync
 from ratelimits.utils.tenants import tenant_suffix
 from ratelimits.utils.urlconf import all_endpoints
@@ -371,8 +371,8 @@ def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = 
         raise search.unknown
     entries = [(gauge.key, gauge.limit.order) for gauge in cleared]
     entries += dict.fromkeys(gauge.ban for gauge in cleared if gauge.ban)
-    for start in range(0, len(entries), BATCH):
-        if not run_sync(get_limiter(search.rules).clear(entries[start : start + BATCH], aio=False)):
+    for start in range(0, len(entries), BATCH_SIZE):
+        if not run_sync(get_limiter(search.rules).clear(entries[start : start + BATCH_SIZE], aio=False)):
             raise StoreError(_("It failed during the reset. Try again."))
 
     _record_reset(search.who, cleared, search.readable(refusals, cleared), user)

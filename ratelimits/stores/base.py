@@ -19,6 +19,8 @@ from ratelimits.utils.aio import run_sync
 FORMAT = "rl1:"
 # A charge and not a ping: a full or read-only server answers pings.
 PROBE = Order(Action.CHARGE, Window.FIXED, 10**12, 10**12, 1000)
+# Longer lists are sent in parts, since a store that locks must lock all the keys of a call within its timeout.
+BATCH_SIZE = 25
 
 T = TypeVar("T")
 Answer = tuple[int, list[Verdict]]
