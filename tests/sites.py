@@ -102,7 +102,8 @@ class Site:
 
     def uvicorn(self, *options):
         port = free_port()
-        command = ["uvicorn", "--port", port, "--lifespan", "off", "--no-access-log", *options]
+        command = ["uvicorn", "--port", port, "--lifespan", "off", "--no-access-log"]
+        command += ["--timeout-keep-alive", 600, *options]  # It too would close idle connections, after 5 seconds.
         return WebServer([*command, "--factory", "django.core.asgi:get_asgi_application"], port, self)
 
 

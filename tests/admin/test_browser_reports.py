@@ -55,7 +55,7 @@ def drain(page, path):
     page.goto("/")
     stop = page.locator(f'[data-path="{path}"]')
     stop.get_by_role("button", name="Drain").click()
-    expect(stop.locator(".verdict")).to_have_text("429")
+    expect(stop.locator(".verdict")).to_have_text("429", timeout=90_000)  # It may take 300 requests.
     return stop
 
 

@@ -44,8 +44,13 @@ def test_across_a_stall_a_top_up_and_a_billing_day(postgres, redis_server, tmp_p
     def served(team, requests):
         return 3 * web.flood("/ask", requests, clients=8, headers={"X-Team": team})[200]
 
-    billing_day = datetime.now(UTC) + timedelta(seconds=14)
-    (tmp_path / "started").write_text(billing_day.isoformat())
+    def set_billing_day(**from_now):
+        """For the teams whose plans no worker has read yet."""
+        billing_day = datetime.now(UTC) + timedelta(**from_now)
+        (tmp_path / "started").write_text(billing_day.isoformat())
+        return billing_day
+
+    set_billing_day(hours=12)
     with site.gunicorn(workers=3) if server == "gunicorn" else site.uvicorn("--workers", 2) as web:
         site.python("from ratelimits import charge; charge('tokens', key='spent', cost=100000)")
         total = served("acme", 100)
@@ -62,13 +67,15 @@ def test_across_a_stall_a_top_up_and_a_billing_day(postgres, redis_server, tmp_p
         assert 3 + sum(served("spent", 1) for _ in range(20)) == 21  # Then the estimate no longer fits.
         wait_for([100_021], "spent")
 
-        time.sleep(max((billing_day - datetime.now(UTC)).total_seconds() - 1, 0))
-        while datetime.now(UTC) < billing_day + timedelta(seconds=0.5):
-            total += served("acme", 40)
+        billing_day = set_billing_day(seconds=3)
+        total = 0
+        while datetime.now(UTC) < billing_day:
+            total += served("bolt", 40)
+        total += served("bolt", 40)
         with suppress(AssertionError):
-            wait_until(lambda: sum(recorded("acme")) == total, 5)
-        assert sum(recorded("acme")) == total
-        assert len(recorded("acme")) == 2
+            wait_until(lambda: sum(recorded("bolt")) == total, 10)
+        assert sum(recorded("bolt")) == total
+        assert len(recorded("bolt")) == 2
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,17 @@
 """100 clients that each send request after request, straight to Django's handler, so that none ever rests.
 
-Run it with ``wsgi`` or ``asgi``, and a path. It prints the statuses that each client got for that path.
+Run it with ``wsgi`` or ``asgi``, and a path. When one client has had all its turns, it prints the statuses that each
+got for that path.
 """
 
 import asyncio
 import io
 import json
 import sys
-import time
+import threading
 
-CLIENTS, SECONDS = 100, 5
+CLIENTS, TURNS = 100, 15
+finished = threading.Event()
 
 
 def wsgi_clients(path):
@@ -27,13 +29,15 @@ def wsgi_clients(path):
 
     def client(number):
         statuses = []
-        while time.monotonic() < end:  # Only a caller who is not refused is sure to reach Redis each time.
-            get(f"{path}-{number}-{len(statuses)}")
+        start.wait()
+        while len(statuses) < TURNS and not finished.is_set():
+            get(f"{path}-{number}-{len(statuses)}")  # Only a caller who is not refused is sure to reach Redis.
             statuses.append(get(path))
+        finished.set()
         return statuses
 
     get(f"{path}-first")
-    end = time.monotonic() + SECONDS
+    start = threading.Barrier(CLIENTS)
     with ThreadPoolExecutor(CLIENTS) as pool:
         return list(pool.map(client, range(CLIENTS)))
 
@@ -52,13 +56,13 @@ async def asgi_clients(path):
 
     async def client(number):
         statuses = []
-        while time.monotonic() < end:
+        while len(statuses) < TURNS and not finished.is_set():
             await get(f"{path}-{number}-{len(statuses)}")
             statuses.append(await get(path))
+        finished.set()
         return statuses
 
     await get(f"{path}-first")
-    end = time.monotonic() + SECONDS
     return await asyncio.gather(*map(client, range(CLIENTS)))
 
 
