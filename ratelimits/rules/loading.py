@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 from zlib import crc32
 
+from django.db import connections
 from django.db.models import Q
 from django.utils import timezone
 
@@ -20,6 +21,8 @@ from ratelimits.rules.policies import LivePolicy, compile_policies
 from ratelimits.utils.tenants import use_schema
 
 PAGE = 500
+# On a quiet worker every request waits for this query, and the ORM would add over a third to that wait.
+_READ_REVISION = f"SELECT policies, overrides, salt FROM {Revision._meta.db_table} WHERE id = 1"
 
 TierRow = tuple[int, str, Any]  # The primary key, the name and the groups; the highest priority first.
 
@@ -98,8 +101,11 @@ def load(
 
 def _revision(schemas: Sequence[str]) -> tuple[Tokens, bytes]:
     """The schemas' tokens, joined, and the first one's salt."""
-    query = Revision.objects.using(primary_database()).filter(pk=1).values_list("policies", "overrides", "salt")
-    rows = [query.first() or ("", "", "") for _sign in _each(schemas)]
+    rows = []
+    for _sign in _each(schemas):
+        with connections[primary_database()].cursor() as cursor:
+            cursor.execute(_READ_REVISION)
+            rows.append(cursor.fetchone() or ("", "", ""))
     policies, overrides, salts = zip(*rows, strict=True)
     return Tokens("".join(policies), "".join(overrides)), salts[0].encode()
 

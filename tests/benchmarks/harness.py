@@ -119,7 +119,7 @@ class Contender:
         return statistics.quantiles(self.samples, n=100)[-1] / 1000 - self.median + self.added
 
 
-def race(contenders, rounds=ROUNDS):
+def race(contenders, rounds=ROUNDS, block=BLOCK):
     """Each round gives every contender and baseline one block, in a new order. The first rounds only warm up."""
     everyone = list(dict.fromkeys([*contenders, *(each.baseline for each in contenders if each.baseline)]))
     dice = random.Random(0)
@@ -129,7 +129,7 @@ def race(contenders, rounds=ROUNDS):
         for each in dice.sample(everyone, len(everyone)):
             each.before()
             started = time.process_time_ns()
-            times = each.block(BLOCK)
+            times = each.block(block)
             if number >= 0:
                 each.cpu_samples.append((time.process_time_ns() - started) / len(times))
                 each.samples += times

@@ -21,8 +21,8 @@ def several(count):
     return [one(PEER_RATES[n % 3], per=["ip" if n % 2 else "user_or_ip"])[0] for n in range(count)]
 
 
-def compare(work, peers, ours, extra=(), rounds=ROUNDS):
-    race([*peers, *ours, *extra], rounds)
+def compare(work, peers, ours, extra=(), rounds=ROUNDS, block=BLOCK):
+    race([*peers, *ours, *extra], rounds, block)
     fastest = min(peers, key=lambda peer: peer.added)
     for each in (*extra, *peers, *ours):
         yield work, each.name, each.added, each.p99, each.added_cpu, times_less(fastest, each) if each in ours else ""
@@ -44,13 +44,24 @@ def headline(server, folder):
     ours += [traffic.ours(entry, one()) for entry in ("middleware, DRF view", "middleware, Ninja view")]
     ours.append(traffic.ours("middleware", [], "ours, a request that no policy covers"))
     yield from compare("One limit", traffic.peers(PEER_RATES[:1]), ours, [traffic.floor(server)])
-    quiet = Traffic(idle=0.003)
-    ours = [quiet.ours(entry, one()) for entry in ENTRY_POINTS[:2]]
-    yield from compare("One limit, 3 ms idle between requests", quiet.peers(PEER_RATES[:1]), ours, rounds=ROUNDS // 4)
+    idle = Traffic(idle=0.003)
+    ours = [idle.ours(entry, one()) for entry in ENTRY_POINTS[:2]]
+    peers = idle.peers(PEER_RATES[:1])
+    yield from compare("One limit, 3 ms idle between requests", peers, ours, [idle.floor(server)], ROUNDS // 4)
     ours = [traffic.ours(entry, several(3)) for entry in ENTRY_POINTS]
     yield from compare("Three policies", traffic.peers(PEER_RATES), ours)
     flood = Traffic(callers=1, status=429)
     yield from compare("A flood", flood.peers(["60/h"]), [flood.ours(entry, one("60/hour")) for entry in ENTRY_POINTS])
+
+
+def quiet(server, folder):
+    """Each contender sends one request in turn, so ours finds that its rules are due for a check."""
+    from tests.benchmarks.contenders import Traffic
+
+    traffic = Traffic(idle=0.5, callers=1)
+    ours = [traffic.ours("middleware", one())]
+    peers = traffic.peers(PEER_RATES[:1])
+    yield from compare("One limit, about 3 s between requests", peers, ours, rounds=ROUNDS // 4, block=1)
 
 
 def asgi(server, folder):
@@ -163,7 +174,7 @@ def sizes(server, folder):
         yield from compare(f"One limit of {count:,} policies", traffic.peers(PEER_RATES[:1]), ours)
 
 
-PARTS = {part.__name__: part for part in (headline, asgi, stores, windows, users, sizes)}
+PARTS = {part.__name__: part for part in (headline, quiet, asgi, stores, windows, users, sizes)}
 
 
 def main():
