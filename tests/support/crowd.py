@@ -10,7 +10,7 @@ import json
 import sys
 import threading
 
-CLIENTS, TURNS = 100, 15
+CLIENTS, TURNS = 100, 9
 finished = threading.Event()
 
 

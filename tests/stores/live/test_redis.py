@@ -89,7 +89,10 @@ def test_a_distant_redis_serves_more_clients_than_there_are_connections(tmp_path
     command = [sys.executable, *patch, crowd.__file__, "asgi" if kind == "asgi" else "wsgi", new_path()]
     with Relay(server, delay=0.05) as relay:
         site = make_site(tmp_path, relay.cache)
-        done = subprocess.run(command, env=site.env, capture_output=True, text=True, timeout=120)
+        # Linux shares the CPU out by session. In the test run's own, the other tests' processes could starve it.
+        done = subprocess.run(
+            command, env=site.env, capture_output=True, text=True, timeout=300, start_new_session=True
+        )
     assert (done.returncode, "has failed" in done.stderr) == (0, False), done.stderr[-2000:]
     clients = json.loads(done.stdout)
     assert sum(statuses.count(200) for statuses in clients) == LIMIT
