@@ -1,7 +1,6 @@
 """Several workers on PostgreSQL and Redis hold the record equal to what was served."""
 
 import signal
-import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
