@@ -45,6 +45,23 @@ def test_threads_and_tasks_are_served_in_the_order_that_they_came(redis_server, 
         assert asyncio.run(queue(threads)) == list(range(99, 91, -1))
 
 
+def test_a_task_that_calls_again_at_once_joins_the_end_of_the_queue(redis_server, one_connection):
+    served = []
+
+    async def client(store, name):
+        for _ in range(3):
+            await acharge(store, "again{a}")
+            served.append(name)
+
+    async def crowd(store):
+        await asyncio.gather(*(client(store, name) for name in "abc"))
+
+    with Relay(redis_server, delay=0.05) as relay:
+        charge(store := open_store(relay.cache), "again{a}")
+        asyncio.run(crowd(store))
+    assert "".join(served) == "abcabcabc"
+
+
 @pytest.mark.slow
 def test_a_long_queue_that_moves_is_no_failure(redis_server, one_connection):
     async def crowd(store):

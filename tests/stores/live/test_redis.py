@@ -95,6 +95,7 @@ def test_a_distant_redis_serves_more_clients_than_there_are_connections(tmp_path
         )
     assert (done.returncode, "has failed" in done.stderr) == (0, False), done.stderr[-2000:]
     clients = json.loads(done.stdout)
+    assert {status for statuses in clients for status in statuses} == {200, 429}
     assert sum(statuses.count(200) for statuses in clients) == LIMIT
     assert min(map(len, clients)) >= max(map(len, clients)) // 3
 
