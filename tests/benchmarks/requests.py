@@ -55,7 +55,7 @@ def headline(server, folder):
 
 
 def quiet(server, folder):
-    """Each contender sends one request in turn, so ours finds that its rules are due for a check."""
+    """Each contender sends one request in turn, so ours mostly finds that its rules are due for a check."""
     from tests.benchmarks.contenders import Traffic
 
     traffic = Traffic(idle=0.5, callers=1)
