@@ -14,6 +14,7 @@ from ratelimits.engine.resets import resets_key
 from ratelimits.stores.base import BATCH_SIZE, StoreDown, StoreError
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.utils.aio import run_sync
+from ratelimits.utils.batches import batched
 from ratelimits.utils.clock import now_ms
 
 Amendment = tuple[Budget, Order]
@@ -150,5 +151,5 @@ def keep_for_return(budget: Budget, amendment: Order) -> None:
 
 def _send_unsent(store: FailoverStore) -> None:
     amendments = outages.take_unsent(store)
-    for start in range(0, len(amendments), BATCH_SIZE):
-        run_sync(send(amendments[start : start + BATCH_SIZE], aio=False))
+    for batch in batched(amendments, BATCH_SIZE):
+        run_sync(send(batch, aio=False))

@@ -24,6 +24,7 @@ from ratelimits.stores import get_durable_store, get_store
 from ratelimits.stores.base import BATCH_SIZE, StoreDown, StoreError
 from ratelimits.stores.failover import FailoverStore
 from ratelimits.utils.aio import run_sync, run_to_the_end
+from ratelimits.utils.batches import batched
 from ratelimits.utils.clock import now_ms
 
 
@@ -125,8 +126,8 @@ class Limiter:
             budget.order = budget.order._replace(stage=0, shadow=True)  # A shadow's refusal stops nothing.
         now = self._clock()
         answered = []
-        for start in range(0, len(charges.budgets), BATCH_SIZE):
-            batch = charges.part(charges.budgets[start : start + BATCH_SIZE])
+        for budgets in batched(charges.budgets, BATCH_SIZE):
+            batch = charges.part(budgets)
             now = run_sync(self.charge(batch, aio=False))
             answered += batch.budgets
         charges.budgets = answered

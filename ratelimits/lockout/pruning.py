@@ -8,6 +8,7 @@ from django.db import router
 from django.db.models import Q
 
 from ratelimits.lockout.counters import Row, all_counters, counters_table
+from ratelimits.utils.batches import batched
 from ratelimits.utils.clock import now_ms
 from ratelimits.utils.tenants import local_key
 
@@ -36,8 +37,8 @@ def prune() -> int:
     users = model._base_manager.using(router.db_for_write(model))
     all_keys = all_counters().exclude(user_pk="").values_list("user_pk", flat=True).distinct()
     keys = [key for key in all_keys if local_key(key)]  # Other tenants' users are not in this table.
-    for start in range(0, len(keys), _CHUNK):
-        chunk = {local_key(key): key for key in keys[start : start + _CHUNK]}
+    for batch in batched(keys, _CHUNK):
+        chunk = {local_key(key): key for key in batch}
         present = {str(pk) for pk in users.filter(pk__in=chunk).values_list("pk", flat=True)}
         gone = [key for pk, key in chunk.items() if pk not in present]
         dropped += all_counters().filter(user_pk__in=gone).delete()[0]

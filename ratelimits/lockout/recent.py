@@ -20,6 +20,7 @@ from ratelimits.lockout.progress import in_store, store_name
 from ratelimits.stores.base import BATCH_SIZE
 from ratelimits.utils import hooks
 from ratelimits.utils.aio import run_sync
+from ratelimits.utils.batches import batched
 from ratelimits.utils.tenants import user_key
 from ratelimits.utils.threads import Job, after_fork
 
@@ -62,8 +63,8 @@ def flush() -> None:
         for _ in range(len(_unsent)):
             costs[_unsent.popleft()] += 1
     orders = [(name, _PEEK._replace(action=Action.AMEND, cost=cost)) for name, cost in costs.items()]
-    for start in range(0, len(orders), BATCH_SIZE):
-        _run(orders[start : start + BATCH_SIZE])
+    for batch in batched(orders, BATCH_SIZE):
+        _run(batch)
 
 
 def _run(orders: list[tuple[str, Order]]) -> list[int]:

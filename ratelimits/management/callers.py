@@ -30,6 +30,7 @@ from ratelimits.operations.quotas import QuotaUsage
 from ratelimits.operations.sign_in_log import sign_in_log, with_accounts
 from ratelimits.operations.unlocking import unlock_counters, unlock_user
 from ratelimits.operations.usage import Usage, reset
+from ratelimits.utils.batches import batched
 
 _CUSTOMERS_AT_ONCE = 500
 
@@ -68,8 +69,8 @@ def _write_customers(command: BaseCommand, usage: QuotaUsage) -> None:
     totals = list(usage.totals)
     writer = csv.writer(command.stdout, lineterminator="\n")
     writer.writerow(["customer", "used", "limit", "plan", "starts", "ends"])
-    for start in range(0, len(totals), _CUSTOMERS_AT_ONCE):
-        for each in usage.customers(totals[start : start + _CUSTOMERS_AT_ONCE]):
+    for batch in batched(totals, _CUSTOMERS_AT_ONCE):
+        for each in usage.customers(batch):
             name = as_text_cell(" ".join(each.subjects))
             plan = as_text_cell(each.plan)
             writer.writerow([name, each.used, each.limit, plan, each.record.starts, each.record.ends])

@@ -26,6 +26,7 @@ from ratelimits.core.translation import gettext
 from ratelimits.models.policies import Policy, Tier
 from ratelimits.models.revision import NotingManager, NotingQuerySet, Revision
 from ratelimits.models.validation import ValidatedModel
+from ratelimits.utils.batches import batched
 from ratelimits.utils.tenants import (
     current_schema,
     has_table,
@@ -88,9 +89,9 @@ def _find_users(names: Iterable[str]) -> dict[str, Any]:
     found: dict[str, list[Any]] = {}
     for column, fold in lookups:
         values, users = list({fold(value) for value in left.values()}), defaultdict(list)
-        for start in range(0, len(values), _BATCH):
+        for batch in batched(values, _BATCH):
             rows = model._default_manager.annotate(ratelimits_name=column)
-            for user in rows.filter(ratelimits_name__in=values[start : start + _BATCH]):
+            for user in rows.filter(ratelimits_name__in=batch):
                 users[user.ratelimits_name].append(user)
         found |= {name: users[fold(value)] for name, value in left.items() if fold(value) in users}
         left = {name: value for name, value in left.items() if name not in found}

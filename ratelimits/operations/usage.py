@@ -42,6 +42,7 @@ from ratelimits.rules.overrides import BLOCK, TIER
 from ratelimits.rules.policies import ORDINARY, LivePolicy, Terms
 from ratelimits.stores.base import BATCH_SIZE, StoreError
 from ratelimits.utils.aio import run_sync
+from ratelimits.utils.batches import batched
 from ratelimits.utils.tenants import tenant_suffix
 from ratelimits.utils.urlconf import all_endpoints
 
@@ -371,8 +372,8 @@ def reset(text: str, policy_name: str = "", user: Any = None, key: str | None = 
         raise search.unknown
     entries = [(gauge.key, gauge.limit.order) for gauge in cleared]
     entries += dict.fromkeys(gauge.ban for gauge in cleared if gauge.ban)
-    for start in range(0, len(entries), BATCH_SIZE):
-        if not run_sync(get_limiter(search.rules).clear(entries[start : start + BATCH_SIZE], aio=False)):
+    for batch in batched(entries, BATCH_SIZE):
+        if not run_sync(get_limiter(search.rules).clear(batch, aio=False)):
             raise StoreError(_("It failed during the reset. Try again."))
 
     _record_reset(search.who, cleared, search.readable(refusals, cleared), user)
