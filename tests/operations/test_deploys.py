@@ -8,13 +8,13 @@ from datetime import timedelta
 from unittest.mock import patch
 
 import pytest
-from django.core.management import CommandError, call_command
+from django.core.management import CommandError
 from django.utils import timezone
 
 from ratelimits import charge
 from ratelimits.models import Change, Override, Policy, Tier, UsageRecord
 from tests.sites import Site
-from tests.support.commands import import_policies
+from tests.support.commands import command, import_policies
 from tests.support.manual import block
 
 pytestmark = pytest.mark.django_db
@@ -192,9 +192,9 @@ def test_validate_rejects_an_empty_file(tmp_path, text):
     file = tmp_path / "limits.toml"
     file.write_text(text, encoding="utf-8")
     with pytest.raises(CommandError, match="The file is empty"):
-        call_command("ratelimits", "validate", file)
+        command("validate", file)
     file.write_text(text + "[policies]", encoding="utf-8")
-    call_command("ratelimits", "validate", file)
+    command("validate", file)
 
 
 @pytest.mark.live

@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 from django.contrib.auth.models import Group
-from django.core.management import CommandError, call_command
+from django.core.management import CommandError
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from hypothesis import example, given
@@ -254,7 +254,7 @@ def test_too_many_policies(tmp_path):
     assert "at most 10,000 policies" in refusal(text)
     (tmp_path / "limits.toml").write_text(text)
     with pytest.raises(CommandError, match="at most 10,000 policies"):
-        call_command("ratelimits", "validate", tmp_path / "limits.toml")
+        command("validate", tmp_path / "limits.toml")
 
 
 def test_a_renamed_group_keeps_its_tier():
